@@ -1,0 +1,1 @@
+"""Meshwright: an automatic parallelisation compiler for PyTorch."""

@@ -1,0 +1,45 @@
+"""The user's mistakes. Ours are assertions."""
+
+
+class MeshwrightError(Exception):
+    """Base class of every error that a user can mend."""
+
+
+class MeshError(MeshwrightError):
+    """A mesh is malformed, or does not suit the job."""
+
+
+class HintError(MeshwrightError):
+    """A hint or a layout does not suit the model or the mesh."""
+
+
+class RuleError(MeshwrightError):
+    """A sharding rule, or a layout given to one, does not suit its op."""
+
+
+class CaptureError(MeshwrightError):
+    """The model cannot be turned into a program."""
+
+
+class PlanError(MeshwrightError):
+    """An option or a saved plan cannot be used."""
+
+
+class BatchError(MeshwrightError):
+    """A batch does not suit the model, or differs between ranks."""
+
+
+class UsageError(MeshwrightError):
+    """A parallel model is used in a way that it cannot honour."""
+
+
+class DataError(MeshwrightError):
+    """A model or data file cannot be read."""
+
+
+class ClusterError(MeshwrightError):
+    """A cluster description, or a question about one, is malformed."""
+
+
+class VerificationError(MeshwrightError):
+    """The parallel program does not give the results of one device."""
