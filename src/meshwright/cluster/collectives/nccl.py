@@ -1,0 +1,126 @@
+"""Collectives as NCCL runs them: the fastest algorithm and protocol for the size."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshwright.cluster.collectives.route import Route
+
+
+class Protocol(NamedTuple):
+    """Trades latency for bandwidth."""
+
+    startup: float  # times the machine's start-up cost
+    hop: float  # times a link's latency, inside a machine
+    network_hop: float
+    efficiency: float  # of a link's nominal rate, inside a machine
+    network_efficiency: float
+
+
+# Fitted to published nccl-tests runs on A100, H100 and B200, one set for all systems.
+LOW_LATENCY = Protocol(startup=1.0, hop=1.0, network_hop=1.0, efficiency=0.25, network_efficiency=0.25)
+LL128 = Protocol(startup=2.0, hop=2.5, network_hop=2.0, efficiency=0.7, network_efficiency=0.85)
+SIMPLE = Protocol(startup=2.0, hop=4.5, network_hop=4.0, efficiency=0.82, network_efficiency=0.95)
+PEER = Protocol(startup=1.3, hop=0.5, network_hop=2.0, efficiency=0.8, network_efficiency=0.85)
+SWITCH = Protocol(startup=6.0, hop=0.0, network_hop=4.0, efficiency=0.69, network_efficiency=0.9)
+# A tree's inner nodes turn data round, which a ring's do not.
+TREE_EFFICIENCY = 0.85
+# Data moves in chunks: the best chunk size costs a multiple of sqrt(a hop's latency x the transfer's time).
+PIPELINE_FILL = 1.0
+NETWORK_PIPELINE_FILL = 1.0
+# What copying a rank's own share costs, against sending as many bytes.
+OWN_SHARE = 0.3
+
+
+class Schedule(NamedTuple):
+    """One way to run an op: hops on the critical path, and seconds a byte at the nominal rates."""
+
+    protocol: Protocol
+    hops: float
+    network_hops: float
+    inner_load: float
+    network_load: float
+
+
+def nccl_time(route: Route, op: str, nbytes: float) -> float:
+    return min(_time(route, schedule, nbytes) for schedule in _schedules(route, op))
+
+
+def _time(route: Route, schedule: Schedule, nbytes: float) -> float:
+    protocol = schedule.protocol
+    hop, network_hop = protocol.hop * route.inner.latency, protocol.network_hop * route.network.latency
+    latency = protocol.startup * route.startup + schedule.hops * hop + schedule.network_hops * network_hop
+    inner = nbytes * schedule.inner_load / protocol.efficiency
+    network = nbytes * schedule.network_load / protocol.network_efficiency
+    return latency + max(
+        inner + PIPELINE_FILL * math.sqrt(hop * inner),
+        network + NETWORK_PIPELINE_FILL * math.sqrt(network_hop * network),
+    )
+
+
+def _schedules(route: Route, op: str) -> Iterator[Schedule]:
+    if op == "send":
+        inner, network = 1 / route.inner.send_bandwidth, 1 / route.network.send_bandwidth
+        yield Schedule(PEER, 1, route.machines > 1, inner, network)
+    elif op == "all_to_all":
+        yield _exchange(route)
+    else:
+        for protocol in (LOW_LATENCY, LL128, SIMPLE):
+            yield _ring(route, op, protocol)
+            if op == "all_reduce" and route.machines > 1:
+                yield _tree(route, protocol)
+        if op == "all_reduce" and route.switch_reduction and route.per_machine > 2:
+            yield _in_switch(route)
+
+
+def _ring(route: Route, op: str, protocol: Protocol) -> Schedule:
+    ranks, machines = route.ranks, route.machines
+    laps = 2 if op == "all_reduce" else 1
+    sent = 1.0 if op == "broadcast" else laps * (ranks - 1) / ranks
+    copied = OWN_SHARE / ranks if op in ("all_gather", "reduce_scatter") else 0.0
+    return Schedule(
+        protocol,
+        hops=laps * (ranks - machines),
+        network_hops=laps * (machines - 1),
+        inner_load=(sent + copied) / route.inner.bandwidth,
+        network_load=sent / route.network.bandwidth,
+    )
+
+
+def _tree(route: Route, protocol: Protocol) -> Schedule:
+    """A chain inside each machine, and two binary trees across machines: up, then down."""
+    sent = min(2, route.per_machine - 1)
+    return Schedule(
+        protocol,
+        hops=2 * (route.per_machine - 1),
+        network_hops=2 * math.log2(route.machines),
+        inner_load=sent / TREE_EFFICIENCY / route.inner.bandwidth,
+        network_load=_tree_network_load(route),
+    )
+
+
+def _in_switch(route: Route) -> Schedule:
+    """Each device sends its buffer to the switch, then its share of the sum; machines form a tree."""
+    return Schedule(
+        SWITCH,
+        hops=2,
+        network_hops=2 * math.log2(route.machines),
+        inner_load=(1 + 1 / route.per_machine) / route.inner.bandwidth,
+        network_load=_tree_network_load(route),
+    )
+
+
+def _tree_network_load(route: Route) -> float:
+    # Two machines swap the buffer once. With more, an inner node also feeds its children.
+    return min(2, route.machines - 1) / TREE_EFFICIENCY / route.network.bandwidth
+
+
+def _exchange(route: Route) -> Schedule:
+    ranks, near = route.ranks, route.per_machine
+    return Schedule(
+        PEER,
+        hops=near - 1,
+        network_hops=math.log2(1 + ranks - near),
+        inner_load=(near - 1 + OWN_SHARE) / ranks / route.inner.exchange_bandwidth,
+        network_load=(ranks - near) / ranks / route.network.exchange_bandwidth,
+    )

@@ -1,0 +1,105 @@
+"""Reading and writing files, with errors that name the file and the place."""
+
+import json
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from meshwright.errors import ClusterError
+
+MAX_FILE_BYTES = 64 * 2**20
+# YAML parses a hundred times more slowly than JSON.
+MAX_YAML_BYTES = 4 * 2**20
+_ESCAPE_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """The safe loader, which would otherwise let a repeated key hide the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, Hashable):
+                if key.value in seen:
+                    problem = f"{key.value!r} is given twice; keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ClusterError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > limit:
+        remedy = "; write it as .json, which may be larger" if limit == MAX_YAML_BYTES else ""
+        raise ClusterError(f"{path}: larger than the limit of {limit // 2**20} MiB{remedy}")
+    return content
+
+
+def read_lines(path: Path) -> list[str]:
+    """Terminal output, without its colour codes."""
+    return _ESCAPE_CODE.sub("", read_bytes(path).decode("utf-8-sig", errors="replace")).splitlines()
+
+
+def read_document(path: Path) -> Any:
+    try:
+        if _is_json(path):
+            return json.loads(read_bytes(path))
+        return yaml.load(read_bytes(path, MAX_YAML_BYTES), _UniqueKeyLoader)
+    except json.JSONDecodeError as error:
+        raise ClusterError(
+            f"{path}: line {error.lineno}, column {error.colno}: bad JSON: {error.msg}"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise ClusterError(f"{path}: {place}bad YAML: {error.problem}") from None
+    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
+        raise ClusterError(f"{path}: not text ({error.reason}); save it as UTF-8") from None
+    except RecursionError:
+        raise ClusterError(f"{path}: nested too deeply to be a cluster file") from None
+    except ValueError as error:
+        raise ClusterError(f"{path}: a value cannot be read: {error}") from None
+
+
+def as_yaml(document: dict[str, Any]) -> str:
+    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120)
+
+
+def write_document(path: Path, document: dict[str, Any]) -> None:
+    text = json.dumps(document, indent=1) + "\n" if _is_json(path) else as_yaml(document)
+    if len(text) > (MAX_FILE_BYTES if _is_json(path) else MAX_YAML_BYTES):
+        raise ClusterError(f"{path}: the file would be too large to load; .json has the higher limit")
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ClusterError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def validated(schema: type[Schema], data: Any, source: str) -> Schema:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        # A misspelt field is also a missing one, and the misspelling is the better clue.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    cause = {
+        "extra_forbidden": "unknown field; check its spelling against docs/clusters.md",
+        "missing": "this field is missing; add it",
+        "model_type": "expected fields, written as `name: value`",
+    }.get(first["type"], first["msg"].removeprefix("Value error, "))
+    raise ClusterError(f"{source}: {place.lstrip('.') or 'top level'}: {cause}")
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"

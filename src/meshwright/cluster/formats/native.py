@@ -1,0 +1,228 @@
+"""Builds a cluster from our own file format."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from meshwright.cluster import local, presets
+from meshwright.cluster.collectives.calibration import Curve, merge_curves
+from meshwright.cluster.formats import native_writer, schema
+from meshwright.cluster.formats.files import validated
+from meshwright.cluster.hardware import Device, Link, MachineGroup, Network, PaddleLatencies, Timing, Wire
+from meshwright.cluster.topology import Topology, merge_groups
+from meshwright.errors import ClusterError
+
+# A GPU that is no preset takes its lesser figures from this one.
+_GENERIC_GPU = "A100"
+_NEEDED_FIELDS = ("flops", "memory", "memory_bandwidth")
+_MACHINE_SETTINGS = ("switch_reduction", "collective_startup")
+_RANK_RANGE = re.compile(r"\s*(\d{1,12})\s*(?:-\s*(\d{1,12})\s*)?")
+
+
+def read(data: Any, source: str) -> tuple[Topology, tuple[Curve, ...]]:
+    _check_version(data, source)
+    file = validated(schema.ClusterFile, data, source)
+    assumed = list(file.assumed)
+    groups, ranks = [], 0
+    for index, entry in enumerate(file.machines):
+        place = f"{source}: machines[{index}]"
+        groups.append(_machine_group(entry, place))
+        ranks += groups[-1].count * len(groups[-1].devices)
+        presets.check_size(ranks, 1, place)
+    for entry, group in zip(file.machines, groups):
+        if entry.network.bandwidth is None and (len(groups) > 1 or group.count > 1):
+            assumed.append(presets.assumed_network(group))
+    _check_hosts(groups, source)
+    topology = Topology(merge_groups(_with_exceptions(Topology(tuple(groups)), file.devices, source)))
+    topology = replace(
+        topology,
+        links=_links(file.links, ranks, topology.wire, f"{source}: links"),
+        paddle=PaddleLatencies(**file.paddle_latencies.given()),
+        assumed=tuple(dict.fromkeys(assumed)),
+    )
+    return topology, merge_curves((), _measurements(file.measurements, ranks, source))
+
+
+def changed_device(device: Device, changes: Mapping[str, Any]) -> Device:
+    """Goes through the file's form, so that only what a file could say is accepted."""
+    unknown = changes.keys() - schema.DeviceFields.model_fields.keys()
+    if unknown:
+        known = ", ".join(schema.DeviceFields.model_fields)
+        raise ClusterError(f"a device has no field {min(unknown)!r} to change; choose from {known}")
+    entry = validated(schema.DeviceFields, native_writer.device_fields(changes), "with_devices")
+    return _overridden(device, entry)
+
+
+def _check_version(data: Any, source: str) -> None:
+    if not isinstance(data, Mapping):
+        raise ClusterError(
+            f"{source}: not a cluster file, which starts with `version: {schema.VERSION}`; "
+            "for the output of nvidia-smi or nccl-tests, use `meshwright cluster import`"
+        )
+    if "version" not in data:
+        raise ClusterError(f"{source}: top level: no version; add `version: {schema.VERSION}`")
+    if data["version"] not in (schema.VERSION, str(schema.VERSION)):
+        raise ClusterError(
+            f"{source}: version: this release reads only version {schema.VERSION}; "
+            "if a newer one wrote the file, upgrade meshwright"
+        )
+
+
+def _overridden(device: Device, entry: schema.DeviceFields) -> Device:
+    changes = entry.given("count", "id")
+    changes["flops"] = {**device.flops, **(entry.flops or {})}
+    if entry.timings is not None:
+        changes["timings"] = tuple(Timing(t.kernel, t.dtype, t.shape, t.time) for t in entry.timings)
+    return replace(device, **changes)
+
+
+def _device(entry: schema.DeviceFields, place: str) -> Device:
+    server = presets.server_named(entry.model or "")
+    if server:
+        return _overridden(server.device, entry)
+    missing = [name for name in _NEEDED_FIELDS if getattr(entry, name) is None]
+    if missing:
+        what = f"model {entry.model!r} is no preset" if entry.model else "no model is named"
+        raise ClusterError(
+            f"{place}: {what}; give {', '.join(missing)}, or a model among {', '.join(presets.SERVERS)}"
+        )
+    if "float32" not in (entry.flops or {}):
+        raise ClusterError(f"{place}.flops: no rate for float32; add one, as in `float32: 67TFLOP/s`")
+    generic = local.cpu_device(1, 0) if entry.type == "cpu" else presets.SERVERS[_GENERIC_GPU].device
+    return _overridden(replace(generic, model=generic.type.upper(), flops={}), entry)
+
+
+def _machine_group(entry: schema.MachineEntry, place: str) -> MachineGroup:
+    count = entry.count or len(entry.hosts) or 1
+    if entry.hosts and len(entry.hosts) != count:
+        raise ClusterError(f"{place}.hosts: {len(entry.hosts)} names for {count} machines; give one each")
+    presets.check_size(count, sum(each.count for each in entry.devices), place)
+    devices: tuple[Device, ...] = ()
+    for index, each in enumerate(entry.devices):
+        devices += (_device(each, f"{place}.devices[{index}]"),) * each.count
+    usual = _usual_machines(entry, count, devices, place)
+    interconnect = replace(usual.interconnect, **entry.interconnect.given())
+    return replace(
+        usual,
+        devices=devices,
+        hosts=tuple(entry.hosts),
+        interconnect=interconnect,
+        links=_links(entry.links, len(devices), lambda *_: interconnect, f"{place}.links"),
+        network=_network(usual.network, entry.network),
+        **{name: value for name, value in entry.given().items() if name in _MACHINE_SETTINGS},
+    )
+
+
+def _usual_machines(
+    entry: schema.MachineEntry, count: int, devices: tuple[Device, ...], place: str
+) -> MachineGroup:
+    if devices[0].type == "cpu":
+        return local.cpu_machines(count, devices)
+    server = presets.server_named(devices[0].model)
+    if server is None and len(devices) > 1 and entry.interconnect.bandwidth is None:
+        raise ClusterError(
+            f"{place}.interconnect: nothing says how these devices are joined; "
+            "add `interconnect: {bandwidth: 25GB/s}` with their rate"
+        )
+    usual = (server or presets.SERVERS[_GENERIC_GPU]).machines(count, len(devices), entry.network.bandwidth)
+    if entry.interconnect.type not in (None, usual.interconnect.type):
+        usual = replace(
+            usual, switch_reduction=False, interconnect=replace(usual.interconnect, dedicated=False)
+        )
+    return usual if server else replace(usual, network=replace(usual.network, device_bandwidth=None))
+
+
+def _network(usual: Network, entry: schema.NetworkEntry) -> Network:
+    if entry.nics is None:
+        return replace(usual, **entry.given())
+    # A file that counts its NICs describes a real machine, which the preset's limit need not suit.
+    bandwidth = usual.bandwidth / usual.nics * entry.nics
+    return replace(usual, **{"bandwidth": bandwidth, "device_bandwidth": None, **entry.given()})
+
+
+def _links(
+    entries: Sequence[schema.LinkEntry], devices: int, usual: Callable[[int, int], Wire], place: str
+) -> tuple[Link, ...]:
+    links: dict[tuple[int, int], Link] = {}
+    for index, entry in enumerate(entries):
+        for end, device in (("source", entry.source), ("target", entry.target)):
+            if not 0 <= device < devices:
+                raise ClusterError(
+                    f"{place}[{index}].{end}: unknown device {device}; ids here run from 0 to {devices - 1}"
+                )
+        if entry.source == entry.target:
+            raise ClusterError(f"{place}[{index}]: a link from device {entry.source} to itself; remove it")
+        forward = (entry.source, entry.target)
+        for pair in (forward, forward[::-1]) if entry.both_ways else (forward,):
+            if pair in links:
+                raise ClusterError(f"{place}[{index}]: the link {pair[0]} -> {pair[1]} is repeated; keep one")
+            links[pair] = replace(usual(*pair), **entry.given("source", "target", "both_ways")).between(*pair)
+    return tuple(links[pair] for pair in sorted(links) if links[pair].wire != usual(*pair))
+
+
+def _check_hosts(groups: Iterable[MachineGroup], source: str) -> None:
+    seen = set()
+    for index, group in enumerate(groups):
+        for host in group.hosts:
+            if host in seen:
+                raise ClusterError(f"{source}: machines[{index}].hosts: {host!r} is repeated; name each once")
+            seen.add(host)
+
+
+def _with_exceptions(
+    topology: Topology, entries: Sequence[schema.DeviceException], source: str
+) -> Iterator[MachineGroup]:
+    """A machine with an odd device becomes a group of its own."""
+    odd: dict[int, dict[int, dict[int, Device]]] = {}
+    for index, entry in enumerate(entries):
+        place = f"{source}: devices[{index}]"
+        if entry.id >= len(topology):
+            raise ClusterError(
+                f"{place}.id: unknown device {entry.id}; ids run from 0 to {len(topology) - 1}"
+            )
+        group_id, machine, local_id = topology.seat(entry.id)
+        devices = odd.setdefault(group_id, {}).setdefault(machine - topology.first_machines[group_id], {})
+        if local_id in devices:
+            raise ClusterError(f"{place}.id: id {entry.id} is repeated; describe each device once")
+        usual = topology.groups[group_id].devices[local_id]
+        other_preset = entry.model != usual.model and presets.server_named(entry.model or "")
+        devices[local_id] = _overridden(other_preset.device if other_preset else usual, entry)
+    for group_id, group in enumerate(topology.groups):
+        start = 0
+        for position, devices in sorted(odd.get(group_id, {}).items()):
+            yield from _slice(group, start, position)
+            own = tuple(devices.get(local_id, usual) for local_id, usual in enumerate(group.devices))
+            yield from _slice(replace(group, devices=own), position, position + 1)
+            start = position + 1
+        yield from _slice(group, start, group.count)
+
+
+def _slice(group: MachineGroup, start: int, stop: int) -> Iterator[MachineGroup]:
+    if stop > start:
+        yield replace(group, count=stop - start, hosts=group.hosts[start:stop])
+
+
+def _measurements(
+    entries: Sequence[schema.CurveEntry], devices: int, source: str
+) -> Iterator[tuple[str, tuple[int, ...], int, float]]:
+    for index, entry in enumerate(entries):
+        ranks = _ranks(entry.ranks, devices, f"{source}: measurements[{index}].ranks")
+        yield from ((entry.op, ranks, nbytes, seconds) for nbytes, seconds in entry.times.items())
+
+
+def _ranks(written: str | list[int], devices: int, place: str) -> tuple[int, ...]:
+    ranks: list[int] = []
+    for part in written.split(",") if isinstance(written, str) else map(str, written):
+        match = _RANK_RANGE.fullmatch(part)
+        if not match:
+            raise ClusterError(f"{place}: {part!r} is not a rank or a range; write them as in 0-7,16-23")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last >= devices:
+            raise ClusterError(f"{place}: unknown device {last}; ids run from 0 to {devices - 1}")
+        ranks += range(first, last + 1)
+        if len(ranks) > devices:
+            break
+    if len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        raise ClusterError(f"{place}: list two or more ranks, each once")
+    return tuple(ranks)

@@ -1,0 +1,254 @@
+"""Reads Paddle's cluster JSON. Only accelerators are kept, numbered by rank."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise, permutations
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from meshwright.cluster import presets
+from meshwright.cluster.formats.files import validated
+from meshwright.cluster.hardware import Device, MachineGroup, Network, PaddleLatencies, Wire
+from meshwright.cluster.presets import GB
+from meshwright.cluster.topology import Topology, merge_groups
+from meshwright.errors import ClusterError
+
+_ACCELERATORS = ("GPU", "XPU", "DCU")
+# Where a file gives no latency.
+_INNER_LATENCY = 1e-6
+# What Paddle takes for a pair with no link, even inside a machine.
+_UNLISTED_INSIDE = Wire(type="UNKNOWN", bandwidth=24 * GB, latency=_INNER_LATENCY, hops=1)
+_UNLISTED_ACROSS = replace(_UNLISTED_INSIDE, latency=presets.NETWORK_LATENCY)
+# Microseconds for a link type, given by name or by its code.
+_NAMED_LATENCIES: dict[str, dict[str | float, float]] = {
+    "intra_ring": {"NVL": 3.4, 6: 3.4, "PHB": 5.7, 3: 5.7},
+    "intra_tree": {"NVL": 28, 6: 28, "PHB": 28, 3: 28},
+    "inter_ring": {"NET": 9.6, 8: 9.6},
+    "inter_tree": {"NET": 28, 8: 28},
+}
+
+_Wires = dict[tuple[int, int], Wire]
+_Amount = Annotated[float, Field(ge=0, le=1e15)]
+_Latency = Annotated[_Amount | str | None, Field(union_mode="left_to_right")]
+
+
+def _positive(bandwidth: float) -> float:
+    if bandwidth <= 0:
+        raise ValueError(f"a bandwidth must be above zero, but this is {bandwidth:g}; give it in GB/s")
+    return bandwidth
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class _Device(_Entry):
+    global_id: int
+    type: Literal["GPU", "XPU", "DCU", "CPU", "NIC", "UNKNOWN"] | None = None
+    model: str | None = None
+    dp_gflops: _Amount | None = None
+    sp_gflops: _Amount | None = None
+    hp_gflops: _Amount | None = None
+    memory: _Amount | None = None
+
+
+class _Link(_Entry):
+    source_global_id: int
+    target_global_id: int
+    type: str | None = None
+    bandwidth: Annotated[float, AfterValidator(_positive), Field(le=1e15)]
+    latency: _Amount | None = None
+    hop: Annotated[int, Field(ge=0)] | None = None
+
+
+class _Machine(_Entry):
+    hostname: str | None = None
+    devices: list[_Device] = []
+    links: list[_Link] = []
+
+    @property
+    def accelerators(self) -> list[_Device]:
+        found = [device for device in self.devices if device.type in _ACCELERATORS]
+        return sorted(found, key=lambda device: device.global_id)
+
+
+class _Algorithms(_Entry):
+    ring: _Latency = None
+    tree: _Latency = None
+
+
+class _Alpha(_Entry):
+    base: _Algorithms | None = None
+    intra: _Algorithms | None = None
+    inter: _Algorithms | None = None
+    switch: _Amount | None = None
+
+
+class _File(_Entry):
+    machines: list[_Machine]
+    alpha_latency: _Alpha | None = None
+
+
+def recognises(data: Any) -> bool:
+    """Paddle's files number every device, which ours never do."""
+    machines = data.get("machines") if isinstance(data, Mapping) else None
+    if not isinstance(machines, list):
+        return False
+    lists = [machine.get("devices") for machine in machines if isinstance(machine, Mapping)]
+    devices = (device for each in lists if isinstance(each, list) for device in each)
+    return any(
+        isinstance(device, Mapping) and {"global_id", "local_id"} & device.keys() for device in devices
+    )
+
+
+def read(data: Any, source: str) -> Topology:
+    file = validated(_File, data, source)
+    _check_ids(file, source)
+    machines = _in_rank_order(file, source)
+    seats = [(at, device.global_id) for at, machine in enumerate(machines) for device in machine.accelerators]
+    rank_of = {global_id: rank for rank, (_, global_id) in enumerate(seats)}
+    inside: list[_Wires] = [{} for _ in machines]
+    across: _Wires = {}
+    for link in (link for machine in file.machines for link in machine.links):
+        ends = rank_of.get(link.source_global_id), rank_of.get(link.target_global_id)
+        if ends[0] is not None and ends[1] is not None and ends[0] != ends[1]:
+            here, there = seats[ends[0]][0], seats[ends[1]][0]
+            (inside[here] if here == there else across)[ends[0], ends[1]] = _wire(link, here != there)
+
+    widths = Counter(at for at, _ in seats)
+    pairs = len(seats) ** 2 - sum(width**2 for width in widths.values())
+    uplink = _commonest(across, pairs, _UNLISTED_ACROSS)
+    if uplink != _UNLISTED_ACROSS:
+        every = (
+            pair for pair in permutations(range(len(seats)), 2) if seats[pair[0]][0] != seats[pair[1]][0]
+        )
+        across = {pair: across.get(pair, _UNLISTED_ACROSS) for pair in every}
+    named = len({machine.hostname for machine in machines} - {None}) == len(machines)
+    assumed: dict[str, None] = {}
+    groups = []
+    for machine, wires in zip(machines, inside):
+        group = _machine(machine, wires, rank_of[machine.accelerators[0].global_id], uplink, assumed)
+        groups.append(replace(group, hosts=(str(machine.hostname),) if named else ()))
+    return Topology(
+        groups=merge_groups(groups),
+        links=tuple(across[pair].between(*pair) for pair in sorted(across) if across[pair] != uplink),
+        paddle=_latencies(file.alpha_latency or _Alpha(), source),
+        assumed=tuple(assumed),
+    )
+
+
+def _check_ids(file: _File, source: str) -> None:
+    ids = set()
+    for at, machine in enumerate(file.machines):
+        for index, device in enumerate(machine.devices):
+            if device.global_id in ids:
+                place = f"{source}: machines[{at}].devices[{index}].global_id"
+                raise ClusterError(f"{place}: id {device.global_id} is repeated; give each device its own")
+            ids.add(device.global_id)
+    for at, machine in enumerate(file.machines):
+        for index, link in enumerate(machine.links):
+            for end in ("source_global_id", "target_global_id"):
+                if getattr(link, end) not in ids:
+                    raise ClusterError(
+                        f"{source}: machines[{at}].links[{index}].{end}: "
+                        f"unknown device {getattr(link, end)}; add the device, or remove the link"
+                    )
+
+
+def _in_rank_order(file: _File, source: str) -> list[_Machine]:
+    machines = [machine for machine in file.machines if machine.accelerators]
+    if not machines:
+        raise ClusterError(f"{source}: machines: no device has type GPU, XPU or DCU, so there are no ranks")
+    machines.sort(key=lambda machine: machine.accelerators[0].global_id)
+    for earlier, later in pairwise(machines):
+        if earlier.accelerators[-1].global_id > later.accelerators[0].global_id:
+            raise ClusterError(
+                f"{source}: machines[{file.machines.index(later)}].devices: "
+                f"id {later.accelerators[0].global_id} lies among those of another machine; "
+                "number the devices machine by machine"
+            )
+    return machines
+
+
+def _wire(link: _Link, crosses: bool) -> Wire:
+    usual = presets.NETWORK_LATENCY if crosses else _INNER_LATENCY
+    return Wire(
+        type=link.type or "UNKNOWN",
+        bandwidth=link.bandwidth * GB,
+        latency=link.latency / 1e3 if link.latency else usual,
+        hops=int(crosses) if link.hop is None else link.hop,
+    )
+
+
+def _commonest(wires: _Wires, pairs: int, unlisted: Wire) -> Wire:
+    """The wire to store once. A file that lists under half of its pairs is not made to grow."""
+    if 2 * len(wires) <= pairs:
+        return unlisted
+    return Counter(wires.values()).most_common(1)[0][0]
+
+
+def _machine(
+    machine: _Machine, wires: _Wires, first: int, uplink: Wire, assumed: dict[str, None]
+) -> MachineGroup:
+    devices = tuple(_device(device, assumed) for device in machine.accelerators)
+    width = len(devices)
+    local = {(source - first, target - first): wire for (source, target), wire in wires.items()}
+    usual = _commonest(local, width * (width - 1), _UNLISTED_INSIDE)
+    if usual != _UNLISTED_INSIDE:
+        local = {(a, b): local.get((a, b), _UNLISTED_INSIDE) for a, b in permutations(range(width), 2)}
+    nics = min(width, sum(device.type == "NIC" for device in machine.devices) or width)
+    return MachineGroup(
+        count=1,
+        devices=devices,
+        interconnect=usual,
+        links=tuple(local[pair].between(*pair) for pair in sorted(local) if local[pair] != usual),
+        network=Network(
+            type=uplink.type,
+            bandwidth=uplink.bandwidth * nics,
+            nics=nics,
+            latency=uplink.latency,
+            hops=uplink.hops,
+        ),
+        collective_startup=_server(machine.accelerators[0]).collective_startup,
+    )
+
+
+def _server(device: _Device) -> presets.Server:
+    """The preset of that name, or else the one nearest in speed, to supply what Paddle does not record."""
+    rate = (device.sp_gflops or 0) * 1e9 or presets.SERVERS["A100"].device.flops["float32"]
+    nearest = min(presets.SERVERS.values(), key=lambda server: abs(server.device.flops["float32"] - rate))
+    return presets.server_resembling(device.model or "") or nearest
+
+
+def _device(device: _Device, assumed: dict[str, None]) -> Device:
+    like = _server(device).device
+    model = device.model or str(device.type)
+    half = device.hp_gflops
+    given = {"bfloat16": half, "float16": half, "float32": device.sp_gflops, "float64": device.dp_gflops}
+    if presets.server_resembling(model) is None:
+        assumed[f"{model} is like {like.model} where the file is silent"] = None
+    return replace(
+        like,
+        model=model,
+        flops={**like.flops, **{dtype: rate * 1e9 for dtype, rate in given.items() if rate}},
+        memory=round((device.memory or 0) * GB) or like.memory,
+    )
+
+
+def _latencies(alpha: _Alpha, source: str) -> PaddleLatencies:
+    microseconds = {} if alpha.switch is None else {"switch": alpha.switch}
+    for scope in ("base", "intra", "inter"):
+        for algorithm, value in getattr(alpha, scope) or ():
+            names = _NAMED_LATENCIES.get(f"{scope}_{algorithm}", {})
+            value = names.get(value, value)
+            if isinstance(value, str):
+                options = "".join(f" or {name}" for name in names if isinstance(name, str))
+                raise ClusterError(
+                    f"{source}: alpha_latency.{scope}.{algorithm}: {value!r} is not a latency; "
+                    f"give microseconds{options}"
+                )
+            if value is not None:
+                microseconds[f"{scope}_{algorithm}"] = value
+    return PaddleLatencies(**{name: value / 1e6 for name, value in microseconds.items()})

@@ -1,0 +1,130 @@
+"""Devices, links and machines. Seconds, bytes, bytes/s, FLOP/s and Hz."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+MAX_DEVICES = 10_000_000
+MAX_DEVICES_PER_MACHINE = 100_000
+
+# How many numbers describe a call of each kernel.
+KERNEL_SHAPES = {"matmul": 4, "attention": 9, "memory": 1, "adamw": 2, "sgd": 2}
+
+
+class Timing(NamedTuple):
+    """One measured kernel. `shape` is the numeric arguments of its function in `cost.kernels`, in order."""
+
+    kernel: str
+    dtype: str  # empty for "memory"
+    shape: tuple[int, ...]
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """What runs one rank: a GPU, or a process's share of a CPU."""
+
+    global_id: int = 0  # the rank
+    local_id: int = 0
+    machine: int = 0
+    type: str  # "cpu" or "gpu"
+    model: str
+    flops: Mapping[str, float] = field(hash=False)  # datasheet peak by dtype name
+    memory: int
+    memory_bandwidth: float
+    clock: float
+    cores: int  # streaming multiprocessors, compute units or CPU cores
+    sustained: float  # the share of the 16-bit peak that a large matmul holds
+    launch_time: float  # on the device, for each kernel
+    host_overhead: float  # on the host, to issue one eager op
+    timings: tuple[Timing, ...] = field(default=(), repr=False)
+
+    def peak_flops(self, dtype: str) -> float:
+        """A dtype with no rate of its own runs at that of float32."""
+        return self.flops.get(dtype) or self.flops["float32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wire:
+    """What a link is like, apart from its ends. Bandwidth is for one direction."""
+
+    type: str
+    bandwidth: float
+    latency: float
+    hops: int = 0
+    dedicated: bool = False  # the pair's own wires; otherwise all of a device's peers share the bandwidth
+
+    def between(self, source: int, target: int) -> "Link":
+        return Link(**{**vars(self), "source": source, "target": target})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link(Wire):
+    """The path from one device to another."""
+
+    source: int
+    target: int
+
+    @property
+    def wire(self) -> Wire:
+        return Wire(**{name: value for name, value in vars(self).items() if name not in ("source", "target")})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """A machine's connection to the others."""
+
+    bandwidth: float  # over all NICs
+    nics: int
+    latency: float
+    hops: int = 1
+    type: str = "NET"
+    device_bandwidth: float | None = None  # the most that one device can feed to the NICs
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineGroup:
+    """Identical machines that hold consecutive ranks."""
+
+    count: int
+    devices: tuple[Device, ...]  # of one machine, with no ids yet
+    interconnect: Wire
+    links: tuple[Link, ...] = ()  # exceptions to `interconnect`, by local id
+    network: Network
+    switch_reduction: bool = False  # the interconnect's switch can add
+    collective_startup: float
+    hosts: tuple[str, ...] = ()
+
+    @cached_property
+    def exceptions(self) -> dict[tuple[int, int], Wire]:
+        return {(link.source, link.target): link.wire for link in self.links}
+
+    @cached_property
+    def uplink(self) -> Wire:
+        """One device's path to the network: a NIC, or its share of them if there are more than devices."""
+        network = self.network
+        bandwidth = network.bandwidth / min(network.nics, len(self.devices))
+        bandwidth = min(bandwidth, network.device_bandwidth or bandwidth)
+        return Wire(type=network.type, bandwidth=bandwidth, latency=network.latency, hops=network.hops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    id: int
+    hostname: str | None
+    devices: tuple[Device, ...]
+    network: Network
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddleLatencies:
+    """The latency constants of Paddle's formulas, with Paddle's defaults."""
+
+    base_ring: float = 8.4e-6
+    base_tree: float = 0.0
+    intra_ring: float = 3.4e-6
+    intra_tree: float = 28e-6
+    inter_ring: float = 9.6e-6
+    inter_tree: float = 28e-6
+    switch: float = 10e-6

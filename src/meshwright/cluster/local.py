@@ -1,0 +1,118 @@
+"""This machine as a cluster, from what the system reports. Nothing is timed."""
+
+import platform
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from meshwright.cluster import presets
+from meshwright.cluster.hardware import Device, MachineGroup, Network, Wire
+from meshwright.cluster.presets import GB, GBIT
+from meshwright.cluster.topology import Topology
+from meshwright.errors import ClusterError
+
+# A core with two 256-bit fused multiply-add units. Without matrix units, 16-bit types are slower.
+_CPU_FLOPS_PER_CYCLE = {"bfloat16": 8, "float16": 8, "float32": 32, "float64": 16}
+_CPU_CLOCK = 2.5e9
+_CORE_BANDWIDTH = 12 * GB
+_SOCKET_BANDWIDTH = 100 * GB
+_LOOPBACK = Wire(type="TCP", bandwidth=1 * GB, latency=100e-6)
+_ETHERNET = Network(type="TCP", bandwidth=10 * GBIT, nics=1, latency=150e-6)
+_GLOO_STARTUP = 150e-6
+
+
+def local_topology(ranks: int | None, ranks_per_machine: int | None) -> Topology:
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if ranks is None:
+        ranks = ranks_per_machine or gpus or _usable_cores()
+    each = ranks if ranks_per_machine is None else min(ranks, ranks_per_machine)
+    presets.check_size(1 if each < 1 else ranks // each, each, "the local cluster")
+    if ranks % each:
+        raise ClusterError(f"{ranks} ranks do not fill machines of {each}; describe them in a cluster file")
+    assumed: list[str] = []
+    if gpus:
+        found = [torch.cuda.get_device_properties(index) for index in range(gpus)]
+        group = _gpu_machines(ranks // each, [found[index % gpus] for index in range(each)])
+        if each > gpus:
+            assumed.append(f"{each} GPUs, where this machine has {gpus}")
+        if not _is_preset(found[0].name):
+            assumed.append(f"rates of {found[0].name} scaled from the nearest preset")
+    else:
+        device = cpu_device(_usable_cores() / each, psutil.virtual_memory().total // each, each)
+        group = cpu_machines(ranks // each, (device,) * each)
+    if group.count > 1:
+        assumed.append(presets.assumed_network(group))
+    return Topology((group,), assumed=tuple(assumed))
+
+
+def cpu_device(cores: float, memory: int, sharers: int = 1) -> Device:
+    """One process's share of a typical CPU; `cores` is a fraction where processes outnumber them."""
+    return Device(
+        type="cpu",
+        model=f"{platform.machine()} CPU",
+        flops={
+            dtype: float(round(each * _CPU_CLOCK * cores)) for dtype, each in _CPU_FLOPS_PER_CYCLE.items()
+        },
+        memory=memory,
+        memory_bandwidth=float(round(min(_CORE_BANDWIDTH * cores, _SOCKET_BANDWIDTH / sharers))),
+        clock=_CPU_CLOCK,
+        cores=max(1, int(cores)),
+        sustained=0.85,
+        launch_time=1e-6,
+        host_overhead=4e-6,
+    )
+
+
+def cpu_machines(count: int, devices: tuple[Device, ...]) -> MachineGroup:
+    return MachineGroup(
+        count=count,
+        devices=devices,
+        interconnect=_LOOPBACK,
+        network=_ETHERNET,
+        collective_startup=_GLOO_STARTUP,
+    )
+
+
+def _usable_cores() -> int:
+    process = psutil.Process()
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else physical
+
+
+def _is_preset(name: str) -> bool:
+    # The PCIe and NVL cards share a name with the SXM parts, but neither their rates nor their switch.
+    return presets.server_resembling(name) is not None and not {"PCIE", "NVL"} & set(
+        name.upper().replace("-", " ").split()
+    )
+
+
+def _nearest_server(properties: Any) -> presets.Server:
+    by_generation = {7: "V100", 8: "A100" if properties.minor == 0 else "RTX4090", 9: "H100", 10: "B200"}
+    fallback = by_generation.get(max(properties.major, 7), "RTX4090")
+    return presets.server_resembling(properties.name) or presets.SERVERS[fallback]
+
+
+def _gpu_device(properties: Any) -> Device:
+    known = _nearest_server(properties).device
+    device = replace(known, memory=properties.total_memory)
+    if _is_preset(properties.name):
+        return device
+    scale = properties.multi_processor_count / known.cores
+    return replace(
+        device,
+        model=properties.name,
+        cores=properties.multi_processor_count,
+        flops={dtype: float(round(rate * scale)) for dtype, rate in known.flops.items()},
+        memory_bandwidth=float(round(known.memory_bandwidth * scale)),
+    )
+
+
+def _gpu_machines(count: int, gpus: list[Any]) -> MachineGroup:
+    group = _nearest_server(gpus[0]).machines(count, len(gpus))
+    group = replace(group, devices=tuple(map(_gpu_device, gpus)))
+    if _is_preset(gpus[0].name):
+        return group
+    return replace(group, interconnect=presets.pcie(25), switch_reduction=False)
