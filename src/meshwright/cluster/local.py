@@ -115,4 +115,4 @@ def _gpu_machines(count: int, gpus: list[Any]) -> MachineGroup:
     group = replace(group, devices=tuple(map(_gpu_device, gpus)))
     if _is_preset(gpus[0].name):
         return group
-    return replace(group, interconnect=presets.pcie(25), switch_reduction=False)
+    return replace(group, interconnect=presets.PCIE, switch_reduction=False)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshwright.cluster.hardware import (
     MAX_DEVICES,
@@ -20,7 +20,8 @@ GB = 1e9
 GBIT = GB / 8
 GIB = 2**30
 USUAL_GPUS_PER_MACHINE = 8
-NETWORK_LATENCY = 6e-6
+# Of one hop, with NCCL's proxy threads: between InfiniBand's and that of Ethernet-based fabrics.
+NETWORK_LATENCY = 16e-6
 PRESET = re.compile(r"(\d{1,12})x(\d{1,12})x([\w-]+?)(?:@(.*))?", re.IGNORECASE)
 
 
@@ -32,9 +33,14 @@ class Server:
     interconnect: Wire
     nics: int
     nic_bandwidth: float
-    collective_startup: float = 7e-6
+    collective_startup: float = 7.7e-6
     switch_reduction: bool = False
     nvlinks: int = 0
+
+    @property
+    def pcie_bandwidth(self) -> float:
+        """Vendors pair a GPU with the fastest NIC that its slot can feed."""
+        return self.nic_bandwidth
 
     def machines(self, count: int, gpus: int, network_bandwidth: float | None = None) -> MachineGroup:
         total = network_bandwidth or self.nics * self.nic_bandwidth
@@ -68,7 +74,7 @@ def _gpu(
         clock=mhz * 1e6,
         cores=cores,
         sustained=sustained,
-        launch_time=4e-6,
+        launch_time=4.5e-6,
         host_overhead=10e-6,
     )
 
@@ -77,16 +83,16 @@ def _nvlink(gb_per_s: int, latency: float) -> Wire:
     return Wire(type="NVL", bandwidth=gb_per_s * GB, latency=latency)
 
 
-def pcie(gb_per_s: float) -> Wire:
-    return Wire(type="PHB", bandwidth=gb_per_s * GB, latency=1.5e-6)
+# Sixteen lanes of PCIe 4.0, less the protocol's share.
+PCIE = Wire(type="PHB", bandwidth=25 * GB, latency=1.5e-6)
 
 
 # Peaks are for bfloat16, float16, float32 without TF32, and float64. V100 has no bfloat16 matrix unit.
 _V100 = _gpu("V100", (15.7, 125, 15.7, 7.8), 32, 900, 1530, 80, 0.80)
 _A100 = _gpu("A100", (312, 312, 19.5, 19.5), 80, 2039, 1410, 108, 0.87)
 _A100_40GB = _gpu("A100-40GB", (312, 312, 19.5, 19.5), 40, 1555, 1410, 108, 0.87)
-_H100 = _gpu("H100", (989.4, 989.4, 66.9, 66.9), 80, 3350, 1980, 132, 0.80)
-_H200 = _gpu("H200", (989.4, 989.4, 66.9, 66.9), 140, 4800, 1980, 132, 0.80)
+_H100 = _gpu("H100", (989.4, 989.4, 66.9, 66.9), 80, 3350, 1980, 132, 0.83)
+_H200 = _gpu("H200", (989.4, 989.4, 66.9, 66.9), 140, 4800, 1980, 132, 0.83)
 _B200 = _gpu("B200", (2250, 2250, 80, 40), 179, 8000, 1965, 148, 0.78)
 _L40S = _gpu("L40S", (362, 362, 91.6, 1.4), 45, 864, 2520, 142, 0.70)
 _RTX4090 = _gpu("RTX4090", (165.15, 165.15, 82.58, 1.29), 24, 1008, 2520, 128, 0.95)
@@ -97,14 +103,14 @@ SERVERS = {
     server.device.model: server
     for server in (
         Server(_V100, _nvlink(150, 1e-6), 4, 100 * GBIT, nvlinks=6),
-        Server(_A100, _nvlink(300, 1e-6), 8, 200 * GBIT, nvlinks=12),
-        Server(_A100_40GB, _nvlink(300, 1e-6), 8, 200 * GBIT, nvlinks=12),
-        Server(_H100, _nvlink(450, 0.85e-6), 8, 400 * GBIT, 5e-6, switch_reduction=True, nvlinks=18),
-        Server(_H200, _nvlink(450, 0.85e-6), 8, 400 * GBIT, 5e-6, switch_reduction=True, nvlinks=18),
-        Server(_B200, _nvlink(900, 1.3e-6), 8, 400 * GBIT, switch_reduction=True, nvlinks=18),
-        Server(_L40S, pcie(25), 2, 200 * GBIT),
+        Server(_A100, _nvlink(300, 1.07e-6), 8, 200 * GBIT, nvlinks=12),
+        Server(_A100_40GB, _nvlink(300, 1.07e-6), 8, 200 * GBIT, nvlinks=12),
+        Server(_H100, _nvlink(450, 0.8e-6), 8, 400 * GBIT, 4.6e-6, switch_reduction=True, nvlinks=18),
+        Server(_H200, _nvlink(450, 0.8e-6), 8, 400 * GBIT, 4.6e-6, switch_reduction=True, nvlinks=18),
+        Server(_B200, _nvlink(900, 1.4e-6), 8, 400 * GBIT, 6.2e-6, switch_reduction=True, nvlinks=18),
+        Server(_L40S, PCIE, 2, 200 * GBIT),
         # No peer-to-peer copies: traffic goes through host memory.
-        Server(_RTX4090, pcie(12.5), 1, 100 * GBIT),
+        Server(_RTX4090, replace(PCIE, bandwidth=12.5 * GB), 1, 100 * GBIT),
         Server(_MI300X, _INFINITY_FABRIC, 8, 400 * GBIT),
     )
 }

@@ -14,32 +14,32 @@ from meshwright.errors import ClusterError
 
 # The GPU constants are fitted to one H200, and are shares of datasheet rates or counts of steps,
 # so that they carry over to other GPUs.
-STREAM_EFFICIENCY = 0.88
-VECTOR_EFFICIENCY = 0.78  # of the float32 and float64 peaks
+STREAM_EFFICIENCY = 0.85
+VECTOR_EFFICIENCY = 0.75  # of the float32 and float64 peaks
 # A matmul's output tiles, with the share of a core's rate that each reaches: small ones reuse less.
-TILES = ((256, 128, 1.0), (128, 128, 0.92), (128, 64, 0.75), (64, 64, 0.55))
+TILES = ((256, 128, 1.0), (128, 128, 0.99), (128, 64, 0.94), (64, 64, 0.73))
 SPLITS = (1, 2, 4, 8, 16)
 # Filling a tile's pipeline and storing it take as long as this much more depth, in 16-bit types.
-TILE_OVERHEAD = 100.0
+TILE_OVERHEAD = 110.0
 # Wave quantisation is partly hidden, since the library has more tile shapes than these.
-WAVE_LOSS = 0.6
-MATMUL_LAUNCHES = 2.0
+WAVE_LOSS = 0.3
+MATMUL_LAUNCHES = 2.5
 # Arithmetic and memory traffic overlap imperfectly: their times combine by this norm.
-OVERLAP_NORM = 2.5
+OVERLAP_NORM = 4.0
 
 ATTENTION_BLOCK = 128
-ATTENTION_EFFICIENCY = 0.95  # against a large matmul
 # The softmax of one score takes as long as this many more features of a head.
 SOFTMAX_FEATURES = 40.0
-ATTENTION_OVERHEAD = 2.0  # blocks, for each row of blocks
-BACKWARD_WORK = 2.7  # five matmuls against two, and the atomic adds
-ATTENTION_LAUNCHES = 3.0
-BACKWARD_LAUNCHES = 12.0
+ATTENTION_OVERHEAD = 0.8  # blocks, for each row of blocks
+BACKWARD_WORK = 2.6  # five matmuls against two, and the atomic adds
+# Fixed costs, in launches. The backward pass is several kernels, with gaps between them.
+ATTENTION_LAUNCHES = 4.0
+BACKWARD_LAUNCHES = 30.0
 # An explicit mask or a wide dtype takes an older, slower kernel. An estimate: there are no timings of it.
 FALLBACK_ATTENTION_EFFICIENCY = 0.5
 
 # Cycles of one core for each element, where a kernel cannot use wide loads or must pass twice over a row.
-_CYCLES_PER_ELEMENT = {"contiguous": 0.0, "broadcast": 0.6, "rows": 0.55, "transposed": 1.75}
+_CYCLES_PER_ELEMENT = {"contiguous": 0.0, "broadcast": 0.65, "rows": 0.7, "transposed": 1.8}
 
 # Reads and writes of a parameter's size, and kernels for each tensor, in torch's per-tensor loop.
 _LOOP_PASSES = {"adamw": (20, 8), "sgd": (3, 1)}
@@ -171,7 +171,7 @@ def _attention(device: Device, dtype: str, *shape: int) -> float:
         scores = batch * heads * q_len * kv_len * visited / columns
         return device.launch_time + scores * per_score / _CPU_ATTENTION_EFFICIENCY + memory
     fallback = masked or _itemsize(dtype) > 2
-    per_score /= FALLBACK_ATTENTION_EFFICIENCY if fallback else ATTENTION_EFFICIENCY
+    per_score /= FALLBACK_ATTENTION_EFFICIENCY if fallback else 1
     # With few rows of blocks, the longest row sets the time.
     blocks = max(_waves(device, batch * heads * rows) * (visited + ATTENTION_OVERHEAD), columns)
     compute = blocks * ATTENTION_BLOCK**2 * device.cores * per_score

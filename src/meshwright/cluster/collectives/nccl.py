@@ -18,18 +18,22 @@ class Protocol(NamedTuple):
 
 
 # Fitted to published nccl-tests runs on A100, H100 and B200, one set for all systems.
-LOW_LATENCY = Protocol(startup=1.0, hop=1.0, network_hop=1.0, efficiency=0.25, network_efficiency=0.25)
-LL128 = Protocol(startup=2.0, hop=2.5, network_hop=2.0, efficiency=0.7, network_efficiency=0.85)
-SIMPLE = Protocol(startup=2.0, hop=4.5, network_hop=4.0, efficiency=0.82, network_efficiency=0.95)
-PEER = Protocol(startup=1.3, hop=0.5, network_hop=2.0, efficiency=0.8, network_efficiency=0.85)
-SWITCH = Protocol(startup=6.0, hop=0.0, network_hop=4.0, efficiency=0.69, network_efficiency=0.9)
+LOW_LATENCY = Protocol(startup=1.0, hop=1.0, network_hop=1.0, efficiency=0.54, network_efficiency=0.08)
+LL128 = Protocol(startup=2.0, hop=2.2, network_hop=2.2, efficiency=0.8, network_efficiency=0.63)
+SIMPLE = Protocol(startup=2.0, hop=4.3, network_hop=2.3, efficiency=0.81, network_efficiency=0.97)
+EXCHANGE = Protocol(startup=1.4, hop=0.57, network_hop=1.1, efficiency=0.71, network_efficiency=0.9)
+SEND = Protocol(startup=1.0, hop=0.4, network_hop=1.9, efficiency=0.82, network_efficiency=0.52)
+SWITCH = Protocol(startup=11.0, hop=0.0, network_hop=5.3, efficiency=0.65, network_efficiency=0.96)
 # A tree's inner nodes turn data round, which a ring's do not.
-TREE_EFFICIENCY = 0.85
+TREE_EFFICIENCY = 0.7
 # Data moves in chunks: the best chunk size costs a multiple of sqrt(a hop's latency x the transfer's time).
-PIPELINE_FILL = 1.0
-NETWORK_PIPELINE_FILL = 1.0
+PIPELINE_FILL = 2.2
+NETWORK_PIPELINE_FILL = 0.63
 # What copying a rank's own share costs, against sending as many bytes.
 OWN_SHARE = 0.3
+# A NIC that serves several GPUs cannot sit beside each, so its traffic crosses more of the host.
+SHARED_NIC_EFFICIENCY = 0.75
+SHARED_NIC_DELAY = 1.6
 
 
 class Schedule(NamedTuple):
@@ -49,19 +53,27 @@ def nccl_time(route: Route, op: str, nbytes: float) -> float:
 def _time(route: Route, schedule: Schedule, nbytes: float) -> float:
     protocol = schedule.protocol
     hop, network_hop = protocol.hop * route.inner.latency, protocol.network_hop * route.network.latency
-    latency = protocol.startup * route.startup + schedule.hops * hop + schedule.network_hops * network_hop
     inner = nbytes * schedule.inner_load / protocol.efficiency
     network = nbytes * schedule.network_load / protocol.network_efficiency
-    return latency + max(
+    if route.shared_nics:
+        network /= SHARED_NIC_EFFICIENCY
+        network_hop *= SHARED_NIC_DELAY
+    transfer = max(
         inner + PIPELINE_FILL * math.sqrt(hop * inner),
         network + NETWORK_PIPELINE_FILL * math.sqrt(network_hop * network),
+    )
+    return (
+        protocol.startup * route.startup
+        + schedule.hops * hop
+        + schedule.network_hops * network_hop
+        + transfer
     )
 
 
 def _schedules(route: Route, op: str) -> Iterator[Schedule]:
     if op == "send":
         inner, network = 1 / route.inner.send_bandwidth, 1 / route.network.send_bandwidth
-        yield Schedule(PEER, 1, route.machines > 1, inner, network)
+        yield Schedule(SEND, 1, route.machines > 1, inner, network)
     elif op == "all_to_all":
         yield _exchange(route)
     else:
@@ -118,7 +130,7 @@ def _tree_network_load(route: Route) -> float:
 def _exchange(route: Route) -> Schedule:
     ranks, near = route.ranks, route.per_machine
     return Schedule(
-        PEER,
+        EXCHANGE,
         hops=near - 1,
         network_hops=math.log2(1 + ranks - near),
         inner_load=(near - 1 + OWN_SHARE) / ranks / route.inner.exchange_bandwidth,

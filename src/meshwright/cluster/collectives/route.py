@@ -33,6 +33,7 @@ class Route:
     on_cpu: bool
     startup: float
     switch_reduction: bool
+    shared_nics: bool
     inner: Path
     network: Path
 
@@ -70,6 +71,7 @@ def find_route(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks] = (
         on_cpu=any(topology.groups[group].devices[ids[0]].type == "cpu" for group, ids, _ in parts),
         startup=max(group.collective_startup for group in groups),
         switch_reduction=all(group.switch_reduction and not group.links for group in groups) and not inside,
+        shared_nics=any(group.network.nics < len(group.devices) for group in groups),
         inner=_worst(paths),
         network=network,
     )

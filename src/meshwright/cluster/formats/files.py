@@ -46,9 +46,9 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     return content
 
 
-def read_lines(path: Path) -> list[str]:
+def terminal_lines(output: bytes) -> list[str]:
     """Terminal output, without its colour codes."""
-    return _ESCAPE_CODE.sub("", read_bytes(path).decode("utf-8-sig", errors="replace")).splitlines()
+    return _ESCAPE_CODE.sub("", output.decode("utf-8-sig", errors="replace")).splitlines()
 
 
 def read_document(path: Path) -> Any:

@@ -1,0 +1,90 @@
+"""`meshwright cluster`: get a cluster file, and look at one."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from meshwright.cluster import Cluster
+
+_LOGGED_OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send")
+
+out_option = click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), help="Write a cluster file: YAML, or .json."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the cluster file as JSON.")
+
+
+@click.group()
+def cluster() -> None:
+    """Describe the hardware to plan for."""
+
+
+@cluster.command()
+@click.option("--ranks", type=click.IntRange(min=1), help="Default: one a GPU, or else one a CPU core.")
+@click.option("--ranks-per-machine", type=click.IntRange(min=1), help="For several machines like this one.")
+@out_option
+@json_option
+def detect(ranks: int | None, ranks_per_machine: int | None, out: Path | None, as_json: bool) -> None:
+    """Describe this machine, without measuring anything."""
+    from meshwright.cluster import Cluster
+    from meshwright.cluster.importing import with_local_matrix
+
+    emit(with_local_matrix(Cluster.local(ranks, ranks_per_machine)), out, as_json)
+
+
+@cluster.command()
+@click.argument("spec")
+@out_option
+@json_option
+def show(spec: str, out: Path | None, as_json: bool) -> None:
+    """Print SPEC: a cluster file, ours or Paddle's, or a preset such as 4x8xA100@1600."""
+    from meshwright.cluster import Cluster
+
+    emit(Cluster.load(spec), out, as_json)
+
+
+@cluster.command("import")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--base",
+    "--cluster",
+    metavar="SPEC",
+    help="The cluster file or preset to refine. Without it, what the files do not say is assumed.",
+)
+@click.option("--op", type=click.Choice(_LOGGED_OPS), help="The collective of logs that do not name theirs.")
+@click.option("--ranks", type=click.IntRange(min=2), help="How many ranks ran, where a log does not show it.")
+@out_option
+@json_option
+def import_(
+    files: tuple[Path, ...],
+    base: str | None,
+    op: str | None,
+    ranks: int | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Refine a cluster with FILES: the output of `nvidia-smi topo -m` and of nccl-tests.
+
+    \b
+    meshwright cluster import topo.txt all_reduce.log --base 2x8xH100 --out cluster.yaml
+    """
+    from meshwright.cluster import Cluster
+    from meshwright.cluster.importing import import_files
+
+    result, notes = import_files(files, None if base is None else Cluster.load(base), op, ranks)
+    for note in notes:
+        click.echo(note, err=True)
+    emit(result, out, as_json)
+
+
+def emit(result: Cluster, out: Path | None, as_json: bool) -> None:
+    """The cluster goes to standard output, and everything else to standard error."""
+    if out:
+        result.save(out)
+        click.echo(f"wrote {out}", err=True)
+    click.echo(json.dumps(result.to_dict(), indent=1) if as_json else result)

@@ -1,0 +1,186 @@
+"""Reads the text output of nccl-tests and rccl-tests, in every layout since 2016."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshwright.errors import ClusterError
+
+# Open MPI's tag can also fall inside a row. Slurm's label only starts one.
+_LAUNCHER_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|^\s*\d+:(?=\s|#|$)")
+_NAME = re.compile(r"Collective test starting:\s*(\w+?)(?:_perf\w*)?\s*$")
+_DEVICE = re.compile(
+    r"Rank\s+(\d{1,9})\s+(?:Group\s+(\d+)\s+)?(?:Pid\s+\d+\s+)?on\s+(\S+)\s+device\s+\d+(.*)"
+)
+_OPS = {
+    "all_reduce": "all_reduce",
+    "all_gather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "sendrecv": "send",
+}
+_SHARED_OUT = ("all_gather", "reduce_scatter", "all_to_all")
+_ELEMENT_BYTES = {"double": 8, "float": 4, "int": 4, "half": 2, "char": 1, "f8e4m3": 1, "f8e5m2": 1}
+_MICROSECONDS, _MILLISECONDS = 1e6, 1e3
+# An out-of-place time this much above the in-place one is a hiccup.
+_OUTLIER = 1.5
+# Bandwidths are printed to two decimals.
+_ROUNDING = 0.005
+
+
+class Row(NamedTuple):
+    nbytes: int
+    seconds: float
+    cells: dict[str, str]  # the first of each name
+
+
+@dataclass
+class Run:
+    """One table, with whatever the lines above it say."""
+
+    line: int = 0  # of the header
+    name: str | None = None
+    columns: list[str] = field(default_factory=list)
+    hosts: dict[int, str] = field(default_factory=dict)  # by rank
+    gpu: str = ""
+    split: bool = False
+    list_cut: bool = False  # the device list ends in an ellipsis
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def is_priced(self) -> bool:
+        """Reduce, gather, scatter and the like have no use here."""
+        if self.name:
+            return self.name in _OPS
+        cells = self.rows[-1].cells
+        return not (self._reduces and cells.get("root", "-1") != "-1")
+
+    def possible_ops(self) -> list[str]:
+        """A log with no name gives its op away, or nearly, by its columns and its bus factor."""
+        if self.name:
+            return [_OPS[self.name]]
+        cells, (low, high) = self.rows[-1].cells, self._bus_factor()
+        if cells.get("root", "-1") != "-1":
+            return ["broadcast"]
+        # Before August 2022, only the ops that take a reduction print its column, all-to-all among them.
+        modern = "#wrong" in self.columns
+        if self._reduces:
+            ops = ["all_reduce", "reduce_scatter", "send" if modern else "all_to_all"]
+        else:
+            ops = ["all_gather", "all_to_all" if modern else "send"]
+        shared_out = self._shares() > 1
+        unchecked = cells.get("in-place check") == "N/A" != cells.get("#wrong", "N/A")
+        checked = cells.get("in-place check", "N/A") != "N/A"
+        return [
+            op
+            for op in ops
+            if (op in _SHARED_OUT) == shared_out
+            and (op != "send" or low <= 1 <= high)
+            and not (modern and (checked if op in ("all_to_all", "send") else unchecked))
+        ]
+
+    def possible_sizes(self, op: str, most: int) -> range:
+        """The numbers of ranks, up to `most`, that the table allows."""
+        if op in _SHARED_OUT and self._shares() > 1:
+            return range(self._shares(), self._shares() + 1)
+        if op != "all_reduce":
+            return range(2, most + 1)
+        fewest, largest = (2 / (2 - factor) if factor < 2 else most for factor in self._bus_factor())
+        return range(max(1, math.ceil(fewest)), math.floor(min(largest, most)) + 1)
+
+    @property
+    def _reduces(self) -> bool:
+        cells = self.rows[-1].cells
+        return cells.get("redop", cells.get("op", "none")) != "none"
+
+    def _shares(self) -> int:
+        """How many times the size holds one rank's count."""
+        row = max(self.rows, key=lambda row: row.nbytes)
+        count, dtype = row.cells.get("count", row.cells.get("N", "")), row.cells.get("type", "")
+        bits = re.search(r"(8|16|32|64)$", dtype)
+        element = _ELEMENT_BYTES.get(dtype) or (int(bits[1]) // 8 if bits else 0)
+        return round(row.nbytes / element / int(count)) if element and count.isdecimal() and int(count) else 0
+
+    def _bus_factor(self) -> tuple[float, float]:
+        """Bounds on busbw / algbw."""
+        algorithm, bus = max((float(row.cells["algbw"]), float(row.cells["busbw"])) for row in self.rows)
+        high = (bus + _ROUNDING) / (algorithm - _ROUNDING) if algorithm > _ROUNDING else math.inf
+        return (bus - _ROUNDING) / (algorithm + _ROUNDING), high
+
+
+def read_runs(lines: Sequence[str], source: str) -> list[Run]:
+    runs = [Run()]
+    for number, line in enumerate(lines, start=1):
+        text = _LAUNCHER_TAG.sub(" ", line).strip()
+        words, place = text.removeprefix("#").split(), f"{source}: line {number}"
+        name, device = _NAME.search(text), _DEVICE.search(text)
+        is_header = words[:1] in (["size"], ["bytes"]) and {"algbw", "busbw"} <= set(words)
+        if runs[-1].columns and (name or is_header or (device and runs[-1].rows)):
+            runs.append(Run())
+        run = runs[-1]
+        if name:
+            run.name = name[1]
+        elif device:
+            run.hosts[int(device[1])] = device[3]
+            run.list_cut = False
+            run.split |= device[2] not in (None, "0")
+            run.gpu = device[4].rpartition("]")[2].strip()
+        elif words[:1] in (["..."], ["\u2026"]) and not run.columns:
+            run.list_cut = bool(run.hosts)
+        elif is_header:
+            if "time" not in words:
+                raise ClusterError(f"{place}: no `time` column; run nccl-tests again without `-C 1`")
+            run.line, run.columns = number, words
+        elif "Out of bounds values" in text and "FAILED" in text:
+            raise ClusterError(
+                f"{place}: the run gave wrong results, so its times mean nothing; run it again"
+            )
+        elif run.columns and not text.startswith("#") and len(words) > 2 and "".join(words[:2]).isdecimal():
+            run.rows += _row(run.columns, words, place)
+    found = [run for run in runs if run.rows]
+    if not found:
+        raise ClusterError(_why_no_rows(runs, source))
+    return found
+
+
+def _why_no_rows(runs: Sequence[Run], source: str) -> str:
+    headers = [run.line for run in runs if run.columns]
+    if headers:
+        return f"{source}: line {headers[0]}: no rows with a size follow this header; did the run finish?"
+    return (
+        f"{source}: no rows of nccl-tests under a `size count type ...` header, and no `GPU0` matrix of "
+        "`nvidia-smi topo -m`; give the whole output of either, saved as UTF-8 text"
+    )
+
+
+def _row(columns: list[str], words: list[str], place: str) -> Iterator[Row]:
+    cells = dict(reversed(list(zip(columns, words))))
+    if not words[0].strip("0"):
+        return
+    if "busbw" not in cells:
+        raise ClusterError(f"{place}: the row ends before its `busbw` column; complete it or remove it")
+    for name in (columns[0], "time", "algbw", "busbw"):
+        if not 0 <= _number(cells[name]) < 1e18:
+            raise ClusterError(f"{place}: {name} is {cells[name]!r}, not a number as nccl-tests prints it")
+    time = _number(cells["time"])
+    if not time:
+        raise ClusterError(f"{place}: a time of zero; remove the row")
+    # NCCL's own log lines can cut a row short between its two blocks.
+    start = columns.index("time") + 1
+    second = dict(zip(columns[start:], words[start:]))
+    in_place = _number(second.get("time", ""))
+    if in_place > 0 and columns.count("#wrong") == 2 and len(words) >= len(columns):
+        cells["in-place check"] = second["#wrong"]
+    if 0 < in_place < time / _OUTLIER:
+        time = in_place
+    yield Row(int(words[0]), time / (_MILLISECONDS if columns[0] == "bytes" else _MICROSECONDS), cells)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,164 @@
+"""Applies the output of `nvidia-smi topo -m` and nccl-tests to a cluster."""
+
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from meshwright.cluster import presets
+from meshwright.cluster.cluster import Cluster
+from meshwright.cluster.formats import files, nccl_tests, smi_topo
+from meshwright.cluster.formats.nccl_tests import Run
+from meshwright.cluster.formats.smi_topo import Matrix
+from meshwright.cluster.hardware import MAX_DEVICES
+from meshwright.cluster.topology import Topology, merge_groups
+from meshwright.errors import ClusterError
+
+_LIKELIEST_MODEL = "H100"
+
+
+def import_files(
+    paths: Sequence[Path], base: Cluster | None = None, op: str | None = None, ranks: int | None = None
+) -> tuple[Cluster, list[str]]:
+    """The cluster, and a line on what each file gave. `op` and `ranks` are for logs that do not say."""
+    matrices: list[tuple[str, Matrix]] = []
+    runs: list[tuple[str, Run]] = []
+    notes = []
+    for path in paths:
+        lines = files.terminal_lines(files.read_bytes(path))
+        has_matrix = smi_topo.header_line(lines) is not None
+        if has_matrix:
+            matrices.append((str(path), smi_topo.read_matrix(lines, str(path))))
+        if not has_matrix or any("busbw" in line for line in lines):
+            found = [(f"{path}: line {run.line}", run) for run in nccl_tests.read_runs(lines, str(path))]
+            if not any(run.is_priced for _, run in found):
+                raise ClusterError(f"{found[0][0]}: no model uses this collective; run all_reduce_perf")
+            runs += [(place, run) for place, run in found if run.is_priced]
+            notes += [
+                f"{place}: skipped, as no model uses this op" for place, run in found if not run.is_priced
+            ]
+    if len(matrices) > 1:
+        raise ClusterError(f"{matrices[1][0]}: a second matrix; one describes every machine, so give one")
+
+    ops = [_op(run, op, place) for place, run in runs]
+    sizes = [_size(run, each, ranks, base, place) for (place, run), each in zip(runs, ops)]
+    cluster = base or _guessed_base([matrix for _, matrix in matrices], [run for _, run in runs], sizes)
+    for source, matrix in matrices:
+        cluster = with_matrix(cluster, matrix, source)
+        notes.append(f"{source}: {matrix.gpus} GPU(s), with {matrix.nics} NIC(s) for their traffic")
+    rows = []
+    for (place, run), each, size in zip(runs, ops, sizes):
+        group = _place_ranks(run, size, cluster, place)
+        rows += [(each, group, row.nbytes, row.seconds) for row in run.rows]
+        machines = len({cluster.topology.seat(rank).machine for rank in group})
+        notes.append(f"{place}: {each}, {len(run.rows)} sizes, on {size} ranks in {machines} machine(s)")
+    return cluster.with_measurements(rows), notes
+
+
+def with_matrix(cluster: Cluster, matrix: Matrix, source: str) -> Cluster:
+    """Wires every machine by the matrix. Its NICs set the network's rate only if that was an assumption."""
+    topology = cluster.topology
+    groups, assumed = [], list(topology.assumed)
+    for group in topology.groups:
+        wired, network = smi_topo.rewired(group, matrix, source), group.network
+        assumption = presets.assumed_network(group)
+        if matrix.nics and assumption in topology.assumed:
+            bandwidth = network.bandwidth / network.nics * matrix.nics
+            wired = replace(wired, network=replace(network, nics=matrix.nics, bandwidth=bandwidth))
+            assumed = [presets.assumed_network(wired) if each == assumption else each for each in assumed]
+        elif matrix.nics:
+            wired = replace(wired, network=replace(network, nics=matrix.nics, device_bandwidth=None))
+        groups.append(wired)
+    return replace(cluster, topology=replace(topology, groups=merge_groups(groups), assumed=tuple(assumed)))
+
+
+def with_local_matrix(cluster: Cluster) -> Cluster:
+    """Wires the machines as this one is, if nvidia-smi sees just the GPUs that they hold."""
+    gpus = cluster.machine(0).devices
+    if gpus[0].type == "cpu" or len(gpus) == 1 or not shutil.which("nvidia-smi"):
+        return cluster
+    result = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, check=False)
+    lines = files.terminal_lines(result.stdout)
+    if smi_topo.header_line(lines) is not None:
+        matrix = smi_topo.read_matrix(lines, "nvidia-smi topo -m")
+        if matrix.gpus == len(gpus):
+            return with_matrix(cluster, matrix, "nvidia-smi topo -m")
+    assumed = (*cluster.topology.assumed, "the usual links between GPUs")
+    return replace(cluster, topology=replace(cluster.topology, assumed=assumed))
+
+
+def _op(run: Run, given: str | None, place: str) -> str:
+    possible = run.possible_ops()
+    if given and not run.name:
+        return given
+    if len(possible) != 1:
+        candidates = f", and could be {' or '.join(possible)}" if possible else ""
+        raise ClusterError(f"{place}: the log does not name its collective{candidates}; say which with --op")
+    return possible[0]
+
+
+def _size(run: Run, op: str, given: int | None, base: Cluster | None, place: str) -> int:
+    if run.split:
+        raise ClusterError(f"{place}: the run was split into groups; run it without NCCL_TESTS_SPLIT")
+    possible = run.possible_sizes(op, MAX_DEVICES)
+    # A pasted device list may be shortened, so the table has the last word.
+    listed = 0 if run.list_cut else max(run.hosts, default=-1) + 1
+    if possible == range(1, 2) or (listed == 1 and op in ("send", "broadcast")):
+        raise ClusterError(f"{place}: the run had one rank, so nothing crossed a link; run it on two or more")
+    if listed in possible:
+        return listed
+    if given is not None and given not in possible:
+        raise ClusterError(
+            f"{place}: this table is not that of {op} on {given} ranks; check --op and --ranks"
+        )
+    if given is not None or len(possible) == 1:
+        return given or possible[0]
+    if base is not None and len(base) in possible:
+        return len(base)
+    raise ClusterError(f"{place}: the log does not show how many ranks took part; say so with --ranks")
+
+
+def _ranks_per_host(run: Run, size: int) -> list[int] | None:
+    """From the device list; a shortened one still tells, if it reaches a second host with none left out."""
+    counts = list(Counter(run.hosts[rank] for rank in sorted(run.hosts)).values())
+    if len(run.hosts) == size:
+        return counts
+    if len(counts) > 1 and all(rank in run.hosts for rank in range(counts[0] + 1)) and size % counts[0] == 0:
+        return [counts[0]] * (size // counts[0])
+    return None
+
+
+def _place_ranks(run: Run, size: int, cluster: Cluster, place: str) -> tuple[int, ...]:
+    """The run is taken to have used the first devices of the first machines."""
+    counts = _ranks_per_host(run, size)
+    if counts is None and size <= len(cluster):
+        return tuple(range(size))
+    if counts is not None and len(counts) <= cluster.machine_count:
+        machines = [cluster.machine(index).devices for index in range(len(counts))]
+        if all(count <= len(devices) for count, devices in zip(counts, machines)):
+            return tuple(device.global_id for count, each in zip(counts, machines) for device in each[:count])
+    shape = f"{len(counts)} machines with {max(counts)} GPUs" if counts else f"{size} ranks"
+    raise ClusterError(
+        f"{place}: the run used {shape}, more than the base has ({cluster.summary}); enlarge it"
+    )
+
+
+def _guessed_base(matrices: Sequence[Matrix], runs: Sequence[Run], sizes: Sequence[int]) -> Cluster:
+    """The smallest cluster that holds every run. What the files do not say is recorded as assumed."""
+    assumed = []
+    server = next(filter(None, (presets.server_resembling(run.gpu) for run in runs)), None)
+    if server is None:
+        server = smi_topo.likeliest_server(matrices[0]) if matrices else presets.SERVERS[_LIKELIEST_MODEL]
+        assumed.append(f"the GPU model is {server.device.model}, as no base cluster was given")
+    shapes = [_ranks_per_host(run, size) for run, size in zip(runs, sizes)]
+    gpus = matrices[0].gpus if matrices else max((max(shape) for shape in shapes if shape), default=0)
+    if not gpus:
+        gpus = min(max(sizes), presets.USUAL_GPUS_PER_MACHINE)
+        assumed.append(f"{gpus} GPUs a machine")
+    count = max((len(shape) if shape else -(-size // gpus) for shape, size in zip(shapes, sizes)), default=1)
+    group = server.machines(count, gpus)
+    if count > 1:
+        assumed.append(presets.assumed_network(group))
+    return Cluster(Topology((group,), assumed=tuple(assumed)))
