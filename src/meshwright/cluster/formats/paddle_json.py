@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import pairwise, permutations
 from typing import Annotated, Any, Literal
 
@@ -68,7 +69,7 @@ class _Machine(_Entry):
     devices: list[_Device] = []
     links: list[_Link] = []
 
-    @property
+    @cached_property
     def accelerators(self) -> list[_Device]:
         found = [device for device in self.devices if device.type in _ACCELERATORS]
         return sorted(found, key=lambda device: device.global_id)
@@ -211,30 +212,40 @@ def _machine(
             latency=uplink.latency,
             hops=uplink.hops,
         ),
-        collective_startup=_server(machine.accelerators[0]).collective_startup,
+        collective_startup=_server(devices[0].model, machine.accelerators[0].sp_gflops).collective_startup,
     )
 
 
-def _server(device: _Device) -> presets.Server:
+@lru_cache
+def _server(model: str | None, sp_gflops: float | None) -> presets.Server:
     """The preset of that name, or else the one nearest in speed, to supply what Paddle does not record."""
-    rate = (device.sp_gflops or 0) * 1e9 or presets.SERVERS["A100"].device.flops["float32"]
+    rate = (sp_gflops or 0) * 1e9 or presets.SERVERS["A100"].device.flops["float32"]
     nearest = min(presets.SERVERS.values(), key=lambda server: abs(server.device.flops["float32"] - rate))
-    return presets.server_resembling(device.model or "") or nearest
+    return presets.server_resembling(model or "") or nearest
 
 
-def _device(device: _Device, assumed: dict[str, None]) -> Device:
-    like = _server(device).device
-    model = device.model or str(device.type)
-    half = device.hp_gflops
-    given = {"bfloat16": half, "float16": half, "float32": device.sp_gflops, "float64": device.dp_gflops}
-    if presets.server_resembling(model) is None:
-        assumed[f"{model} is like {like.model} where the file is silent"] = None
-    return replace(
+@lru_cache
+def _kind(model: str, memory: float | None, *gflops: float | None) -> tuple[Device, str | None]:
+    """A device, and what was assumed about it. `gflops` is for 16, 32 and 64 bits."""
+    half, single, double = gflops
+    like = _server(model, single).device
+    given = {"bfloat16": half, "float16": half, "float32": single, "float64": double}
+    device = replace(
         like,
         model=model,
         flops={**like.flops, **{dtype: rate * 1e9 for dtype, rate in given.items() if rate}},
-        memory=round((device.memory or 0) * GB) or like.memory,
+        memory=round((memory or 0) * GB) or like.memory,
     )
+    known = presets.server_resembling(model)
+    return device, None if known else f"{model} is like {like.model} where the file is silent"
+
+
+def _device(entry: _Device, assumed: dict[str, None]) -> Device:
+    model = entry.model or str(entry.type)
+    device, assumption = _kind(model, entry.memory, entry.hp_gflops, entry.sp_gflops, entry.dp_gflops)
+    if assumption:
+        assumed[assumption] = None
+    return device
 
 
 def _latencies(alpha: _Alpha, source: str) -> PaddleLatencies:
