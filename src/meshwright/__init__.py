@@ -1,1 +1,52 @@
 """Meshwright: an automatic parallelisation compiler for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from meshwright.errors import MeshwrightError
+
+if TYPE_CHECKING:
+    from meshwright.api import parallelize, plan, verify
+    from meshwright.capture.annotations import shard, shard_call
+    from meshwright.cluster import Cluster
+    from meshwright.ir.mesh import Mesh
+    from meshwright.planning.plan import Plan
+    from meshwright.rules.registry import register_rule
+    from meshwright.training.whole_model import clip_grad_norm_, full_state_dict
+
+__all__ = [
+    "Cluster",
+    "Mesh",
+    "MeshwrightError",
+    "Plan",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "parallelize",
+    "plan",
+    "register_rule",
+    "shard",
+    "shard_call",
+    "verify",
+]
+
+# Importing torch takes seconds, and `meshwright --help` should not.
+_HOMES = {
+    "Cluster": "cluster",
+    "Mesh": "ir.mesh",
+    "Plan": "planning.plan",
+    "register_rule": "rules.registry",
+    **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
+    **dict.fromkeys(("shard", "shard_call"), "capture.annotations"),
+    **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"meshwright.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,102 @@
+"""Plan, verify and parallelize: the whole pipeline on one page."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request
+from meshwright.errors import MeshwrightError, PlanError, UsageError
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Role
+from meshwright.planning.options import Options
+from meshwright.planning.plan import Plan
+from meshwright.planning.planner import make_plan
+from meshwright.runtime.verification import verify_step
+from meshwright.torch_internals import local_part
+from meshwright.training.job import Job, checksum, job_size, local_cluster
+from meshwright.training.module import ParallelModule, check_same_batch
+from meshwright.training.parameters import distribute
+from meshwright.training.variants import Variants
+
+
+def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
+    """Work out how to split a model, and predict a step. The model and the batch may be on `meta`."""
+    _check_model(model)
+    chosen = Options.parse(options, job_size(), local_cluster)
+    request = Request(device=torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu"))
+    return make_plan(model, Batch.of_example(model, batch), chosen, request, _is_order_free(options))[0]
+
+
+def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
+    """Simulate a step on every rank, and compare it with the unmodified model, which is left untouched.
+
+    Returns the relative error of each output, buffer and gradient. Raises `VerificationError` past the
+    tolerance.
+    """
+    _check_model(model)
+    _check_plan(plan, model)
+    return verify_step(model, Batch.of_example(model, batch), plan.options)
+
+
+def parallelize(model: nn.Module, batch: Any, plan: Plan | None = None, **options: Any) -> ParallelModule:
+    """Shard a model over this job's ranks, in place, and return the module to train. Call it on every rank."""
+    _check_model(model)
+    if plan is not None and options:
+        raise PlanError(f"A plan fixes every option. Drop {', '.join(options)}, or pass them to mw.plan.")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise UsageError(
+                f"{name} is on the meta device, and has no values to train. Load the weights first."
+            )
+    job = Job.join(model)
+    if plan is not None:
+        _check_plan(plan, model)
+    chosen = Options.parse(options, job.size, job.cluster) if plan is None else plan.options
+    job.check_mesh(chosen.mesh)
+    example = Batch.of_example(model, batch)
+    check_same_batch(
+        job.gather_objects(checksum(f"{example.signature}{[x.shape for x in example.tensors.values()]}"))
+    )
+    try:
+        made, step = make_plan(
+            model, example, chosen, Request(device=job.device), plan is None and _is_order_free(options)
+        )
+    except MeshwrightError as error:
+        job.gather_objects(str(error))
+        raise
+    storage = {port.name: port.value.layout for port in step.folded.ports(Role.PARAMETER)}
+    _check_ranks_agree(job, made, storage)
+
+    rank = job.on(made.mesh)
+    distribute(model, storage, job, rank)
+    variants = Variants(model, made.options, storage, job.device)
+    variants.add(step, example, training=True)
+    return ParallelModule(model, plan if made == plan else made, rank, storage, variants)
+
+
+def _is_order_free(options: dict[str, Any]) -> bool:
+    return not isinstance(options.get("mesh"), Mesh)
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+    if isinstance(model, ParallelModule) or any(local_part(p) is not p for p in model.parameters()):
+        raise UsageError("The model is already parallel. Give one that was built for one device.")
+
+
+def _check_plan(plan: Any, model: nn.Module) -> None:
+    if not isinstance(plan, Plan):
+        raise PlanError(f"The plan is a {type(plan).__name__}. Give the result of mw.plan or mw.Plan.load.")
+    plan.check_model(model)
+
+
+def _check_ranks_agree(job: Job, plan: Plan, storage: Any) -> None:
+    verdicts = job.gather_objects(checksum(repr((plan.mesh, plan.subject.parameters, storage))))
+    for rank, verdict in enumerate(verdicts):
+        if isinstance(verdict, str):
+            raise UsageError(f"Rank {rank} could not plan: {verdict}")
+    if len(set(verdicts)) > 1:
+        raise UsageError("The ranks made different plans. Give every rank the same model and options.")

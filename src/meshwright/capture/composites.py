@@ -1,0 +1,251 @@
+"""Our own break-down of composite ops, with their gradients.
+
+PyTorch's would fold batch and length into one dim, pick kernels by device, and hide counts and statistics.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshwright.capture.decompositions import MEAN, NO_REDUCTION
+from meshwright.capture.recorder import TracedTensor
+from meshwright.rules.attention import attention, attention_backward
+from meshwright.rules.contractions import linear, matmul, outer_sum
+from meshwright.rules.normalization import softmax_loss_backward, sum_exp
+from meshwright.torch_internals import OpOverload, schema
+
+aten = torch.ops.aten
+
+
+def _call(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
+    results = result if isinstance(result, tuple) else (result,)
+    results[0].recorder.define(results, kernel, **args)
+    return result
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class _Product(torch.autograd.Function):
+    """`linear`, `matmul` or `outer_sum`. Each one's gradients are made of the three."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.kernel, ctx.shapes = kernel, (a.shape, b.shape)
+        ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+        if kernel is linear:
+            return _call(linear, a.new_empty(*a.shape[:-1], b.shape[0]), x=a, weight=b)
+        if kernel is outer_sum:
+            return _call(outer_sum, a.new_empty(a.shape[-1], b.shape[-1]), left=a, right=b)
+        batch = a.shape[:-2] if b.ndim == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return _call(matmul, a.new_empty(*batch, a.shape[-2], b.shape[-1]), left=a, right=b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        (a, b), product = ctx.saved_tensors, _Product.apply
+        if ctx.kernel is linear:
+            for_a, for_b = (matmul, grad, b), (outer_sum, grad, a)
+        elif ctx.kernel is outer_sum:
+            for_a, for_b = (linear, b, grad), (matmul, a, grad)
+        elif len(ctx.shapes[1]) == 2:
+            for_a, for_b = (linear, grad, b), (outer_sum, a, grad)
+        else:
+            for_a, for_b = (
+                (matmul, grad, None if b is None else b.mT),
+                (matmul, None if a is None else a.mT, grad),
+            )
+        needed = zip((for_a, for_b), ctx.shapes, ctx.needs_input_grad[1:])
+        return None, *(product(*how).sum_to_size(shape) if wanted else None for how, shape, wanted in needed)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if (
+        input.ndim < 2
+        or weight.ndim != 2
+        or input.shape[-1] != weight.shape[1]
+        or input.dtype != weight.dtype
+    ):
+        return NotImplemented
+    result = _Product.apply(linear, input, weight)
+    return result if bias is None else result + bias
+
+
+def _matmul(self: Tensor, other: Tensor) -> Any:
+    if min(self.ndim, other.ndim) < 2 or self.shape[-1] != other.shape[-2] or self.dtype != other.dtype:
+        return NotImplemented
+    return _Product.apply(matmul, self, other)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Tensor:
+        out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:-1], v.shape[-1])
+        lse = q.new_empty(q.shape[:-1], dtype=_wide(q.dtype))
+        ctx.options = {"causal": causal, "scale": scale}
+        _call(attention, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options)
+        ctx.save_for_backward(q, k, v, mask, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tensors, mask_grad = ctx.saved_tensors, ctx.needs_input_grad[3]
+        saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
+        grads = tuple(x.new_empty(x.shape) for x in tensors[: 3 + mask_grad])
+        _call(attention_backward, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad)
+        return *grads, *[None] * (6 - len(grads))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+) -> Tensor:
+    q, k, v = query, key, value
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    is_plain = q.ndim == k.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0]
+    fits = is_plain and (q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1])
+    if fits and not dropout_p and not (is_causal and attn_mask is not None):
+        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+    q, k, v = (x.to(_wide(x.dtype)) for x in (q, k, v))
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = (q * scale) @ k.mT
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if attn_mask is not None:
+        scores = (
+            scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        )
+    return (torch.dropout(aten._safe_softmax(scores, -1), dropout_p, True) @ v).to(query.dtype)
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Any:
+    if not train or not 0 < p < 1:
+        return NotImplemented
+    kept = input.new_empty(input.shape, dtype=torch.bool).bernoulli_(1 - p)
+    return input * kept * (1 / (1 - p))
+
+
+class _SoftmaxLoss(torch.autograd.Function):
+    """Each row's negative log-probability of its target. Only numbers per row are reduced over classes."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
+        top = logits.amax(-1, keepdim=True).to(_wide(logits.dtype))
+        total = _call(sum_exp, torch.empty_like(top), logits=logits, top=top)
+        ctx.save_for_backward(logits, top, total, target)
+        return top - logits.gather(-1, target) + total.log()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        saved = dict(zip(("logits", "top", "total", "target"), ctx.saved_tensors))
+        result = torch.empty_like(saved["logits"])
+        return _call(softmax_loss_backward, result, grad=grad, **saved, start=0), None
+
+
+def _class_loss(
+    pick: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    target: Tensor,
+    weight: Any,
+    reduction: int,
+    ignore_index: int,
+) -> Any:
+    """A sum over the whole batch's count of labels, never a mean of means."""
+    classes_last = x.movedim(1, -1) if x.ndim > 2 else x
+    if target.dtype != torch.int64 or target.shape != classes_last.shape[:-1]:
+        return NotImplemented
+    counted = target != ignore_index
+    target = target.masked_fill(~counted, 0)
+    losses = pick(classes_last, target.unsqueeze(-1)).squeeze(-1)
+    weights = counted if weight is None else weight[target] * counted
+    losses = (losses if weight is None else losses * weights).masked_fill(~counted, 0)
+    if reduction != NO_REDUCTION:
+        losses = losses.sum() / weights.sum() if reduction == MEAN else losses.sum()
+    return losses if torch.is_autocast_enabled(x.device.type) else losses.to(x.dtype)
+
+
+def _nll_loss(self: Tensor, target: Tensor, **options: Any) -> Any:
+    return _class_loss(lambda x, index: -x.gather(-1, index).to(_wide(x.dtype)), self, target, **options)
+
+
+def _cross_entropy(self: Tensor, target: Tensor, label_smoothing: float, **options: Any) -> Any:
+    if label_smoothing and options["weight"] is not None:
+        return NotImplemented
+
+    def pick(logits: Tensor, index: Tensor) -> Tensor:
+        losses = _SoftmaxLoss.apply(logits, index)
+        if not label_smoothing:
+            return losses
+        wide = logits.to(losses.dtype)
+        return losses + label_smoothing * (wide.gather(-1, index) - wide.mean(-1, keepdim=True))
+
+    return _class_loss(pick, self, target, **options)
+
+
+def _batch_norm(
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    **_: Any,
+) -> Tensor:
+    x, dims = input.to(_wide(input.dtype)), [0, *range(2, input.ndim)]
+    per_channel = [-1, *[1] * (input.ndim - 2)]
+    mean = x.mean(dims) if training else running_mean
+    centred = x - mean.view(per_channel)
+    variance = (centred * centred).mean(dims) if training else running_var
+    if training and running_mean is not None:
+        count = math.prod(x.shape[dim] for dim in dims)
+        running_mean.copy_(running_mean * (1 - momentum) + mean.detach() * momentum)
+        running_var.copy_(running_var * (1 - momentum) + variance.detach() * count / (count - 1) * momentum)
+    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
+    result = centred * scale.view(per_channel)
+    return (result if bias is None else result + bias.view(per_channel)).to(input.dtype)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | None) -> Tensor:
+    x = input.to(_wide(input.dtype))
+    mean_square = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    result = x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(input.dtype)
+
+
+def _when_traced(op: OpOverload, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Other threads may call the op on real tensors while we trace.
+    is_traced = any(isinstance(argument, TracedTensor) for argument in args)
+    result = ours(**schema(op).bind(args, kwargs)) if is_traced else NotImplemented
+    return op.decompose(*args, **kwargs) if result is NotImplemented else result
+
+
+COMPOSITES = {
+    op: functools.partial(_when_traced, op, ours)
+    for op, ours in {
+        aten.linear.default: _linear,
+        aten.matmul.default: _matmul,
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.dropout.default: _dropout,
+        aten.cross_entropy_loss.default: _cross_entropy,
+        aten.nll_loss_nd.default: _nll_loss,
+        aten.batch_norm.default: _batch_norm,
+        aten.rms_norm.default: _rms_norm,
+    }.items()
+}

@@ -1,0 +1,37 @@
+"""Says where and why a capture failed, in the model's own terms."""
+
+import traceback
+from pathlib import Path
+
+import torch
+
+from meshwright.capture.recorder import ReadsValues
+from meshwright.errors import CaptureError, MeshwrightError
+from meshwright.torch_internals import DataDependentOutputException, DynamicOutputShapeException
+
+_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+def explain(error: Exception) -> MeshwrightError:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(Path(frame.filename).is_relative_to(folder) for folder in _NOT_THE_MODEL)
+        and not frame.filename.startswith("<frozen")
+    ]
+    place = (
+        f'\n  File "{frames[-1].filename}", line {frames[-1].lineno}\n    {frames[-1].line}' if frames else ""
+    )
+    if isinstance(error, MeshwrightError):
+        return type(error)(f"{error}{place}")
+    if isinstance(error, ReadsValues | DataDependentOutputException):
+        return CaptureError(
+            "The model branches on the values in a tensor, or reads them into Python, so no one program suits "
+            f"every batch. Keep the choice inside tensors, for example with torch.where.{place}"
+        )
+    if isinstance(error, DynamicOutputShapeException):
+        return CaptureError(
+            f"The shape of the result of {error.func} depends on the values in a tensor. "
+            f"Keep the shape fixed, for example by multiplying with a mask.{place}"
+        )
+    return CaptureError(f"The model failed on this batch, with {type(error).__name__}: {error}{place}")

@@ -1,0 +1,98 @@
+"""The list of ops as it grows, and what can be known of a value without running the model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.ir.program import Op, Symbolic, Value, live_ops, map_leaves
+from meshwright.ir.sizes import Shape
+from meshwright.rules.factories import is_random
+from meshwright.rules.pointwise import cast
+from meshwright.torch_internals import OpOverload, schema
+
+aten = torch.ops.aten
+
+
+class Graph:
+    def __init__(self, current_module: Callable[[], str]) -> None:
+        self.ops: list[Op] = []
+        self.producers: dict[Value, Op] = {}
+        self.literals: dict[Value, torch.Tensor] = {}  # Tensors that the model's code spells out.
+        self._current_module = current_module
+
+    def add(
+        self,
+        target: Any,
+        args: Mapping[str, Any],
+        outputs: Sequence[Value],
+        slots: tuple[int, ...] | None = None,
+        draws: tuple[int, ...] = (),
+    ) -> Op:
+        op = Op(target, args, tuple(outputs), self._current_module(), slots, draws)
+        self.ops.append(op)
+        for value in outputs:
+            self.producers[value] = op
+        return op
+
+    def emit(self, target: Any, like: Value, /, **args: Any) -> Value:
+        """Add an op whose one result has the shape and dtype of `like`."""
+        return self.add(target, args, [like.twin()]).output
+
+    def made_by(self, value: Any, target: Any) -> Op | None:
+        op = self.producers.get(value) if isinstance(value, Value) else None
+        return op if op is not None and op.target is target else None
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        return (
+            x
+            if x.shape == shape
+            else self.emit(aten.reshape.default, Value(shape, x.dtype), self=x, shape=shape)
+        )
+
+    def expand(self, x: Value, shape: Shape) -> Value:
+        return (
+            x
+            if x.shape == shape
+            else self.emit(aten.expand.default, Value(shape, x.dtype), self=x, size=shape)
+        )
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        return x if x.dtype == dtype else self.emit(cast, Value(x.shape, dtype), x=x, dtype=dtype)
+
+    def full(self, like: Value, fill: Any) -> Value:
+        args = {"size": like.shape, "fill_value": fill, "dtype": like.dtype, "device": Symbolic.DEVICE}
+        return self.emit(aten.full.default, like, **args)
+
+    def is_zero(self, value: Any) -> bool:
+        op = self.made_by(value, aten.full.default)
+        return op["fill_value"] == 0 if op else not isinstance(value, Value) and value == 0
+
+    def evaluate(self, value: Value, concrete: Callable[[Any], Any]) -> torch.Tensor | None:
+        """The contents of a value that follows from literals and sizes alone."""
+        needed = {value}
+        ops = live_ops(self.ops, needed)
+        if any(is_random(op.target) for op in ops) or needed - self.producers.keys() - self.literals.keys():
+            return None
+        known = dict(self.literals)
+
+        def argument(leaf: Any) -> Any:
+            return (
+                known[leaf]
+                if isinstance(leaf, Value)
+                else "cpu"
+                if leaf is Symbolic.DEVICE
+                else concrete(leaf)
+            )
+
+        for op in ops:
+            known.update(zip(op.outputs, run_op(op, argument)))
+        return known[value]
+
+
+def run_op(op: Op, argument: Callable[[Any], Any]) -> list[torch.Tensor]:
+    """Call an op once, outside any program. `argument` gives each leaf's contents."""
+    named = {name: map_leaves(argument, given) for name, given in op.args.items()}
+    args, kwargs = schema(op.target).unbind(named) if isinstance(op.target, OpOverload) else ([], named)
+    result = op.target(*args, **kwargs)
+    return [result] if op.slots is None else [result[slot] for slot in op.slots]

@@ -1,0 +1,118 @@
+"""What a call returns: the loss, the tensors that are gathered, and those that are withheld."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from meshwright import torch_internals as internals
+from meshwright.capture.nesting import has_attributes, is_record, map_nested, named_tensors
+from meshwright.errors import PlanError, UsageError
+from meshwright.ir.sizes import Bindings, Shape, Size, evaluate, evaluate_shape
+
+
+class Slot:
+    """The place of a tensor, or of a number that follows from sizes, in a result."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: torch.dtype | None) -> None:
+        self.shape, self.dtype = shape, dtype
+
+
+class Withheld(torch.Tensor):
+    """Stands for a tensor that was never gathered. It has a shape and a dtype, and any use raises."""
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+    advice: str
+
+    @staticmethod
+    def make(advice: str, shape: Shape, dtype: torch.dtype) -> "Withheld":
+        tensor = internals.stand_in(Withheld, shape, None, dtype, torch.device("cpu"))
+        tensor.advice = advice
+        return tensor
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<withheld tensor of shape {list(self.shape)}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError(self.advice)
+
+    tolist = numpy = backward = __array__ = __reduce_ex__ = _refuse
+
+    def __deepcopy__(self, memo: Any) -> "Withheld":
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = internals.pytree.tree_leaves((args, kwargs))
+        next(leaf for leaf in leaves if isinstance(leaf, Withheld))._refuse()
+
+
+def _opens(item: Any) -> bool:
+    return is_record(item) or has_attributes(item)
+
+
+def result_tensors(result: Any) -> dict[str, torch.Tensor]:
+    return named_tensors(result, _opens)
+
+
+def loss_name(tensors: Mapping[str, torch.Tensor]) -> str | None:
+    return next(
+        (name for name in ("loss", "") if name in tensors and (name or tensors[name].ndim == 0)), None
+    )
+
+
+def returned_names(tensors: Mapping[str, torch.Tensor], wanted: Collection[str], training: bool) -> list[str]:
+    """Which of a result's tensors a call returns."""
+    loss = loss_name(tensors)
+    if not training or loss is None:
+        return list(tensors)
+    asked = [name for name in tensors if any(f"{name}.".startswith(f"{want}.") for want in wanted)]
+    for want in wanted:
+        if not any(f"{name}.".startswith(f"{want}.") for name in asked):
+            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in tensors))
+            raise PlanError(f"outputs names {want!r}, which the model does not return. It returns {known}.")
+    return [name for name, tensor in tensors.items() if name == loss or name in asked or _is_scalar(tensor)]
+
+
+def _is_scalar(tensor: torch.Tensor) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in tensor.shape)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A result with slots for its tensors."""
+
+    skeleton: Any
+
+    @classmethod
+    def of(cls, result: Any, size_of: Callable[[Any], Size]) -> "Template":
+        def slot(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return Slot(tuple(map(size_of, leaf.shape)), leaf.dtype)
+            return (
+                Slot((size_of(leaf),), None)
+                if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool)
+                else leaf
+            )
+
+        return cls(map_nested(slot, result, _opens))
+
+    def fill(self, tensors: Mapping[str, torch.Tensor], sizes: Bindings) -> Any:
+        def contents(name: str, leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            if leaf.dtype is None:
+                return evaluate(leaf.shape[0], sizes)
+            if name in tensors:
+                return tensors[name]
+            field = name.split(".")[0]
+            advice = (
+                f"A training call does not gather {field!r}. Pass outputs=[{field!r}] to mw.parallelize or "
+                "mw.plan, or call the model under torch.no_grad()."
+            )
+            return Withheld.make(advice, evaluate_shape(leaf.shape, sizes), leaf.dtype)
+
+        return map_nested(contents, self.skeleton, _opens)

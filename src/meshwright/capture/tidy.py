@@ -1,0 +1,103 @@
+"""From the recorder's list of ops to a program that is worth planning."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, without_dead_ops
+from meshwright.ir.sizes import Size
+from meshwright.rules.pointwise import cast, store
+from meshwright.rules.registry import rule_for
+from meshwright.rules.rule import Kind
+
+
+def tidy(
+    program: Program, marks: Mapping[str, Value], resolve: Callable[[Size], Size]
+) -> tuple[Program, dict[str, Value]]:
+    """Also returns what has become of the marked values."""
+
+    @functools.cache
+    def final(value: Value) -> Value:
+        return Value(tuple(map(resolve, value.shape)), value.dtype)
+
+    program = _with_final_sizes(without_dead_ops(program), final, resolve)
+    program = without_dead_ops(_with_stores(_with_weight_views_remade(program)))
+    return program, {name: final(value) for name, value in marks.items()}
+
+
+def _with_final_sizes(
+    program: Program, final: Callable[[Value], Value], resolve: Callable[[Size], Size]
+) -> Program:
+    """Tracing may learn late that two sizes are equal, or that one is fixed."""
+
+    def leaf(argument: object) -> object:
+        return final(argument) if type(argument) is Value else resolve(argument)
+
+    def ops(phase: Sequence[Op]) -> tuple[Op, ...]:
+        return tuple(
+            replace(
+                op,
+                args={k: map_leaves(leaf, v) for k, v in op.args.items()},
+                outputs=tuple(map(final, op.outputs)),
+            )
+            for op in phase
+        )
+
+    def ports(given: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(replace(port, value=final(port.value)) for port in given)
+
+    return Program(
+        ports(program.inputs),
+        ops(program.forward),
+        ops(program.backward),
+        ports(program.outputs),
+        program.sizes,
+    )
+
+
+def _with_weight_views_remade(program: Program) -> Program:
+    """Backward makes its own views and casts of weights, since saving one would keep a gathered weight alive."""
+    derived: dict[Value, Op | None] = {port.value: None for port in program.ports(Role.PARAMETER)}
+    for op in program.forward:
+        if len(op.inputs) == 1 and op.inputs[0] in derived:
+            rule = rule_for(op)
+            if op.target is cast or (rule and rule.kind is Kind.VIEW):
+                derived.update(dict.fromkeys(op.outputs, op))
+    backward: list[Op] = []
+
+    def remade(value: Value) -> Value:
+        source = derived.get(value)
+        if source is None:
+            return value
+        outputs = tuple(output.twin() for output in source.outputs)
+        backward.append(source.with_inputs([remade(source.inputs[0])], outputs=outputs, module=user.module))
+        return outputs[source.outputs.index(value)]
+
+    for user in program.backward:
+        backward.append(
+            user.with_inputs([remade(v) for v in user.inputs]) if any(map(derived.get, user.inputs)) else user
+        )
+    return replace(program, backward=tuple(backward))
+
+
+def _with_stores(program: Program) -> Program:
+    """Put each gradient and update into its input's stored layout as soon as it is made."""
+    inputs = {port.key: port.value for port in program.inputs}
+    waiting: dict[Value, list[Port]] = {}
+    for port in program.ports(Role.GRADIENT, Role.UPDATE):
+        waiting.setdefault(port.value, []).append(port)
+    stored: dict[Port, Value] = {}
+
+    def stores(values: Sequence[Value], role: Role, module: str) -> Iterator[Op]:
+        for port in (port for value in values for port in waiting.get(value, ())):
+            if port.role is role and port not in stored:
+                stored[port] = port.value.twin()
+                yield Op(store, {"x": port.value, "like": inputs[port.name]}, (stored[port],), module)
+
+    def phase(ops: Sequence[Op], role: Role) -> tuple[Op, ...]:
+        made = [new for op in ops for new in (op, *stores(op.outputs, role, op.module))]
+        return (*made, *stores(list(waiting), role, ""))
+
+    forward, backward = phase(program.forward, Role.UPDATE), phase(program.backward, Role.GRADIENT)
+    outputs = tuple(replace(port, value=stored.get(port, port.value)) for port in program.outputs)
+    return replace(program, forward=forward, backward=backward, outputs=outputs)

@@ -1,0 +1,246 @@
+"""Runs one step of a model on stand-ins, and returns it as a flat program."""
+
+import functools
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+
+from meshwright import torch_internals as internals
+from meshwright.capture.batch import Batch, DimOf
+from meshwright.capture.composites import COMPOSITES
+from meshwright.capture.failures import explain
+from meshwright.capture.hidden_state import check_second_call, python_randomness
+from meshwright.capture.recorder import SYMBOLIC, ReadsValues, Recorder, TracedTensor
+from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
+from meshwright.capture.scopes import Scopes, blocks_of
+from meshwright.capture.state import Snapshot
+from meshwright.capture.tidy import tidy
+from meshwright.errors import CaptureError, HintError, MeshwrightError
+from meshwright.ir.hints import check_ndim, spec_for
+from meshwright.ir.layout import Spec
+from meshwright.ir.program import Port, Program, Role, Value
+from meshwright.ir.sizes import Bindings, Size, evaluate, normal, symbol
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to capture, beside the model and the batch."""
+
+    hints: Mapping[str, Spec] = field(default_factory=dict)
+    outputs: Collection[str] = ()
+    training: bool = True
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
+    probe: bool = False  # Also return each module's first output, named "@" and its path.
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    blocks: Mapping[str, str]  # For each module in a repeated block, the block's path.
+    constants: Mapping[str, torch.Tensor]
+    template: Template
+    loss: str | None
+    guards: tuple[sympy.Basic, ...]  # What the program assumes of its sizes.
+    marks: Mapping[str, Value]  # The first output of each module that ran.
+    stashes: tuple[tuple[Any, Hashable], ...]  # Attributes in which forward leaves a tensor.
+
+    def bind(self, batch: Batch) -> Bindings | None:
+        """The symbols' values for a batch of the same signature, or None if this program does not suit it."""
+        pairs = [
+            p
+            for port in self.program.ports(Role.BATCH)
+            for p in zip(port.value.shape, batch.tensors[port.name].shape)
+        ]
+        sizes = {size: actual for size, actual in pairs if isinstance(size, sympy.Symbol)}
+        fits = all(actual > 1 for actual in sizes.values()) and all(
+            evaluate(s, sizes) == actual for s, actual in pairs
+        )
+        return sizes if fits and all(evaluate(guard, sizes) for guard in self.guards) else None
+
+
+def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
+    """The model and the global generators are left as they were."""
+    try:
+        try:
+            return _capture(model, batch, request, batch.likely_to_vary() | request.varying)
+        except (MeshwrightError, ReadsValues):
+            raise
+        except Exception:
+            # Some code takes only plain integers. It then costs a capture for each new shape.
+            return _capture(model, batch, request, frozenset())
+    except Exception as error:
+        raise explain(error) from error
+
+
+def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf]) -> Trace:
+    original = Snapshot(model)
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(request.training),
+    ):
+        step = _Step(model, batch, request, varying)
+        try:
+            with step.scopes.following(model, step.on_result), internals.overridden(COMPOSITES):
+                with internals.replayed_views(), step.recorder:
+                    return step.run()
+        finally:
+            original.restore()
+            torch.clear_autocast_cache()
+
+
+class _Step:
+    def __init__(self, model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf]) -> None:
+        self.model, self.batch, self.request = model, batch, request
+        self.scopes = Scopes()
+        self.recorder = Recorder(request.device, self.scopes.current)
+        self.paths: dict[nn.Module, list[str]] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            self.paths.setdefault(module, []).append(path)
+        self.marks: dict[str, Value] = {}
+        self.symbol_names = batch.symbol_names(varying)
+        self.examples = {
+            name: batch.tensors[tensor].shape[dim] for (tensor, dim), name in self.symbol_names.items()
+        }
+        self.sizes = {name: self.recorder.new_size(name, size) for name, size in self.examples.items()}
+        self.state = [(Role.PARAMETER, *p) for p in model.named_parameters()]
+        self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
+        self.slots = [
+            (table, key, id(tensor))
+            for module in model.modules()
+            for table in internals.tensor_tables(module)
+            for key, tensor in table.items()
+            if tensor is not None
+        ]
+
+    def on_result(self, module: nn.Module, result: Any) -> None:
+        paths = self.paths[module]
+        spec = spec_for(filter(None, paths), self.request.hints)
+        first = next(iter(result_tensors(result).values()), None)
+        if spec is not None:
+            if not isinstance(first, TracedTensor):
+                raise HintError(
+                    f"A hint matches module {paths[0]}, which returns no tensor. Narrow its pattern."
+                )
+            check_ndim(spec, map(self.size_of, first.shape), f"the output of {paths[0]}")
+            self.recorder.pin(first, spec)
+        if isinstance(first, TracedTensor) and paths[0] not in self.marks:
+            self.marks.update(dict.fromkeys(paths, self.recorder.value_of(first)))
+
+    def run(self) -> Trace:
+        recorder, graph = self.recorder, self.recorder.graph
+        leaves, result, before = self._forward()
+        tensors = result_tensors(result)
+        returned = {
+            name: tensors[name]
+            for name in returned_names(tensors, self.request.outputs, self.request.training)
+        }
+        outputs = [Port(Role.OUTPUT, name, recorder.value_of(tensor)) for name, tensor in returned.items()]
+        if self.request.probe:
+            firsts = {paths[0] for paths in self.paths.values()}
+            outputs += [
+                Port(Role.OUTPUT, f"@{path}", value) for path, value in self.marks.items() if path in firsts
+            ]
+        outputs += self._updates()
+        forward = list(graph.ops)
+        changed = not before.is_current()
+        outputs += self._backward(returned, leaves)
+        backward, inputs = graph.ops[len(forward) :], tuple(port for port, _ in recorder.inputs)
+        stashes = (
+            check_second_call(self.model, recorder, forward, lambda: self._forward()[2]) if changed else []
+        )
+
+        resolve = functools.lru_cache(maxsize=None, typed=True)(self.size_of)
+        sizes = {
+            symbol(name): self.examples[name]
+            for name, size in self.sizes.items()
+            if self.size_of(size) == symbol(name)
+        }
+        program = Program(inputs, tuple(forward), tuple(backward), tuple(outputs), sizes)
+        program, marks = tidy(program, self.marks, lambda x: resolve(x) if isinstance(x, sympy.Basic) else x)
+        guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
+        template = Template.of(result, self.size_of)
+        blocks, loss = blocks_of(self.model), loss_name(tensors)
+        return Trace(
+            program, blocks, recorder.constants, template, loss, tuple(guards), marks, tuple(stashes)
+        )
+
+    def size_of(self, size: Any) -> Size:
+        """A traced number in our own symbols."""
+        size = internals.expression_of(size) if isinstance(size, SYMBOLIC) else size
+        if not isinstance(size, sympy.Basic):
+            return size
+        ours = {traced: symbol(name) for name, traced in zip(self.sizes, self.recorder.symbols)}
+        return normal(self.recorder.shapes.resolve(size).xreplace(ours))
+
+    def _forward(self) -> tuple[dict[str, torch.Tensor], Any, Snapshot]:
+        """Returns the inputs by key, the result, and the model's attributes just before the call."""
+        leaves: dict[str, torch.Tensor] = {}
+
+        def stand_in(role: Role, name: str, tensor: torch.Tensor) -> torch.Tensor:
+            shape = [
+                self.sizes.get(self.symbol_names.get((name, dim), ""), size)
+                for dim, size in enumerate(tensor.shape)
+            ]
+            leaf = self.recorder.new_input(
+                role, name, shape if role is Role.BATCH else tensor.shape, tensor.dtype
+            )
+            internals.mark_parameter(leaf, role is Role.PARAMETER)
+            leaves[role.key(name)] = leaf.requires_grad_(tensor.requires_grad)
+            return leaf
+
+        state = {id(tensor): stand_in(role, name, tensor) for role, name, tensor in self.state}
+        tensors = {name: stand_in(Role.BATCH, name, tensor) for name, tensor in self.batch.tensors.items()}
+        for table, key, identity in self.slots:
+            table[key] = state[identity]
+        before, randomness = Snapshot(self.model), python_randomness()
+        result = self.batch.call(self.model, tensors)
+        if python_randomness() != randomness:
+            raise CaptureError(
+                "The model draws from Python's or NumPy's random generator, which a program would freeze. "
+                "Draw with torch instead."
+            )
+        for table, key, identity in self.slots:
+            old, new = state[identity], table.get(key)
+            if (
+                isinstance(new, torch.Tensor)
+                and new is not old
+                and (new.shape, new.dtype) == (old.shape, old.dtype)
+            ):
+                self.recorder.assign(old, new)
+                table[key] = old
+        return leaves, result, before
+
+    def _updates(self) -> list[Port]:
+        return [
+            Port(Role.UPDATE, port.key, alias.value) for port, alias in self.recorder.inputs if alias.writes
+        ]
+
+    def _backward(
+        self, returned: Mapping[str, torch.Tensor], leaves: Mapping[str, torch.Tensor]
+    ) -> list[Port]:
+        roots = {name: tensor for name, tensor in returned.items() if tensor.requires_grad}
+        if not roots or not self.request.training:
+            return []
+        cotangents = [
+            self.recorder.new_input(Role.COTANGENT, name, t.shape, t.dtype) for name, t in roots.items()
+        ]
+        writes = [alias.writes for _, alias in self.recorder.inputs]
+        with torch.autocast(self.request.device.type, enabled=False):
+            torch.autograd.backward(list(roots.values()), cotangents)
+        if any(
+            alias.writes != count
+            for (port, alias), count in zip(self.recorder.inputs, writes)
+            if port.role is not Role.COTANGENT
+        ):
+            raise CaptureError(
+                "The model writes to a buffer or an input during backward, as batch norm does inside "
+                "torch.utils.checkpoint. Move that layer out of the checkpointed part."
+            )
+        grads = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
+        return [Port(Role.GRADIENT, key, self.recorder.value_of(grad)) for key, grad in grads.items()]

@@ -1,0 +1,95 @@
+"""Each op of a flat rank program, with its time and its bytes on one device."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from meshwright.cluster import Cluster, Device
+from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
+from meshwright.cost.kernels import attention_time, matmul_time, memory_time
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Reshard, Value
+from meshwright.ir.sizes import Shape, evaluate_shape
+from meshwright.rules.strides import Extent, dense, result_strides
+from meshwright.rules.work import Attention, Product, Stream, work_of
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    launches: int = 1  # Calls that the host makes.
+    compute: float = 0.0  # Seconds on the compute stream.
+    wire: float = 0.0  # Seconds on the communication stream.
+    wire_bytes: int = 0
+    flops: float = 0.0
+    scratch: int = 0  # Bytes held only while the op runs.
+    is_view: bool = False  # Whether the results live in the first operand's memory.
+
+
+class Pricer:
+    """Prices at the example's sizes, for the rank with the largest shards."""
+
+    def __init__(self, program: Program, mesh: Mesh, cluster: Cluster, device: Device) -> None:
+        self.program, self.mesh, self.cluster, self.device = program, mesh, cluster, device
+        self._sizes = first_rank_sizes(program.sizes, mesh)
+        self._shape = functools.cache(self._local_shape)
+        self._known: dict[object, tuple[Price, tuple[Extent, ...]]] = {}
+
+    def shape(self, value: Value) -> Extent:
+        return self._shape(value.shape, value.layout)
+
+    def nbytes(self, value: Value) -> int:
+        return math.prod(self.shape(value)) * value.dtype.itemsize
+
+    def prices(self) -> Iterator[Price]:
+        strides = {port.value: dense(self.shape(port.value)) for port in self.program.inputs}
+        for op in self.program.ops:
+            # An op's other arguments show in its shapes, or are the flags and axes kept here.
+            flags = tuple(
+                x for name, x in op.args.items() if type(x) is bool or name in ("axes", "dims", "dim")
+            )
+            types = tuple([(v.shape, v.dtype, v.layout, strides.get(v)) for v in op.inputs + op.outputs])
+            key = op.target, flags, types
+            known = self._known.get(key)
+            if known is None:
+                known = self._known[key] = self._price(op, [strides[value] for value in op.inputs])
+            strides.update(zip(op.outputs, known[1]))
+            yield known[0]
+
+    def _local_shape(self, shape: Shape, layout: Layout) -> Extent:
+        return evaluate_shape(layout.local_shape(shape, self.mesh), self._sizes)
+
+    def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
+        inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]
+        made, is_view = result_strides(op, list(zip(inputs, strides)), outputs)
+        if is_view:
+            return Price(is_view=True), made
+        if isinstance(op.target, Reshard) and op.target.communicates:
+            return self._collective(op), made
+        work = work_of(op, inputs, outputs, any(s != dense(shape) for shape, s in zip(inputs, strides)))
+        dtype = str((op.inputs + op.outputs)[0].dtype).removeprefix("torch.")
+        seconds = sum(self._kernel_time(kernel, dtype) for kernel in work.kernels)
+        flops = sum(kernel.flops for kernel in work.kernels)
+        return Price(len(work.kernels), seconds, flops=flops, scratch=work.scratch), made
+
+    def _kernel_time(self, kernel: Product | Attention | Stream, dtype: str) -> float:
+        if isinstance(kernel, Stream):
+            return memory_time(self.device, kernel.nbytes, access=kernel.access, elements=kernel.elements)
+        if not kernel.flops:
+            return 0.0
+        if isinstance(kernel, Product):
+            return matmul_time(self.device, dtype, *kernel)
+        return attention_time(self.device, dtype, *kernel)
+
+    def _collective(self, op: Op) -> Price:
+        source, target = op["x"], op.output
+        copies = [
+            self.nbytes(v)
+            for v, copied in zip((source, target), packing_copies(op.target, source, target))
+            if copied
+        ]
+        nbytes = collective_bytes(op.target, source, target, self.mesh, self._sizes)
+        wire = wire_time(op.target, nbytes, op["axes"], self.mesh, self.cluster)
+        compute = sum(memory_time(self.device, 2 * size) for size in copies)
+        return Price(1 + len(copies), compute, wire, nbytes, scratch=sum(copies))

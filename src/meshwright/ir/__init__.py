@@ -1,0 +1,1 @@
+"""Meshes, layouts and programs, as plain data."""

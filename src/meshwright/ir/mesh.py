@@ -1,0 +1,129 @@
+"""The device mesh: ranks arranged along named axes."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from meshwright.errors import MeshError
+
+MAX_RANKS = 1 << 20
+BATCH_AXES = ("dp", "fsdp")
+
+
+class Mesh:
+    """`Mesh(dp=2, tp=4)`: named axes, outermost first, over `ranks` in row-major order."""
+
+    def __init__(self, *, ranks: Iterable[int] | None = None, **sizes: int) -> None:
+        for axis, size in sizes.items():
+            if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+                raise MeshError(f"Mesh axis {axis!r} has size {size!r}. Give a whole number from 1 up.")
+        self._sizes = {axis: int(size) for axis, size in sizes.items()}
+        count = math.prod(self.shape)
+        if count > MAX_RANKS:
+            raise MeshError(f"A mesh may have at most {MAX_RANKS:,} ranks, and this one has {count:,}.")
+        self._ranks = tuple(range(count) if ranks is None else map(operator.index, ranks))
+        if len(self._ranks) != count or len(set(self._ranks)) != count or min(self._ranks) < 0:
+            raise MeshError(
+                f"A mesh of shape {self.shape} needs {count} different ranks from 0 up, "
+                f"and got {list(self._ranks)}."
+            )
+        self._hash = hash((self.axes, self.shape, self._ranks))
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(self._sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._sizes.values())
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._ranks
+
+    def size(self, *axes: str | int) -> int:
+        """How many ranks lie along the given axes, by name or index; with none, in the whole mesh."""
+        return math.prod(self._sizes[self._name(axis)] for axis in axes) if axes else len(self._ranks)
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        if rank not in self:
+            raise MeshError(f"Rank {rank} is not in {self}.")
+        return dict(zip(self.axes, map(int, np.unravel_index(self._positions[rank], self.shape))))
+
+    def submesh(self, **fixed: int) -> "Mesh":
+        """The mesh that is left when some axes are held at an index: `mesh.submesh(dp=0)`."""
+        for axis, index in fixed.items():
+            if not -self.size(axis) <= index < self.size(axis):
+                raise MeshError(f"Index {index} is outside axis {axis!r} of {self}.")
+        grid = self._grid[tuple(fixed.get(axis, slice(None)) for axis in self.axes)]
+        rest = {axis: size for axis, size in self._sizes.items() if axis not in fixed}
+        return Mesh(ranks=np.ravel(grid).tolist(), **rest)
+
+    def groups(self, *axes: str | int) -> list[tuple[int, ...]]:
+        """Every set of ranks that differ only along the given axes."""
+        along = [self.axes.index(self._name(axis)) for axis in axes]
+        if len(set(along)) != len(along):
+            raise MeshError(f"{axes} names an axis of {self} twice.")
+        grid = np.moveaxis(self._grid, along, range(-len(along), 0))
+        return list(map(tuple, grid.reshape(-1, math.prod(self.shape[i] for i in along)).tolist()))
+
+    def group(self, rank: int, axes: Sequence[str]) -> tuple[int, ...]:
+        """The ranks, ascending, that differ from `rank` only along `axes`."""
+        fixed = {axis: index for axis, index in self.coordinates(rank).items() if axis not in axes}
+        return tuple(sorted(self.submesh(**fixed).ranks))
+
+    def ascending(self) -> "Mesh | None":
+        """A mesh with the same groups whose ranks ascend along every axis, if there is one."""
+        grid = self._grid
+        for axis in range(grid.ndim):
+            grid = np.sort(grid, axis)
+        mesh = Mesh(ranks=np.ravel(grid).tolist(), **self._sizes)
+        same = all(
+            set(map(frozenset, mesh.groups(a))) == set(map(frozenset, self.groups(a))) for a in self.axes
+        )
+        return mesh if same else None
+
+    def _name(self, axis: str | int) -> str:
+        if isinstance(axis, str) and axis in self._sizes:
+            return axis
+        if isinstance(axis, int) and -len(self._sizes) <= axis < len(self._sizes):
+            return self.axes[axis]
+        raise MeshError(f"{self} has no axis {axis!r}.")
+
+    @functools.cached_property
+    def _grid(self) -> np.ndarray:
+        return np.array(self._ranks).reshape(self.shape)
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {rank: position for position, rank in enumerate(self._ranks)}
+
+    def __getitem__(self, axis: str | int) -> int:
+        return self.size(axis)
+
+    def __contains__(self, item: object) -> bool:
+        """Whether a rank, or an axis name, belongs to the mesh."""
+        return item in (self._sizes if isinstance(item, str) else self._positions)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mesh):
+            return NotImplemented
+        return (self.axes, self.shape, self._ranks) == (other.axes, other.shape, other._ranks)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        fields = [f"{axis}={size}" for axis, size in self._sizes.items()]
+        if self._ranks != tuple(range(len(self))):
+            fields.append(f"ranks={list(self._ranks)}")
+        return f"Mesh({', '.join(fields)})"

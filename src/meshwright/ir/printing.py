@@ -1,0 +1,46 @@
+"""Programs as text, as in `%3: bf16[B@dp, S, 1024@tp] = mw.linear(%1, %2)  # mlp.up`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Op, Program, Symbolic, Value, leaves
+from meshwright.torch_internals import OpOverload, schema
+
+
+def format_type(value: Value) -> str:
+    dtype = str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
+    return dtype + (value.layout or Layout.whole(value.ndim)).describe(value.shape)
+
+
+def format_program(program: Program) -> str:
+    names: dict[Value, str] = {}
+
+    def define(values: Iterable[Value]) -> str:
+        return ", ".join(f"{names.setdefault(v, f'%{len(names)}')}: {format_type(v)}" for v in values)
+
+    def show(argument: Any) -> str:
+        if type(argument) is tuple:
+            return f"[{', '.join(map(show, argument))}]"
+        return names[argument] if type(argument) is Value else str(argument)
+
+    def line(op: Op) -> str:
+        defaults = schema(op.target).defaults if isinstance(op.target, OpOverload) else {}
+        arguments = [
+            show(argument)
+            if any(type(x) is Value for x in leaves([argument]))
+            else f"{name}={show(argument)}"
+            for name, argument in op.args.items()
+            if argument not in (None, Symbolic.DEVICE, defaults.get(name))
+        ]
+        comment = f"  # {op.module}" if op.module else ""
+        return f"  {define(op.outputs)} = {op.name}({', '.join(arguments)}){comment}"
+
+    lines = []
+    for function in program.functions:
+        lines += [f"{function.name}({define(function.inputs)}):", *map(line, function.ops)]
+        lines.append(f"  return {show(function.outputs)}")
+    lines += [f"{port.role} {port.name} {define([port.value])}" for port in program.inputs]
+    lines += ["forward:", *map(line, program.forward), "backward:", *map(line, program.backward)]
+    lines += [f"{port.role} {port.name} = {names[port.value]}" for port in program.outputs]
+    return "\n".join(lines)

@@ -1,0 +1,187 @@
+"""Programs: immutable, single-assignment lists of ops, with repeated blocks held once as functions."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.sizes import Shape, Size
+from meshwright.torch_internals import OpOverload
+
+SCOPE = "*"  # In a function, module paths start with this in place of the caller's path.
+
+
+class Symbolic(enum.Enum):
+    """Arguments that only a running rank knows."""
+
+    DEVICE = "device"
+
+
+class Reshard(enum.StrEnum):
+    """Ops that change a value's layout and nothing else."""
+
+    SLICE = "slice"
+    TO_PARTIAL = "to_partial"
+    ALL_GATHER = "all_gather"
+    ALL_REDUCE = "all_reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+
+    @property
+    def communicates(self) -> bool:
+        return self not in (Reshard.SLICE, Reshard.TO_PARTIAL)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor. Its shape is always the whole tensor's; it has a layout once the program is partitioned."""
+
+    shape: Shape
+    dtype: torch.dtype
+    layout: Layout = None  # type: ignore[assignment]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def twin(self) -> "Value":
+        return Value(self.shape, self.dtype, self.layout)
+
+
+def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
+    if type(argument) in (tuple, list, torch.Size):
+        return tuple([map_leaves(function, item) for item in argument])
+    return function(argument)
+
+
+def leaves(arguments: Iterable[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        if type(argument) in (tuple, list):
+            yield from leaves(argument)
+        else:
+            yield argument
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """A call of an ATen op, one of our kernels, a `Reshard` or a `Function`."""
+
+    target: Any
+    args: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    module: str = ""
+    slots: tuple[int, ...] | None = None  # Where the outputs lie in a returned sequence; None for a tensor.
+    draws: tuple[int, ...] = ()  # The id of a random op, or the ids of those in a called function.
+    extents: tuple[Size, ...] = ()  # Local sizes; a rank on which one is zero has nothing to compute.
+    inputs: tuple[Value, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        inputs = tuple([leaf for leaf in leaves(self.args.values()) if type(leaf) is Value])
+        object.__setattr__(self, "inputs", inputs)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name]
+
+    @property
+    def name(self) -> str:
+        return target_name(self.target)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def with_args(self, target: Any = None, /, **args: Any) -> "Op":
+        """The same op with some arguments changed, or another target with these arguments alone."""
+        return replace(self, target=target or self.target, args=args if target else {**self.args, **args})
+
+    def with_inputs(self, inputs: Iterable[Value], **changes: Any) -> "Op":
+        new = iter(inputs)
+
+        def swap(leaf: Any) -> Any:
+            return next(new) if type(leaf) is Value else leaf
+
+        return replace(self, args={k: map_leaves(swap, v) for k, v in self.args.items()}, **changes)
+
+
+def target_name(target: Any) -> str:
+    if isinstance(target, Function):
+        return target.name
+    return str(target) if isinstance(target, OpOverload | Reshard) else f"mw.{target.__name__}"
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+
+
+class Role(enum.StrEnum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    BATCH = "batch"
+    COTANGENT = "cotangent"  # The gradient of the output of the same name.
+    OUTPUT = "output"
+    UPDATE = "update"  # The new contents of the input whose key is this port's name.
+    GRADIENT = "gradient"  # The gradient of the input whose key is this port's name.
+
+    def key(self, name: str) -> str:
+        return name if self in (Role.PARAMETER, Role.BUFFER) else f"{self}:{name}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A value that enters or leaves a program."""
+
+    role: Role
+    name: str
+    value: Value
+
+    @property
+    def key(self) -> str:
+        return self.role.key(self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One step. Backward may read any value of forward."""
+
+    inputs: tuple[Port, ...]
+    forward: tuple[Op, ...]
+    backward: tuple[Op, ...]
+    outputs: tuple[Port, ...]
+    sizes: Mapping[sympy.Symbol, int]  # The symbols, at the example batch's values.
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.forward + self.backward
+
+    @property
+    def functions(self) -> list[Function]:
+        """In the order of their first calls."""
+        return list(dict.fromkeys(op.target for op in self.ops if isinstance(op.target, Function)))
+
+    def ports(self, *roles: Role) -> list[Port]:
+        return [port for port in self.inputs + self.outputs if port.role in roles]
+
+
+def live_ops(ops: Sequence[Op], needed: set[Value]) -> tuple[Op, ...]:
+    """The ops that `needed` depends on. It gains their inputs."""
+    live = []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs):
+            live.append(op)
+            needed.update(op.inputs)
+    return tuple(reversed(live))
+
+
+def without_dead_ops(program: Program) -> Program:
+    needed = {port.value for port in program.outputs}
+    backward = live_ops(program.backward, needed)
+    return replace(program, forward=live_ops(program.forward, needed), backward=backward)

@@ -1,0 +1,95 @@
+"""The options of `mw.plan`, checked once."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any
+
+from meshwright.cluster import Cluster
+from meshwright.errors import HintError, MeshError, PlanError
+from meshwright.ir.hints import check_axes, parse_spec
+from meshwright.ir.layout import Spec
+from meshwright.ir.mesh import Mesh
+
+_CHOICES = {"rng": ("local", "global"), "optimizer": ("adamw", "sgd"), "search": (True, False)}
+_UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence", "ep": "splitting experts"}
+
+
+@dataclass(frozen=True)
+class Options:
+    cluster: Cluster
+    mesh: Mesh
+    hints: Mapping[str, Spec] = field(default_factory=dict)
+    search: bool = True
+    outputs: tuple[str, ...] = ()
+    optimizer: str = "adamw"
+    memory_limit: int | None = None
+    rng: str = "local"
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], job_size: int, job_cluster: Any = Cluster.local) -> "Options":
+        """`job_cluster(ranks)` describes the machines at hand, for when no cluster is given."""
+        known = [option.name for option in fields(cls)]
+        for name in given.keys() - set(known):
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
+            raise PlanError(f"There is no option {name!r}. {advice}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name, choices in _CHOICES.items():
+            if values.get(name, choices[0]) not in choices:
+                raise PlanError(f"{name}={values[name]!r} is not one of {', '.join(map(repr, choices))}.")
+        cluster = Cluster.load(values["cluster"]) if "cluster" in values else None
+        mesh = _checked_mesh(values.get("mesh"), cluster, job_size)
+        values.update(
+            mesh=mesh,
+            cluster=job_cluster(max(mesh.ranks) + 1) if cluster is None else cluster,
+            hints=_checked_hints(values.get("hints", {}), mesh),
+            outputs=_checked_outputs(values.get("outputs", ())),
+            memory_limit=_checked_limit(values.get("memory_limit")),
+        )
+        return cls(**values)
+
+
+def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
+    if mesh is None:
+        return Mesh(dp=job_size if cluster is None else len(cluster))
+    if isinstance(mesh, Mapping) and all(isinstance(axis, str) for axis in mesh):
+        mesh = Mesh(**mesh)
+    if not isinstance(mesh, Mesh):
+        raise MeshError(f"mesh is a {type(mesh).__name__}. Give a Mesh, such as mw.Mesh(dp=2, tp=4).")
+    for axis, role in _UNBUILT_ROLES.items():
+        if axis in mesh and mesh.size(axis) > 1:
+            raise MeshError(
+                f"The axis name {axis!r} stands for {role}, which is not supported. Use dp, fsdp or tp."
+            )
+    if cluster is not None and max(mesh.ranks) >= len(cluster):
+        raise MeshError(
+            f"{mesh} needs {max(mesh.ranks) + 1} devices, and the cluster has {len(cluster)}. "
+            "Shrink the mesh, or plan for a larger cluster."
+        )
+    return mesh
+
+
+def _checked_hints(hints: Any, mesh: Mesh) -> dict[str, Spec]:
+    if not isinstance(hints, Mapping) or not all(isinstance(pattern, str) for pattern in hints):
+        raise HintError("hints must map name patterns to specs, as in {'*.up_proj.weight': ('tp', None)}.")
+    parsed = {pattern: parse_spec(spec, repr(pattern)) for pattern, spec in hints.items()}
+    for pattern, spec in parsed.items():
+        check_axes(spec, mesh, repr(pattern))
+    return parsed
+
+
+def _checked_outputs(outputs: Any) -> tuple[str, ...]:
+    names = [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
+        raise PlanError(f"outputs={outputs!r} must list names, as in outputs=['logits'].")
+    return tuple(sorted(names))
+
+
+def _checked_limit(limit: Any) -> int | None:
+    if limit is not None and (
+        isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < 2**63
+    ):
+        raise PlanError(f"memory_limit={limit!r} must be a positive number of bytes, such as 70 * 2**30.")
+    return None if limit is None else int(limit)

@@ -1,0 +1,54 @@
+"""Puts the axes of a mesh whose order is free on a cluster, the heaviest traffic on the fastest links."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+
+from meshwright.cluster import Cluster
+from meshwright.cost.collectives import wire_time
+from meshwright.cost.prediction import Collective
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Reshard
+
+_MAX_IRREGULAR = 64  # Devices of one machine whose links are read pair by pair.
+
+
+def place(mesh: Mesh, collectives: Iterable[Collective], cluster: Cluster) -> Mesh:
+    """The cheapest of every order of the axes, over devices in plain order or beside their best-linked peers."""
+    traffic: Counter[tuple[Reshard, int, tuple[str, ...]]] = Counter()
+    for collective in collectives:
+        traffic[Reshard(collective.op), collective.bytes, collective.axes] += collective.count
+    candidates = [
+        Mesh(ranks=ranks, **{axis: mesh.size(axis) for axis in axes})
+        for ranks in dict.fromkeys([mesh.ranks, _neighbours_together(len(mesh), cluster)])
+        for axes in itertools.permutations(mesh.axes)
+    ]
+    runnable = filter(None, map(Mesh.ascending, candidates))
+    return min(
+        runnable, key=lambda option: sum(n * wire_time(*call, option, cluster) for call, n in traffic.items())
+    )
+
+
+def _neighbours_together(count: int, cluster: Cluster) -> tuple[int, ...]:
+    """Within each machine, follow each device with the one to which it has the fastest link."""
+    order: list[int] = []
+    walks: dict[tuple[str, int], list[int]] = {}  # Machines of one kind are wired alike.
+    while len(order) < count:
+        first = len(order)
+        device = cluster.device(first)
+        members = min(len(cluster.machine(device.machine).devices), count - first)
+        kind = device.model, members
+        if kind not in walks:
+            walks[kind] = (
+                _walk(cluster, first, members) if members <= _MAX_IRREGULAR else list(range(members))
+            )
+        order += [first + offset for offset in walks[kind]]
+    return tuple(order)
+
+
+def _walk(cluster: Cluster, first: int, members: int) -> list[int]:
+    path, rest = [0], list(range(1, members))
+    while rest:
+        path.append(max(rest, key=lambda offset: cluster.link(first + path[-1], first + offset).bandwidth))
+        rest.remove(path[-1])
+    return path

@@ -1,0 +1,108 @@
+"""The plan, as users hold it."""
+
+import difflib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from meshwright.cluster import Cluster
+from meshwright.cost.prediction import Collective, Prediction
+from meshwright.errors import PlanError
+from meshwright.ir.layout import Spec
+from meshwright.ir.mesh import Mesh
+from meshwright.planning.options import Options
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that every rank runs whole, for want of a rule."""
+
+    op: str
+    module: str
+    count: int
+    gathered_bytes: int  # What a rank must gather for it, in each step.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model and the batch that a plan was made for."""
+
+    name: str
+    parameters: dict[str, tuple[int, ...]]
+    batch: dict[str, tuple[int, ...]]
+    items: int  # Tokens in a step, or rows where the batch holds no tokens.
+    unit: str
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a model is split, and what a step is predicted to cost. Make one with `mw.plan`."""
+
+    options: Options
+    subject: Subject
+    layouts: dict[str, Spec]
+    fallbacks: list[Fallback]
+    prediction: Prediction
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.options.mesh
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.options.cluster
+
+    @property
+    def step_time(self) -> float:
+        """Predicted seconds, the optimizer included."""
+        return sum(self.prediction.time.values())
+
+    @property
+    def peak_memory(self) -> int:
+        """Predicted bytes on the fullest device."""
+        return sum(self.prediction.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory <= self.prediction.memory_limit
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return list(self.prediction.collectives)
+
+    def layout(self, name: str) -> Spec:
+        """The layout in use of a parameter, an input or a module's first output, as a hint would give it."""
+        if name not in self.layouts:
+            near = ", ".join(difflib.get_close_matches(name, self.layouts, cutoff=0))
+            raise PlanError(f"The plan has no parameter, input or module {name!r}. The nearest are {near}.")
+        return self.layouts[name]
+
+    def check_model(self, model: nn.Module) -> None:
+        ours, theirs = self.subject.parameters, {name: tuple(p.shape) for name, p in model.named_parameters()}
+        for name in {**ours, **theirs}:
+            if ours.get(name) != theirs.get(name):
+                raise PlanError(
+                    f"The plan was made for another model: parameter {name} is {ours.get(name, 'absent')} there "
+                    f"and {theirs.get(name, 'absent')} here. Make a plan for this model."
+                )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from meshwright.planning import plan_file
+
+        plan_file.write(self, Path(path))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        from meshwright.planning import plan_file
+
+        return plan_file.read(Path(path))
+
+    def __str__(self) -> str:
+        from meshwright.planning.plan_text import describe
+
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.subject.name} on {self.mesh}>"

@@ -1,0 +1,91 @@
+"""Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from meshwright.cluster import Cluster
+from meshwright.cost.prediction import Prediction
+from meshwright.errors import MeshwrightError, PlanError
+from meshwright.ir.layout import Spec
+from meshwright.ir.mesh import Mesh
+from meshwright.planning.options import Options
+from meshwright.planning.plan import Fallback, Plan, Subject
+
+VERSION = 1
+MAX_BYTES = 256 * 2**20
+
+
+class _Header(pydantic.BaseModel):
+    format: Literal["meshwright-plan"]
+    version: pydantic.PositiveInt
+
+
+class _Document(_Header, extra="forbid", allow_inf_nan=False):
+    mesh: list[tuple[str, int]]
+    ranks: list[int] | None
+    cluster: dict[str, Any]
+    options: dict[str, Any]
+    subject: Subject
+    layouts: dict[str, Spec]
+    fallbacks: list[Fallback]
+    prediction: Prediction
+
+
+def to_json(plan: Plan) -> dict[str, Any]:
+    mesh = plan.mesh
+    return _Document(
+        format="meshwright-plan",
+        version=VERSION,
+        mesh=list(zip(mesh.axes, mesh.shape)),
+        ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
+        cluster=plan.cluster.to_dict(),
+        options={
+            name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster")
+        },
+        subject=plan.subject,
+        layouts=plan.layouts,
+        fallbacks=plan.fallbacks,
+        prediction=plan.prediction,
+    ).model_dump(mode="json")
+
+
+def write(plan: Plan, path: Path) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        draft.write_text(json.dumps(to_json(plan), indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise PlanError(f"Cannot write the plan to {path}: {error.strerror}.") from error
+
+
+def read(path: Path) -> Plan:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise PlanError(f"it is over {MAX_BYTES >> 20} MiB, the limit for a plan")
+        data = json.loads(path.read_bytes())
+        if (version := _Header.model_validate(data).version) > VERSION:
+            raise PlanError(
+                f"it has format version {version}, and this release reads up to {VERSION}; upgrade Meshwright"
+            )
+        document = _Document.model_validate(data)
+        places = {
+            "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
+            "cluster": Cluster.from_dict(document.cluster),
+        }
+        options = Options.parse(document.options | places, job_size=1)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top"
+        raise PlanError(
+            f"{path} is not a whole Meshwright plan: at {place}, {first['msg']}. Plan again."
+        ) from None
+    except OSError as error:
+        raise PlanError(f"Cannot read the plan {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise PlanError(f"{path} is not JSON, so it is no Meshwright plan: {error}.") from None
+    except MeshwrightError as error:
+        raise PlanError(f"Cannot read the plan {path}: {error}") from None
+    return Plan(options, document.subject, document.layouts, document.fallbacks, document.prediction)

@@ -1,0 +1,106 @@
+"""A plan as text for a person."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from meshwright.cost import memory
+from meshwright.planning.plan import Plan
+
+_ROWS_SHOWN = 10
+
+
+def seconds(value: float) -> str:
+    unit, scale = next((pair for pair in (("s", 1), ("ms", 1e-3)) if value >= pair[1]), ("us", 1e-6))
+    return f"{value / scale:,.0f} {unit}" if value / scale >= 100 else f"{value / scale:.3g} {unit}"
+
+
+def size(value: float) -> str:
+    power = min(max(int(value).bit_length() - 1, 0) // 10, 4)
+    return f"{value / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def describe(plan: Plan) -> str:
+    subject, prediction = plan.subject, plan.prediction
+    parameters = sum(map(math.prod, subject.parameters.values()))
+    batch = ", ".join(f"{name} {list(shape)}" for name, shape in subject.batch.items())
+    verdict = (
+        "fits in" if plan.fits else f"does not fit: {size(plan.peak_memory - prediction.memory_limit)} over"
+    )
+    speed = f"{subject.items / (plan.step_time or math.inf):,.0f} {subject.unit}/s"
+    sections = [
+        [f"Plan for {subject.name} ({parameters:,} parameters)"],
+        _table([("Batch", batch), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
+        ["", f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation"],
+        _table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
+        [
+            "",
+            f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {size(prediction.memory_limit)}",
+        ],
+        _table((kind, size(held)) for kind, held in prediction.memory.items() if held),
+        _titled("What would help", [(advice,) for advice in remedies(plan)]),
+        _titled("Weights split in use", _split_weights(plan)),
+        _titled("Dearest collectives", _collectives(plan)),
+        _titled("Ops that run replicated, for want of a rule", _fallbacks(plan)),
+    ]
+    return "\n".join(line for section in sections for line in section)
+
+
+def remedies(plan: Plan) -> Iterator[str]:
+    if plan.fits:
+        return
+    held, mesh = plan.prediction.memory, plan.mesh
+    excess = plan.peak_memory - plan.prediction.memory_limit
+    state = held[memory.WEIGHTS] + held[memory.GRADIENTS] + held[memory.OPTIMIZER]
+    activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
+    if "dp" in mesh and mesh.size("dp") > 1:
+        yield f"Name the dp axis fsdp, to shard weights and their state: about {size(state - state / mesh.size('dp'))} less."
+    if activations > excess:
+        yield f"Pass at most {1 - excess / activations:.0%} as many {plan.subject.unit} at once, and accumulate gradients."
+    room = plan.prediction.memory_limit - held[memory.GATHERED]
+    if room > 0:
+        replicas = mesh.size("dp") if "dp" in mesh else 1
+        devices = math.ceil(len(mesh) * (state / replicas + activations) / room)
+        if devices > len(mesh):
+            yield f"Use about {devices:,} devices, on fsdp while the batch has a row for each, and on tp beyond."
+    if room <= 0 or "tp" not in mesh:
+        yield "Add a tp axis, which splits each layer's weights and most of its activations."
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "(the model)"
+
+
+def _split_weights(plan: Plan) -> list[tuple[str, ...]]:
+    split = ((_folded(name), plan.layouts[name]) for name in plan.subject.parameters)
+    return [(name, str(spec)) for name, spec in dict.fromkeys(split) if any(spec)]
+
+
+def _collectives(plan: Plan) -> list[tuple[str, ...]]:
+    counts: Counter[tuple[str, int, str, str, float]] = Counter()
+    for c in plan.collectives:
+        counts[c.op, c.bytes, ", ".join(c.axes), _folded(c.module), c.time] += c.count
+    ordered = sorted(counts.items(), key=lambda item: -item[0][4] * item[1])
+    return [
+        (seconds(time * n), f"{n} x {op}", size(nbytes), axes, module)
+        for (op, nbytes, axes, module, time), n in ordered
+    ]
+
+
+def _fallbacks(plan: Plan) -> list[tuple[str, ...]]:
+    gathered: Counter[tuple[str, str]] = Counter()
+    for fallback in plan.fallbacks:
+        gathered[fallback.op, _folded(fallback.module)] += fallback.gathered_bytes
+    return [(op, module, f"gathers {size(nbytes)}") for (op, module), nbytes in gathered.most_common()]
+
+
+def _titled(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    more = [f"  and {len(rows) - _ROWS_SHOWN} more"] if len(rows) > _ROWS_SHOWN else []
+    return ["", title, *_table(rows[:_ROWS_SHOWN]), *more] if rows else []
+
+
+def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,23 @@
+"""All that is known about each op. Importing a family's module registers its rules."""
+
+from meshwright.rules import (
+    attention,
+    contractions,
+    factories,
+    indexing,
+    normalization,
+    pointwise,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "attention",
+    "contractions",
+    "factories",
+    "indexing",
+    "normalization",
+    "pointwise",
+    "reductions",
+    "shapes",
+]

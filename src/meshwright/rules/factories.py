@@ -1,0 +1,48 @@
+"""Ops that make a tensor from its shape, or from chance."""
+
+import functools
+from typing import Any
+
+import torch
+
+from meshwright.ir.program import Op
+from meshwright.ir.sizes import normal
+from meshwright.rules.registry import pointwise, rule
+from meshwright.rules.rule import Kind, Rule, Shard, factors, numbered
+
+aten = torch.ops.aten
+
+
+@functools.cache
+def is_random(target: Any) -> bool:
+    # Fused attention kernels carry the tag for their dropout, which we always take out of them.
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and "attention" not in str(target)
+
+
+@rule(aten.full.default, aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)
+def _sized(op: Op) -> Rule:
+    dims = numbered(op.output.ndim)
+    return factors(op, [], [dims], kind=Kind.POINTWISE, lower=lambda shard: op.with_args(size=shard.shape))
+
+
+@rule(aten.arange.start_step)
+def _arange(op: Op) -> Rule:
+    def lower(shard: Shard) -> Op:
+        start = normal(op["start"] + shard.start("n") * op["step"])
+        return op.with_args(start=start, end=normal(start + shard.size("n") * op["step"]))
+
+    # In floats, a shifted range would round differently.
+    is_exact = not op.output.dtype.is_floating_point and isinstance(op["step"], int)
+    return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=Kind.POINTWISE, lower=lower)
+
+
+@rule(
+    aten.bernoulli.p,
+    aten.bernoulli.default,
+    aten.uniform.default,
+    aten.normal_functional.default,
+    aten.rand_like.default,
+    aten.randn_like.default,
+)
+def _random_like(op: Op) -> Rule:
+    return pointwise(op)

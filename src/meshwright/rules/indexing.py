@@ -1,0 +1,160 @@
+"""Look-ups and their gradients. A shard of a table answers for its own rows, and zero for the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.ir.program import Op, Value
+from meshwright.rules.registry import rule
+from meshwright.rules.rule import FIRST, Rule, Shard, einsum, factors, numbered
+
+aten = torch.ops.aten
+
+
+def _own_rows(ids: Tensor, start: int, count: int, total: int) -> tuple[Tensor, Tensor]:
+    """Ids within this shard, and which belong to others. One outside the table stays out of range."""
+    local = ids - start
+    foreign = (local < 0) | (local >= count)
+    return local.masked_fill_(foreign, 0).masked_fill_((ids < 0) | (ids >= total), count), foreign
+
+
+def embedding_shard(weight: Tensor, indices: Tensor, start: int, total: int) -> Tensor:
+    local, foreign = _own_rows(indices, start, weight.shape[0], total)
+    return torch.embedding(weight, local).masked_fill_(foreign.unsqueeze(-1), 0)
+
+
+def embedding_shard_backward(
+    grad: Tensor, indices: Tensor, start: int, count: int, padding_idx: int
+) -> Tensor:
+    local = indices - start
+    skipped = (local < 0) | (local >= count) | (indices == padding_idx)
+    # Rows of other shards go to one spare row, which the kernel takes for padding.
+    return aten.embedding_dense_backward(grad, local.masked_fill_(skipped, count), count + 1, count, False)[
+        :count
+    ]
+
+
+def gather_shard(x: Tensor, dim: int, index: Tensor, start: int, total: int) -> Tensor:
+    local, foreign = _own_rows(index, start, x.shape[dim], total)
+    return x.gather(dim, local).masked_fill_(foreign, 0)
+
+
+@rule(aten.embedding.default)
+def _embedding(op: Op) -> Rule:
+    def lower(shard: Shard) -> Op:
+        if not shard.is_cut("row"):
+            return op
+        weight, start = op["weight"], shard.start("row")
+        return op.with_args(
+            embedding_shard, weight=weight, indices=op["indices"], start=start, total=weight.shape[0]
+        )
+
+    return einsum(op, "row h, ... -> ... h", ranged=["row"], linear=FIRST, lower=lower)
+
+
+@rule(aten.embedding_dense_backward.default)
+def _embedding_backward(op: Op) -> Rule | None:
+    def lower(shard: Shard) -> Op:
+        if not shard.is_cut("row"):
+            return op
+        args = {"grad": op["grad_output"], "indices": op["indices"], "padding_idx": op["padding_idx"]}
+        return op.with_args(
+            embedding_shard_backward, start=shard.start("row"), count=shard.size("row"), **args
+        )
+
+    if op["scale_grad_by_freq"]:
+        return None
+    return einsum(op, "... h, ... -> row h", ranged=["row"], lower=lower)
+
+
+def _shared_dims(op: Op) -> list[Any]:
+    """A factor for each dim, but `dim`, on which all the operands agree."""
+    shapes = [value.shape for value in op.inputs]
+    unequal = [dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    return numbered(op.output.ndim, without=[op["dim"], *unequal])
+
+
+@rule(aten.gather.default)
+def _gather(op: Op) -> Rule | None:
+    if not op.output.ndim or not op["self"].ndim:
+        return None
+    dim, table, picks = op["dim"], _shared_dims(op), _shared_dims(op)
+    table[dim], picks[dim] = "row" if op.output.dtype != torch.bool else None, "pick"
+
+    def lower(shard: Shard) -> Op:
+        if not shard.is_cut("row"):
+            return op
+        args = {"x": op["self"], "dim": dim, "index": op["index"], "total": op["self"].shape[dim]}
+        return op.with_args(gather_shard, start=shard.start("row"), **args)
+
+    return factors(op, [table, picks], [picks], ranged=["row"], lower=lower)
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+def _scatter(op: Op) -> Rule:
+    dims = _shared_dims(op)
+    return factors(op, [dims] * len(op.inputs), [dims])
+
+
+@rule(aten.index_select.default)
+def _index_select(op: Op) -> Rule | None:
+    if not op.output.ndim:
+        return None
+    table, picks = numbered(op.output.ndim, without=[op["dim"]]), numbered(op.output.ndim)
+    return factors(op, [table, [picks[op["dim"]]]], [picks], linear=FIRST)
+
+
+@dataclass(frozen=True)
+class Along:
+    """An index that counts through its whole dim, as the first one in `x[arange(B), last]` does."""
+
+    dim: int
+    ndim: int
+
+
+def _resolve(indices: Sequence[Any], x: Tensor) -> list[Tensor | None]:
+    return [
+        torch.arange(size, device=x.device).view([-1 if d == entry.dim else 1 for d in range(entry.ndim)])
+        if isinstance(entry, Along)
+        else entry
+        for entry, size in zip(indices, x.shape)
+    ]
+
+
+def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    return aten.index.Tensor(x, _resolve(indices, x))
+
+
+def index_sum(values: Tensor, indices: Sequence[Any], size: Sequence[int]) -> Tensor:
+    """Zeros, with `values` added at `indices`: the gradient of `index`."""
+    result = values.new_zeros(size)
+    return aten.index_put_(result, _resolve(indices, result), values, True)
+
+
+def _index_dims(ndim: int, indices: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The dims of the table, of each index tensor, and of the picked elements."""
+    indexed = [dim for dim, entry in enumerate(indices) if entry is not None]
+    picks = [f"pick{i}" for i in reversed(range(max(indices[dim].ndim for dim in indexed)))]
+    table = numbered(ndim, without=indexed)
+    rest = [factor for factor in table if factor]
+    for dim in indexed:
+        if isinstance(entry := indices[dim], Along):
+            table[dim] = picks[entry.dim - entry.ndim]
+    position = indexed[0] if indexed[-1] - indexed[0] + 1 == len(indexed) else 0
+    tensors = [picks for entry in indices if isinstance(entry, Value)]
+    return table, tensors, rest[:position] + picks + rest[position:]
+
+
+@rule(index)
+def _index(op: Op) -> Rule:
+    table, tensors, picked = _index_dims(op["x"].ndim, op["indices"])
+    return factors(op, [table, *tensors], [picked], linear=FIRST)
+
+
+@rule(index_sum)
+def _index_sum(op: Op) -> Rule:
+    table, tensors, picked = _index_dims(op.output.ndim, op["indices"])
+    return factors(op, [picked, *tensors], [table], lower=lambda shard: op.with_args(size=shard.shape))

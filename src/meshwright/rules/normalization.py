@@ -1,0 +1,56 @@
+"""Layer norm, and the two halves of a softmax loss whose classes may be sharded."""
+
+import torch
+from torch import Tensor
+
+from meshwright.ir.program import Op
+from meshwright.rules.registry import rule
+from meshwright.rules.rule import Rule, einsum, factors, numbered
+
+aten = torch.ops.aten
+
+
+@rule(aten.native_layer_norm.default, aten.native_layer_norm_backward.default)
+def _layer_norm(op: Op) -> Rule:
+    count = len(op["normalized_shape"])
+    rows, features = numbered(op["input"].ndim, without=range(-count, 0)), [None] * count
+    inputs = dict.fromkeys(("grad_out", "input", "mean", "rstd"), rows) | {
+        "weight": features,
+        "bias": features,
+    }
+    is_forward = op.target is aten.native_layer_norm.default
+    outputs = [rows] * 3 if is_forward else [rows, features, features]
+    # The backward kernel reads its statistics as if they were contiguous.
+    lower = None if is_forward else lambda shard: op.with_args(layer_norm_backward, **op.args)
+    return factors(op, inputs, outputs, lower=lower)  # type: ignore[arg-type]
+
+
+def layer_norm_backward(mean: Tensor, rstd: Tensor, **rest: object) -> tuple[Tensor, ...]:
+    return aten.native_layer_norm_backward(mean=mean.contiguous(), rstd=rstd.contiguous(), **rest)
+
+
+def sum_exp(logits: Tensor, top: Tensor) -> Tensor:
+    return (logits - top).exp_().sum(-1, keepdim=True)
+
+
+def softmax_loss_backward(
+    grad: Tensor, logits: Tensor, top: Tensor, total: Tensor, target: Tensor, start: int
+) -> Tensor:
+    """`grad * (softmax - one_hot(target))`, for the classes from `start` on."""
+    result = (logits - top).exp_().mul_(grad / total)
+    local = target - start
+    held = local.clamp(0, logits.shape[-1] - 1)
+    return result.scatter_add_(-1, held, torch.where(held == local, -grad, 0)).to(logits.dtype)
+
+
+@rule(sum_exp)
+def _sum_exp(op: Op) -> Rule:
+    return einsum(op, "... class, ... _ -> ... _")
+
+
+@rule(softmax_loss_backward)
+def _softmax_loss_backward(op: Op) -> Rule:
+    notation = "... _, ... class, ... _, ... _, ... _ -> ... class"
+    return einsum(
+        op, notation, ranged=["class"], lower=lambda shard: op.with_args(start=shard.start("class"))
+    )

@@ -1,0 +1,98 @@
+"""Element-wise ops. Most need no entry here, since their `pointwise` tag gives their rule."""
+
+import torch
+from torch import Tensor
+
+from meshwright.ir.layout import Spec
+from meshwright.ir.program import Op, Value
+from meshwright.rules.registry import pointwise, rule
+from meshwright.rules.rule import FIRST, Kind, Rule, each, together
+
+aten = torch.ops.aten
+
+
+def constrain(x: Tensor, spec: Spec) -> Tensor:
+    """`x`, with its layout pinned by a hint."""
+    return x
+
+
+def store(x: Tensor, like: Tensor) -> Tensor:
+    """`x`, laid out as the program's input `like` is stored: its gradient, or its new contents."""
+    return x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def _keeps_its_type(op: Op) -> bool:
+    return op.output.dtype != torch.bool and all(value.dtype == op.output.dtype for value in op.inputs)
+
+
+@rule(constrain, store)
+def _marker(op: Op) -> Rule:
+    return pointwise(op, kind=Kind.VIEW)
+
+
+@rule(cast)
+def _cast(op: Op) -> Rule:
+    source, target = op["x"].dtype, op["dtype"]
+    widens = source.is_floating_point and torch.promote_types(source, target) == target
+    return pointwise(op, linear=FIRST if widens else ())
+
+
+@rule(aten.add.Tensor, aten.sub.Tensor)
+def _add(op: Op) -> Rule:
+    # A constant would be added once for each term of a pending sum.
+    return pointwise(op, linear=together(op) if len(op.inputs) == 2 and _keeps_its_type(op) else ())
+
+
+@rule(aten.mul.Tensor, aten.mul.Scalar, aten.neg.default)
+def _multiply(op: Op) -> Rule:
+    same_type = [group for group in each(op) if op.inputs[group[0]].dtype == op.output.dtype != torch.bool]
+    return pointwise(op, linear=tuple(same_type))
+
+
+@rule(aten.div.Tensor, aten.div.Scalar)
+def _divide(op: Op) -> Rule:
+    is_linear = isinstance(op["self"], Value) and op["self"].dtype == op.output.dtype
+    return pointwise(op, linear=FIRST if is_linear else ())
+
+
+@rule(
+    aten.floor_divide.default,
+    aten.masked_fill.Tensor,
+    aten.leaky_relu_backward.default,
+    aten.softplus_backward.default,
+    aten.elu_backward.default,
+    aten.hardtanh_backward.default,
+    aten.hardswish.default,
+    aten.hardswish_backward.default,
+    aten.hardsigmoid_backward.default,
+    aten.mish_backward.default,
+    aten._prelu_kernel.default,
+    aten._prelu_kernel_backward.default,
+)
+def _untagged(op: Op) -> Rule:
+    return pointwise(op)
+
+
+ELEMENTWISE_LOSSES = (
+    aten.mse_loss.default,
+    aten.smooth_l1_loss.default,
+    aten.huber_loss.default,
+    aten.binary_cross_entropy.default,
+    aten.binary_cross_entropy_with_logits.default,
+)
+ELEMENTWISE_LOSS_GRADIENTS = (
+    aten.mse_loss_backward.default,
+    aten.smooth_l1_loss_backward.default,
+    aten.huber_loss_backward.default,
+    aten.binary_cross_entropy_backward.default,
+)
+
+
+@rule(*ELEMENTWISE_LOSSES, *ELEMENTWISE_LOSS_GRADIENTS)
+def _loss(op: Op) -> Rule | None:
+    # Capture splits the sum or mean off.
+    return None if op["reduction"] else pointwise(op)

@@ -1,0 +1,70 @@
+"""Ops that reduce or scan along some dims."""
+
+from typing import Any
+
+import torch
+
+from meshwright.ir.program import Op
+from meshwright.rules.registry import rule
+from meshwright.rules.rule import FIRST, Rule, factors, numbered
+
+aten = torch.ops.aten
+
+_COMBINED_BY = {
+    aten.sum.dim_IntList: "sum",
+    aten.amax.default: "max",
+    aten.amin.default: "min",
+    aten.any.dims: "max",
+    aten.all.dims: "min",
+}
+
+
+def _reduced_dims(op: Op) -> list[int]:
+    ndim, dim = op["self"].ndim, op["dim"]
+    dims = [dim] if isinstance(dim, int) else dim or range(ndim)
+    return [dim % ndim for dim in dims] if ndim else []
+
+
+def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
+    reduced = _reduced_dims(op)
+    kept = [None if i in reduced else f for i, f in enumerate(dims) if op["keepdim"] or i not in reduced]
+    return factors(op, [dims], [kept] * len(op.outputs), **facts)
+
+
+@rule(*_COMBINED_BY)
+def _combinable(op: Op) -> Rule:
+    is_linear = op.target is aten.sum.dim_IntList and op["self"].dtype == op.output.dtype
+    reduction = _COMBINED_BY[op.target]
+    return _reduction(op, numbered(op["self"].ndim), reduction=reduction, linear=FIRST if is_linear else ())
+
+
+@rule(
+    aten.argmax.default,
+    aten.argmin.default,
+    aten.max.dim,
+    aten.min.dim,
+    aten.prod.dim_int,
+    aten.logsumexp.default,
+    aten.linalg_vector_norm.default,
+)
+def _needs_whole_dims(op: Op) -> Rule:
+    return _reduction(op, numbered(op["self"].ndim, without=_reduced_dims(op)))
+
+
+@rule(
+    aten._softmax.default,
+    aten._safe_softmax.default,
+    aten._log_softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax_backward_data.default,
+    aten.cumsum.default,
+    aten.cumprod.default,
+    aten.sort.default,
+    aten.sort.stable,
+    aten.topk.default,
+    aten.glu.default,
+    aten.glu_backward.default,
+)
+def _along_one_dim(op: Op) -> Rule:
+    dims = numbered(op.output.ndim, without=[op["dim"]])
+    return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs))

@@ -1,0 +1,177 @@
+"""What a rule says about one op, and how to write one."""
+
+import enum
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from meshwright.errors import RuleError
+from meshwright.ir.layout import Cuts, local_size, local_start
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Value
+from meshwright.ir.sizes import Shape, Size, product, quotient
+
+Dim: TypeAlias = tuple[str, ...]  # Its factors, outermost first. A dim with none is never sharded.
+Dims: TypeAlias = tuple[Dim, ...]
+LooseDims: TypeAlias = Sequence[str | Sequence[str] | None]
+Groups: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class Kind(enum.Enum):
+    VIEW = enum.auto()  # Moves no data, and its result may share memory with its operand.
+    POINTWISE = enum.auto()
+    OTHER = enum.auto()
+    CONTRACTION = enum.auto()
+    ATTENTION = enum.auto()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's share of an op, in expressions that suit every rank."""
+
+    sizes: Mapping[str, Size]
+    cuts: Mapping[str, Cuts]
+    mesh: Mesh
+    shape: Shape  # Of the first output.
+
+    def is_cut(self, factor: str) -> bool:
+        return bool(self.cuts.get(factor))
+
+    def size(self, factor: str) -> Size:
+        return local_size(self.sizes.get(factor, 1), self.cuts.get(factor, ()), self.mesh)
+
+    def start(self, factor: str) -> Size:
+        return local_start(self.sizes[factor], self.cuts[factor], self.mesh) if self.is_cut(factor) else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An op in einsum-like factors. An output that lacks a sharded factor awaits `reduction` over it."""
+
+    inputs: tuple[Dims, ...]
+    outputs: tuple[Dims, ...]
+    sizes: Mapping[str, Size]
+    pinned: frozenset[str] = frozenset()  # Factors that cannot be sharded.
+    ranged: frozenset[str] = frozenset()  # Factors whose shard must be one range, since its offset is used.
+    linear: Groups = ()  # The op is linear in the operands of any one group, taken together.
+    reduction: str = "sum"
+    kind: Kind = Kind.OTHER
+    lower: Callable[[Shard], Op] | None = None  # The op that a rank runs, where its arguments differ.
+
+    @property
+    def free(self) -> list[str]:
+        return [factor for factor in self.sizes if factor not in self.pinned]
+
+
+def factors(
+    op: Op,
+    inputs: Sequence[LooseDims] | Mapping[str, LooseDims],
+    outputs: Sequence[LooseDims],
+    *,
+    sizes: Mapping[str, Size] | None = None,
+    pinned: Iterable[str] = (),
+    ranged: Iterable[str] = (),
+    **facts: Any,
+) -> Rule:
+    """A rule from each operand's dims, in order or by argument name, and each returned tensor's.
+
+    An operand that has too few dims is broadcast from the right, and a dim of size 1 has no factor.
+    """
+    if isinstance(inputs, Mapping):
+        inputs = [inputs[name] for name, argument in op.args.items() if isinstance(argument, Value)]
+    if op.slots is not None and len(outputs) != len(op.outputs):
+        outputs = [outputs[slot] for slot in op.slots]
+    if (len(inputs), len(outputs)) != (len(op.inputs), len(op.outputs)):
+        raise RuleError(
+            f"The rule for {op.name} describes {len(inputs)} inputs and {len(outputs)} outputs, "
+            f"and the op has {len(op.inputs)} and {len(op.outputs)}."
+        )
+    values = op.inputs + op.outputs
+    operands = [_aligned(op, dims, value) for dims, value in zip([*inputs, *outputs], values)]
+    known = _solve_sizes(op, operands, values, dict(sizes or {}))
+    operands = [tuple(tuple(f for f in dim if known[f] != 1) for dim in dims) for dims in operands]
+    used = {factor: known[factor] for dims in operands for dim in dims for factor in dim}
+    fixed = frozenset(pinned).union(factor for factor, size in used.items() if size == 0)
+    count = len(op.inputs)
+    return Rule(tuple(operands[:count]), tuple(operands[count:]), used, fixed, frozenset(ranged), **facts)
+
+
+def _aligned(op: Op, dims: LooseDims, value: Value) -> Dims:
+    if len(dims) < value.ndim:
+        raise RuleError(f"The rule for {op.name} gives {len(dims)} dims to a tensor of shape {value.shape}.")
+    return tuple(
+        () if dim is None or size == 1 else (dim,) if isinstance(dim, str) else tuple(dim)
+        for dim, size in zip(dims[len(dims) - value.ndim :], value.shape)
+    )
+
+
+def _solve_sizes(
+    op: Op, operands: list[Dims], values: Sequence[Value], known: dict[str, Size]
+) -> dict[str, Size]:
+    dims = [
+        (dim, size) for dims, value in zip(operands, values) for dim, size in zip(dims, value.shape) if dim
+    ]
+    for dim, size in sorted(dims, key=lambda pair: len(pair[0])):
+        unknown = [factor for factor in dim if factor not in known]
+        rest = product(known[factor] for factor in dim if factor in known)
+        if len(unknown) == 1 and (solved := quotient(size, rest)) is not None:
+            known[unknown[0]] = solved
+        elif unknown or rest != size:
+            shapes = ", ".join(str(list(value.shape)) for value in values)
+            raise RuleError(
+                f"The rule for {op.name} cannot fit factors {dim} to size {size}, given {shapes}."
+            )
+    return known
+
+
+def numbered(ndim: int, without: Iterable[int] = ()) -> list[str | None]:
+    """A factor for each dim but the given ones, named from the right so that operands broadcast."""
+    skipped = {dim % ndim for dim in without} if ndim else set()
+    return [None if dim in skipped else f"d{ndim - 1 - dim}" for dim in range(ndim)]
+
+
+def einsum(op: Op, notation: str, **options: Any) -> Rule:
+    """A rule from text such as `... k, n k -> ... n` or `b (h d) -> b h d`. `_` is a dim never sharded."""
+    sides = notation.split("->")
+    if len(sides) != 2 or not re.fullmatch(r"(?:\([\w\s]+\)|\.\.\.|->|[\w\s,])*", notation):
+        raise RuleError(f"The rule {notation!r} for {op.name} must read like 'm k, k n -> m n'.")
+    operands = []
+    for side, values in zip(sides, (op.inputs, op.outputs)):
+        terms = side.split(",") if side.strip() or values else []
+        if len(terms) != len(values):
+            raise RuleError(
+                f"The rule {notation!r} lists {len(terms)} tensors where {op.name} has {len(values)}."
+            )
+        operands.append([_parse_term(op, term, value) for term, value in zip(terms, values)])
+    return factors(op, operands[0], operands[1], **options)
+
+
+def _parse_term(op: Op, term: str, value: Value) -> LooseDims:
+    tokens = re.findall(r"\([^)]*\)|\.\.\.|\w+", term)
+    spare = value.ndim - len(tokens) + 1
+    if spare < 0 or (spare != 1 and "..." not in tokens):
+        raise RuleError(
+            f"The rule for {op.name} describes a tensor of shape {value.shape} as {term.strip()!r}."
+        )
+    dims: list[Any] = []
+    for token in tokens:
+        dims += [f".{i}" for i in reversed(range(spare))] if token == "..." else [_parse_dim(token)]
+    return dims
+
+
+def _parse_dim(token: str) -> Dim:
+    return () if token == "_" else tuple(token.strip("()").split())
+
+
+def each(op: Op) -> Groups:
+    """Linear in one operand at a time, as a product is."""
+    return tuple((position,) for position in range(len(op.inputs)))
+
+
+def together(op: Op) -> Groups:
+    """Linear in all operands at once, as a sum is."""
+    return (tuple(range(len(op.inputs))),)
+
+
+FIRST: Groups = ((0,),)

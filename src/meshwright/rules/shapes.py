@@ -1,0 +1,200 @@
+"""Ops that rearrange, cut and join tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from meshwright.ir.program import Op
+from meshwright.ir.sizes import Shape, Size, product, quotient
+from meshwright.rules.registry import pointwise, rule
+from meshwright.rules.rule import FIRST, Kind, Rule, Shard, factors, numbered, together
+
+aten = torch.ops.aten
+
+
+@rule(aten.contiguous.default)
+def _contiguous(op: Op) -> Rule:
+    return pointwise(op, linear=FIRST, kind=Kind.VIEW)
+
+
+@rule(aten.permute.default)
+def _permute(op: Op) -> Rule:
+    dims = numbered(op.output.ndim)
+    return factors(op, [dims], [[dims[dim] for dim in op["dims"]]], linear=FIRST, kind=Kind.VIEW)
+
+
+@rule(aten.expand.default)
+def _expand(op: Op) -> Rule:
+    return pointwise(op, linear=FIRST, kind=Kind.VIEW, lower=lambda shard: op.with_args(size=shard.shape))
+
+
+@rule(aten.reshape.default)
+def _reshape(op: Op) -> Rule:
+    (source, target), sizes, pinned = _common_factors((op["self"].shape, op.output.shape))
+    facts: dict[str, Any] = {"sizes": sizes, "pinned": pinned, "linear": FIRST, "kind": Kind.VIEW}
+    return factors(op, [source], [target], lower=lambda shard: op.with_args(shape=shard.shape), **facts)
+
+
+def _common_factors(shapes: Sequence[Shape]) -> tuple[list[list[list[str]]], dict[str, Size], list[str]]:
+    """Walk two shapes of equal size from the left. What does not line up is pinned."""
+    dims: list[list[list[str]]] = [[[] for _ in shape] for shape in shapes]
+    sizes: dict[str, Size] = {}
+    pinned: list[str] = []
+    todo = [[[dim, size] for dim, size in enumerate(shape) if size != 1] for shape in shapes]
+    if 0 in shapes[0]:
+        return dims, sizes, pinned
+
+    def take(size: Size, sides: Sequence[int]) -> str:
+        name = f"f{len(sizes)}"
+        sizes[name] = size
+        for side in sides:
+            head = todo[side][0]
+            dims[side][head[0]].append(name)
+            head[1] = quotient(head[1], size)
+            if head[1] == 1:
+                todo[side].pop(0)
+        return name
+
+    while todo[0] and todo[1]:
+        common = _common_divisor(todo[0][0][1], todo[1][0][1])
+        if common != 1:
+            take(common, (0, 1))
+            continue
+        # Skip to where the shapes next agree.
+        ends = [[product(size for _, size in side[: i + 1]) for i in range(len(side))] for side in todo]
+        meeting = next((end for end in ends[0] if end in ends[1]), None)
+        for side in (0, 1):
+            count = len(todo[side]) if meeting is None else ends[side].index(meeting) + 1
+            pinned += [take(todo[side][0][1], (side,)) for _ in range(count)]
+    pinned += [take(todo[side][0][1], (side,)) for side in (0, 1) for _ in range(len(todo[side]))]
+    return dims, sizes, pinned
+
+
+def _common_divisor(first: Size, second: Size) -> Size:
+    if quotient(first, second) is not None:
+        return second
+    if quotient(second, first) is not None:
+        return first
+    return math.gcd(first, second) if isinstance(first, int) and isinstance(second, int) else 1
+
+
+def _sections(dim: int, ndim: int, lengths: Sequence[Size], edges: Sequence[Size] = ()) -> Any:
+    """Dims for tensors whose `dim` is made of sections of one common length, which may be sharded.
+
+    That is how fused QKV, `(3 h) -> h, h, h`, stays sharded by head.
+    """
+    everything = [*lengths, *edges]
+    if all(isinstance(size, int) for size in everything):
+        unit = math.gcd(*everything) if all(lengths) else 1
+    else:
+        unit = next((n for n in lengths if all(quotient(size, n) is not None for size in everything)), 1)
+    operands = [numbered(ndim) for _ in lengths]
+    for position, dims in enumerate(operands):
+        dims[dim] = (f"count{position}", "unit")  # type: ignore[call-overload]
+    pinned = [f"count{position}" for position in range(len(lengths))]
+    return operands, unit, {"sizes": {"unit": unit}, "pinned": pinned}
+
+
+def _scaled(size: Size, unit: Size, shard: Shard) -> Size:
+    return product((quotient(size, unit), shard.size("unit"))) if shard.is_cut("unit") else size
+
+
+@rule(aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default)
+def _slice(op: Op) -> Rule:
+    values, dim, start = op.inputs + op.outputs, op["dim"], op["start"]
+    is_plain = op["step"] == 1 and isinstance(start, int) and start >= 0
+    lengths = [value.shape[dim] for value in values]
+    operands, unit, options = _sections(dim, op.output.ndim, lengths, [start if is_plain else 1])
+    length = op.output.shape[dim] if op.target is aten.slice.Tensor else op.inputs[-1].shape[dim]
+
+    def lower(shard: Shard) -> Op:
+        local = op.with_args(input_sizes=shard.shape) if "input_sizes" in op.args else op
+        if not shard.is_cut("unit"):
+            return local
+        return local.with_args(start=_scaled(start, unit, shard), end=_scaled(start + length, unit, shard))
+
+    kind = Kind.VIEW if op.target is aten.slice.Tensor else Kind.POINTWISE
+    return factors(op, operands[:-1], operands[-1:], linear=together(op), kind=kind, lower=lower, **options)
+
+
+@rule(aten.split_with_sizes.default)
+def _split(op: Op) -> Rule:
+    dim = op["dim"]
+    operands, unit, options = _sections(dim, op.output.ndim, [v.shape[dim] for v in op.inputs + op.outputs])
+
+    def lower(shard: Shard) -> Op:
+        return op.with_args(split_sizes=tuple(_scaled(size, unit, shard) for size in op["split_sizes"]))
+
+    return factors(op, operands[:1], operands[1:], linear=FIRST, kind=Kind.VIEW, lower=lower, **options)
+
+
+@rule(aten.cat.default)
+def _cat(op: Op) -> Rule:
+    dim = op["dim"]
+    operands, _, options = _sections(dim, op.output.ndim, [v.shape[dim] for v in op.inputs + op.outputs])
+    return factors(op, operands[:-1], operands[-1:], linear=together(op), kind=Kind.POINTWISE, **options)
+
+
+def _with_and_without(ndim: int, dim: int) -> tuple[list[str | None], list[str | None]]:
+    dims = numbered(ndim, without=[dim])
+    return dims, [factor for factor in dims if factor]
+
+
+@rule(aten.stack.default)
+def _stack(op: Op) -> Rule:
+    whole, part = _with_and_without(op.output.ndim, op["dim"])
+    return factors(op, [part] * len(op.inputs), [whole], linear=together(op), kind=Kind.POINTWISE)
+
+
+@rule(aten.select.int, aten.unbind.int)
+def _select(op: Op) -> Rule:
+    whole, part = _with_and_without(op["self"].ndim, op["dim"])
+    return factors(op, [whole], [part] * len(op.outputs), linear=FIRST, kind=Kind.VIEW)
+
+
+@rule(aten.select_scatter.default)
+def _select_scatter(op: Op) -> Rule:
+    whole, part = _with_and_without(op.output.ndim, op["dim"])
+    return factors(op, [whole, part], [whole], linear=together(op))
+
+
+@rule(aten.select_backward.default)
+def _select_backward(op: Op) -> Rule:
+    whole, part = _with_and_without(op.output.ndim, op["dim"])
+    return factors(
+        op, [part], [whole], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
+    )
+
+
+@rule(aten.constant_pad_nd.default)
+def _pad(op: Op) -> Rule:
+    padded = [-1 - position // 2 for position, amount in enumerate(op["pad"]) if amount != 0]
+    dims = numbered(op.output.ndim, without=padded)
+    return factors(op, [dims], [dims], linear=FIRST if op["value"] == 0 else ())
+
+
+@rule(aten.repeat.default)
+def _repeat(op: Op) -> Rule:
+    ndim = op.output.ndim
+    copies = {f"copies{dim}": count for dim, count in enumerate(op["repeats"])}
+    inner = [f"inner{dim}" for dim in range(ndim)]
+    sizes = dict(zip(inner, (1,) * (ndim - op["self"].ndim) + op["self"].shape)) | copies
+
+    def lower(shard: Shard) -> Op:
+        return op.with_args(repeats=tuple(map(shard.size, copies)))
+
+    return factors(op, [inner], [list(zip(copies, inner))], sizes=sizes, linear=FIRST, lower=lower)
+
+
+@rule(aten.flip.default, aten.roll.default)
+def _reorder(op: Op) -> Rule:
+    dims = numbered(op.output.ndim, without=op["dims"] or range(op.output.ndim))
+    return factors(op, [dims], [dims], linear=FIRST)
+
+
+@rule(aten.tril.default, aten.triu.default)
+def _triangle(op: Op) -> Rule:
+    dims = numbered(op.output.ndim, without=[-2, -1])
+    return factors(op, [dims], [dims], linear=FIRST)

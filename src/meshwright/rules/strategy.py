@@ -1,0 +1,206 @@
+"""What follows from a rule: its strategies, their layouts, and inference in both directions."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from meshwright.errors import RuleError
+from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, joined
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Value
+from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
+from meshwright.rules.registry import replicated, rule_for
+from meshwright.rules.rule import Dim, Dims, Rule, Shard
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Gives each mesh axis a factor to cut, a group of operands whose pending sum passes, or nothing."""
+
+    cuts: tuple[tuple[str, Cut], ...] = ()
+    passes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @property
+    def axes(self) -> set[str]:
+        return {cut.axis for _, cut in self.cuts} | {axis for axis, _ in self.passes}
+
+    def cuts_of(self, factor: str) -> Cuts:
+        own = (cut for name, cut in self.cuts if name == factor)
+        return tuple(sorted(own, key=lambda cut: magnitude(cut.blocks)))
+
+    def passing(self, axis: str, group: tuple[int, ...]) -> "Strategy":
+        return Strategy(tuple(c for c in self.cuts if c[1].axis != axis), (*self.passes, (axis, group)))
+
+
+class Operand(NamedTuple):
+    """An input or output of an op, as a source of cuts."""
+
+    dims: Dims
+    layout: Layout
+    weight: float  # What it costs to move.
+
+
+class Inference(NamedTuple):
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    resharded: tuple[int, ...]  # Which of the given layouts had to change.
+
+
+def factor_offsets(rule: Rule, dim: Dim) -> Iterator[tuple[str, Size]]:
+    """Each factor of a dim, with the product of those outside it."""
+    blocks = 1
+    for factor in dim:
+        yield factor, blocks
+        blocks = product((blocks, rule.sizes[factor]))
+
+
+def locate(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> tuple[str, Size] | None:
+    """The factor in which a digit of a dim lies, and its block count there."""
+    for factor, outside in factor_offsets(rule, dim):
+        inner = quotient(blocks, outside)
+        if inner is not None and divides(product((inner, extent)), rule.sizes[factor]):
+            return factor, inner
+    return None
+
+
+def project(rule: Rule, dims: Dims, layout: Layout) -> Iterator[tuple[str, Cut]]:
+    """The layout's cuts that lie inside one free factor, as cuts of that factor."""
+    for dim, cuts in zip(dims, layout.dims):
+        for cut in cuts:
+            found = locate(rule, dim, *cut.digit)
+            if found and found[0] not in rule.pinned:
+                yield found[0], cut._replace(blocks=found[1])
+
+
+def with_cut(rule: Rule, strategy: Strategy, factor: str, cut: Cut, mesh: Mesh) -> Strategy | None:
+    """The strategy with one more cut, if that is legal."""
+    cuts = None if cut.axis in strategy.axes else joined(strategy.cuts_of(factor), cut)
+    if cuts is None or (factor in rule.ranged and not is_one_range(cuts, mesh)):
+        return None
+    return replace(strategy, cuts=(*strategy.cuts, (factor, cut)))
+
+
+def merge(rule: Rule, operands: Sequence[Operand], mesh: Mesh, strategy: Strategy) -> Strategy:
+    """Add the operands' cuts to a strategy. Where they disagree, the cut that moves least wins."""
+    held = [list(project(rule, operand.dims, operand.layout)) for operand in operands]
+
+    def traffic(factor: str, cut: Cut) -> float:
+        moved = 0.0
+        for operand, own in zip(operands, held):
+            if cut.axis in operand.layout.cut_axes and (factor, cut) not in own:
+                stays_sharded = any(factor in dim for dim in operand.dims)
+                moved += operand.weight / (mesh.size(cut.axis) if stays_sharded else 1)
+        return moved
+
+    taken = strategy.axes
+    heaviest_first = sorted(zip(operands, held), key=lambda pair: -pair[0].weight)
+    offers = dict.fromkeys(offer for _, own in heaviest_first for offer in own if offer[1].axis not in taken)
+    for factor, cut in sorted(offers, key=lambda offer: traffic(*offer)):
+        # Two axes that each split a factor in P must not nest, which would leave most ranks idle.
+        if not any(c.digit == cut.digit and c.extent == mesh.size(c.axis) for c in strategy.cuts_of(factor)):
+            strategy = with_cut(rule, strategy, factor, cut, mesh) or strategy
+    return strategy
+
+
+def pass_partials(
+    rule: Rule, strategy: Strategy, layouts: Sequence[Layout], allowed: Callable[[tuple[int, ...]], bool]
+) -> Strategy:
+    """Let pending sums through wherever the op is linear in just the operands that hold them."""
+    for group in rule.linear:
+        for axis, kind in layouts[group[0]].partial:
+            holders = tuple(i for i, layout in enumerate(layouts) if axis in layout.axes)
+            is_sum = all((axis, "sum") in layouts[i].partial for i in holders)
+            if kind == "sum" and holders == group and is_sum and allowed(group):
+                strategy = strategy.passing(axis, group)
+    return strategy
+
+
+def _embed(rule: Rule, dims: Dims, strategy: Strategy) -> Layout:
+    return Layout(
+        tuple(
+            tuple(
+                cut._replace(blocks=product((outside, cut.blocks)))
+                for factor, outside in factor_offsets(rule, dim)
+                for cut in strategy.cuts_of(factor)
+            )
+            for dim in dims
+        )
+    )
+
+
+def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
+    return tuple(
+        _embed(rule, dims, strategy).with_partial(
+            (axis, "sum") for axis, group in strategy.passes if i in group
+        )
+        for i, dims in enumerate(rule.inputs)
+    )
+
+
+def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
+    layouts = []
+    for dims in rule.outputs:
+        layout = _embed(rule, dims, strategy)
+        reduced = [(cut.axis, rule.reduction) for _, cut in strategy.cuts if cut.axis not in layout.axes]
+        layouts.append(layout.with_partial(reduced + [(axis, "sum") for axis, _ in strategy.passes]))
+    return tuple(layouts)
+
+
+def local_op(op: Op, strategy: Strategy, mesh: Mesh) -> Op:
+    """What a rank runs on its shards."""
+    rule = rule_for(op) if strategy.cuts else None
+    if rule is None:
+        return op
+    cuts = {factor: strategy.cuts_of(factor) for factor, _ in strategy.cuts}
+    shard = Shard(
+        rule.sizes, cuts, mesh, output_layouts(rule, strategy)[0].local_shape(op.output.shape, mesh)
+    )
+    uneven = tuple(size for size in map(shard.size, cuts) if not isinstance(size, int))
+    return replace(rule.lower(shard) if rule.lower else op, extents=uneven)
+
+
+def strategies(rule: Rule, mesh: Mesh) -> list[Strategy]:
+    """Every legal way to give each axis a whole factor, a pending sum or nothing."""
+    found = []
+    axes = [axis for axis in mesh.axes if mesh.size(axis) > 1]
+    for choice in itertools.product([None, *rule.free, *rule.linear], repeat=len(axes)):
+        cuts = tuple(
+            (factor, cut)
+            for factor in rule.free
+            for cut in cuts_over(
+                [a for a, c in zip(axes, choice) if c == factor], 1, rule.sizes[factor], mesh
+            )
+        )
+        found.append(Strategy(cuts, tuple((a, c) for a, c in zip(axes, choice) if isinstance(c, tuple))))
+    return found
+
+
+def infer_forward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
+    """From the inputs' layouts: the layouts in which the op takes them, and those of its outputs."""
+    rule = rule_for(op) or replicated(op)
+    strategy = merge(rule, _operands(op, rule.inputs, op.inputs, layouts), mesh, Strategy())
+    strategy = pass_partials(rule, strategy, layouts, lambda group: True)
+    inputs = input_layouts(rule, strategy)
+    return Inference(inputs, output_layouts(rule, strategy), _changed(layouts, inputs))
+
+
+def infer_backward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
+    """From the outputs' layouts: those that the op can give, and the inputs' that give them."""
+    rule = rule_for(op) or replicated(op)
+    strategy = merge(rule, _operands(op, rule.outputs, op.outputs, layouts), mesh, Strategy())
+    outputs = output_layouts(rule, strategy)
+    return Inference(input_layouts(rule, strategy), outputs, _changed(layouts, outputs))
+
+
+def _operands(
+    op: Op, dims: Sequence[Dims], values: Sequence[Value], layouts: Sequence[Layout]
+) -> list[Operand]:
+    expected, given = [value.ndim for value in values], [len(layout.dims) for layout in layouts]
+    if expected != given:
+        raise RuleError(f"{op.name} has tensors of {expected} dims, and was given specs of {given} dims.")
+    return [Operand(d, layout, magnitude(product(v.shape))) for d, v, layout in zip(dims, values, layouts)]
+
+
+def _changed(given: Sequence[Layout], needed: Sequence[Layout]) -> tuple[int, ...]:
+    return tuple(position for position, (old, new) in enumerate(zip(given, needed)) if old != new)

@@ -1,0 +1,122 @@
+"""What an op costs a device, apart from any device: its arithmetic and its memory traffic."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from meshwright.ir.program import Op
+from meshwright.rules.attention import attention
+from meshwright.rules.indexing import embedding_shard, gather_shard, index
+from meshwright.rules.normalization import softmax_loss_backward, sum_exp
+from meshwright.rules.registry import rule_for
+from meshwright.rules.rule import Kind, Rule
+
+aten = torch.ops.aten
+
+LocalShape = tuple[int, ...]
+
+
+class Product(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    @property
+    def flops(self) -> float:
+        return 2 * math.prod(self)
+
+
+class Attention(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    causal: bool
+    masked: bool
+    backward: bool
+
+    @property
+    def flops(self) -> float:
+        forward = (
+            4 * self.batch * self.heads * self.q_len * self.kv_len * self.head_dim / (2 if self.causal else 1)
+        )
+        return forward * (2 if self.backward else 1)
+
+
+class Stream(NamedTuple):
+    nbytes: int
+    access: str = "contiguous"
+    elements: int = 0
+
+    @property
+    def flops(self) -> float:
+        return 0
+
+
+@dataclass(frozen=True)
+class Work:
+    kernels: tuple[Product | Attention | Stream, ...]
+    scratch: int = 0  # Bytes held only while the op runs.
+
+
+_LOOK_UPS = (
+    aten.embedding.default,
+    aten.gather.default,
+    aten.index_select.default,
+    embedding_shard,
+    gather_shard,
+    index,
+)
+
+
+def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
+    """For an op on shards of these shapes. `is_strided` says that some operand is not dense."""
+    read = [math.prod(shape) * value.dtype.itemsize for shape, value in zip(inputs, op.inputs)]
+    written = [math.prod(shape) * value.dtype.itemsize for shape, value in zip(outputs, op.outputs)]
+    elements = max(map(math.prod, [*inputs, *outputs]))
+    if op.target in _LOOK_UPS:
+        return Work((Stream(2 * written[0] + read[1] if len(read) > 1 else 2 * written[0]),))
+    if op.target in (sum_exp, softmax_loss_backward):
+        wide = elements * op["top"].dtype.itemsize
+        passes = (Stream(2 * wide, "broadcast", elements), Stream(2 * wide))
+        if op.target is sum_exp:
+            return Work((*passes, Stream(wide)), scratch=wide)
+        return Work((*passes, passes[0]), scratch=0 if wide == written[0] else wide)
+    rule = rule_for(op)
+    if rule and rule.kind is Kind.CONTRACTION:
+        return Work(_products(op, rule, inputs, outputs))
+    if rule and rule.kind is Kind.ATTENTION:
+        shapes = dict(zip(op.inputs, inputs))
+        (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = shapes[op["q"]], shapes[op["k"]]
+        flags = op["causal"], op["mask"] is not None, op.target is not attention
+        return Work((Attention(batch, heads, kv_heads, q_len, kv_len, dim, *flags),))
+    is_broadcast = any(1 < math.prod(shape) < elements for shape in inputs)
+    is_rowwise = rule is not None and rule.kind is Kind.OTHER and math.prod(outputs[0]) == elements
+    access = "rows" if is_rowwise else "broadcast" if is_broadcast or is_strided else "contiguous"
+    return Work((Stream(sum(read) + sum(written), access, elements),))
+
+
+def _products(
+    op: Op, rule: Rule, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape]
+) -> tuple[Product, ...]:
+    if op.target in (aten.convolution.default, aten.convolution_backward.default):
+        is_forward = op.target is aten.convolution.default
+        x, weight, out = (*inputs[:2], outputs[0]) if is_forward else (*inputs[1:3], inputs[0])
+        image, groups = x if op["transposed"] else out, op["groups"]
+        pixels, depth = image[0] * math.prod(image[2:]), math.prod(weight[1:])
+        count = 1 if is_forward else sum(op["output_mask"][:2])
+        return (Product(groups, pixels, max(weight[0] // groups, 1), depth),) * count
+    left, right, result = (
+        {dim: size for dim, size in zip(dims, shape) if dim}
+        for dims, shape in zip(rule.inputs + rule.outputs, [*inputs, *outputs])
+    )
+    batch = math.prod(size for dim, size in result.items() if dim in left and dim in right)
+    m = math.prod(size for dim, size in result.items() if dim not in right)
+    n = math.prod(size for dim, size in result.items() if dim not in left)
+    return (Product(batch, m, n, math.prod(size for dim, size in left.items() if dim not in result)),)

@@ -1,0 +1,178 @@
+"""Writes a flat rank program as two Python functions on plain tensors.
+
+The text holds only our own names and integers. Whatever came from the user is looked up, never spelled.
+"""
+
+import linecache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Reshard, Role, Symbolic, Value
+from meshwright.ir.sizes import Size
+from meshwright.rules.lifetimes import last_reads, memory_roots, overwritable
+from meshwright.runtime.rank import neutral, seeded
+from meshwright.runtime.transfers import Move
+from meshwright.torch_internals import OpOverload, schema
+
+
+@dataclass(frozen=True)
+class Code:
+    """Each function takes `(rank, sizes, transfers, seed, tensors)`, and empties `tensors`.
+
+    Forward takes the inputs, and returns the outputs and updates, and what backward needs.
+    Backward takes that and the cotangents, and returns the gradients.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    sizes: list[Size]
+    moves: list[Move]
+    source: str
+
+
+def saved_values(program: Program) -> list[Value]:
+    """What backward reads of forward."""
+    later = {value for op in program.backward for value in op.outputs}
+    later.update(port.value for port in program.ports(Role.COTANGENT))
+    read = [value for op in program.backward for value in op.inputs] + [
+        p.value for p in program.ports(Role.GRADIENT)
+    ]
+    return [value for value in dict.fromkeys(read) if value not in later]
+
+
+def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
+    writer = _Writer(mesh)
+    inputs = [port.value for port in program.inputs if port.role is not Role.COTANGENT]
+    results = [port.value for port in program.ports(Role.OUTPUT, Role.UPDATE)]
+    cotangents = [port.value for port in program.ports(Role.COTANGENT)]
+    gradients = [port.value for port in program.ports(Role.GRADIENT)]
+    roots = memory_roots(program.ops)
+    free = dict(zip(program.ops, overwritable(program.ops, results + gradients)))
+
+    def owned(values: list[Value], taken: Iterable[Value]) -> str:
+        """The caller may write to what it gets, so no result shares memory with anything."""
+        used = {roots.get(value, value) for value in taken}
+        texts = []
+        for value in values:
+            root = roots.get(value, value)
+            is_shared = root in used or root.layout != value.layout
+            texts.append(
+                writer.name(value) + (".clone(memory_format=dense)" if is_shared else ".contiguous()")
+            )
+            used.add(root)
+        return f"[{', '.join(texts)}]"
+
+    forward = writer.body(inputs, program.forward, [*results, *saved], free)
+    forward.append(f"return {owned(results, [*inputs, *saved])}, [{writer.names(saved)}]")
+    backward = writer.body([*saved, *cotangents], program.backward, gradients, free)
+    backward.append(f"return {owned(gradients, [*inputs, *saved, *cotangents])}")
+    source = writer.function("forward", forward) + writer.function("backward", backward)
+    filename = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = writer.scope()
+    exec(compile(source, filename, "exec"), scope)
+    return Code(scope["forward"], scope["backward"], list(writer.sizes), list(writer.moves), source)
+
+
+class _Writer:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.sizes: dict[Size, int] = {}
+        self.moves: dict[Move, int] = {}
+        self._values: dict[Value, str] = {}
+        self._objects: dict[int, tuple[str, Any]] = {}
+
+    def scope(self) -> dict[str, Any]:
+        return {
+            "seeded": seeded,
+            "neutral": neutral,
+            "dense": torch.contiguous_format,
+            **dict(self._objects.values()),
+        }
+
+    def function(self, name: str, body: list[str]) -> str:
+        unpack = f"[{', '.join(f'n{i}' for i in self.sizes.values())}] = sizes"
+        lines = [unpack, "device, transport = rank.device, rank.transport", *body]
+        return f"def {name}(rank, sizes, transfers, seed, tensors):\n" + "".join(
+            f"    {line}\n" for line in lines
+        )
+
+    def body(self, inputs: Sequence[Value], ops: Sequence[Op], kept: Sequence[Value], free: Any) -> list[str]:
+        lines = [f"[{self.names(inputs)}] = tensors", "tensors.clear()"]
+        read = {value for op in ops for value in op.inputs}.union(kept)
+        if unread := [value for value in inputs if value not in read]:
+            lines.append(f"del {self.names(unread)}")
+        for op, dying in zip(ops, last_reads(ops, kept)):
+            lines += self._reshard(op, free[op]) if isinstance(op.target, Reshard) else self._compute(op)
+            if dying:
+                lines.append(f"del {self.names(dying)}")
+        return lines
+
+    def name(self, value: Value) -> str:
+        return self._values.setdefault(value, f"v{len(self._values)}")
+
+    def names(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
+
+    def _reshard(self, op: Op, free: list[Value]) -> list[str]:
+        transfer = f"transfers[{self.moves.setdefault(Move.of(op), len(self.moves))}]"
+        x = self.name(op["x"])
+        call = f"start({x}, transport, {op['x'] in free})()" if op.target.communicates else f"apply({x})"
+        return [f"{self.name(op.output)} = {transfer}.{call}"]
+
+    def _compute(self, op: Op) -> list[str]:
+        args, kwargs = (
+            schema(op.target).unbind(op.args) if isinstance(op.target, OpOverload) else ([], op.args)
+        )
+        arguments = [
+            *map(self._text, args),
+            *(f"{name}={self._text(value)}" for name, value in kwargs.items()),
+        ]
+        call = f"{self._text(op.target)}({', '.join(arguments)})"
+        if op.slots is None:
+            lines = [f"{self.name(op.output)} = {call}"]
+        else:
+            lines = [
+                f"r = {call}",
+                *(f"{self.name(v)} = r[{slot}]" for v, slot in zip(op.outputs, op.slots)),
+                "del r",
+            ]
+        if op.draws:
+            shard = "".join(f"rank.coordinates[{self._text(axis)}], " for axis in op.output.layout.cut_axes)
+            lines = [f"with seeded(device, seed, {op.draws[0]}, ({shard})):", *_indented(lines)]
+        if op.extents:
+            empty = [f"{self.name(value)} = {self._neutral(value)}" for value in op.outputs]
+            lines = [
+                f"if {' and '.join(map(self._text, op.extents))}:",
+                *_indented(lines),
+                "else:",
+                *_indented(empty),
+            ]
+        return lines
+
+    def _neutral(self, value: Value) -> str:
+        reduction = next((kind for _, kind in value.layout.partial), "sum")
+        shape = value.layout.local_shape(value.shape, self.mesh)
+        return f"neutral({', '.join(map(self._text, (shape, value.dtype, reduction)))}, device)"
+
+    def _text(self, argument: Any) -> str:
+        if type(argument) is Value:
+            return self.name(argument)
+        if type(argument) in (tuple, list):
+            return f"[{', '.join(map(self._text, argument))}]"
+        if argument is None or type(argument) in (int, bool):
+            return str(argument)
+        if argument is Symbolic.DEVICE:
+            return "device"
+        if isinstance(argument, sympy.Basic):
+            return f"n{self.sizes.setdefault(argument, len(self.sizes))}"
+        return self._objects.setdefault(id(argument), (f"k{len(self._objects)}", argument))[0]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

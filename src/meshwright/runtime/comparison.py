@@ -1,0 +1,117 @@
+"""One step in the simulator beside the same step of the unmodified model."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.capture.batch import Batch
+from meshwright.capture.draws import Draws
+from meshwright.capture.results import result_tensors
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Role
+from meshwright.planning.compiler import Step
+from meshwright.rules.factories import is_random
+from meshwright.runtime.executable import Executable
+from meshwright.runtime.rank import Rank, seeded
+from meshwright.runtime.regions import shard_of
+from meshwright.runtime.simulator import Simulator, assemble
+from meshwright.torch_internals import TorchDispatchMode, running_autograd_id, schema
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Outcome:
+    """Whole tensors: outputs by name, and the rest by their inputs' keys."""
+
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+
+class SameDraws(TorchDispatchMode):
+    """Feeds an eager model the random numbers that a program with `rng="global"` draws."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed, self._draws = seed, Draws()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_random(func):
+            return func(*args, **kwargs or {})
+        dense = [x.contiguous() if isinstance(x, Tensor) else x for x in args]
+        with seeded(_CPU, self._seed, self._draws.next_id(may_replay=running_autograd_id() is not None)):
+            result = func(*dense, **kwargs or {})
+        return args[0].copy_(result) if schema(func).written == ("self",) else result
+
+
+def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+    """One for the loss, and noise for the other outputs, so that no gradient cancels by symmetry."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        port.name: torch.ones_like(outputs[port.name])
+        if port.name == step.trace.loss
+        else torch.randn(outputs[port.name].shape, generator=generator).to(port.value.dtype)
+        / math.sqrt(outputs[port.name].numel() or 1)
+        for port in step.program.ports(Role.COTANGENT)
+    }
+
+
+def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcome:
+    """On a copy of the model."""
+    model = copy.deepcopy(model)
+    model.zero_grad()
+    tensors = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
+    probed: dict[str, Tensor] = {}
+    for path, module in model.named_modules():
+        if any(port.name == f"@{path}" for port in step.program.outputs):
+            module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))  # type: ignore[misc]
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with (draws := SameDraws(seed)):
+            outputs = result_tensors(batch.call(model, tensors))
+        seeds = cotangents(outputs, step)
+        with draws, torch.autocast("cpu", enabled=False):
+            torch.autograd.backward([outputs[name] for name in seeds], list(seeds.values()))
+    inputs = state_of(model) | {Role.BATCH.key(name): tensor for name, tensor in tensors.items()}
+    gradients = {key: tensor.grad for key, tensor in inputs.items() if tensor.grad is not None}
+    return Outcome(probed | {name: x.detach() for name, x in outputs.items()}, gradients, inputs)
+
+
+def _probe(probed: dict[str, Tensor], path: str, result: Any) -> None:
+    for tensor in list(result_tensors(result).values())[:1]:
+        probed.setdefault(f"@{path}", tensor.detach().clone())
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: int) -> Outcome:
+    program, sizes = step.program, step.program.sizes
+    executable = Executable(program, mesh)
+    whole = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
+    whole |= {Role.CONSTANT.key(name): x for name, x in step.trace.constants.items()}
+
+    def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
+        inputs = {key: tensor.detach().clone() for key, tensor in whole.items()}
+        for port in program.ports(Role.PARAMETER):
+            inputs[port.key] = shard_of(inputs[port.key], port.value.layout, mesh, rank.number, sizes).clone()
+        run = executable.forward(rank, inputs, sizes, seed)
+        gradients = executable.backward(run, cotangents(run.outputs, step))
+        return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}
+
+    results = Simulator(mesh).run(one_step)
+    outcome = Outcome(state=dict(whole))
+    places = {Role.OUTPUT: outcome.outputs, Role.GRADIENT: outcome.gradients, Role.UPDATE: outcome.state}
+    for port in program.outputs:
+        shards = {number: result[port.role][port.name] for number, result in results.items()}
+        name = f"the {port.role} {port.name}".strip()
+        places[port.role][port.name] = assemble(
+            name, shards, port.value.shape, port.value.layout, mesh, sizes
+        )
+    return outcome

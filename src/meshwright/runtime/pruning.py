@@ -1,0 +1,38 @@
+"""Backward for a caller who used only some of the outputs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Role, Symbolic, Value, live_ops
+
+
+def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:
+    """Gradients are linear in the cotangents, so whatever depends on unused ones alone is zero.
+
+    A gradient that is zero for that reason is left out, as autograd leaves it `None`.
+    """
+    live = {port.value for port in program.ports(Role.COTANGENT) if port.name in used}
+    zero = {port.value for port in program.ports(Role.COTANGENT)} - live
+    ops: list[Op] = []
+    for op in program.backward:
+        if not live.isdisjoint(op.inputs):
+            live.update(op.outputs)
+        elif not zero.isdisjoint(op.inputs):
+            zero.update(op.outputs)
+            continue
+        operands = [_zeros(value, mesh, ops) if value in zero else value for value in op.inputs]
+        ops.append(op.with_inputs(operands))
+    outputs = tuple(port for port in program.outputs if port.value not in zero)
+    inputs = tuple(port for port in program.inputs if port.value not in zero)
+    return replace(
+        program, inputs=inputs, backward=live_ops(ops, {port.value for port in outputs}), outputs=outputs
+    )
+
+
+def _zeros(like: Value, mesh: Mesh, ops: list[Op]) -> Value:
+    args = {"size": like.layout.local_shape(like.shape, mesh), "fill_value": 0, "dtype": like.dtype}
+    ops.append(Op(torch.ops.aten.full.default, {**args, "device": Symbolic.DEVICE}, (like.twin(),)))
+    return ops[-1].output

@@ -1,0 +1,102 @@
+"""Which elements of a tensor a rank holds, and how to pick them out of a larger piece."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from meshwright.ir.layout import Coordinates, Cuts, Layout, spans
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.sizes import Bindings, Shape, evaluate, evaluate_shape
+
+Indices: TypeAlias = range | np.ndarray  # Ascending positions along one dim of the whole tensor.
+Region: TypeAlias = tuple[Indices, ...]
+
+
+class Selection(NamedTuple):
+    """A region within a larger one, as an index into the tensor that holds the larger."""
+
+    index: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+def region(shape: Shape, layout: Layout, mesh: Mesh, coordinates: Coordinates, sizes: Bindings) -> Region:
+    return tuple(
+        _held(n, cuts, mesh, coordinates, sizes) for n, cuts in zip(evaluate_shape(shape, sizes), layout.dims)
+    )
+
+
+def _held(size: int, cuts: Cuts, mesh: Mesh, coordinates: Coordinates, sizes: Bindings) -> Indices:
+    concrete = tuple(
+        c._replace(blocks=evaluate(c.blocks, sizes), extent=evaluate(c.extent, sizes)) for c in cuts
+    )
+    held: Indices = range(size)
+    for blocks, extent, start, length in spans(concrete, mesh, coordinates) if size else ():
+        unit = size // (blocks * extent)
+        if blocks == 1:
+            held = intersection(held, range(start * unit, (start + length) * unit))
+        else:
+            held = intersection(
+                held, np.arange(size).reshape(blocks, extent, unit)[:, start : start + length].ravel()
+            )
+    return held
+
+
+def intersection(first: Indices, second: Indices) -> Indices:
+    if isinstance(first, range) and isinstance(second, range):
+        start = max(first.start, second.start)
+        return range(start, max(start, min(first.stop, second.stop)))
+    common = np.intersect1d(_array(first), _array(second), assume_unique=True)
+    return _run(common) or common if len(common) else range(0)
+
+
+def _array(indices: Indices) -> np.ndarray:
+    return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
+
+
+def _run(indices: np.ndarray) -> range | None:
+    return (
+        range(int(indices[0]), int(indices[-1]) + 1) if indices[-1] - indices[0] + 1 == len(indices) else None
+    )
+
+
+def select(part: Region, within: Region, device: torch.device) -> Selection:
+    """Where the elements that the two regions share lie in a tensor that holds `within`."""
+    picks: list[Indices] = []
+    for wanted, held in zip(part, within):
+        common = intersection(wanted, held)
+        if not len(common):
+            picks.append(range(0))
+        elif isinstance(common, range) and isinstance(held, range):
+            picks.append(range(common.start - held.start, common.stop - held.start))
+        else:
+            positions = np.searchsorted(_array(held), _array(common))
+            picks.append(_run(positions) or positions)
+    shape = tuple(map(len, picks))
+    if sum(not isinstance(pick, range) for pick in picks) > 1:
+        return Selection(
+            tuple(torch.tensor(grid, device=device) for grid in np.ix_(*map(_array, picks))), shape
+        )
+    index = [
+        slice(p.start, p.stop) if isinstance(p, range) else torch.tensor(p, device=device) for p in picks
+    ]
+    return Selection(tuple(index), shape)
+
+
+def own_part(
+    shape: Shape, layout: Layout, mesh: Mesh, rank: int, device: torch.device, sizes: Bindings
+) -> Selection:
+    """Where a rank's shard lies in the whole tensor."""
+    whole = tuple(map(range, evaluate_shape(shape, sizes)))
+    return select(region(shape, layout, mesh, mesh.coordinates(rank), sizes), whole, device)
+
+
+def shard_of(whole: torch.Tensor, layout: Layout, mesh: Mesh, rank: int, sizes: Bindings) -> torch.Tensor:
+    if not layout.cut_axes:
+        return whole
+    return whole[own_part(tuple(whole.shape), layout, mesh, rank, whole.device, sizes).index]

@@ -1,0 +1,106 @@
+"""Judges whether a plan gives the results of one device, and finds where it first does not."""
+
+import copy
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request
+from meshwright.errors import VerificationError
+from meshwright.ir.program import Role
+from meshwright.planning.compiler import Step, compile_step
+from meshwright.planning.options import Options
+from meshwright.runtime.comparison import Outcome, run_eagerly, run_simulated, state_of
+
+# Relative errors, for the narrowest float type in the program.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# A gradient that is zero in exact arithmetic is all rounding, so none is measured against less than
+# this share of the largest.
+_GRADIENT_FLOOR = 1e-2
+_SEED = 0
+
+
+def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, float]:
+    tensors = state_of(model) | batch.tensors
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise VerificationError(
+                f"{name} is on the meta device. Verify a small model and batch with real values."
+            )
+    if not all(tensor.is_cpu for tensor in tensors.values()):
+        model = copy.deepcopy(model).cpu()
+        batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
+    options = replace(options, rng="global")
+
+    def compare(request: Request) -> tuple[dict[str, float], Step]:
+        step = compile_step(model, batch, options, request)
+        ours = run_simulated(model, batch, step, options.mesh, _SEED)
+        return _errors(ours, run_eagerly(model, batch, step, _SEED), step), step
+
+    errors, step = compare(Request())
+    dtypes = {value.dtype for op in step.program.ops for value in op.inputs + op.outputs}
+    tolerance = max(
+        (TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=TOLERANCES[torch.float32]
+    )
+    failed = [name for name, error in errors.items() if not error <= tolerance]
+    if not failed:
+        return errors
+    probed, _ = compare(Request(probe=True))
+    first = next((name for name, error in probed.items() if not error <= tolerance), failed[0])
+    raise VerificationError(
+        f"The plan does not give the results of one device. The first to differ is {_describe(first)}, by "
+        f"{(errors | probed)[first]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of {len(errors)} "
+        "results differ. If you registered a rule for an op there, check it."
+    )
+
+
+def _describe(name: str) -> str:
+    if name.startswith("@"):
+        return f"the output of module {name[1:] or 'the model'}"
+    if name.endswith(".grad"):
+        return f"{name}, in the backward of module {name.removesuffix('.grad').rpartition('.')[0] or 'the model'}"
+    return name
+
+
+def _errors(ours: Outcome, theirs: Outcome, step: Step) -> dict[str, float]:
+    """In the order in which the step computes them."""
+    errors = {}
+    for name in sorted(ours.outputs, key=lambda name: not name.startswith("@")):
+        errors[name or ("loss" if step.trace.loss == "" else "output")] = _error(
+            ours.outputs[name], theirs.outputs[name]
+        )
+    changed = [port.key for port in step.program.ports(Role.BUFFER)] + [
+        p.name for p in step.program.ports(Role.UPDATE)
+    ]
+    errors |= {key: _error(ours.state[key], theirs.state[key]) for key in changed if key in theirs.state}
+    norms = [_norm(gradient.nan_to_num(0, 0, 0)) for gradient in theirs.gradients.values()]
+    position = {value: i for i, op in enumerate(step.program.backward) for value in op.outputs}
+    in_order = [
+        port.name
+        for port in sorted(step.program.ports(Role.GRADIENT), key=lambda p: position.get(p.value, 0))
+    ]
+    for key in dict.fromkeys([*in_order, *theirs.gradients]):
+        pair = ours.gradients.get(key), theirs.gradients.get(key)
+        errors[f"{key}.grad"] = _error(*pair, floor=_GRADIENT_FLOOR * max(norms, default=0))
+    return errors
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.to(torch.promote_types(x.dtype, torch.float64))))
+
+
+def _error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
+    if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return math.inf
+    wide = torch.promote_types(ours.dtype, torch.float64)
+    ours, theirs = ours.detach().to(wide), theirs.detach().to(wide)
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if same.all():
+        return 0.0
+    # Masks hold the lowest float, which would drown every other element.
+    ordinary = theirs.abs() < 1e30
+    scale = max(_norm(theirs[ordinary]), floor)
+    return _norm((ours - theirs)[~same]) / scale if scale else math.inf

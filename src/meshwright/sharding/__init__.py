@@ -1,0 +1,1 @@
+"""From hints to layouts, and from layouts to the program that a rank runs."""

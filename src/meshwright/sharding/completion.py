@@ -1,0 +1,139 @@
+"""From the axes' roles and a few hints, a strategy for every op and a layout for every value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from meshwright.ir.layout import Layout, Spec, cuts_over
+from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.program import Op, Role, Value
+from meshwright.ir.sizes import Size
+from meshwright.rules.pointwise import constrain, store
+from meshwright.rules.rule import Kind
+from meshwright.rules.strategy import Strategy, output_layouts, pass_partials
+from meshwright.sharding.grain import best_grain, hinted_layout
+from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.propagation import Propagation
+from meshwright.sharding.storage import storage_layout
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Where a value's layout differs from what an op gives or takes, partitioning puts a reshard."""
+
+    strategies: Mapping[Node, Strategy]
+    layouts: Mapping[Value, Layout]  # By tensor. For the program's inputs, as they are stored.
+    in_use: Mapping[str, Layout]  # The inputs' layouts in use, by key.
+
+
+def complete(
+    network: Network,
+    mesh: Mesh,
+    hints: Mapping[str, Spec],
+    rows: Size,
+    stored: Mapping[str, Layout],
+    fill_tp: bool,
+) -> Sharding:
+    """`hints` and `stored` go by the inputs' keys. A parameter that `stored` lacks is stored to suit its use."""
+    flow = Propagation(network, mesh)
+    hinted = {network.tensor(port.value): port for port in network.program.inputs if port.key in hints}
+    marks = [node.op for node in network.nodes if node.op.target is constrain]
+    for value in (*hinted, *(op.output for op in marks)):
+        flow.pin(value, Layout.whole(value.ndim))
+
+    # Weights go before activations, so that a sequence hint reshards around the products, not the weights.
+    for port in hinted.values():
+        if port.role is not Role.BATCH:
+            flow.pin(port.value, hinted_layout(network, port.value, hints[port.key], mesh))
+            flow.bind_users(port.value)
+    _split_rows(flow, rows)
+    flow.run()
+    for value, spec in [(p.value, hints[p.key]) for p in hinted.values() if p.role is Role.BATCH] + [
+        (op.output, op["spec"]) for op in marks
+    ]:
+        flow.pin(value, hinted_layout(network, value, spec, mesh))
+    flow.run()
+    if fill_tp:
+        _split_weights(flow, "tp")
+    return _settle(flow, stored)
+
+
+def _split_rows(flow: Propagation, rows: Size) -> None:
+    cuts = cuts_over([axis for axis in flow.mesh.axes if axis in BATCH_AXES], 1, rows, flow.mesh)
+    for port in flow.network.program.ports(Role.BATCH):
+        if port.value.shape[:1] == (rows,):
+            flow.offer(port.value, Layout((cuts, *Layout.whole(port.value.ndim - 1).dims)))
+
+
+def _split_weights(flow: Propagation, axis: str) -> None:
+    """Give an axis that no hint uses to the output features of each product that has none yet.
+
+    What follows from one such cut takes the axis to the product's partners, as in Megatron-LM.
+    """
+    network, mesh = flow.network, flow.mesh
+    for is_last_resort in (False, True):
+        if is_last_resort and any(axis in strategy.axes for strategy in flow.strategies.values()):
+            return
+        for node in network.nodes:
+            if (
+                not node.is_forward
+                or node.rule.kind is not Kind.CONTRACTION
+                or axis in flow.strategies[node].axes
+            ):
+                continue
+            weight, dims = node.slots[1]
+            if ("n",) in dims and all(isinstance(size, int) for size in weight.shape):
+                dim = dims.index(("n",))
+                grain = best_grain(network, weight, dim, mesh.size(axis))
+                if is_last_resort or not grain.is_blocked:
+                    cuts = cuts_over([axis], grain.blocks, grain.extent, mesh)
+                    flow.offer(weight, Layout(tuple(cuts if d == dim else () for d in range(weight.ndim))))
+                    flow.run()
+
+
+def _settle(flow: Propagation, stored: Mapping[str, Layout]) -> Sharding:
+    """In program order, decide how far each pending sum travels and how each value is held."""
+    network = flow.network
+    held = {tensor: flow.layout(tensor) for tensor in network.ports}
+    homes = {}
+    for tensor, port in network.ports.items():
+        if port.role is Role.PARAMETER:
+            homes[tensor] = stored.get(port.key) or storage_layout(held[tensor], tensor.shape, flow.mesh)
+        elif port.role in (Role.BUFFER, Role.CONSTANT):
+            homes[tensor] = Layout.whole(tensor.ndim)
+    in_use = {port.key: flow.layout(port.value) for port in network.program.inputs}
+    strategies = {}
+    for node in network.nodes:
+        op = node.op
+        given = [held[network.tensor(value)] for value in op.inputs]
+        strategies[node] = pass_partials(
+            node.rule, flow.strategies[node], given, partial(_is_no_larger, flow, op)
+        )
+        for value, made in zip(op.outputs, output_layouts(node.rule, strategies[node])):
+            tensor = network.tensor(value)
+            if op.target is store:
+                made = homes.get(network.tensor(op["like"])) or Layout.whole(value.ndim)
+            elif op.target is constrain:
+                made = flow.layout(value)
+            elif op.target is EXIT:
+                pending = given[0].partial
+                shared = flow.layout(value).without(dict(pending)).with_partial(pending)
+                made = shared if network.producers[tensor] > 1 else given[0]
+            elif made.partial and network.uses[value] > 1:
+                made = _reduced(made, flow.layout(value))
+            held.setdefault(tensor, made)
+    return Sharding(strategies, held | homes, in_use)
+
+
+def _is_no_larger(flow: Propagation, op: Op, group: tuple[int, ...]) -> bool:
+    return sum(map(flow.elements, op.outputs)) <= sum(flow.elements(op.inputs[i]) for i in group)
+
+
+def _reduced(made: Layout, wanted: Layout) -> Layout:
+    """Reduce once for all readers, and scatter where they want it sharded."""
+    layout = made.with_partial(())
+    for dim, cuts in enumerate(wanted.dims):
+        for cut in cuts:
+            if cut.axis in dict(made.partial):
+                layout = layout.with_cut(dim, cut) or layout
+    return layout

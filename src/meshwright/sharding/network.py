@@ -1,0 +1,86 @@
+"""A folded program as a network of ops and tensors, in which each function counts once."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from meshwright.ir.program import Function, Op, Port, Program, Value
+from meshwright.rules.registry import pointwise, replicated, rule_for
+from meshwright.rules.rule import FIRST, Dims, Kind, Rule
+
+EXIT = object()  # The target of the op through which a value leaves its function.
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    rule: Rule
+    has_rule: bool
+    is_forward: bool
+    position: int
+
+    @property
+    def slots(self) -> list[tuple[Value, Dims]]:
+        return list(zip(self.op.inputs + self.op.outputs, self.rule.inputs + self.rule.outputs))
+
+
+class Network:
+    """Values that calls pass to one another share a layout, and so count as one *tensor*."""
+
+    def __init__(self, program: Program, whole_draws: bool) -> None:
+        self.program = program
+        self.bodies: dict[Function, list[Node]] = {}
+        self.nodes: list[Node] = []
+        forward = {call.target for call in program.forward}
+        for function in program.functions:
+            self.bodies[function] = [
+                self._add(op, function in forward, whole_draws) for op in _with_exits(function)
+            ]
+        self._parents: dict[Value, Value] = {}
+        for call in program.ops:
+            for pair in (*zip(call.inputs, call.target.inputs), *zip(call.outputs, self.exits(call.target))):
+                self._unite(*pair)
+        self.ports: dict[Value, Port] = {self.tensor(port.value): port for port in program.inputs}
+        self.neighbours: dict[Value, list[tuple[Node, Dims]]] = defaultdict(list)
+        for node in self.nodes:
+            for value, dims in node.slots:
+                self.neighbours[self.tensor(value)].append((node, dims))
+        self.producers = Counter(self.tensor(value) for node in self.nodes for value in node.op.outputs)
+        self.uses = self._count_uses()
+
+    def tensor(self, value: Value) -> Value:
+        while value in self._parents:
+            value = self._parents[value]
+        return value
+
+    def exits(self, function: Function) -> list[Value]:
+        body = self.bodies[function]
+        return [node.op.output for node in body[len(body) - len(function.outputs) :]]
+
+    def _add(self, op: Op, is_forward: bool, whole_draws: bool) -> Node:
+        rule = pointwise(op, linear=FIRST, kind=Kind.VIEW) if op.target is EXIT else rule_for(op)
+        used = replicated(op) if rule is None or (whole_draws and op.draws) else rule
+        self.nodes.append(Node(op, used, rule is not None, is_forward, len(self.nodes)))
+        return self.nodes[-1]
+
+    def _unite(self, first: Value, second: Value) -> None:
+        first, second = self.tensor(first), self.tensor(second)
+        if first is not second:
+            self._parents[first] = second
+
+    def _count_uses(self) -> Counter[Value]:
+        """How many ops read each value that an op makes, in its function or, after a call, outside it."""
+        uses = Counter(value for function in self.bodies for op in function.ops for value in op.inputs)
+        outer = Counter(port.value for port in self.program.outputs)
+        for call in self.program.ops:
+            for actual, formal in zip(call.inputs, call.target.inputs):
+                outer[actual] += uses[formal]
+        most: Counter[Value] = Counter()
+        for call in self.program.ops:
+            for formal, actual in zip(call.target.outputs, call.outputs):
+                most[formal] = max(most[formal], outer[actual])
+        return uses + most
+
+
+def _with_exits(function: Function) -> list[Op]:
+    modules = {value: op.module for op in function.ops for value in op.outputs}
+    return [*function.ops, *(Op(EXIT, {"x": v}, (v.twin(),), modules[v]) for v in function.outputs)]

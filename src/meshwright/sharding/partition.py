@@ -1,0 +1,103 @@
+"""Rewrites a program into the one that every rank runs on its own shards."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Function, Op, Program, Role, Value
+from meshwright.rules.pointwise import constrain, store
+from meshwright.rules.strategy import input_layouts, local_op, output_layouts
+from meshwright.sharding.completion import Sharding
+from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.reshard import Hop
+
+Router = Callable[[Value, Layout], list[Hop]]
+
+
+def partition(network: Network, sharding: Sharding, mesh: Mesh, router: Router) -> Program:
+    def held(value: Value) -> Value:
+        return Value(value.shape, value.dtype, sharding.layouts[network.tensor(value)])
+
+    functions = {}
+    for function, nodes in network.bodies.items():
+        writer = _Writer(router, {value: held(value) for value in function.inputs})
+        inputs = tuple(writer.values.values())
+        for node in nodes:
+            _write_node(writer, node, sharding, mesh, [held(value).layout for value in node.op.outputs])
+        outputs = tuple(writer.values[value] for value in network.exits(function))
+        functions[function] = Function(function.name, inputs, tuple(writer.ops), outputs)
+
+    program = network.program
+    main = _Writer(router, {port.value: held(port.value) for port in program.inputs})
+    inputs = tuple(replace(port, value=main.values[port.value]) for port in program.inputs)
+
+    def write_calls(calls: tuple[Op, ...]) -> None:
+        for call in calls:
+            results = tuple(map(held, call.outputs))
+            arguments = [main.values[value] for value in call.inputs]
+            main.ops.append(call.with_inputs(arguments, target=functions[call.target], outputs=results))
+            main.values.update(zip(call.outputs, results))
+
+    write_calls(program.forward)
+    whole = {
+        port: main.laid_out(main.values[port.value], Layout.whole(port.value.ndim), "")
+        for port in program.ports(Role.OUTPUT)
+    }
+    count = len(main.ops)
+    write_calls(program.backward)
+    outputs = tuple(
+        replace(port, value=whole.get(port) or main.values[port.value]) for port in program.outputs
+    )
+    return Program(inputs, tuple(main.ops[:count]), tuple(main.ops[count:]), outputs, program.sizes)
+
+
+class _Writer:
+    """Collects one function's ops, and reshards a value once however many ops need it so."""
+
+    def __init__(self, router: Router, values: dict[Value, Value]) -> None:
+        self.ops: list[Op] = []
+        self.values = values
+        self.debtors: dict[Value, str] = {}  # The module whose op left a sum pending.
+        self._router = router
+        self._copies: dict[tuple[Value, Layout], Value] = {}
+
+    def laid_out(self, value: Value, layout: Layout, module: str) -> Value:
+        current, module = value, self.debtors.get(value, module)
+        for hop in self._router(value, layout) if value.layout != layout else ():
+            if (value, hop.target) not in self._copies:
+                self._copies[value, hop.target] = result = replace(value, layout=hop.target)
+                self.ops.append(Op(hop.kind, {"x": current, "axes": hop.axes}, (result,), module))
+            current = self._copies[value, hop.target]
+        return current
+
+    def contiguous(self, value: Value, module: str) -> Value:
+        self.ops.append(Op(torch.ops.aten.contiguous.default, {"self": value}, (value.twin(),), module))
+        return self.ops[-1].output
+
+
+def _write_node(writer: _Writer, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]) -> None:
+    op, rule, strategy = node.op, node.rule, sharding.strategies[node]
+    if op.target in (EXIT, constrain, store):
+        writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)
+        return
+    operands = [
+        writer.laid_out(writer.values[value], layout, op.module)
+        for value, layout in zip(op.inputs, input_layouts(rule, strategy))
+    ]
+    if not node.has_rule or op.draws:
+        # An unknown kernel may assume dense operands, and random numbers land in memory order.
+        operands = [writer.contiguous(value, op.module) for value in operands]
+    results = tuple(
+        replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
+    )
+    writer.ops.append(local_op(op.with_inputs(operands, outputs=results), strategy, mesh))
+    debtor = next(
+        (writer.debtors[v] for v in operands if v.layout.partial and v in writer.debtors), op.module
+    )
+    for value, result, layout in zip(op.outputs, results, held):
+        if result.layout.partial:
+            writer.debtors[result] = debtor
+        writer.values[value] = writer.laid_out(result, layout, op.module)

@@ -1,0 +1,84 @@
+"""Spreads cuts through the network, forward and backward, to a fixed point.
+
+Strategies and layouts only ever gain axes, so it ends, and what is decided first stays.
+"""
+
+import heapq
+import math
+from dataclasses import replace
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.program import Role, Value
+from meshwright.ir.sizes import evaluate_shape
+from meshwright.rules.rule import Kind, Rule
+from meshwright.rules.strategy import Operand, Strategy, input_layouts, merge, output_layouts
+from meshwright.sharding.network import Network, Node
+
+_URGENCY = {Kind.VIEW: 0, Kind.POINTWISE: 0, Kind.OTHER: 1, Kind.CONTRACTION: 2, Kind.ATTENTION: 2}
+
+
+class Propagation:
+    def __init__(self, network: Network, mesh: Mesh) -> None:
+        self.network, self.mesh = network, mesh
+        self.strategies: dict[Node, Strategy] = dict.fromkeys(network.nodes, Strategy())
+        self.pinned: set[Value] = set()
+        self._layouts: dict[Value, Layout] = {}
+        self._rules: dict[Node, Rule] = {}
+        self._queue: list[tuple[int, int]] = []
+        self._queued: set[Node] = set()
+
+    def layout(self, value: Value) -> Layout:
+        return self._layouts.get(self.network.tensor(value)) or Layout.whole(value.ndim)
+
+    def elements(self, value: Value) -> int:
+        return math.prod(evaluate_shape(value.shape, self.network.program.sizes))
+
+    def pin(self, value: Value, layout: Layout) -> None:
+        """Fix a layout, cuts and whole dims alike."""
+        tensor = self.network.tensor(value)
+        self.pinned.add(tensor)
+        self._set(tensor, layout)
+
+    def bind_users(self, value: Value) -> None:
+        """Make the ops that touch a pinned value take it just as it is."""
+        for node, dims in self.network.neighbours[self.network.tensor(value)]:
+            rule = self._rules.get(node, node.rule)
+            kept = tuple(cut for cut in self.strategies[node].cuts if not any(cut[0] in dim for dim in dims))
+            own = merge(rule, [Operand(dims, self.layout(value), 1)], self.mesh, Strategy())
+            others = tuple(cut for cut in kept if cut[1].axis not in own.axes)
+            if rule is node.rule:
+                self.strategies[node] = Strategy(own.cuts + others)
+            self._rules[node] = replace(rule, pinned=rule.pinned.union(*dims))
+
+    def offer(self, value: Value, layout: Layout) -> None:
+        """Add those of the layout's cuts that the value has room for."""
+        tensor = self.network.tensor(value)
+        if tensor in self.pinned:
+            return
+        port = self.network.ports.get(tensor)
+        old = new = self.layout(tensor)
+        for dim, cuts in enumerate(layout.dims):
+            for cut in cuts:
+                if not (port and port.role is Role.PARAMETER and cut.axis in BATCH_AXES):
+                    new = new.with_cut(dim, cut) or new
+        if new is not old:
+            self._set(tensor, new)
+
+    def run(self) -> None:
+        while self._queue:
+            node = self.network.nodes[heapq.heappop(self._queue)[1]]
+            self._queued.remove(node)
+            operands = [Operand(dims, self.layout(value), self.elements(value)) for value, dims in node.slots]
+            strategy = merge(self._rules.get(node, node.rule), operands, self.mesh, self.strategies[node])
+            self.strategies[node] = strategy
+            layouts = input_layouts(node.rule, strategy) + output_layouts(node.rule, strategy)
+            for (value, _), layout in zip(node.slots, layouts):
+                self.offer(value, layout)
+
+    def _set(self, tensor: Value, layout: Layout) -> None:
+        self._layouts[tensor] = layout
+        for node, _ in self.network.neighbours[tensor]:
+            if node not in self._queued:
+                self._queued.add(node)
+                heapq.heappush(self._queue, (_URGENCY[node.rule.kind], node.position))

@@ -1,0 +1,206 @@
+"""Every use of PyTorch's private API, so that a new release breaks one file."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "OpOverload",
+    "PythonPrinter",
+    "TorchDispatchMode",
+    "pytree",
+    "without_modes",
+]
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+PLAIN_DEVICE: Any = torch._C.TensorBase.device
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an op's signature says."""
+
+    defaults: Mapping[str, Any]
+    types: Mapping[str, str]
+    positional: tuple[str, ...]
+    written: tuple[str, ...]
+    is_view: bool
+    is_composite: bool
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.positional, args)), **kwargs}
+
+    def unbind(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        args = [named.get(name, self.defaults[name]) for name in self.positional]
+        return args, {k: v for k, v in named.items() if k not in self.positional and v is not None}
+
+
+@functools.cache
+def schema(op: OpOverload) -> Schema:
+    arguments = op._schema.arguments
+    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    return Schema(
+        defaults={a.name: a.default_value for a in arguments},
+        types={a.name: str(a.type) for a in arguments},
+        positional=tuple(a.name for a in arguments if not a.kwarg_only),
+        written=written,
+        is_view=not written and any(a.alias_info for a in arguments),
+        is_composite=op._can_decompose(),
+    )
+
+
+class SymbolicShapes:
+    """Infers the shapes of results over symbolic sizes, and remembers what it assumed."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False  # The recorder keeps a much cheaper one.
+
+    def new_size(self, name: str, example: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        size: Any = self._env.create_symintnode(symbol, hint=example)
+        return size
+
+    def infer(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._mode, enable_python_dispatcher():
+            return op(*args, **kwargs)
+
+    def resolve(self, expression: sympy.Basic) -> sympy.Basic:
+        """Apply the equalities that tracing has found."""
+        return self._env.replace(expression)
+
+    def assumptions(self) -> list[sympy.Basic]:
+        deferred = [a.expr for asserts in self._env.deferred_runtime_asserts.values() for a in asserts]
+        equalities = [sympy.Eq(a, b, evaluate=False) for a, b in self._env.replacements.items()]
+        return [guard.expr for guard in self._env.guards] + deferred + equalities
+
+    def adopt(self, tensor: Any, device: torch.device) -> None:
+        """Give a stand-in the attributes that code which detects fake tensors reads."""
+        tensor.__dict__.update(fake_mode=self._mode, fake_device=device, constant=None, real_tensor=None)
+
+
+def expression_of(number: Any) -> sympy.Basic:
+    return number.node._expr
+
+
+def stand_in(cls: type, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of class `cls` that has no data."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=device, storage_size=0
+    )
+
+
+def next_autograd_id() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_autograd_id() -> int | None:
+    """The id of the autograd node whose backward is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@contextlib.contextmanager
+def replayed_views() -> Iterator[None]:
+    """Make autograd undo a write to a view by replaying the view, not through strides."""
+    with torch.autograd._force_original_view_tracking(True), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextlib.contextmanager
+def overridden(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """Replace how composite ops break down: below autocast, above autograd, from C++ too."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for op, kernel in kernels.items():
+                library.impl(op, kernel, "AutogradCPU")
+                library.impl(op, kernel, "AutogradCUDA")
+        yield
+    finally:
+        library._destroy()
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those that run before, and after, a gradient is accumulated."""
+    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def strided_shard(dim: int, blocks: int) -> Any:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=blocks)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, or a plain tensor itself, with no dispatch."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
+    """`local` as the shard of a tensor that is placed as `like` is."""
+    if not hasattr(like, "_local_tensor"):
+        return local
+    return type(like)(local, like._spec, requires_grad=False)
+
+
+def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """All-gather and reduce-scatter on one buffer, which torch 2.13 renamed."""
+    dist: Any = torch.distributed
+    if hasattr(dist, "all_gather_single"):
+        return dist.all_gather_single, dist.reduce_scatter_single
+    return dist.all_gather_into_tensor, dist.reduce_scatter_tensor
+
+
+def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
+    meta_in_tls = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                tensor, tensor.untyped_storage(), 0, shape, strides
+            )
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(meta_in_tls)
+
+
+def mark_parameter(tensor: Any, is_parameter: bool) -> None:
+    """Decide whether `isinstance(tensor, nn.Parameter)` holds for a tensor subclass."""
+    tensor._is_param = is_parameter
+
+
+def graph_is_retained() -> bool:
+    """Whether the running backward was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

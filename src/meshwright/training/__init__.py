@@ -1,0 +1,1 @@
+"""The parallel module, and what a training loop does to it."""

@@ -1,0 +1,114 @@
+"""This process's place in the job, and keeping the ranks in agreement."""
+
+import atexit
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from meshwright.cluster import Cluster
+from meshwright.errors import MeshError
+from meshwright.ir.mesh import Mesh
+from meshwright.runtime.rank import Rank
+from meshwright.runtime.transport import NativeTransport, PairwiseTransport
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls, model: nn.Module | None = None) -> "Job":
+        """Join the process group, or start it from torchrun's environment. Alone, there is none."""
+        gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        if dist.is_initialized():
+            on_gpu = "nccl" in str(dist.get_backend()) or (
+                model is not None and any(p.is_cuda for p in model.parameters())
+            )
+        else:
+            on_gpu = gpus > 0
+        if on_gpu and "LOCAL_RANK" in os.environ:
+            torch.cuda.set_device(local_rank % gpus)
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        if not dist.is_initialized() and job_size() > 1:
+            # NCCL refuses two ranks on one GPU.
+            has_own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            dist.init_process_group("nccl" if has_own_gpu else "gloo")
+            atexit.register(_leave)
+        return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
+
+    def cluster(self, ranks: int) -> Cluster:
+        """Rank 0's view, so that all ranks plan alike."""
+        return Cluster.from_dict(self.gather_objects(local_cluster(ranks).to_dict())[0])
+
+    def check_mesh(self, mesh: Mesh) -> None:
+        if sorted(mesh.ranks) != list(range(self.size)):
+            product = " x ".join(map(str, mesh.shape))
+            raise MeshError(
+                f"{mesh} has {product} = {len(mesh)} ranks, and this job has ranks 0 to {self.size - 1}. "
+                f"Give a mesh of {self.size}, or start {len(mesh)} processes with torchrun."
+            )
+
+    def on(self, mesh: Mesh) -> Rank:
+        # DTensor orders shards by rank, whatever its mesh says.
+        ascending = mesh.ascending()
+        if ascending is None:
+            raise MeshError(
+                f"{mesh} cannot run, since PyTorch needs ranks to ascend along each axis. Reorder them."
+            )
+        mesh = ascending
+        transport = PairwiseTransport(mesh, self.rank) if self.device.type == "cpu" else NativeTransport(mesh)
+        return Rank(mesh, self.rank, self.device, transport)
+
+    def gather_objects(self, own: Any) -> list[Any]:
+        gathered = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, own)
+        return gathered
+
+    def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().to(self.device).contiguous()
+        if self.size > 1:
+            dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+        return tensor
+
+
+def job_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_cluster(ranks: int) -> Cluster:
+    per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    return Cluster.local(ranks, per_machine if per_machine and ranks == job_size() else None)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
+    total = zlib.crc32(text.encode())
+    for tensor in tensors:
+        total = zlib.crc32(str(tensor.shape).encode(), total)
+        if tensor.numel() and not tensor.is_meta:
+            total = zlib.crc32(
+                tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, total
+            )
+    return total
+
+
+def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
+    """Each rank's numbers, in order of rank."""
+    count = len(rank.mesh)
+    if count == 1:
+        return [numbers]
+    piece = torch.tensor(numbers, device=rank.device)
+    return rank.transport.all_gather(piece, [len(numbers)] * count, rank.mesh.axes)().view(count, -1).tolist()

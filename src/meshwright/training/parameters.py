@@ -1,0 +1,91 @@
+"""Parameters as shards. Outside the step they are DTensors, so stock optimizers take them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import torch_internals as internals
+from meshwright.errors import UsageError
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Reshard
+from meshwright.runtime.rank import Rank
+from meshwright.runtime.regions import shard_of
+from meshwright.runtime.transfers import Move, Transfer
+from meshwright.training.job import Job
+
+
+class _Replaced(nn.Parameter):
+    """What is left of a parameter once it is sharded. Whatever still holds it must not go on in silence."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise UsageError(
+            "This parameter was replaced by its shard. Build the optimizer after mw.parallelize, "
+            "from the parameters of the module that it returns."
+        )
+
+
+def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: Rank) -> None:
+    """Give every rank its share of rank 0's weights, in place."""
+    for buffer in model.buffers():
+        buffer.data = job.from_first_rank(buffer)
+    if not any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
+        for parameter in model.parameters():
+            parameter.grad, parameter.data = None, job.from_first_rank(parameter)
+        return
+    from torch.distributed.device_mesh import DeviceMesh
+
+    grid = torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
+    device_mesh = DeviceMesh(rank.device.type, grid, mesh_dim_names=rank.mesh.axes)
+    successors = {}
+    originals = dict(model.named_parameters())
+    for name, parameter in originals.items():
+        whole = job.from_first_rank(parameter)
+        shard = shard_of(whole, storage[name], rank.mesh, rank.number, {}).clone(
+            memory_format=torch.contiguous_format
+        )
+        successors[id(parameter)] = _succeed(parameter, _as_dtensor(shard, whole, storage[name], device_mesh))
+    for module in model.modules():
+        table = internals.tensor_tables(module)[0]
+        table.update({key: successors[id(old)] for key, old in table.items() if old is not None})
+
+
+def _succeed(old: nn.Parameter, contents: Tensor) -> nn.Parameter:
+    new = nn.Parameter(contents, old.requires_grad)
+    vars(new).update(vars(old))
+    for hooks, register in zip(
+        internals.gradient_hooks(old), (new.register_hook, new.register_post_accumulate_grad_hook)
+    ):
+        for hook in hooks:
+            register(hook)
+    old.grad, old.data = None, old.new_empty(0)
+    old.__class__ = _Replaced
+    return new
+
+
+def _as_dtensor(shard: Tensor, whole: Tensor, layout: Layout, device_mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placements = {
+        cut.axis: internals.strided_shard(dim, cut.blocks)
+        if len(cuts) == 1 and cut.blocks != 1
+        else Shard(dim)
+        for dim, cuts in enumerate(layout.dims)
+        for cut in cuts
+    }
+    by_axis = [placements.get(axis, Replicate()) for axis in device_mesh.mesh_dim_names]
+    return DTensor.from_local(
+        shard, device_mesh, by_axis, run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def gathered(tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:
+    """The whole of a parameter or its gradient, as a new tensor."""
+    local = internals.local_part(tensor).detach()
+    if not layout.cut_axes:
+        return local.clone()
+    axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
+    move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.whole(tensor.ndim))
+    return Transfer(move, rank.mesh, rank.number, rank.device, {}).start(local, rank.transport, False)()

@@ -1,0 +1,104 @@
+"""The programs of one parallel model: one for each kind of call, each good for many sizes."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.capture.batch import Batch, DimOf
+from meshwright.capture.results import Withheld
+from meshwright.capture.state import Snapshot
+from meshwright.capture.trace import Request, Trace
+from meshwright.errors import UsageError
+from meshwright.ir.layout import Layout
+from meshwright.ir.printing import format_program
+from meshwright.ir.program import Role
+from meshwright.ir.sizes import Bindings
+from meshwright.planning.compiler import Step, compile_step
+from meshwright.planning.options import Options
+from meshwright.runtime.executable import Executable
+from meshwright.training.job import checksum
+
+_KEPT = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    kind: Hashable
+    snapshot: Snapshot
+    trace: Trace
+    executable: Executable
+    state: dict[str, Tensor]  # The model's own tensors, by key.
+    shapes: Mapping[str, torch.Size]  # Of the batch that it was captured on.
+    fingerprint: int
+    is_random: bool
+
+
+class Variants:
+    def __init__(
+        self, model: nn.Module, options: Options, storage: Mapping[str, Layout], device: torch.device
+    ) -> None:
+        self._model, self._options, self._storage, self._device = model, options, storage, device
+        self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self._variants: list[Variant] = []
+        self._varying: set[DimOf] = set()
+
+    def find(self, batch: Batch) -> tuple[Variant, Bindings]:
+        """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
+        kind = self._kind(batch, torch.is_grad_enabled())
+        for variant in reversed(self._variants):
+            if variant.kind != kind or not variant.snapshot.is_current():
+                continue
+            if (sizes := variant.trace.bind(batch)) is not None:
+                self._variants.remove(variant)
+                self._variants.append(variant)
+                return variant, sizes
+            self._varying.update(
+                (name, dim)
+                for name, shape in variant.shapes.items()
+                for dim, size in enumerate(shape)
+                if size != batch.tensors[name].shape[dim]
+            )
+        self._check_parameters()
+        request = Request(
+            training=torch.is_grad_enabled(), device=self._device, varying=frozenset(self._varying)
+        )
+        step = compile_step(self._model, batch, self._options, request, self._storage)
+        return self.add(step, batch, request.training), step.folded.sizes
+
+    def add(self, step: Step, batch: Batch, training: bool) -> Variant:
+        model, trace = self._model, step.trace
+        for container, key in trace.stashes:
+            advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it instead."
+            if not isinstance(container.get(key), Withheld):
+                container[key] = Withheld.make(advice, (), torch.float32)
+        self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        constants = {Role.CONSTANT.key(name): tensor for name, tensor in trace.constants.items()}
+        variant = Variant(
+            kind=self._kind(batch, training),
+            snapshot=Snapshot(model),
+            trace=trace,
+            executable=Executable(step.program, self._options.mesh),
+            state=self._tensors | constants,
+            shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
+            fingerprint=checksum(format_program(step.folded), constants.values()),
+            is_random=any(call.draws for call in step.folded.ops),
+        )
+        self._variants = [*self._variants[1 - _KEPT :], variant]
+        return variant
+
+    def _kind(self, batch: Batch, training: bool) -> Hashable:
+        device = self._device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        tensors = [(tensor.requires_grad, tensor.dtype) for tensor in self._tensors.values()]
+        return batch.signature, training, autocast, torch.get_default_dtype(), tuple(tensors)
+
+    def _check_parameters(self) -> None:
+        now = dict(self._model.named_parameters())
+        for name in now.keys() | self._storage.keys():
+            if name not in self._storage or now.get(name) is not self._tensors.get(name):
+                raise UsageError(
+                    f"Parameter {name} was added, removed or replaced after mw.parallelize. "
+                    "Change the model first, and parallelize it last."
+                )

@@ -1,0 +1,60 @@
+"""Questions about all of a model's shards together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.errors import UsageError
+from meshwright.torch_internals import local_part
+from meshwright.training.module import ParallelModule
+from meshwright.training.parameters import gathered
+
+
+def _parallel(model: nn.Module, caller: str) -> ParallelModule:
+    if not isinstance(model, ParallelModule):
+        raise UsageError(
+            f"mw.{caller} takes the module that mw.parallelize returned, not a {type(model).__name__}."
+        )
+    return model
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Copies of the whole tensors under their original names. Call it on every rank."""
+    model = _parallel(model, "full_state_dict")
+    wholes = {id(p): gathered(p, model._storage[name], model._rank) for name, p in model.named_parameters()}
+    return {
+        name: wholes[id(entry)]
+        if id(entry) in wholes
+        else entry.detach().clone()
+        if isinstance(entry, Tensor)
+        else entry
+        for name, entry in model.state_dict(keep_vars=True).items()
+    }
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scale the gradients so that their global norm is at most `max_norm`, and return that norm before."""
+    model, order = _parallel(model, "clip_grad_norm_"), float(norm_type)
+    if not order > 0:
+        raise UsageError(f"norm_type={norm_type!r} must be positive, or inf.")
+    rank = model._rank
+    grads = {name: local_part(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in grads.values()) else torch.float32
+    norms = [torch.zeros((), dtype=dtype, device=rank.device)]
+    for name, grad in grads.items():
+        # Of the ranks that hold the same shard, only the first counts it.
+        is_first = not any(
+            index for axis, index in rank.coordinates.items() if axis not in model._storage[name].axes
+        )
+        if is_first and grad.numel():
+            norms.append(torch.linalg.vector_norm(grad, order, dtype=torch.promote_types(grad.dtype, dtype)))
+    own = torch.linalg.vector_norm(torch.stack(norms), order).view(1)
+    count = len(rank.mesh)
+    everyone = rank.transport.all_gather(own, [1] * count, rank.mesh.axes)() if count > 1 else own
+    total = torch.linalg.vector_norm(everyone, order)
+    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for grad in grads.values():
+        grad.mul_(scale)
+    return total
