@@ -1,0 +1,106 @@
+"""The largest set of items that has an order in which every pair is allowed.
+
+Draw an arrow from `a` to `b` when `b` may not precede `a`. A set has a valid order exactly when its arrows
+form no cycle, so this is the minimum feedback vertex set, which we solve by branch and reduce.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+# For each undecided item, a bit mask of the undecided items that must come after it if both are kept.
+Arrows = dict[int, int]
+
+
+def best_order(count: int, may_precede: Callable[[int, int], bool]) -> list[int]:
+    """The largest subset of `range(count)`, ordered so that every earlier item may precede every later one.
+
+    Among largest subsets, the one that keeps earlier items wins; among its orders, the lexicographically
+    smallest.
+    """
+    items = range(count)
+    arrows = {a: sum(1 << b for b in items if b != a and not may_precede(b, a)) for a in items}
+    return _smallest_order(_largest_subset(arrows), arrows)
+
+
+def _largest_subset(arrows: Arrows) -> list[int]:
+    @cache
+    def can_keep(wanted: int, frozen: tuple[tuple[int, int], ...]) -> bool:
+        rest, harmless = _keep_harmless(dict(frozen))
+        wanted -= harmless
+        if wanted <= 0 or _upper_bound(rest) < wanted:
+            return wanted <= 0
+        busiest = max(rest, key=lambda item: rest[item].bit_count())
+        return can_keep(wanted - 1, tuple(_keep(rest, busiest).items())) or can_keep(
+            wanted, tuple(_drop(rest, 1 << busiest).items())
+        )
+
+    size = 0
+    while can_keep(size + 1, tuple(arrows.items())):
+        size += 1
+    kept: list[int] = []
+    while arrows:
+        item = min(arrows)
+        rest = _keep(arrows, item)
+        if can_keep(size - len(kept) - 1, tuple(rest.items())):
+            kept.append(item)
+            arrows = rest
+        else:
+            arrows = _drop(arrows, 1 << item)
+    return kept
+
+
+def _drop(arrows: Arrows, dropped: int) -> Arrows:
+    return {item: later & ~dropped for item, later in arrows.items() if not dropped >> item & 1}
+
+
+def _keep(arrows: Arrows, kept: int) -> Arrows:
+    """Paths through the kept item become arrows, and the items that would close a cycle with it go."""
+    after = arrows[kept]
+    joined = {item: later | after if later >> kept & 1 else later for item, later in arrows.items()}
+    cyclic = sum(later & 1 << item for item, later in joined.items())
+    return _drop(joined, cyclic | 1 << kept)
+
+
+def _keep_harmless(arrows: Arrows) -> tuple[Arrows, int]:
+    """Keeps and counts items with at most one arrow in or out: dropping that neighbour is never worse."""
+    kept = 0
+    while True:
+        entered = entered_twice = 0
+        for later in arrows.values():
+            entered_twice |= entered & later
+            entered |= later
+        for item, later in arrows.items():
+            if later.bit_count() <= 1 or not entered_twice >> item & 1:
+                break
+        else:
+            return arrows, kept
+        arrows = _keep(arrows, item)
+        kept += 1
+
+
+def _upper_bound(arrows: Arrows) -> int:
+    """Splits the items into groups that conflict pairwise, each of which gives one item at most."""
+    left, groups = sum(1 << item for item in arrows), 0
+    while left:
+        group = 0
+        for item in _members(left & (arrows[next(_members(left))] | left & -left)):
+            if arrows[item] & group == group and all(arrows[other] >> item & 1 for other in _members(group)):
+                group |= 1 << item
+        left &= ~group
+        groups += 1
+    return groups
+
+
+def _members(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
+
+
+def _smallest_order(items: list[int], arrows: Arrows) -> list[int]:
+    order, left = [], list(items)
+    while left:
+        first = next(item for item in left if not any(arrows[other] >> item & 1 for other in left))
+        order.append(first)
+        left.remove(first)
+    return order
