@@ -1,0 +1,94 @@
+"""An example batch that suits a model."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.cli import hub
+from meshwright.cli.hub import Task
+from meshwright.errors import BatchError
+from meshwright.ir.mesh import BATCH_AXES, Mesh
+
+_IGNORED_LABEL = -100
+_MASKED_EVERY = 7  # About the 15% that BERT predicts.
+_IMAGE_SIDE = 224
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """What the user asked for, and what the command uses otherwise."""
+
+    rows: int | None
+    length: int | None
+    usual_rows: int
+    usual_length: int
+
+    def rows_on(self, mesh: Mesh) -> int:
+        replicas = math.prod(mesh.size(axis) for axis in BATCH_AXES if axis in mesh)
+        return self.rows or math.ceil(self.usual_rows / replicas) * replicas
+
+    def length_for(self, model: nn.Module) -> int:
+        config = getattr(model, "config", None)
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        if positions <= 0:
+            return self.length or self.usual_length
+        # Some tables of positions, such as RoBERTa's, start after the padding index.
+        tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == positions]
+        positions -= max((m.padding_idx + 1 for m in tables[-1:] if m.padding_idx is not None), default=0)
+        if self.length and self.length > positions and not getattr(config, "rope_parameters", None):
+            raise BatchError(f"--seq is {self.length}, and the model has {positions} positions. Lower --seq.")
+        return self.length or min(self.usual_length, positions)
+
+
+def task_of(model: nn.Module) -> Task | None:
+    """Outside transformers, a model that takes `input_ids` and `labels` is a causal language model."""
+    config = getattr(model, "config", None)
+    if hasattr(config, "model_type") and hasattr(model, "save_pretrained"):
+        return hub.task_of(config, [base.__name__ for base in type(model).__mro__])
+    takes_tokens = {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys()
+    return Task.CAUSAL if takes_tokens and any(isinstance(m, nn.Embedding) for m in model.modules()) else None
+
+
+def vocabulary_of(model: Any) -> int:
+    if hasattr(model, "get_input_embeddings"):
+        return len(model.get_input_embeddings().weight)
+    return next(module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+
+
+def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh) -> Any:
+    """The batch that came with the model, or else a random one on the model's device."""
+    if own_batch is not None:
+        if size.rows or size.length:
+            raise BatchError(
+                "The function returns its own batch. Drop --batch and --seq, or change it there."
+            )
+        return own_batch
+    task = task_of(model)
+    if task is None:
+        raise BatchError(
+            f"Cannot tell what a {type(model).__name__} takes. Return an example batch with it, "
+            'as in `return model, {"x": torch.randn(8, 16)}`.'
+        )
+    rows, weight = size.rows_on(mesh), next(model.parameters())
+    if task is Task.IMAGES:
+        if size.length:
+            raise BatchError("An image classifier's config sets the size of its input. Drop --seq.")
+        return _images(model.config, rows, weight)
+    ids, labels = torch.randint(vocabulary_of(model), (2, rows, size.length_for(model)), device=weight.device)
+    if task is Task.MASKED:
+        is_kept = torch.arange(ids.shape[1], device=ids.device) % _MASKED_EVERY != 0
+        labels = labels.masked_fill(is_kept, _IGNORED_LABEL)
+    return {"input_ids": ids.clone(), "labels": (ids if task is Task.CAUSAL else labels).clone()}
+
+
+def _images(config: Any, rows: int, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    side = getattr(config, "image_size", _IMAGE_SIDE)
+    shape = rows, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
+    return {
+        "pixel_values": torch.randn(shape, dtype=weight.dtype, device=weight.device),
+        "labels": torch.randint(config.num_labels, (rows,), device=weight.device),
+    }

@@ -1,0 +1,134 @@
+"""The flags that commands share, and what is typed in them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshwright.cli.shapes import SHAPES
+
+if TYPE_CHECKING:
+    from meshwright.ir.layout import Spec
+    from meshwright.ir.mesh import Mesh
+    from meshwright.planning.plan import Plan
+
+COUNT = click.IntRange(min=1)
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+MODEL_HELP = (
+    "MODEL is a hub id, a folder, a config.json, file.py:function (which returns a model, or a model and a "
+    f"batch), or a built-in shape: {', '.join(SHAPES)}."
+)
+
+
+def _mesh(text: str) -> Mesh:
+    from meshwright.ir.mesh import Mesh
+
+    sizes: dict[str, Any] = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([^\W\d]\w*)\s*=\s*(\d+)\s*", part)
+        if not match or match[1] in ("ranks", "self"):
+            raise ValueError(f"{part!r} is not an axis and its size. Write a mesh as in dp=2,tp=4.")
+        if match[1] in sizes:
+            raise ValueError(f"The axis {match[1]!r} is given twice. Keep one.")
+        sizes[match[1]] = int(match[2])
+    return Mesh(**sizes)
+
+
+def _hint(text: str) -> tuple[str, Spec]:
+    pattern, _, spec = text.rpartition("=")
+    dims = [tuple(axis.strip() for axis in dim.split("+")) for dim in spec.split(",")]
+    if not pattern.strip() or not all(axis.isidentifier() for dim in dims for axis in dim):
+        raise ValueError(
+            f"{text!r} is not a hint. Give a pattern, then for each dim None, an axis, or axes joined by +, "
+            "as in '*.up_proj.weight=tp,None'."
+        )
+    return pattern.strip(), tuple(None if dim in [("None",), ("none",)] else dim for dim in dims)
+
+
+def _hint_table(ctx: click.Context, flag: click.Parameter, hints: tuple[tuple[str, Spec], ...]) -> Any:
+    table: dict[str, Spec] = {}
+    for pattern, spec in hints:
+        if table.setdefault(pattern, spec) != spec:
+            raise click.BadParameter(f"The pattern {pattern!r} has two different hints. Keep one.")
+    return table or None
+
+
+def _size(text: str) -> float:
+    from meshwright.cluster.units import SIZE
+
+    return SIZE.parse(text)
+
+
+# Each option of `mw.plan`, with its flag and that flag's settings. A flag left out keeps its default.
+PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "cluster": ("--cluster", {"metavar": "SPEC", "help": "A cluster file, or a preset such as 8x8xH100."}),
+    "mesh": ("--mesh", {"type": _mesh, "metavar": "AXES", "help": "Outermost first, as in dp=8,tp=8."}),
+    "hints": (
+        "--hint",
+        {
+            "type": _hint,
+            "multiple": True,
+            "callback": _hint_table,
+            "metavar": "PATTERN=SPEC",
+            "help": "A layout, as in '*.up_proj.weight=tp,None'. May be repeated.",
+        },
+    ),
+    "search": ("--search/--no-search", {"help": "With --no-search, only complete hints and axis roles."}),
+    "optimizer": ("--optimizer", {"type": click.Choice(["adamw", "sgd"]), "help": "Default: adamw."}),
+    "memory_limit": ("--memory-limit", {"type": _size, "metavar": "SIZE", "help": "A device, as in 70GiB."}),
+    "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: alike under every plan."}),
+}
+
+
+def plan_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds a flag for each of `PLAN_OPTIONS`, and passes those that were given as `options`."""
+
+    @functools.wraps(command)
+    def with_options(**values: Any) -> None:
+        options = {name: value for name in PLAN_OPTIONS if (value := values.pop(name)) is not None}
+        command(options=options, **values)
+
+    for name, (flag, settings) in reversed(PLAN_OPTIONS.items()):
+        click.option(flag, name, default=None, **settings)(with_options)
+    return with_options
+
+
+def batch_flags(rows: int, length: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    rows_help = f"Rows in the whole batch. Default: {rows}, rounded up to fill the batch axes."
+    rows_flag = click.option("--batch", "rows", type=COUNT, metavar="N", help=rows_help)
+    length_help = f"Tokens in a row. Default: up to {length}."
+    length_flag = click.option("--seq", "length", type=click.IntRange(min=2), metavar="N", help=length_help)
+    return lambda command: rows_flag(length_flag(command))
+
+
+layers_flag = click.option("--layers", type=COUNT, metavar="N", help="Use this many layers of the model.")
+dtype_flag = click.option("--dtype", type=click.Choice(list(DTYPES)), help="Of the weights. Default: fp32.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+nproc_flag = click.option("--nproc", type=COUNT, metavar="N", help="Start this many ranks on this machine.")
+plan_file_flag = click.option(
+    "--plan",
+    "plan_file",
+    type=click.Path(path_type=Path),
+    help="Use a plan saved by `meshwright plan --out`.",
+)
+
+
+def saved_plan(path: Path | None, options: dict[str, Any]) -> Plan | None:
+    from meshwright.planning.plan import Plan
+
+    if path is not None and options:
+        flags = ", ".join(PLAN_OPTIONS[name][0] for name in options)
+        raise click.UsageError(f"--plan fixes every option. Drop {flags}, or plan again.")
+    return None if path is None else Plan.load(path)
+
+
+def mesh_of(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:
+    """The mesh that the flags ask for, in a job of `ranks`. This checks all that needs no model."""
+    from meshwright.planning.options import Options
+
+    return (saved or Options.parse(options, ranks)).mesh

@@ -1,0 +1,126 @@
+"""Configs, models and tokenizers from transformers, which is optional."""
+
+import contextlib
+import copy
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.cli.output import note
+from meshwright.errors import DataError
+
+BYTE_VALUES = 256
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+
+
+class Task(enum.Enum):
+    """By transformers' auto class and table of models, in the order in which a bare config tries them."""
+
+    SEQ2SEQ = "AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
+    MASKED = "AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"
+    CAUSAL = "AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"
+    IMAGES = "AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING"
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise DataError(
+            "This needs transformers, which is not installed. Run: pip install 'meshwright[hf]'. "
+            "Without it, `plan` and `verify` take a model as file.py:function."
+        ) from None
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+@contextlib.contextmanager
+def _reporting(action: str, advice: str = "") -> Iterator[Any]:
+    """transformers, the hub's client and safetensors raise many kinds of error for a bad file."""
+    transformers = _transformers()
+    try:
+        yield transformers
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
+        raise DataError(f"Cannot {action}: {cause}. {advice}".strip()) from error
+
+
+def make_config(fields: dict[str, Any]) -> Any:
+    return _transformers().AutoConfig.for_model(**fields)
+
+
+def read_config(place: str, advice: str = "") -> Any:
+    with _reporting(f"read the config of {place}", advice) as transformers:
+        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+
+
+def with_layers(config: Any, layers: int) -> Any:
+    fields = [field for field in _DEPTH_FIELDS if hasattr(config, field)]
+    if not fields:
+        raise DataError(f"A {config.model_type} config has no number of layers to change. Drop --layers.")
+    config = copy.deepcopy(config)
+    if kinds := vars(config).get("layer_types"):
+        config.layer_types = [kinds[index % len(kinds)] for index in range(layers)]
+    config.update(dict.fromkeys(fields, layers))
+    return config
+
+
+def task_of(config: Any, class_names: list[str]) -> Task | None:
+    """The task of one of these classes, if they are classes for this config."""
+    return next((task for task, names in _classes(config).items() if names & set(class_names)), None)
+
+
+def _classes(config: Any) -> dict[Task, set[str]]:
+    tables = _transformers().models.auto.modeling_auto
+    found = {task: getattr(tables, f"{task.value[1]}_NAMES").get(config.model_type) for task in Task}
+    return {task: {names} if isinstance(names, str) else set(names) for task, names in found.items() if names}
+
+
+def build(config: Any, dtype: torch.dtype, weights: str | None) -> nn.Module:
+    """In training mode, with random weights where there are none to load."""
+    named = config.architectures or []
+    task = task_of(config, named) or next(iter(_classes(config)), None)
+    if task is None:
+        raise DataError(
+            f"A {config.model_type} model is neither a language model nor an image classifier. "
+            "Give it as file.py:function, with a function that returns the model and an example batch."
+        )
+    config = copy.deepcopy(config)
+    with _reporting(f"load the weights of {weights}" if weights else "build the model") as transformers:
+        auto = getattr(transformers, task.value[0])
+        if weights:
+            return auto.from_pretrained(weights, config=config, dtype=dtype, trust_remote_code=False).train()
+        model = auto.from_config(config, dtype=dtype, trust_remote_code=False).train()
+    if named and task_of(config, named) is None:
+        note(f"The config names {named[0]}. Using {type(model).__name__}, for which a batch can be made.")
+    return model
+
+
+def load_tokenizer(home: str | None) -> Any:
+    """None if there is none: transformers would make up an empty one."""
+    with _reporting(f"load the tokenizer of {home}") as transformers:
+        if home and any(_holds(home, name) for name in _TOKENIZER_FILES):
+            return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+    return None
+
+
+def _holds(home: str, name: str) -> bool:
+    try:
+        return _transformers().utils.cached_file(home, name) is not None
+    except OSError:
+        return False
+
+
+def byte_tokenizer() -> Any:
+    """Each UTF-8 byte is the token of that number. It saves and loads like any other tokenizer."""
+    transformers = _transformers()
+    import tokenizers
+
+    vocabulary = {f"<0x{value:02X}>": value for value in range(BYTE_VALUES)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)

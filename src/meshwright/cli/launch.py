@@ -1,0 +1,127 @@
+"""Runs a function on every rank: here, or in processes that torchrun's launcher starts."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from meshwright.cli.output import chatter_to_stderr
+from meshwright.errors import MeshwrightError, UsageError
+
+Result = TypeVar("Result")
+
+_LOOPBACK = "127.0.0.1"
+_MISTAKE = ".mistake"
+
+
+def is_under_torchrun() -> bool:
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def is_first_rank() -> bool:
+    return not is_under_torchrun() or os.environ["RANK"] == "0"
+
+
+def rank_count(nproc: int | None, default: int) -> int:
+    if not is_under_torchrun():
+        return nproc or default
+    ranks = int(os.environ["WORLD_SIZE"])
+    if nproc not in (None, ranks):
+        raise UsageError(f"--nproc is {nproc}, and torchrun has already started {ranks} ranks. Drop --nproc.")
+    return ranks
+
+
+def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
+    """Returns rank 0's result, or under torchrun this rank's. `work` and its result must pickle."""
+    if ranks == 1 or is_under_torchrun():
+        with chatter_to_stderr():
+            return work()
+    threads = torch.get_num_threads()
+    threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
+    with tempfile.TemporaryDirectory(prefix="meshwright-") as folder, _store() as port, _without_logs():
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id="meshwright",
+            rdzv_backend="static",
+            rdzv_endpoint=f"{_LOOPBACK}:{port}",
+            rdzv_configs={"rank": 0},
+            local_addr=_LOOPBACK,
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
+        )
+        try:
+            return elastic_launch(config, _be_rank)(work, threads, Path(folder))[0]
+        except SignalException:
+            raise click.Abort from None
+        except ChildFailedError as error:
+            raise _explained(error, Path(folder)) from None
+
+
+@contextlib.contextmanager
+def _store() -> Iterator[int]:
+    """The launcher's own store would listen on every interface. It shares this one, on a free port."""
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    yield store.port
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """The launcher logs a traceback for each rank that stops."""
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _be_rank(work: Callable[[], Result], threads: int, folder: Path) -> Result:
+    torch.set_num_threads(threads)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # Stop at once, even inside a collective. A rank also gets this signal if the launcher dies.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        with chatter_to_stderr():
+            result = work()
+    except MeshwrightError as error:
+        draft = folder / os.environ["RANK"]
+        draft.write_text(str(error), encoding="utf-8", errors="backslashreplace")
+        draft.rename(draft.with_suffix(_MISTAKE))
+        raise
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    return result
+
+
+def _explained(error: ChildFailedError, folder: Path) -> Exception:
+    """A user's mistake on one rank also breaks the others' connections, and is the one thing to report."""
+    for mistake in sorted(folder.glob(f"*{_MISTAKE}")):
+        return MeshwrightError(mistake.read_text(encoding="utf-8"))
+    rank, failure = error.get_first_failure()
+    report: Any = failure.message
+    if failure.exitcode == -signal.SIGINT:
+        return click.Abort()
+    if isinstance(report, dict):
+        return click.ClickException(f"Rank {rank} failed.\n{report['extraInfo']['py_callstack']}")
+    advice = " The usual cause is a lack of memory." if failure.signal_name() == "SIGKILL" else ""
+    cause = failure.signal_name() if failure.exitcode < 0 else f"exit code {failure.exitcode}"
+    return click.ClickException(f"Rank {rank} stopped with {cause}.{advice}")

@@ -1,0 +1,41 @@
+"""The `meshwright` command. Commands import torch only when they run, so that help is instant."""
+
+from typing import Any
+
+import click
+
+from meshwright.cli.calibrate import calibrate
+from meshwright.cli.cluster import cluster
+from meshwright.cli.plan import plan
+from meshwright.cli.train import train
+from meshwright.cli.verify import verify
+from meshwright.errors import MeshwrightError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MeshwrightError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="meshwright")
+def main() -> None:
+    """Split an unmodified PyTorch model over many devices.
+
+    \b
+    Examples:
+      meshwright train tiny-llama --data README.md --nproc 2 --steps 20
+      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --dtype bf16
+      meshwright verify tiny-llama --mesh dp=2,fsdp=2
+      meshwright cluster show 4x8xA100@1600
+    """
+
+
+cluster.add_command(calibrate)
+for command in (plan, verify, train, cluster):
+    main.add_command(command)

@@ -1,0 +1,104 @@
+"""`meshwright verify`: simulate every rank, and compare with one device."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshwright.cli import flags, output
+from meshwright.errors import UsageError
+
+if TYPE_CHECKING:
+    from meshwright.cli.examples import BatchSize
+    from meshwright.cli.models import Source
+    from meshwright.planning.plan import Plan
+
+_ROWS, _LENGTH, _RANKS = 4, 32, 2
+# Beside the ranks' own: the model, the gradients put together, and the reference with its gradients.
+_WHOLE_COPIES = 4
+
+
+@click.command(epilog=flags.MODEL_HELP)
+@click.argument("name", metavar="MODEL")
+@flags.plan_flags
+@flags.plan_file_flag
+@flags.batch_flags(_ROWS, _LENGTH)
+@flags.layers_flag
+@flags.dtype_flag
+@flags.json_flag
+def verify(
+    name: str,
+    options: dict[str, Any],
+    plan_file: Path | None,
+    rows: int | None,
+    length: int | None,
+    layers: int | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Check that the split MODEL gives one device's results.
+
+    All ranks, two by default, are simulated in this process. A model that has no weights gets random ones.
+
+    \b
+    Examples:
+      meshwright verify tiny-llama --mesh dp=2,tp=2 --hint '*.up_proj.weight=tp,None'
+      meshwright verify HuggingFaceTB/SmolLM2-135M --mesh fsdp=3 --layers 2
+    """
+    from meshwright.cli.examples import BatchSize
+    from meshwright.cli.models import find_model
+
+    saved = flags.saved_plan(plan_file, options)
+    with output.chatter_to_stderr():
+        source = find_model(name, layers, dtype)
+        made, errors = _simulate(source, BatchSize(rows, length, _ROWS, _LENGTH), options, saved)
+    worst = max(errors, key=errors.__getitem__)
+    lines = [
+        f"{made.subject.name} on {made.mesh} gives the results of one device.",
+        f"Of {len(errors)} outputs, gradients and buffers, {worst} differs most: "
+        f"a relative error of {errors[worst]:.2g}.",
+    ]
+    mesh = dict(zip(made.mesh.axes, made.mesh.shape))
+    document = {"model": made.subject.name, "mesh": mesh, "max_error": errors[worst], "errors": errors}
+    output.show("\n".join(lines), document, as_json)
+
+
+def _simulate(
+    source: Source, size: BatchSize, options: dict[str, Any], saved: Plan | None
+) -> tuple[Plan, dict[str, float]]:
+    import torch
+
+    from meshwright import api
+    from meshwright.cli.examples import example_batch
+    from meshwright.cli.models import weight_bytes
+    from meshwright.cost.memory import OPTIMIZER
+
+    mesh = flags.mesh_of(options, saved, _RANKS)
+    outline, own_batch = source.outline()
+    weights = weight_bytes(outline)
+    _check_room(weights, len(mesh), per_rank=weights)
+    if saved:
+        saved.check_model(outline)
+    # A saved plan's figures are for its own batch, so it is priced again for this one.
+    chosen = vars(saved.options) if saved else options if "cluster" in options else {"mesh": mesh} | options
+    made = api.plan(outline, example_batch(outline, own_batch, size, mesh), **chosen)
+    _check_room(weights, len(mesh), per_rank=made.peak_memory - made.prediction.memory.get(OPTIMIZER, 0))
+    torch.manual_seed(0)
+    model, own_batch = source.build()
+    return made, api.verify(model, example_batch(model, own_batch, size, mesh), made)
+
+
+def _check_room(weights: int, ranks: int, per_rank: int) -> None:
+    import psutil
+
+    from meshwright.planning.plan_text import size
+
+    needed, free = _WHOLE_COPIES * weights + ranks * per_rank, psutil.virtual_memory().available
+    if needed > free:
+        raise UsageError(
+            f"Simulating {ranks:,} ranks of a model with {size(weights)} of weights takes at least "
+            f"{size(needed)}, and this machine has {size(free)} free. Verify a smaller version: --layers 2, "
+            "a smaller --mesh with the same axes, a smaller --batch or --seq, or a narrower model."
+        )

@@ -1,0 +1,261 @@
+"""Times kernels and collectives on the real job, with all ranks at work at once as they are in a step."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshwright.cluster import Cluster, Timing
+from meshwright.ir.mesh import Mesh
+from meshwright.rules.attention import attention, attention_backward
+from meshwright.runtime.rank import Rank
+from meshwright.training.job import Job, gather_numbers
+
+# Other work on a machine only ever adds time, so a kernel's time is a low quantile of its samples.
+_KERNEL_QUANTILE = 0.35
+_BURST_SECONDS = 0.004
+_LONGEST_BURST = 32
+_OPS_IN_HOST_PROBE = 6
+_HEADS = 8
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    dtypes: tuple[torch.dtype, ...]
+    rows: tuple[int, ...]
+    weights: tuple[tuple[int, int], ...]  # Outputs and inputs.
+    attention: tuple[tuple[int, int, int], ...]  # Batch, length and head size.
+    parameters: tuple[tuple[int, int], ...]  # Tensors, and elements in each.
+    streamed: tuple[int, ...]  # Bytes of one operand.
+    sent: tuple[int, ...]
+    pool: int  # Bytes, well over the last cache's.
+
+
+_CPU_SIZES = _Sizes(
+    dtypes=(torch.float32,),
+    rows=(16, 32, 128, 512),
+    weights=((128, 128), (512, 512), (1024, 1024), (1536, 512), (512, 1536), (3072, 1024), (8192, 512)),
+    attention=((1, 16, 64), (2, 64, 64), (4, 128, 64), (1, 512, 64)),
+    parameters=((32, 1 << 10), (32, 1 << 16), (32, 1 << 19), (8, 1 << 22)),
+    streamed=tuple(1 << power for power in (12, 15, 17, 19, 20, 22, 24, 25)),
+    sent=tuple(1 << power for power in (8, 13, 16, 18, 20, 22, 24, 25)),
+    pool=1 << 28,
+)
+_GPU_SIZES = _Sizes(
+    dtypes=(torch.bfloat16, torch.float32),
+    rows=(256, 2048, 8192),
+    weights=((1024, 1024), (4096, 4096), (14336, 4096), (4096, 14336)),
+    attention=((8, 512, 64), (4, 2048, 128), (2, 4096, 128)),
+    parameters=((64, 1 << 14), (64, 1 << 20), (8, 1 << 24)),
+    streamed=tuple(1 << power for power in range(22, 30, 2)),
+    sent=tuple(1 << power for power in range(10, 30, 2)),
+    pool=1 << 30,
+)
+
+
+class _Kernel(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Collective(NamedTuple):
+    op: str
+    ranks: tuple[int, ...]
+    nbytes: int
+
+
+# Does what must not be timed, and returns the call that is.
+_Setup = Callable[[], Callable[[], Any]]
+_HOST = _Kernel("host", "", ())
+
+
+def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
+    """Call it on every rank. All cases are timed in turn, in rounds, so that noise spreads over them."""
+    deadline = time.perf_counter() + seconds
+    cluster = job.cluster(job.size)
+    rank = job.on(Mesh(across=cluster.machine_count, inside=job.size // cluster.machine_count))
+    sizes = _CPU_SIZES if job.device.type == "cpu" else _GPU_SIZES
+    kernels, collectives = list(_kernels(sizes, job.device)), list(_collectives(sizes, rank))
+    samples: dict[Any, list[float]] = defaultdict(list)
+    is_over = False
+    while not is_over:
+        began = time.perf_counter()
+        # Two orientations of a product can share a shape, and a step runs both.
+        orientations = defaultdict(list)
+        for kernel, setup in kernels:
+            orientations[kernel].append(_time_kernel(setup, rank))
+        for kernel, times in orientations.items():
+            samples[kernel].append(statistics.fmean(times))
+        for collective, setup in collectives:
+            samples[collective].append(_time_collective(setup, collective.nbytes, rank))
+        now = time.perf_counter()
+        is_over = any(job.gather_objects(now + (now - began) / 2 > deadline))
+    return _fitted(cluster, job.gather_objects(dict(samples)))
+
+
+def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
+    device, pooled = cluster.device(0), defaultdict(list)
+    for samples in by_rank:
+        for case, times in samples.items():
+            pooled[case] += times
+    kernels = {
+        case: float(np.quantile(times, _KERNEL_QUANTILE))
+        for case, times in pooled.items()
+        if isinstance(case, _Kernel)
+    }
+    overhead = kernels.pop(_HOST) / _OPS_IN_HOST_PROBE
+    timings = []
+    for kernel, seconds in kernels.items():
+        # A GPU works while its host issues the next op. An optimizer's time includes the host's.
+        if device.type == "cpu" and kernel.name not in ("adamw", "sgd"):
+            seconds = max(seconds - overhead, device.launch_time)
+        timings.append(Timing(*kernel, _rounded(seconds)))
+    return cluster.with_devices(timings=timings, host_overhead=_rounded(overhead)).with_measurements(
+        (*case, _rounded(statistics.median(times)))
+        for case, times in pooled.items()
+        if isinstance(case, _Collective)
+    )
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.3g}")
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _burst(call: Callable[[], Any], count: int, device: torch.device) -> float:
+    """Results are kept to the end, so that each needs new memory, as activations and gradients do."""
+    start = _clock(device)
+    results = [call() for _ in range(count)]
+    return (_clock(device) - start) / len(results)
+
+
+def _time_kernel(setup: _Setup, rank: Rank) -> float:
+    call = setup()
+    gather_numbers(rank, [0])  # So that the ranks compete for memory and cores.
+    first = _burst(call, 1, rank.device)
+    return _burst(call, min(math.ceil(_BURST_SECONDS / first), _LONGEST_BURST), rank.device)
+
+
+def _time_collective(setup: _Setup, nbytes: int, rank: Rank) -> float:
+    call = setup()
+    call()
+    gather_numbers(rank, [0])
+    return _burst(call, 8 if nbytes <= 1 << 20 else 2, rank.device)
+
+
+class _Pool:
+    """Operands that are not in the cache, as a step's weights are not."""
+
+    def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._values = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=device).uniform_(-1, 1)
+        self._next = 0
+
+    def take(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        start = self._next if self._next + count <= len(self._values) else 0
+        self._next = start + count
+        return self._values[start : start + count].view(shape)
+
+    def cycle(self, *shape: int) -> Iterator[Tensor]:
+        return itertools.cycle([self.take(*shape) for _ in range(_LONGEST_BURST + 1)])
+
+
+def _kernels(sizes: _Sizes, device: torch.device) -> Iterator[tuple[_Kernel, _Setup]]:
+    yield _HOST, functools.partial(_tiny_ops, device)
+    for dtype in sizes.dtypes:
+        pool, name = _Pool(sizes.pool, dtype, device), str(dtype).removeprefix("torch.")
+        for rows, (outputs, inputs) in itertools.product(sizes.rows, sizes.weights):
+            for product, m, n, k in (
+                (_forward, rows, outputs, inputs),
+                (_input_gradient, rows, outputs, inputs),
+                (_weight_gradient, outputs, inputs, rows),
+            ):
+                yield _Kernel("matmul", name, (1, m, n, k)), functools.partial(product, pool, m, n, k)
+        for (batch, length, dim), backward in itertools.product(sizes.attention, (0, 1)):
+            shape = batch, _HEADS, _HEADS, length, length, dim, 1, 0, backward
+            setup = functools.partial(_attention, pool, (batch, length, _HEADS, dim), backward)
+            yield _Kernel("attention", name, shape), setup
+    for nbytes in sizes.streamed:
+        yield _Kernel("memory", "", (3 * nbytes,)), functools.partial(_stream, pool, nbytes // dtype.itemsize)
+    for optimizer, (tensors, each) in itertools.product(("adamw", "sgd"), sizes.parameters):
+        setup = functools.partial(_optimizer, optimizer, tensors, each, device)
+        yield _Kernel(optimizer, "float32", (tensors * each, tensors)), setup
+
+
+def _tiny_ops(device: torch.device) -> Callable[[], Any]:
+    x, aten = torch.ones(4, 4, device=device), torch.ops.aten
+    return lambda: aten.view.default(aten.sum.dim_IntList((torch.mm(x, x.t()) * 2.0 + x), [0]), [2, 2])
+
+
+def _forward(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+    x, weights = pool.take(m, k), pool.cycle(n, k)
+    return lambda: torch.mm(x, next(weights).T)
+
+
+def _input_gradient(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+    grad, weights = pool.take(m, k), pool.cycle(k, n)
+    return lambda: torch.mm(grad, next(weights))
+
+
+def _weight_gradient(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+    grad, saved = pool.take(k, m).T, pool.cycle(k, n)
+    return lambda: torch.mm(grad, next(saved))
+
+
+def _attention(pool: _Pool, shape: tuple[int, ...], backward: int) -> Callable[[], Any]:
+    grad, q, k, v = (pool.take(*shape).transpose(1, 2) for _ in range(4))
+    scale = shape[-1] ** -0.5
+    if not backward:
+        return lambda: attention(q, k, v, None, True, scale)
+    out, lse = attention(q, k, v, None, True, scale)
+    return lambda: attention_backward(grad, q, k, v, None, out, lse, True, scale, False)
+
+
+def _stream(pool: _Pool, elements: int) -> Callable[[], Any]:
+    """One operand was just used, and the other was saved long ago."""
+    recent, saved = pool.take(elements), pool.cycle(elements)
+    return lambda: recent * next(saved)
+
+
+def _optimizer(name: str, tensors: int, each: int, device: torch.device) -> Callable[[], Any]:
+    parameters = [torch.ones(each, device=device, requires_grad=True) for _ in range(tensors)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    kind: Any = torch.optim.AdamW if name == "adamw" else torch.optim.SGD
+    return kind(parameters, fused=device.type == "cuda").step
+
+
+def _collectives(sizes: _Sizes, rank: Rank) -> Iterator[tuple[_Collective, _Setup]]:
+    """Inside a machine, and over the whole job if it has several."""
+    mesh = rank.mesh
+    spans = {mesh.size(*axes): axes for axes in (mesh.axes, ("inside",)) if mesh.size(*axes) > 1}
+    for (count, axes), op, nbytes in itertools.product(spans.items(), _COLLECTIVES, sizes.sent):
+        share = max(1, nbytes // (torch.float32.itemsize * count))
+        case = _Collective(op, mesh.group(0, axes), share * count * torch.float32.itemsize)
+        yield case, functools.partial(_exchange, rank, op, axes, [share] * count)
+
+
+def _exchange(rank: Rank, op: str, axes: tuple[str, ...], counts: list[int]) -> Callable[[], Any]:
+    buffer, transport = torch.zeros(sum(counts), device=rank.device), rank.transport
+    return {
+        "all_reduce": lambda: transport.all_reduce(buffer, "sum", axes)(),
+        "all_gather": lambda: transport.all_gather(buffer[: counts[0]], counts, axes)(),
+        "reduce_scatter": lambda: transport.reduce_scatter(buffer, counts, "sum", axes)(),
+        "all_to_all": lambda: transport.all_to_all(buffer, counts, counts, axes)(),
+    }[op]
