@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
+    from meshwright import passes
     from meshwright.api import parallelize, plan, verify
     from meshwright.capture.annotations import shard, shard_call
     from meshwright.cluster import Cluster
@@ -22,6 +23,7 @@ __all__ = [
     "clip_grad_norm_",
     "full_state_dict",
     "parallelize",
+    "passes",
     "plan",
     "register_rule",
     "shard",
@@ -42,6 +44,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "passes":
+        return importlib.import_module("meshwright.passes")
     if name not in _HOMES:
         raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"meshwright.{_HOMES[name]}"), name)

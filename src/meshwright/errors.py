@@ -25,6 +25,10 @@ class PlanError(MeshwrightError):
     """An option or a saved plan cannot be used."""
 
 
+class PassError(PlanError):
+    """A pass is unknown, cannot run with the others, or breaks the program."""
+
+
 class BatchError(MeshwrightError):
     """A batch does not suit the model, or differs between ranks."""
 

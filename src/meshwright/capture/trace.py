@@ -35,6 +35,7 @@ class Request:
     training: bool = True
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
+    weight_dtype: torch.dtype | None = None  # Capture as if floating parameters had this type.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
 
 
@@ -187,9 +188,9 @@ class _Step:
                 self.sizes.get(self.symbol_names.get((name, dim), ""), size)
                 for dim, size in enumerate(tensor.shape)
             ]
-            leaf = self.recorder.new_input(
-                role, name, shape if role is Role.BATCH else tensor.shape, tensor.dtype
-            )
+            is_weight = role is Role.PARAMETER and tensor.is_floating_point()
+            dtype = (self.request.weight_dtype if is_weight else None) or tensor.dtype
+            leaf = self.recorder.new_input(role, name, shape if role is Role.BATCH else tensor.shape, dtype)
             internals.mark_parameter(leaf, role is Role.PARAMETER)
             leaves[role.key(name)] = leaf.requires_grad_(tensor.requires_grad)
             return leaf

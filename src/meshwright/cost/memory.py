@@ -1,11 +1,13 @@
 """The bytes that a rank holds over a step, by liveness."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from meshwright.cost.pricing import Price, Pricer
-from meshwright.ir.program import Op, Reshard, Role, Value
+from meshwright.ir.program import Control, Op, Reshard, Role, Value
 from meshwright.rules.lifetimes import last_reads
+from meshwright.rules.pointwise import cast
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"
@@ -53,7 +55,8 @@ def _roots(ops: Sequence[Op], prices: Sequence[Price]) -> dict[Value, Value]:
     roots: dict[Value, Value] = {}
     for op, price in zip(ops, prices):
         if price.is_view:
-            roots.update(dict.fromkeys(op.outputs, roots.get(op.inputs[0], op.inputs[0])))
+            bases = op.inputs if op.target is Control.WAIT else itertools.repeat(op.inputs[0])
+            roots.update((value, roots.get(base, base)) for value, base in zip(op.outputs, bases))
     return roots
 
 
@@ -68,8 +71,8 @@ def _kinds(pricer: Pricer, roots: dict[Value, Value]) -> dict[Value, str]:
         for port in program.inputs
     }
     for op in program.ops:
-        if isinstance(op.target, Reshard) and op.target.communicates:
-            source = op.inputs[0]
-            if kinds.get(roots.get(source, source)) in (WEIGHTS, GATHERED):
-                kinds[op.output] = GATHERED
+        if op.target is cast or (isinstance(op.target, Reshard) and op.target.communicates):
+            for source, result in zip(op.inputs, op.outputs):
+                if kinds.get(roots.get(source, source)) in (WEIGHTS, GATHERED):
+                    kinds[result] = GATHERED
     return kinds | {roots.get(port.value, port.value): GRADIENTS for port in program.ports(Role.GRADIENT)}

@@ -53,16 +53,28 @@ def predict(
     )
 
 
+def limit_of(device: Device, memory_limit: int | None) -> int:
+    return memory_limit or int(device.memory * (1 - RESERVED_SHARE))
+
+
+def memory_excess(
+    program: Program, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
+) -> int:
+    """By how many bytes the fullest device is over its limit; not positive if the step fits."""
+    prediction = predict(program, mesh, cluster, optimizer, memory_limit)
+    return sum(prediction.memory.values()) - prediction.memory_limit
+
+
 def _predict_on(pricer: Pricer, optimizer: str, memory_limit: int | None) -> Prediction:
     prices, device = list(pricer.prices()), pricer.device
-    spent = timeline(prices, device)
+    spent = timeline(pricer.program.ops, prices, device)
     time = {
         "compute": spent.compute,
         "communication": spent.exposed_communication,
         "host": spent.waiting_for_host,
         "optimizer": _optimizer_time(pricer, optimizer),
     }
-    limit = memory_limit or int(device.memory * (1 - RESERVED_SHARE))
+    limit = limit_of(device, memory_limit)
     utilisation = _ideal_time(pricer.program, prices, device) / (sum(time.values()) or 1)
     return Prediction(
         time, peak_memory(pricer, prices, optimizer), limit, utilisation, _collectives(pricer.program, prices)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from meshwright.cluster import Cluster, Device
@@ -10,10 +10,13 @@ from meshwright.cost.collectives import collective_bytes, first_rank_sizes, pack
 from meshwright.cost.kernels import attention_time, matmul_time, memory_time
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Op, Program, Reshard, Value
+from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.sizes import Shape, evaluate_shape
+from meshwright.rules.fused import Region
 from meshwright.rules.strides import Extent, dense, result_strides
 from meshwright.rules.work import Attention, Product, Stream, work_of
+
+_TELLING = ("axes", "dims", "dim")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,18 +47,30 @@ class Pricer:
 
     def prices(self) -> Iterator[Price]:
         strides = {port.value: dense(self.shape(port.value)) for port in self.program.inputs}
-        for op in self.program.ops:
+        return self._prices(self.program.ops, strides)
+
+    def _prices(self, ops: Iterable[Op], strides: dict[Value, Extent]) -> Iterator[Price]:
+        for op in ops:
+            if isinstance(op.target, Region):
+                yield self._region(op, list(self._prices(op.target.ops, strides)))
+                continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
-            flags = tuple(
-                x for name, x in op.args.items() if type(x) is bool or name in ("axes", "dims", "dim")
-            )
+            flags = tuple([x for name, x in op.args.items() if type(x) is bool or name in _TELLING])
             types = tuple([(v.shape, v.dtype, v.layout, strides.get(v)) for v in op.inputs + op.outputs])
-            key = op.target, flags, types
-            known = self._known.get(key)
+            known = self._known.get(key := (op.target, flags, types))
             if known is None:
                 known = self._known[key] = self._price(op, [strides[value] for value in op.inputs])
             strides.update(zip(op.outputs, known[1]))
             yield known[0]
+
+    def _region(self, op: Op, inner: list[Price]) -> Price:
+        kept = [price for price in inner if price.flops or not op.target.is_compiled]
+        seconds = sum(price.compute for price in kept)
+        if op.target.is_compiled:
+            seconds += memory_time(self.device, sum(map(self.nbytes, op.inputs + op.outputs)))
+        made = (value for inside in op.target.ops for value in inside.outputs if value not in op.outputs)
+        scratch = max(map(self.nbytes, made), default=0)
+        return Price(len(kept) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
 
     def _local_shape(self, shape: Shape, layout: Layout) -> Extent:
         return evaluate_shape(layout.local_shape(shape, self.mesh), self._sizes)
@@ -63,7 +78,7 @@ class Pricer:
     def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
         inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]
         made, is_view = result_strides(op, list(zip(inputs, strides)), outputs)
-        if is_view:
+        if is_view or op.target is Control.WAIT:
             return Price(is_view=True), made
         if isinstance(op.target, Reshard) and op.target.communicates:
             return self._collective(op), made
@@ -83,13 +98,15 @@ class Pricer:
         return attention_time(self.device, dtype, *kernel)
 
     def _collective(self, op: Op) -> Price:
-        source, target = op["x"], op.output
+        pairs, kind = list(zip(op.inputs, op.outputs)), op.target
+        in_bucket = (True, kind is Reshard.ALL_GATHER)
         copies = [
-            self.nbytes(v)
-            for v, copied in zip((source, target), packing_copies(op.target, source, target))
-            if copied
+            self.nbytes(value)
+            for pair in pairs
+            for value, is_copied in zip(pair, in_bucket if len(pairs) > 1 else packing_copies(kind, *pair))
+            if is_copied
         ]
-        nbytes = collective_bytes(op.target, source, target, self.mesh, self._sizes)
-        wire = wire_time(op.target, nbytes, op["axes"], self.mesh, self.cluster)
-        compute = sum(memory_time(self.device, 2 * size) for size in copies)
+        nbytes = sum(collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs)
+        wire = wire_time(kind, nbytes, op["axes"], self.mesh, self.cluster)
+        compute = memory_time(self.device, 2 * sum(copies)) if copies else 0.0
         return Price(1 + len(copies), compute, wire, nbytes, scratch=sum(copies))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from meshwright.cluster import Device
 from meshwright.cost.pricing import Price
+from meshwright.ir.program import Control, Op, Value
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,24 @@ class Timeline:
     waiting_for_host: float
 
 
-def timeline(prices: Sequence[Price], device: Device) -> Timeline:
-    """A GPU's host runs ahead of it, so issuing hides behind long kernels. A CPU is its own host."""
-    host = stream = compute = exposed = 0.0
-    for price in prices:
-        host = (stream if device.type == "cpu" else host) + price.launches * device.host_overhead
-        stream = max(stream, host) + price.compute + price.wire
+def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Timeline:
+    """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does a collective that is
+    waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
+    """
+    host = stream = wire = compute = exposed = 0.0
+    arrivals: dict[Value, float] = {}
+    is_cpu = device.type == "cpu"
+    for op, price in zip(ops, prices):
+        host = (stream if is_cpu else host) + price.launches * device.host_overhead
+        ready = stream = max(stream, host) + price.compute
         compute += price.compute
-        exposed += price.wire
-    return Timeline(stream, compute, exposed, stream - compute - exposed)
+        if price.wire:
+            ready = wire = max(wire, stream) + price.wire
+        if op.args.get("later") and not is_cpu:
+            arrivals[op.output] = ready
+            continue
+        if op.target is Control.WAIT:
+            ready = max(stream, arrivals.pop(op.inputs[0], 0.0))
+        exposed += ready - stream
+        stream = ready
+    return Timeline(stream, compute, exposed, max(stream - compute - exposed, 0.0))

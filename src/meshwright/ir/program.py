@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from meshwright.ir.layout import Layout
-from meshwright.ir.sizes import Shape, Size
+from meshwright.ir.sizes import Bindings, Shape, Size
 from meshwright.torch_internals import OpOverload
 
 SCOPE = "*"  # In a function, module paths start with this in place of the caller's path.
@@ -34,6 +34,10 @@ class Reshard(enum.StrEnum):
     @property
     def communicates(self) -> bool:
         return self not in (Reshard.SLICE, Reshard.TO_PARTIAL)
+
+
+class Control(enum.StrEnum):
+    WAIT = "wait"  # Gives the results of a collective that was started with `later`.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -110,7 +114,7 @@ class Op:
 def target_name(target: Any) -> str:
     if isinstance(target, Function):
         return target.name
-    return str(target) if isinstance(target, OpOverload | Reshard) else f"mw.{target.__name__}"
+    return str(target) if isinstance(target, OpOverload | enum.StrEnum) else f"mw.{target.__name__}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +146,7 @@ class Port:
     role: Role
     name: str
     value: Value
+    first_row: Size | None = None  # Where a microbatch's input starts in the batch's.
 
     @property
     def key(self) -> str:
@@ -157,6 +162,7 @@ class Program:
     backward: tuple[Op, ...]
     outputs: tuple[Port, ...]
     sizes: Mapping[sympy.Symbol, int]  # The symbols, at the example batch's values.
+    derive: Callable[[Bindings], Bindings] | None = None  # The symbols that follow from the batch's.
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -1,95 +1,145 @@
-"""The compiler's stages in order: capture, fold, complete, partition."""
+"""The compiler's stages in order: capture, fold, complete, partition, optimise."""
 
-import functools
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request, Trace, capture
-from meshwright.cost.collectives import hop_time
+from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
 from meshwright.ir.folding import fold, inline
 from meshwright.ir.hints import check_axes, check_ndim, check_patterns, matches, spec_for
 from meshwright.ir.layout import Layout, Spec, axes_of
-from meshwright.ir.program import Program, Role, Value
+from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Size
+from meshwright.passes import Context, Pass, Programs
+from meshwright.passes.mixed_precision import DTYPES, TRAINED
+from meshwright.passes.recompute import Recompute
+from meshwright.planning.optimisation import first_setup, manager_for, optimise
 from meshwright.planning.options import Options
 from meshwright.rules.pointwise import constrain
 from meshwright.sharding.completion import Sharding, complete
 from meshwright.sharding.network import Network
 from meshwright.sharding.partition import partition
-from meshwright.sharding.reshard import Hop, route
+from meshwright.sharding.routing import Router
+
+
+@dataclass(frozen=True)
+class Commitments:
+    """What the first program of a parallel model settled, and every later one must keep."""
+
+    storage: Mapping[str, Layout]  # Before any pass.
+    trained: frozenset[str]
+    recompute: Pass | None
+
+
+@dataclass(frozen=True)
+class Captured:
+    trace: Trace
+    hints: Mapping[str, Spec]  # Those on the program's inputs, by key.
+    rows: Size
+    dtypes: Mapping[str, torch.dtype]  # The parameters', as they are now.
+    trained: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Step:
     """A model's step, compiled for one kind of batch."""
 
-    trace: Trace
+    captured: Captured
+    prepared: Program  # The one-device program that was sharded.
     network: Network
     sharding: Sharding
-    hints: Mapping[str, Spec]  # Those on the program's inputs, by key.
-    rows: Size
-    folded: Program  # What each rank runs.
+    programs: Programs
+    context: Context
 
-    @functools.cached_property
+    @property
+    def trace(self) -> Trace:
+        return self.captured.trace
+
+    @property
     def program(self) -> Program:
-        return inline(self.folded)
+        """What each rank runs."""
+        return self.programs.step
+
+    @property
+    def commitments(self) -> Commitments:
+        ports, applied = self.network.program.ports(Role.PARAMETER), self.context.applied
+        return Commitments(
+            {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
+            self.context.facts[TRAINED],
+            next((chosen for chosen in applied if isinstance(chosen, Recompute)), None),
+        )
 
 
 def compile_step(
-    model: nn.Module,
-    batch: Batch,
-    options: Options,
-    request: Request,
-    stored: Mapping[str, Layout] | None = None,
+    model: nn.Module, batch: Batch, options: Options, request: Request, kept: Commitments | None = None
 ) -> Step:
-    """With `stored`, the parameters' storage is given, and the hints are known to suit the model."""
+    return shard_step(_capture(model, batch, options, request, is_first=kept is None), options, kept)
+
+
+def _capture(model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool) -> Captured:
     aliases = names_by_key(model, batch)
-    if stored is None:
+    if is_first:
         modules = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
         check_patterns(options.hints, [name for names in aliases.values() for name in names] + modules)
-    trace = capture(model, batch, replace(request, hints=options.hints, outputs=options.outputs))
-    if stored is None:
+    narrow = DTYPES.get(options.precision)
+    request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=narrow)
+    # Autocast settles what a narrow weight does with a wide input or buffer.
+    with torch.autocast(request.device.type, narrow) if narrow else contextlib.nullcontext():
+        trace = capture(model, batch, request)
+    if is_first:
         _check_modules_ran(options, aliases, trace)
-    return shard_step(
-        trace, options, _input_hints(trace.program, aliases, options), _rows(trace, batch), stored or {}
+    for op in trace.program.forward:
+        if op.target is constrain:
+            check_axes(op["spec"], options.mesh, f"mw.shard in {op.module or 'the model'}")
+    parameters = dict(model.named_parameters())
+    return Captured(
+        trace,
+        _input_hints(trace.program, aliases, options),
+        _rows(trace, batch),
+        {name: parameter.dtype for name, parameter in parameters.items()},
+        frozenset(name for name, parameter in parameters.items() if parameter.requires_grad),
     )
 
 
-def shard_step(
-    trace: Trace, options: Options, hints: Mapping[str, Spec], rows: Size, stored: Mapping[str, Layout]
-) -> Step:
-    program, mesh = trace.program, options.mesh
-    marks = [op for op in program.forward if op.target is constrain]
-    for op in marks:
-        check_axes(op["spec"], mesh, f"mw.shard in {op.module or 'the model'}")
+def shard_step(captured: Captured, options: Options, kept: Commitments | None = None) -> Step:
+    mesh, hints, stored = options.mesh, captured.hints, kept.storage if kept else {}
+    context = _context(captured, options, kept)
+    program = manager_for(options).prepare(captured.trace.program, context)
     traits = {port.value: (port.role, hints.get(port.key), stored.get(port.key)) for port in program.inputs}
-    network = Network(
-        fold(program, lambda op: trace.blocks.get(op.module, ""), traits), options.rng == "global"
+    network = Network(fold(program, context.block_of, traits), context.whole_draws)
+    specs = [*options.hints.values(), *(op["spec"] for op in program.forward if op.target is constrain)]
+    is_tp_free = "tp" in mesh and not any("tp" in axes_of(entry) for spec in specs for entry in spec)
+    sharding = complete(network, mesh, hints, context.rows, stored, options.search and is_tp_free)
+    step = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
+    programs = Programs(step, first_setup(step, captured.dtypes))
+    optimised = optimise(
+        programs, context, options, kept.recompute if kept else None, may_choose=kept is None
     )
-    specs = [*options.hints.values(), *(op["spec"] for op in marks)]
-    is_tp_hinted = any("tp" in axes_of(entry) for spec in specs for entry in spec)
-    sharding = complete(
-        network, mesh, hints, rows, stored, options.search and "tp" in mesh and not is_tp_hinted
+    return Step(captured, program, network, sharding, *optimised)
+
+
+def _context(captured: Captured, options: Options, kept: Commitments | None) -> Context:
+    trace = captured.trace
+    return Context(
+        mesh=options.mesh,
+        cluster=options.cluster,
+        memory_limit=min(
+            limit_of(device, options.memory_limit) for device in options.cluster.kinds(options.mesh.ranks)
+        ),
+        optimizer=options.optimizer,
+        whole_draws=options.rng == "global",
+        loss=trace.loss,
+        rows=captured.rows,
+        block_of=lambda op: trace.blocks.get(op.module, ""),
+        constants=dict(trace.constants),
+        facts={TRAINED: (kept or captured).trained},
     )
-
-    @functools.cache
-    def cheapest(shape: tuple[Size, ...], dtype: object, source: Layout, target: Layout) -> list[Hop]:
-        def price(hop: Hop) -> float:
-            ends = (Value(shape, dtype, layout) for layout in (hop.source, hop.target))  # type: ignore[arg-type]
-            return hop_time(
-                hop.kind, hop.axes, *ends, mesh=mesh, cluster=options.cluster, sizes=program.sizes
-            )
-
-        return route(source, target, mesh, price)
-
-    folded = partition(
-        network, sharding, mesh, lambda value, to: cheapest(value.shape, value.dtype, value.layout, to)
-    )
-    return Step(trace, network, sharding, hints, rows, folded)
 
 
 def names_by_key(model: nn.Module, batch: Batch) -> dict[str, list[str]]:

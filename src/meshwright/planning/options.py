@@ -11,8 +11,18 @@ from meshwright.errors import HintError, MeshError, PlanError
 from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
+from meshwright.passes import STANDARD, PassManager
+from meshwright.passes.microbatches import MAX_MICROBATCHES
+from meshwright.passes.mixed_precision import MixedPrecision
 
-_CHOICES = {"rng": ("local", "global"), "optimizer": ("adamw", "sgd"), "search": (True, False)}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "search": (True, False),
+    "precision": ("bf16", "fp16"),
+    "recompute": ("none", "selective", "full", "auto"),
+    "zero": (0, 1, 2),
+    "optimizer": ("adamw", "sgd"),
+    "rng": ("local", "global"),
+}
 _UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence", "ep": "splitting experts"}
 
 
@@ -23,9 +33,14 @@ class Options:
     hints: Mapping[str, Spec] = field(default_factory=dict)
     search: bool = True
     outputs: tuple[str, ...] = ()
+    precision: Any = None
+    recompute: str = "auto"
+    zero: Any = 0
+    microbatches: int = 1
     optimizer: str = "adamw"
     memory_limit: int | None = None
     rng: str = "local"
+    passes: PassManager = field(default_factory=lambda: PassManager(STANDARD))
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], job_size: int, job_cluster: Any = Cluster.local) -> "Options":
@@ -47,8 +62,18 @@ class Options:
             hints=_checked_hints(values.get("hints", {}), mesh),
             outputs=_checked_outputs(values.get("outputs", ())),
             memory_limit=_checked_limit(values.get("memory_limit")),
+            microbatches=_checked_count(values.get("microbatches", 1)),
+            passes=_checked_passes(values.get("passes", STANDARD)),
         )
-        return cls(**values)
+        options = cls(**values)
+        if options.outputs and options.microbatches > 1:
+            raise PlanError(
+                "A plan that returns outputs beside the loss has one microbatch. Drop one of the two."
+            )
+        for chosen in options.passes.passes:
+            if isinstance(chosen, MixedPrecision) and chosen.precision != options.precision:
+                raise PlanError(f"The pass {chosen.name} needs the option precision={chosen.precision!r}.")
+        return options
 
 
 def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
@@ -87,9 +112,21 @@ def _checked_outputs(outputs: Any) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def _checked_count(count: Any) -> int:
+    if type(count) is not int or not 1 <= count <= MAX_MICROBATCHES:
+        raise PlanError(f"microbatches={count!r} must be a whole number from 1 to {MAX_MICROBATCHES}.")
+    return count
+
+
+def _checked_passes(passes: Any) -> PassManager:
+    if not isinstance(passes, PassManager | list | tuple):
+        raise PlanError(f"passes={passes!r} must be a list of passes or their names, or a PassManager.")
+    return passes if isinstance(passes, PassManager) else PassManager(passes)
+
+
 def _checked_limit(limit: Any) -> int | None:
     if limit is not None and (
         isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < 2**63
     ):
         raise PlanError(f"memory_limit={limit!r} must be a positive number of bytes, such as 70 * 2**30.")
-    return None if limit is None else int(limit)
+    return None if limit is None else int(float(limit))

@@ -44,6 +44,8 @@ class Plan:
     subject: Subject
     layouts: dict[str, Spec]
     fallbacks: list[Fallback]
+    passes: list[str]  # Those that ran, in order.
+    skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
 
     @property

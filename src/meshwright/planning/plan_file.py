@@ -1,6 +1,7 @@
 """Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,23 +32,27 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     subject: Subject
     layouts: dict[str, Spec]
     fallbacks: list[Fallback]
+    passes: list[str]
+    skipped_passes: dict[str, str]
     prediction: Prediction
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
     mesh = plan.mesh
+    options = {name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster")}
     return _Document(
         format="meshwright-plan",
         version=VERSION,
         mesh=list(zip(mesh.axes, mesh.shape)),
         ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
         cluster=plan.cluster.to_dict(),
-        options={
-            name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster")
-        },
+        options=options
+        | {"passes": [{"name": p.name, **p.model_dump(mode="json")} for p in plan.options.passes.passes]},
         subject=plan.subject,
         layouts=plan.layouts,
         fallbacks=plan.fallbacks,
+        passes=plan.passes,
+        skipped_passes=plan.skipped_passes,
         prediction=plan.prediction,
     ).model_dump(mode="json")
 
@@ -88,4 +93,4 @@ def read(path: Path) -> Plan:
         raise PlanError(f"{path} is not JSON, so it is no Meshwright plan: {error}.") from None
     except MeshwrightError as error:
         raise PlanError(f"Cannot read the plan {path}: {error}") from None
-    return Plan(options, document.subject, document.layouts, document.fallbacks, document.prediction)
+    return Plan(options, **{field.name: getattr(document, field.name) for field in fields(Plan)[1:]})

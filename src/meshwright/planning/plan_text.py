@@ -42,6 +42,8 @@ def describe(plan: Plan) -> str:
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
+        ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
+        _table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
         _titled("Ops that run replicated, for want of a rule", _fallbacks(plan)),
     ]
     return "\n".join(line for section in sections for line in section)
@@ -57,7 +59,12 @@ def remedies(plan: Plan) -> Iterator[str]:
     if "dp" in mesh and mesh.size("dp") > 1:
         yield f"Name the dp axis fsdp, to shard weights and their state: about {size(state - state / mesh.size('dp'))} less."
     if activations > excess:
-        yield f"Pass at most {1 - excess / activations:.0%} as many {plan.subject.unit} at once, and accumulate gradients."
+        count = math.ceil(plan.options.microbatches * activations / (activations - excess))
+        yield f"Run each step in about {count} microbatches, or pass that much fewer {plan.subject.unit}."
+    if plan.options.recompute in ("none", "selective"):
+        yield f"Set recompute='auto', which can drop most of {size(held[memory.ACTIVATIONS])} of activations."
+    if plan.options.precision is None:
+        yield "If the model is in fp32, set precision='bf16', which about halves activations."
     room = plan.prediction.memory_limit - held[memory.GATHERED]
     if room > 0:
         replicas = mesh.size("dp") if "dp" in mesh else 1

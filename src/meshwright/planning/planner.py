@@ -27,10 +27,12 @@ def make_plan(
     prediction = _predict(step, options)
     if may_place and (mesh := place(options.mesh, prediction.collectives, options.cluster)) != options.mesh:
         options = replace(options, mesh=mesh)
-        step = shard_step(step.trace, options, step.hints, step.rows, {})
+        step = shard_step(step.captured, options)
         prediction = _predict(step, options)
     layouts = _layouts(step, names_by_key(model, batch), options)
-    return Plan(options, _subject(model, batch), layouts, _fallbacks(step), prediction), step
+    passes = [chosen.name for chosen in step.context.applied]
+    subject, skipped = _subject(model, batch), step.context.skipped
+    return Plan(options, subject, layouts, _fallbacks(step), passes, skipped, prediction), step
 
 
 def _predict(step: Step, options: Options) -> Prediction:
@@ -49,7 +51,7 @@ def _subject(model: nn.Module, batch: Batch) -> Subject:
 
 
 def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dict[str, Spec]:
-    flat, network, sharding = step.trace.program, step.network, step.sharding
+    flat, network, sharding = step.prepared, step.network, step.sharding
     bodies = (op for call in network.program.forward for op in call.target.ops)
     held = {port.value: sharding.in_use[port.key] for port in flat.inputs}
     held |= {
@@ -58,13 +60,14 @@ def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dic
         for v, own in zip(op.outputs, twin.outputs)
     }
     # A hint is reported as given, also where an axis or a dim of size 1 leaves nothing to cut.
+    marks = {path: step.context.renamed.get(value, value) for path, value in step.trace.marks.items()}
     specs = {
         path: spec_for([path], options.hints) or held[value].spec
-        for path, value in step.trace.marks.items()
+        for path, value in marks.items()
         if path and value in held
     }
     return specs | {
-        name: step.hints.get(key, sharding.in_use[key].spec)
+        name: step.captured.hints.get(key, sharding.in_use[key].spec)
         for key, names in aliases.items()
         for name in names
     }

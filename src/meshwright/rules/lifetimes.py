@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from meshwright.ir.program import Op, Reshard, Value
 from meshwright.torch_internals import OpOverload, schema
+
+aten = torch.ops.aten
 
 
 def last_reads(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
@@ -24,7 +27,7 @@ def last_reads(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
 def may_alias(target: Any) -> bool:
     """Whether the op's results may share the memory of its first operand."""
     if isinstance(target, OpOverload):
-        return schema(target).is_view or target is torch.ops.aten.contiguous.default
+        return schema(target).is_view or target is aten.contiguous.default
     return target is Reshard.SLICE
 
 
@@ -40,12 +43,12 @@ def memory_roots(ops: Iterable[Op]) -> dict[Value, Value]:
 def overwritable(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
     """For each op, the operands whose memory nothing else needs once it has run.
 
-    A program's inputs are never among them, and neither are broadcast views.
+    A program's inputs are never among them, and neither is memory that is seen in part or broadcast.
     """
     roots = memory_roots(ops)
     made = {value for op in ops for value in op.outputs}
     needed = {roots.get(value, value) for value in kept}
-    needed.update(roots[op.output] for op in ops if op.target in _OVERLAPPING)
+    needed.update(roots[op.output] for op in ops if may_alias(op.target) and op.target not in _ONE_TO_ONE)
     free = []
     for op in reversed(ops):
         used = [roots.get(value, value) for value in op.inputs]
@@ -60,8 +63,25 @@ def overwritable(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
     return free[::-1]
 
 
-_OVERLAPPING = (
-    torch.ops.aten.expand.default,
-    torch.ops.aten.as_strided.default,
-    torch.ops.aten.unfold.default,
-)
+_ONE_TO_ONE = (aten.reshape.default, aten.permute.default, aten.contiguous.default)
+_IN_PLACE = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+}
+
+
+def in_place(op: Op, free: Sequence[Value]) -> Op:
+    """The same op writing over a dying operand, which spares an allocation and keeps the cache warm."""
+    if op.target not in _IN_PLACE:
+        return op
+    commutes = op.target is not aten.div.Tensor and op.args.get("alpha", 1) == 1
+    for first, second in [("self", "other"), ("other", "self")][: 1 + commutes]:
+        x, result = op[first], op.output
+        if x in free and (x.shape, x.dtype, x.layout.dims) == (
+            result.shape,
+            result.dtype,
+            result.layout.dims,
+        ):
+            return replace(op, target=_IN_PLACE[op.target], args={**op.args, "self": x, "other": op[second]})
+    return op

@@ -21,6 +21,11 @@ def store(x: Tensor, like: Tensor) -> Tensor:
     return x
 
 
+def over_microbatches(x: Tensor, cause: str) -> Tensor:
+    """The sum of `x` over a step's microbatches. `cause` names the op that summed over the batch."""
+    return x
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
@@ -32,6 +37,11 @@ def _keeps_its_type(op: Op) -> bool:
 @rule(constrain, store)
 def _marker(op: Op) -> Rule:
     return pointwise(op, kind=Kind.VIEW)
+
+
+@rule(over_microbatches)
+def _running_sum(op: Op) -> Rule:
+    return pointwise(op, linear=FIRST, kind=Kind.VIEW)
 
 
 @rule(cast)

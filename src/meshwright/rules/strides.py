@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from meshwright.ir.program import Op
-from meshwright.rules.attention import attention, attention_backward
+from meshwright.rules.fused import BY_FORM
 from meshwright.rules.lifetimes import may_alias
 from meshwright.rules.pointwise import cast
 
@@ -52,7 +52,7 @@ def _result_strides(
         like = next((placed for placed in inputs if placed[0] == outputs[0]), None)
         if like is not None:
             return (torch.empty_like(_blank(*like)).stride(),) * len(outputs), False
-    elif target in (attention, attention_backward):
+    elif target in BY_FORM or target in BY_FORM.values():
         # Fused kernels keep the heads of one position together.
         swapped = [dense((shape[0], shape[2], shape[1], *shape[3:])) for shape in outputs]
         return tuple((s[0], s[2], s[1], *s[3:]) for s in swapped), False

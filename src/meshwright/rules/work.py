@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from meshwright.ir.program import Op
 from meshwright.rules.attention import attention
+from meshwright.rules.contractions import linear, matmul, outer_sum
+from meshwright.rules.fused import BY_FORM, linear_with_bias, loss_chunk_rows, projected_loss
 from meshwright.rules.indexing import embedding_shard, gather_shard, index
 from meshwright.rules.normalization import softmax_loss_backward, sum_exp
 from meshwright.rules.registry import rule_for
@@ -75,6 +77,40 @@ _LOOK_UPS = (
 )
 
 
+_UNFUSED = {linear_with_bias: linear, aten.addmm.default: aten.mm.default} | {
+    fused: plain for plain, fused in BY_FORM.items()
+}
+_PRODUCTS = {
+    linear,
+    matmul,
+    outer_sum,
+    aten.mm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    *BY_FORM,
+}
+
+
+def is_product(op: Op) -> bool:
+    """Whether arithmetic, not memory traffic, is what the op costs."""
+    return op.target in _PRODUCTS
+
+
+def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
+    rows, (classes, features) = math.prod(x[:-1]), weight
+    count = -(-rows // loss_chunk_rows(features))
+    chunk = -(-rows // max(count, 1))
+    narrow, wide = (chunk * classes * op[name].dtype.itemsize for name in ("x", "grad"))
+    products = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
+    kernels: list[Product | Stream] = [
+        Product(1, *sides) for sides, wanted in zip(products, (True, *op["wanted"])) if wanted
+    ]
+    kernels += [Stream(wide), Stream(2 * wide, "broadcast", chunk * classes)] * 2 + [Stream(2 * wide)]
+    kernels += [Stream(narrow + wide)] * 2 * (narrow != wide)
+    return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide))
+
+
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
     """For an op on shards of these shapes. `is_strided` says that some operand is not dense."""
     read = [math.prod(shape) * value.dtype.itemsize for shape, value in zip(inputs, op.inputs)]
@@ -88,6 +124,15 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         if op.target is sum_exp:
             return Work((*passes, Stream(wide)), scratch=wide)
         return Work((*passes, passes[0]), scratch=0 if wide == written[0] else wide)
+    if op.target is projected_loss:
+        return _projected_loss(op, *inputs[:2])
+    if op.target in _UNFUSED:
+        op = replace(
+            op,
+            target=_UNFUSED[op.target],
+            args={k: v for k, v in op.args.items() if k not in ("bias", "self", "form")},
+        )
+        inputs = inputs[1:] if op.target is aten.mm.default else inputs[:-1]
     rule = rule_for(op)
     if rule and rule.kind is Kind.CONTRACTION:
         return Work(_products(op, rule, inputs, outputs))

@@ -12,11 +12,11 @@ import sympy
 import torch
 
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Op, Program, Reshard, Role, Symbolic, Value
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value
 from meshwright.ir.sizes import Size
-from meshwright.rules.lifetimes import last_reads, memory_roots, overwritable
+from meshwright.rules.lifetimes import in_place, last_reads, memory_roots, overwritable
 from meshwright.runtime.rank import neutral, seeded
-from meshwright.runtime.transfers import Move
+from meshwright.runtime.transfers import Move, Transfer
 from meshwright.torch_internals import OpOverload, schema
 
 
@@ -52,7 +52,9 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     cotangents = [port.value for port in program.ports(Role.COTANGENT)]
     gradients = [port.value for port in program.ports(Role.GRADIENT)]
     roots = memory_roots(program.ops)
-    free = dict(zip(program.ops, overwritable(program.ops, results + gradients)))
+    # By phase, since backward may run twice on what forward saved.
+    free = dict(zip(program.forward, overwritable(program.forward, [*results, *saved])))
+    free.update(zip(program.backward, overwritable(program.backward, gradients)))
 
     def owned(values: list[Value], taken: Iterable[Value]) -> str:
         """The caller may write to what it gets, so no result shares memory with anything."""
@@ -91,6 +93,7 @@ class _Writer:
         return {
             "seeded": seeded,
             "neutral": neutral,
+            "start_bucket": Transfer.start_bucket,
             "dense": torch.contiguous_format,
             **dict(self._objects.values()),
         }
@@ -108,7 +111,7 @@ class _Writer:
         if unread := [value for value in inputs if value not in read]:
             lines.append(f"del {self.names(unread)}")
         for op, dying in zip(ops, last_reads(ops, kept)):
-            lines += self._reshard(op, free[op]) if isinstance(op.target, Reshard) else self._compute(op)
+            lines += self._lines(op, free[op])
             if dying:
                 lines.append(f"del {self.names(dying)}")
         return lines
@@ -119,11 +122,28 @@ class _Writer:
     def names(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self.name, values))
 
+    def _lines(self, op: Op, free: list[Value]) -> list[str]:
+        if op.target is Control.WAIT:
+            return [f"{self.names(op.outputs)} = {self.name(op.inputs[0])}()"]
+        return (
+            self._reshard(op, free) if isinstance(op.target, Reshard) else self._compute(in_place(op, free))
+        )
+
     def _reshard(self, op: Op, free: list[Value]) -> list[str]:
-        transfer = f"transfers[{self.moves.setdefault(Move.of(op), len(self.moves))}]"
-        x = self.name(op["x"])
-        call = f"start({x}, transport, {op['x'] in free})()" if op.target.communicates else f"apply({x})"
-        return [f"{self.name(op.output)} = {transfer}.{call}"]
+        moves = [Move.of(op, member) for member in range(len(op.inputs))]
+        transfers = ", ".join(f"transfers[{self.moves.setdefault(move, len(self.moves))}]" for move in moves)
+        operands, results = self.names(op.inputs), self.names(op.outputs)
+        if not op.target.communicates:
+            return [f"{results} = {transfers}.apply({operands})"]
+        if len(moves) > 1:
+            start = f"start_bucket([{transfers}], [{operands}], transport)"
+        else:
+            start = f"{transfers}.start({operands}, transport, {bool(free)})"
+        return [
+            f"{' = '.join(map(self.name, op.outputs))} = {start}"
+            if op.args.get("later")
+            else f"{results} = {start}()"
+        ]
 
     def _compute(self, op: Op) -> list[str]:
         args, kwargs = (

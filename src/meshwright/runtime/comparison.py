@@ -16,9 +16,9 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
 from meshwright.planning.compiler import Step
 from meshwright.rules.factories import is_random
-from meshwright.runtime.executable import Executable
+from meshwright.runtime.executable import Executable, differentiable_outputs
 from meshwright.runtime.rank import Rank, seeded
-from meshwright.runtime.regions import shard_of
+from meshwright.runtime.setup import set_up
 from meshwright.runtime.simulator import Simulator, assemble
 from meshwright.torch_internals import TorchDispatchMode, running_autograd_id, schema
 
@@ -56,9 +56,10 @@ def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
     return {
         port.name: torch.ones_like(outputs[port.name])
         if port.name == step.trace.loss
-        else torch.randn(outputs[port.name].shape, generator=generator).to(port.value.dtype)
+        else torch.randn(outputs[port.name].shape, generator=generator).to(outputs[port.name].dtype)
         / math.sqrt(outputs[port.name].numel() or 1)
         for port in step.program.ports(Role.COTANGENT)
+        if port.name in differentiable_outputs(step.program)
     }
 
 
@@ -70,7 +71,7 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
     probed: dict[str, Tensor] = {}
     for path, module in model.named_modules():
         if any(port.name == f"@{path}" for port in step.program.outputs):
-            module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))  # type: ignore[misc]
+            module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         with (draws := SameDraws(seed)):
             outputs = result_tensors(batch.call(model, tensors))
@@ -95,12 +96,12 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
     program, sizes = step.program, step.program.sizes
     executable = Executable(program, mesh)
     whole = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
-    whole |= {Role.CONSTANT.key(name): x for name, x in step.trace.constants.items()}
+    whole |= {Role.CONSTANT.key(name): x for name, x in step.context.constants.items()}
 
     def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
         inputs = {key: tensor.detach().clone() for key, tensor in whole.items()}
         for port in program.ports(Role.PARAMETER):
-            inputs[port.key] = shard_of(inputs[port.key], port.value.layout, mesh, rank.number, sizes).clone()
+            inputs[port.key] = set_up(step.programs.setup, port.name, inputs[port.key], rank)
         run = executable.forward(rank, inputs, sizes, seed)
         gradients = executable.backward(run, cotangents(run.outputs, step))
         return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}

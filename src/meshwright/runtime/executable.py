@@ -8,17 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.errors import UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Bindings, coordinate_symbol, evaluator
+from meshwright.passes.pruning import with_only_cotangents
 from meshwright.rules.lifetimes import memory_roots
 from meshwright.runtime.codegen import generate, saved_values
-from meshwright.runtime.pruning import with_only_cotangents
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.regions import shard_of
 from meshwright.runtime.transfers import Transfer
 
 _SHAPES_KEPT = 64
+
+
+def differentiable_outputs(program: Program) -> frozenset[str]:
+    read = {value for op in program.backward for value in op.inputs} | {
+        port.value for port in program.outputs
+    }
+    return frozenset(port.name for port in program.ports(Role.COTANGENT) if port.value in read)
 
 
 class _Compiled:
@@ -56,6 +64,7 @@ class Executable:
         roots = memory_roots(program.forward)
         read = {roots.get(value, value) for value in self._saved}
         self.read_by_backward = {port.key for port in self._inputs if port.value in read} - self._updated
+        self._differentiable = differentiable_outputs(program)
         self._whole = _Compiled(program, mesh, self._saved)
         self._by_cotangents = {frozenset(port.name for port in program.ports(Role.COTANGENT)): self._whole}
 
@@ -65,10 +74,13 @@ class Executable:
 
     def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
         """`inputs` go by key: the rank's own shard of each parameter, and all else whole."""
+        sizes = {**sizes, **self.program.derive(sizes)} if self.program.derive else sizes
         with torch.no_grad(), torch.autocast(rank.device.type, enabled=False):
             tensors = []
             for port in self._inputs:
                 tensor = inputs[port.key]
+                if port.first_row is not None:
+                    tensor = tensor.narrow(0, sizes[port.first_row], sizes[port.value.shape[0]])
                 if port.role is not Role.PARAMETER:
                     tensor = shard_of(tensor, port.value.layout, self._mesh, rank.number, sizes).to(
                         rank.device
@@ -85,6 +97,11 @@ class Executable:
     def backward(self, run: Run, cotangents: Mapping[str, Tensor], keep: bool = False) -> dict[str, Tensor]:
         """Gradients by their inputs' keys, from the whole cotangents of some outputs."""
         used, rank = frozenset(cotangents), run.rank
+        for name in used - self._differentiable:
+            raise UsageError(
+                f"Under microbatches only the loss has a gradient, and backward came through {name!r}. "
+                "Add it to the loss inside the model, detach it, or use microbatches=1."
+            )
         if used not in self._by_cotangents:
             pruned = with_only_cotangents(self.program, used, self._mesh)
             self._by_cotangents[used] = _Compiled(pruned, self._mesh, self._saved)

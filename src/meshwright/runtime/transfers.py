@@ -1,6 +1,7 @@
 """Carries out one reshard on one rank: packs the pieces, runs the collective and unpacks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,8 +26,9 @@ class Move:
     target: Layout
 
     @classmethod
-    def of(cls, op: Op) -> "Move":
-        return cls(op.target, op["axes"], op.output.shape, op["x"].layout, op.output.layout)
+    def of(cls, op: Op, member: int = 0) -> "Move":
+        source, target = op.inputs[member], op.outputs[member]
+        return cls(op.target, op["axes"], target.shape, source.layout, target.layout)
 
 
 class Transfer:
@@ -78,6 +80,39 @@ class Transfer:
             pending = transport.all_to_all(sent.pack(x), sent.counts, received.counts, axes)
         return lambda: received.unpack(pending(), self._shape)
 
+    @staticmethod
+    def start_bucket(
+        members: Sequence["Transfer"], tensors: Sequence[Tensor], transport: Transport
+    ) -> Callable[[], list[Tensor]]:
+        """Several all-reduces, all-gathers or reduce-scatters as one. Reduced tensors are views of one buffer."""
+        first, shapes = members[0], [member._shape for member in members]
+        kind, axes = first._move.kind, first._move.axes
+        if kind is Reshard.REDUCE_SCATTER:
+            by_peer = list(zip(*(member._sent.selections for member in members)))
+            buffer = torch.cat(
+                [x[part.index].reshape(-1) for parts in by_peer for x, part in zip(tensors, parts)]
+            )
+            counts = [sum(part.elements for part in parts) for parts in by_peer]
+            pending = transport.reduce_scatter(buffer, counts, first._reduction, axes)
+        elif kind is Reshard.ALL_REDUCE:
+            pending = transport.all_reduce(
+                torch.cat([x.reshape(-1) for x in tensors]), first._reduction, axes
+            )
+        else:
+            sizes = list(zip(*(member._received.counts for member in members)))
+            gather = transport.all_gather(
+                torch.cat([x.reshape(-1) for x in tensors]), list(map(sum, sizes)), axes
+            )
+
+            def gathered() -> list[Tensor]:
+                pieces = gather().split([count for row in sizes for count in row])
+                return [m._received.join(pieces[i :: len(members)], m._shape) for i, m in enumerate(members)]
+
+            return gathered
+        return lambda: [
+            x.view(shape) for x, shape in zip(pending().split(list(map(math.prod, shapes))), shapes)
+        ]
+
 
 class _Pieces:
     """The parts of a tensor that go to, or come from, each peer."""
@@ -96,10 +131,13 @@ class _Pieces:
         return buffer
 
     def unpack(self, buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return buffer.view(shape) if self._are_in_order else self.join(buffer.split(self.counts), shape)
+
+    def join(self, pieces: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
         if self._are_in_order:
-            return buffer.view(shape)
-        result = buffer.new_empty(shape)
-        for piece, selection in zip(buffer.split(self.counts), self.selections):
+            return torch.cat(list(pieces)).view(shape)
+        result = pieces[0].new_empty(shape)
+        for piece, selection in zip(pieces, self.selections):
             result[selection.index] = piece.view(selection.shape)
         return result
 

@@ -30,6 +30,8 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
             raise VerificationError(
                 f"{name} is on the meta device. Verify a small model and batch with real values."
             )
+    if options.precision:  # The oracle is the model as its trainable weights are kept.
+        model = copy.deepcopy(model).float()
     if not all(tensor.is_cpu for tensor in tensors.values()):
         model = copy.deepcopy(model).cpu()
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
@@ -93,7 +95,7 @@ def _norm(x: Tensor) -> float:
 
 
 def _error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
-    if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+    if ours is None or theirs is None or ours.shape != theirs.shape:
         return math.inf
     wide = torch.promote_types(ours.dtype, torch.float64)
     ours, theirs = ours.detach().to(wide), theirs.detach().to(wide)

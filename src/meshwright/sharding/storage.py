@@ -7,13 +7,18 @@ from meshwright.ir.sizes import Shape
 
 def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
     """The nearest layout that a DTensor can describe, sharded further by `fsdp`."""
-    dims = [_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)]
-    free = [dim for dim, cuts in enumerate(dims) if not cuts and shape[dim] > 1]
-    if "fsdp" in mesh and "fsdp" not in in_use.axes and free:
-        # The first dim can be gathered with no copy.
-        dim = next((dim for dim in free if shape[dim] >= mesh.size("fsdp")), max(free, key=shape.__getitem__))
-        dims[dim] = cuts_over(["fsdp"], 1, shape[dim], mesh)
-    return Layout(tuple(dims))
+    layout = Layout(tuple(_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)))
+    return sharded_further(layout, shape, "fsdp", mesh)
+
+
+def sharded_further(layout: Layout, shape: Shape, axis: str, mesh: Mesh) -> Layout:
+    """Put an axis on a dim that has none yet, if the mesh has the axis and the tensor such a dim."""
+    free = [dim for dim, cuts in enumerate(layout.dims) if not cuts and shape[dim] > 1]
+    if axis not in mesh or axis in layout.axes or not free:
+        return layout
+    # The first dim can be gathered with no copy.
+    dim = next((dim for dim in free if shape[dim] >= mesh.size(axis)), max(free, key=shape.__getitem__))
+    return Layout((*layout.dims[:dim], cuts_over([axis], 1, shape[dim], mesh), *layout.dims[dim + 1 :]))
 
 
 def _describable(cuts: Cuts, size: int, mesh: Mesh) -> Cuts:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Op, Program, Role, Symbolic, Value, live_ops
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
 
 
 def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:
@@ -16,15 +16,23 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
     """
     live = {port.value for port in program.ports(Role.COTANGENT) if port.name in used}
     zero = {port.value for port in program.ports(Role.COTANGENT)} - live
+    removed = set(zero)
     ops: list[Op] = []
     for op in program.backward:
-        if not live.isdisjoint(op.inputs):
-            live.update(op.outputs)
-        elif not zero.isdisjoint(op.inputs):
-            zero.update(op.outputs)
-            continue
-        operands = [_zeros(value, mesh, ops) if value in zero else value for value in op.inputs]
-        ops.append(op.with_inputs(operands))
+        # The members of a bucket have nothing to do with one another.
+        is_bucket = isinstance(op.target, Reshard | Control)
+        for inputs, outputs in (
+            zip(zip(op.inputs), zip(op.outputs)) if is_bucket else [(op.inputs, op.outputs)]
+        ):
+            if not live.isdisjoint(inputs):
+                live.update(outputs)
+            elif not zero.isdisjoint(inputs):
+                zero.update(outputs)
+        if zero.issuperset(op.outputs):
+            removed.update(op.outputs)
+        else:
+            operands = [_zeros(value, mesh, ops) if value in removed else value for value in op.inputs]
+            ops.append(op.with_inputs(operands))
     outputs = tuple(port for port in program.outputs if port.value not in zero)
     inputs = tuple(port for port in program.inputs if port.value not in zero)
     return replace(

@@ -1,0 +1,21 @@
+"""Program to program. This package's own names are public, as `mw.passes`."""
+
+from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
+    bucketing,
+    fuse_attention,
+    fuse_bias,
+    fuse_loss,
+    microbatches,
+    mixed_precision,
+    overlap,
+    recompute,
+    sharded_optimizer,
+    simplify,
+)
+from meshwright.passes.base import Context, Kind, Pass, Programs, create, register
+from meshwright.passes.manager import PassManager
+from meshwright.passes.regions import from_fx
+
+STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias")
+
+__all__ = ["STANDARD", "Context", "Kind", "Pass", "PassManager", "Programs", "create", "from_fx", "register"]

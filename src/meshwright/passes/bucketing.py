@@ -1,0 +1,158 @@
+"""Fuses collectives that are so small that copying them together costs less than their latency."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import pydantic
+
+from meshwright.cost.collectives import wire_time
+from meshwright.cost.kernels import memory_time
+from meshwright.cost.pricing import Pricer
+from meshwright.ir.program import Op, Reshard, Value
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
+
+_LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
+_SIZES = [1 << power for power in range(10, 29)]
+
+
+@register
+class Bucket(Pass):
+    name = "bucket"
+    kind = Kind.COMMUNICATION
+    runs_before = frozenset({"overlap"})
+
+    max_bytes: pydantic.PositiveInt | None = None  # By default the cost model sizes each kind of bucket.
+
+    def why_not(self, programs: Programs, context: Context) -> str | None:
+        return None if sum(map(is_collective, programs.step.ops)) > 1 else "there are no collectives to fuse"
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        step = programs.step
+        packer = _Packer(
+            context.pricer(step), self.max_bytes, weight_ops(step), gradient_tails(step, Flow(step))
+        )
+        return replace(
+            programs, step=map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
+        )
+
+
+@dataclass
+class _Open:
+    members: list[Op] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class _Packer:
+    def __init__(self, pricer: Pricer, max_bytes: int | None, weights: set[Op], tails: set[Op]) -> None:
+        self._pricer, self._max_bytes, self._weights, self._tails = pricer, max_bytes, weights, tails
+        self._limits = functools.cache(self._find_limits)
+
+    def _find_limits(self, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
+        """The largest collective that is worth copying, and the largest bucket."""
+        if self._max_bytes:
+            return self._max_bytes, self._max_bytes
+        pricer = self._pricer
+        times = [wire_time(kind, size, axes, pricer.mesh, pricer.cluster) for size in _SIZES]
+        full = next(
+            (size for size, time in zip(_SIZES, times) if time * _LATENCY_SHARE >= times[0]), _SIZES[-1]
+        )
+        small = max((size for size in _SIZES if memory_time(pricer.device, 2 * size) <= times[0]), default=0)
+        return min(small, full // 2), full
+
+    def _size(self, op: Op) -> int:
+        return max(map(self._pricer.nbytes, op.inputs + op.outputs))
+
+    def _key(self, op: Op) -> Hashable:
+        """What members of one bucket share, or None for an op that travels alone."""
+        if not is_collective(op) or op.target is Reshard.ALL_TO_ALL or len(op.inputs) > 1:
+            return None
+        if self._size(op) > self._limits(op.target, op["axes"])[0]:
+            return None
+        return op.target, op["axes"], op.output.dtype, dict(op["x"].layout.partial).get(op["axes"][0])
+
+    def _has_room(self, bucket: _Open, op: Op) -> bool:
+        return bucket.nbytes + self._size(op) <= self._limits(op.target, op["axes"])[1]
+
+    def advanced(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Weights are ready from the start, so later ones join the gather of the first."""
+        maker = {value: op for op in ops for value in op.outputs}
+        buckets: dict[Op, _Open] = {}
+        filling: dict[Hashable, _Open] = {}
+        casts: dict[Op, list[Op]] = {}
+        for op in ops:
+            if op not in self._weights or (key := self._key(op)) is None:
+                continue
+            casts[op] = list(lineage(op, maker))
+            if any(map(is_collective, casts[op])):
+                continue
+            if key not in filling or not self._has_room(filling[key], op):
+                filling[key] = _Open()
+            buckets[op] = filling[key]
+            filling[key].members.append(op)
+            filling[key].nbytes += self._size(op)
+        done: set[Op] = set()
+        for op in ops:
+            if op in done:
+                continue
+            members = buckets[op].members if op in buckets else [op]
+            yield from dict.fromkeys(
+                cast for member in members if op in buckets for cast in casts[member] if cast not in done
+            )
+            yield _fused(members)
+            done.update(members, *(casts[member] for member in members if op in buckets))
+
+    def delayed(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Any other collective waits for company until its result is needed."""
+        filling: dict[Hashable, _Open] = {}
+        unmade: dict[Value, Hashable] = {}  # The bucket on which each delayed value waits.
+        followers: dict[Hashable, list[Op]] = {}
+
+        def flush(key: Hashable) -> Iterator[Op]:
+            for op in (_fused(filling.pop(key).members), *followers.pop(key)):
+                yield op
+                for value in op.outputs:
+                    del unmade[value]
+
+        for op in ops:
+            awaited = list(dict.fromkeys(unmade[value] for value in op.inputs if value in unmade))
+            key = None if op in self._weights else self._key(op)
+            if len(awaited) == 1 and op in self._tails and key is None:
+                followers[awaited[0]].append(op)
+                unmade.update(dict.fromkeys(op.outputs, awaited[0]))
+                continue
+            for other in awaited:
+                yield from flush(other)
+            if key is None:
+                yield op
+                continue
+            if key in filling and not self._has_room(filling[key], op):
+                yield from flush(key)
+            bucket = filling.setdefault(key, _Open())
+            bucket.members.append(op)
+            bucket.nbytes += self._size(op)
+            followers.setdefault(key, [])
+            unmade[op.output] = key
+        for key in list(filling):
+            yield from flush(key)
+
+
+def lineage(op: Op, maker: dict[Value, Op]) -> Iterator[Op]:
+    """The ops that an op depends on, earliest first."""
+    for source in filter(None, map(maker.get, op.inputs)):
+        yield from lineage(source, maker)
+        yield source
+
+
+def _fused(members: Sequence[Op]) -> Op:
+    if len(members) == 1:
+        return members[0]
+    args = {"x": tuple(op["x"] for op in members), "axes": members[0]["axes"]}
+    return Op(members[0].target, args, tuple(op.output for op in members), _common_module(members))
+
+
+def _common_module(members: Sequence[Op]) -> str:
+    paths = zip(*(op.module.split(".") for op in members))
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, paths))

@@ -1,0 +1,76 @@
+"""What must hold of the programs after every pass."""
+
+from collections.abc import Iterator
+
+from meshwright.errors import PassError
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Value
+from meshwright.ir.sizes import divides, product
+from meshwright.passes.base import Context, Programs
+
+
+def check_programs(programs: Programs, context: Context, culprit: str) -> None:
+    if not isinstance(programs, Programs):
+        raise PassError(f"Pass {culprit!r} returned a {type(programs).__name__}. It must return Programs.")
+    for fault in (
+        *_faults(programs.step, context),
+        *_faults(programs.setup, context),
+        *_mismatches(programs),
+    ):
+        raise PassError(f"Pass {culprit!r} broke the program: {fault}. Mend the pass, or leave it out.")
+
+
+def _faults(program: Program, context: Context) -> Iterator[str]:
+    defined = {port.value for port in program.inputs if port.role is not Role.COTANGENT}
+    flying: set[Value] = set()
+    phases = (program.forward, (Role.OUTPUT, Role.UPDATE)), (program.backward, (Role.GRADIENT,))
+    for ops, roles in phases:
+        for op in ops:
+            if not defined.issuperset(op.inputs):
+                yield f"{_place(op)} reads a value before it is made"
+            if not defined.isdisjoint(op.outputs):
+                yield f"{_place(op)} makes a value a second time"
+            defined.update(op.outputs)
+            if op.target is Control.WAIT:
+                flying.difference_update(op["x"])
+            elif flying and not flying.isdisjoint(op.inputs):
+                yield f"{_place(op)} reads a collective's result before the wait"
+            if isinstance(op.target, Reshard):
+                yield from _reshard_faults(op)
+                flying.update(op.outputs if op.args.get("later") else ())
+        if flying:
+            yield "a collective is never waited for"
+        for port in program.ports(*roles):
+            if port.value not in defined or port.value.layout.partial:
+                yield f"the {port.role} {port.name!r} is missing, or still awaits a reduction"
+        defined.update(port.value for port in program.ports(Role.COTANGENT))
+    for shape, layout in {(value.shape, value.layout) for value in defined}:
+        fits = layout is not None and len(layout.dims) == len(shape) and layout.axes <= set(context.mesh.axes)
+        if not fits or not all(
+            divides(product(c.digit), n) for n, cuts in zip(shape, layout.dims) for c in cuts
+        ):
+            yield f"a value of shape {shape} has the layout {layout}"
+    inputs = {port.key: port.value for port in program.inputs}
+    for port in program.ports(Role.GRADIENT, Role.UPDATE):
+        if (port.value.shape, port.value.dtype) != (inputs[port.name].shape, inputs[port.name].dtype):
+            yield f"the {port.role} of {port.name} has another shape or dtype than {port.name}"
+
+
+def _reshard_faults(op: Op) -> Iterator[str]:
+    for source, target in zip(op.inputs, op.outputs, strict=True):
+        same_type = (source.shape, source.dtype) == (target.shape, target.dtype)
+        if not same_type or source.layout.without(op["axes"]) != target.layout.without(op["axes"]):
+            yield f"{_place(op)} changes more than the axes {op['axes']}"
+
+
+def _mismatches(programs: Programs) -> Iterator[str]:
+    def describe(value: Value) -> object:
+        return value.shape, value.dtype, value.layout
+
+    stored = {port.name: describe(port.value) for port in programs.setup.ports(Role.OUTPUT)}
+    for port in programs.step.ports(Role.PARAMETER, Role.GRADIENT):
+        if stored.get(port.name, port.role is Role.GRADIENT and describe(port.value)) != describe(port.value):
+            yield f"setup stores {port.name} otherwise than the step has its {port.role}"
+
+
+def _place(op: Op) -> str:
+    return f"{op.name} in {op.module or 'the model'}"

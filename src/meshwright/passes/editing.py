@@ -1,0 +1,138 @@
+"""Small tools for reading and rewriting flat programs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, without_dead_ops
+from meshwright.rules.lifetimes import may_alias
+from meshwright.rules.pointwise import cast
+
+aten = torch.ops.aten
+
+
+class Flow:
+    """Who makes and who reads each value of a program."""
+
+    def __init__(self, program: Program) -> None:
+        self.maker = {value: op for op in program.ops for value in op.outputs}
+        self.readers: dict[Value, list[Op]] = defaultdict(list)
+        for op in program.ops:
+            for value in op.inputs:
+                self.readers[value].append(op)
+        self.returned = {port.value for port in program.outputs}
+
+    def made_by(self, value: Any, *targets: Any) -> Op | None:
+        op = self.maker.get(value)
+        return op if op is not None and op.target in targets else None
+
+    def only_reader(self, value: Value, *targets: Any) -> Op | None:
+        """The op that alone needs a value, if it has one of the targets given."""
+        readers = self.readers.get(value, ())
+        if len(readers) != 1 or value in self.returned or (targets and readers[0].target not in targets):
+            return None
+        return readers[0]
+
+
+def is_collective(op: Op) -> bool:
+    return isinstance(op.target, Reshard) and op.target.communicates
+
+
+def is_relabelling(op: Op) -> bool:
+    """Whether the op only moves, views or casts its operand."""
+    return isinstance(op.target, Reshard | Control) or op.target is cast or may_alias(op.target)
+
+
+def weight_ops(program: Program) -> set[Op]:
+    """The ops that bring weights into the form in which they are used."""
+    weights, ops = {port.value for port in program.ports(Role.PARAMETER)}, set()
+    for op in program.ops:
+        if is_relabelling(op) and weights.issuperset(op.inputs):
+            weights.update(op.outputs)
+            ops.add(op)
+    return ops
+
+
+def gradient_tails(program: Program, flow: Flow) -> set[Op]:
+    """The cheap ops that only finish gradients, on which the rest of the step does not wait."""
+    gradients, tails = {port.value for port in program.ports(Role.GRADIENT)}, set()
+    for op in reversed(program.ops):
+        is_cheap = is_relabelling(op) or op.target in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
+        if is_cheap and all(
+            (value in gradients or value not in flow.returned) and tails.issuperset(flow.readers[value])
+            for value in op.outputs
+        ):
+            tails.add(op)
+    return tails
+
+
+def map_phases(program: Program, rewrite: Callable[[Sequence[Op]], Iterable[Op]]) -> Program:
+    return replace(
+        program, forward=tuple(rewrite(program.forward)), backward=tuple(rewrite(program.backward))
+    )
+
+
+def with_ops_replaced(program: Program, new: Mapping[Op, Sequence[Op]]) -> Program:
+    return without_dead_ops(
+        map_phases(program, lambda ops: (made for op in ops for made in new.get(op, (op,))))
+    )
+
+
+def substituted(op: Op, values: Mapping[Value, Value]) -> Op:
+    return (
+        op if values.keys().isdisjoint(op.inputs) else op.with_inputs([values.get(v, v) for v in op.inputs])
+    )
+
+
+def with_outputs(program: Program, values: Mapping[Value, Value]) -> Program:
+    return replace(
+        program, outputs=tuple(replace(p, value=values.get(p.value, p.value)) for p in program.outputs)
+    )
+
+
+def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
+    """The given order, but that an op waits until its operands are made."""
+    missing = {value for op in ops for value in op.outputs}
+    ordered: list[Op] = []
+    waiting: list[Op] = []
+    for op in ops:
+        waiting.append(op)
+        while ready := next((other for other in waiting if missing.isdisjoint(other.inputs)), None):
+            waiting.remove(ready)
+            ordered.append(ready)
+            missing.difference_update(ready.outputs)
+    assert not waiting, "the ops form a cycle"
+    return ordered
+
+
+def cast_op(value: Value, dtype: torch.dtype, module: str, result: Value | None = None) -> Op:
+    return Op(cast, {"x": value, "dtype": dtype}, (result or replace(value, dtype=dtype),), module)
+
+
+def reshard_op(kind: Reshard, axes: tuple[str, ...], value: Value, layout: Layout, module: str) -> Op:
+    return Op(kind, {"x": value, "axes": axes}, (replace(value, layout=layout),), module)
+
+
+def ones_op(scalar: Value) -> Op:
+    args = {"size": scalar.shape, "fill_value": 1, "dtype": scalar.dtype, "device": Symbolic.DEVICE}
+    return Op(aten.full.default, args, (scalar.twin(),))
+
+
+def scaled_op(target: Any, value: Value, scalar: Value, module: str, result: Value | None = None) -> Op:
+    """`value`, multiplied or divided by a tensor with one element."""
+    return Op(target, {"self": value, "other": scalar}, (result or value.twin(),), module)
+
+
+def with_setup_step(setup: Program, steps: Mapping[str, Callable[[Value], Op]]) -> Program:
+    """Add one more op to the setup of some parameters."""
+    ops = {port.value: steps[port.name](port.value) for port in setup.outputs if port.name in steps}
+    extended = replace(setup, forward=(*setup.forward, *ops.values()))
+    return with_outputs(extended, {value: op.output for value, op in ops.items()})
+
+
+def owner(parameter: str) -> str:
+    return parameter.rpartition(".")[0]

@@ -1,0 +1,102 @@
+"""Gives attention its fastest kernel: grouped heads without copies, and no mask where causal will do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Op, Program, Value
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import Flow, map_phases, with_ops_replaced
+from meshwright.rules.attention import attention, attention_backward
+from meshwright.rules.fused import BY_FORM, mask_form
+
+aten = torch.ops.aten
+
+
+@register
+class FuseAttention(Pass):
+    """A boolean mask is looked at once in each step, since a batch with no padding needs none."""
+
+    name = "fuse_attention"
+    kind = Kind.FUSION
+    fusion_order = 10
+
+    def prepare(self, captured: Program, context: Context) -> Program:
+        flow = Flow(captured)
+        new: dict[Op, list[Op]] = {}
+        for op in captured.forward:
+            if op.target is attention:
+                new |= _with_grouped_heads(op, flow)
+        return with_ops_replaced(captured, new) if new else captured
+
+    def why_not(self, programs: Programs, context: Context) -> str | None:
+        return None if any(op.target is attention for op in programs.step.ops) else "there is no attention op"
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        forms: dict[object, Value] = {}
+
+        def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+            for op in ops:
+                if op.target not in BY_FORM or op["mask"] is None or op["mask"].dtype != torch.bool:
+                    yield op
+                    continue
+                queries, keys = (
+                    op[name].layout.local_shape(op[name].shape, context.mesh)[2] for name in "qk"
+                )
+                if (key := (op["mask"], queries, keys)) not in forms:
+                    forms[key] = Value((), torch.int64, Layout.whole(0))
+                    yield Op(
+                        mask_form,
+                        {"mask": op["mask"], "queries": queries, "keys": keys},
+                        (forms[key],),
+                        op.module,
+                    )
+                yield op.with_args(BY_FORM[op.target], **op.args, form=forms[key])
+
+        return replace(programs, step=map_phases(programs.step, rewrite))
+
+
+def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:
+    """Undo the copying of each KV head for its group of queries, and the sum that follows in backward."""
+    sources = [_unrepeated(op[name], flow) for name in "kv"]
+    if not sources[0] or not sources[1] or sources[0].shape[1] != sources[1].shape[1]:
+        return {}
+    views = [_reshape(x, Value((*x.shape[:2], *x.shape[3:]), x.dtype), op) for x in sources if x]
+    grouped = {name: view.output for name, view in zip("kv", views)}
+    new = {op: [*views, op.with_args(**grouped)]}
+    for backward in (reader for reader in flow.readers[op.outputs[1]] if reader.target is attention_backward):
+        grads = [value.twin() for value in grouped.values()]
+        new[backward] = [
+            replace(backward.with_args(**grouped), outputs=(backward.output, *grads, *backward.outputs[3:]))
+        ]
+        for old, grad, source in zip(backward.outputs[1:3], grads, views):
+            if not flow.readers[old] and old not in flow.returned:
+                continue
+            view = flow.only_reader(old, aten.reshape.default)
+            total = view and flow.only_reader(view.output, aten.sum.dim_IntList)
+            if not view or not total or total["dim"] != (2,) or total.output.shape != source["self"].shape:
+                return {}
+            new[view], new[total] = [], [_reshape(grad, total.output, total)]
+    return new
+
+
+def _unrepeated(heads: Value, flow: Flow) -> Value | None:
+    """The `[batch, kv, 1, length, dim]` tensor of which `heads` is copies."""
+    view = flow.made_by(heads, aten.reshape.default)
+    copy = view and flow.made_by(view["self"], aten.contiguous.default)
+    expand = view and flow.made_by((copy or view)["self"], aten.expand.default)
+    if not expand or expand["self"].ndim != 5:
+        return None
+    batch, kv, _, length, dim = expand.output.shape
+    fits = expand["self"].shape == (batch, kv, 1, length, dim) and (heads.shape[0], *heads.shape[2:]) == (
+        batch,
+        length,
+        dim,
+    )
+    return expand["self"] if fits else None
+
+
+def _reshape(x: Value, result: Value, near: Op) -> Op:
+    return Op(aten.reshape.default, {"self": x, "shape": result.shape}, (result,), near.module)

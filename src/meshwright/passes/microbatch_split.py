@@ -1,0 +1,150 @@
+"""Rewrites a one-device step into that of one microbatch, with each sum over the batch marked.
+
+Microbatches are one more axis on the batch dim, run in time. A sum that it leaves pending accumulates. Any
+other collective that it would need means that examples are coupled.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from meshwright.errors import PlanError
+from meshwright.ir.folding import fold
+from meshwright.ir.layout import Layout, cuts_over
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Role, Value, map_leaves
+from meshwright.ir.sizes import Size, chunk, coordinate_symbol, normal, product, quotient, symbol
+from meshwright.passes.base import Context
+from meshwright.rules.pointwise import over_microbatches
+from meshwright.rules.strategy import input_layouts, local_op, output_layouts
+from meshwright.sharding.network import Network
+from meshwright.sharding.propagation import Propagation
+
+aten = torch.ops.aten
+
+ROWS = symbol("b")
+FIRST_ROW = sympy.Symbol("o", integer=True, nonnegative=True)
+_TIME = Mesh(dp=2)  # Its size does not matter, since the shard's bounds become symbols.
+
+
+def coupled(op: str, module: str) -> PlanError:
+    return PlanError(
+        f"The step cannot run in microbatches: {op} in {module or 'the model'} makes each example depend "
+        "on the others. Use microbatches=1, and recompute to save memory."
+    )
+
+
+def one_microbatch(program: Program, context: Context, example_rows: int) -> Program:
+    splitter = _Splitter(program, context)
+    inputs = tuple(replace(port, value=splitter.take(port.value, port.role)) for port in program.inputs)
+    forward, backward = (
+        tuple(new for op in ops for new in splitter.split(op)) for ops in (program.forward, program.backward)
+    )
+    for port in program.outputs:
+        if splitter.layouts[port.value].cut_axes:
+            raise PlanError(
+                f"The {port.role} {port.name!r} has a row for each example, so the step must run as one "
+                "microbatch. Use microbatches=1, or return only the loss and other scalars."
+            )
+    outputs = tuple(replace(port, value=splitter.values[port.value]) for port in program.outputs)
+    context.renamed.update(splitter.values)
+    return Program(inputs, forward, backward, outputs, {**program.sizes, ROWS: example_rows, FIRST_ROW: 0})
+
+
+class _Splitter:
+    def __init__(self, program: Program, context: Context) -> None:
+        self._rows = context.rows
+        self._cuts = cuts_over(["dp"], 1, context.rows, _TIME)
+        roles = {port.value: port.role for port in program.inputs}
+        network = Network(fold(program, context.block_of, roles), context.whole_draws)
+        flow = Propagation(network, _TIME)
+        for port in program.inputs:
+            flow.offer(port.value, self._input_layout(port.value, port.role))
+        flow.run()
+        nodes = (
+            node
+            for call in network.program.ops
+            for node in network.bodies[call.target][: len(call.target.ops)]
+        )
+        self._choices = {op: (node.rule, flow.strategies[node]) for op, node in zip(program.ops, nodes)}
+        bounds = dict(zip(chunk(context.rows, 2, coordinate_symbol("dp")), (FIRST_ROW, ROWS)))
+        self._size = functools.cache(lambda size: normal(size.xreplace(bounds)))
+        self.values: dict[Value, Value] = {}
+        self.layouts: dict[Value, Layout] = {}
+
+    def _input_layout(self, value: Value, role: Role) -> Layout:
+        whole = Layout.whole(value.ndim)
+        return (
+            Layout((self._cuts, *whole.dims[1:]))
+            if role is Role.BATCH and value.shape[:1] == (self._rows,)
+            else whole
+        )
+
+    def _leaf(self, leaf: Any) -> Any:
+        return self._size(leaf) if isinstance(leaf, sympy.Basic) else leaf
+
+    def _local(self, value: Value, layout: Layout) -> Value:
+        return Value(tuple(map(self._leaf, layout.local_shape(value.shape, _TIME))), value.dtype)
+
+    def take(self, value: Value, role: Role) -> Value:
+        self.layouts[value] = self._input_layout(value, role)
+        self.values[value] = self._local(value, self.layouts[value])
+        return self.values[value]
+
+    def split(self, op: Op) -> list[Op]:
+        rule, strategy = self._choices[op]
+        ops: list[Op] = []
+        operands = []
+        for value, layout in zip(op.inputs, input_layouts(rule, strategy)):
+            if self.layouts[value] != layout and self.layouts[value].cut_axes:
+                raise coupled(op.name, op.module)
+            is_ready = self.layouts[value] == layout
+            operands.append(
+                self.values[value] if is_ready else self._own_rows(self.values[value], layout, op.module, ops)
+            )
+        layouts = output_layouts(rule, strategy)
+        results = tuple(map(self._local, op.outputs, layouts))
+        # The op must keep its rule, so a lowering to another kernel is left to partitioning.
+        lowered = local_op(op, strategy, _TIME)
+        if lowered.target is not op.target and any(map(strategy.cuts_of, rule.ranged)):
+            raise coupled(op.name, op.module)
+        args = (lowered if lowered.target is op.target else op).with_inputs(operands).args
+        ops.append(
+            replace(
+                op,
+                args={name: map_leaves(self._leaf, given) for name, given in args.items()},
+                outputs=results,
+            )
+        )
+        for value, result, layout in zip(op.outputs, results, layouts):
+            if layout.partial:
+                if rule.reduction != "sum":
+                    raise coupled(op.name, op.module)
+                ops.append(
+                    Op(over_microbatches, {"x": result, "cause": op.name}, (result.twin(),), op.module)
+                )
+            self.values[value], self.layouts[value] = (
+                ops[-1].output if layout.partial else result,
+                layout.with_partial(()),
+            )
+        return ops
+
+    def _own_rows(self, value: Value, layout: Layout, module: str, ops: list[Op]) -> Value:
+        """This microbatch's part of a value that was made for the whole batch."""
+        dim, (cut,) = next((dim, cuts) for dim, cuts in enumerate(layout.dims) if cuts)
+        unit = quotient(value.shape[dim], product(cut.digit))
+        whole, part = (
+            Value((*value.shape[:dim], cut.blocks, n, unit, *value.shape[dim + 1 :]), value.dtype)
+            for n in (cut.extent, ROWS)
+        )
+        result = self._local(value, layout)
+        bounds: dict[str, Size] = {"dim": dim + 1, "start": FIRST_ROW, "end": FIRST_ROW + ROWS, "step": 1}
+        ops += [
+            Op(aten.reshape.default, {"self": value, "shape": whole.shape}, (whole,), module),
+            Op(aten.slice.Tensor, {"self": whole, **bounds}, (part,), module),
+            Op(aten.reshape.default, {"self": part, "shape": result.shape}, (result,), module),
+        ]
+        return result

@@ -1,0 +1,130 @@
+"""Wide weights under a step that was captured in a narrow type."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import torch
+
+from meshwright.errors import PlanError
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import (
+    Flow,
+    cast_op,
+    map_phases,
+    owner,
+    scaled_op,
+    substituted,
+    with_ops_replaced,
+    with_outputs,
+    with_setup_step,
+)
+
+aten = torch.ops.aten
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+LOSS_SCALE = "loss scale"
+FIRST_LOSS_SCALE = 2.0**10
+TRAINED = "names of the parameters that were trainable when the model was set up"
+
+
+@register
+class MixedPrecision(Pass):
+    """Each shard is narrowed before it is gathered. Gradients are reduced in fp32, or in `precision`."""
+
+    name = "mixed_precision"
+    kind = Kind.COMPUTATION
+    runs_before = frozenset({"recompute", "simplify", "microbatches", "bucket", "overlap"})
+
+    precision: Literal["bf16", "fp16"] = "bf16"
+    reduce_in_fp32: bool = True
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        loaded = {port.name: port.value.dtype for port in programs.setup.outputs}
+        widened = {
+            name
+            for name in context.facts[TRAINED]
+            if loaded[name].is_floating_point and loaded[name] != torch.float32
+        }
+        stored = loaded | dict.fromkeys(widened, torch.float32)
+        step = _with_narrowed_weights(programs.step, stored)
+        step = _with_widened_gradients(step, stored, self.reduce_in_fp32)
+        if self.precision == "fp16" and step.backward:
+            context.constants[LOSS_SCALE] = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device="cpu")
+            step = _with_loss_scale(step)
+        casts = {name: partial(cast_op, dtype=torch.float32, module=owner(name)) for name in widened}
+        return Programs(step, with_setup_step(programs.setup, casts))
+
+
+def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Program:
+    wide = {
+        p.value: replace(p.value, dtype=stored[p.name])
+        for p in step.ports(Role.PARAMETER)
+        if stored[p.name] != p.value.dtype
+    }
+    for port in step.ports(Role.UPDATE):
+        if stored.get(port.name, port.value.dtype) != port.value.dtype:
+            raise PlanError(
+                f"The model writes to {port.name} in forward, which would round its fp32 copy. Drop precision."
+            )
+
+    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+        narrow: dict[Value, Value] = {}  # Each phase casts anew, so that no narrow copy is saved.
+        for op in ops:
+            for value in op.inputs:
+                if value in wide and value not in narrow:
+                    yield (made := cast_op(wide[value], value.dtype, op.module))
+                    narrow[value] = made.output
+            yield substituted(op, narrow)
+
+    inputs = tuple(replace(port, value=wide.get(port.value, port.value)) for port in step.inputs)
+    return replace(map_phases(step, rewrite), inputs=inputs)
+
+
+def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:
+    flow, new, results = Flow(step), {}, {}
+    for port in step.ports(Role.GRADIENT):
+        dtype = stored.get(port.name, port.value.dtype)
+        if dtype == port.value.dtype or port.value in results:
+            continue
+        if dtype.itemsize < 4:
+            raise PlanError(
+                f"{port.name} was frozen under mw.parallelize, so it has no fp32 copy. Unfreeze it first."
+            )
+        source, moves = port.value, []
+        while before_reducing and (op := flow.maker.get(source)) and isinstance(op.target, Reshard):
+            if len(flow.readers[source]) > bool(moves):
+                break
+            moves.insert(0, op)
+            source = op["x"]
+        last = flow.maker.get(port.value) or step.backward[-1]
+        chain = [cast_op(source, dtype, last.module)]
+        for op in moves:
+            chain.append(op.with_inputs([chain[-1].output], outputs=(replace(op.output, dtype=dtype),)))
+        new[last], results[port.value] = [*new.get(last, [last]), *chain], chain[-1].output
+    return with_ops_replaced(with_outputs(step, results), new)
+
+
+def _with_loss_scale(step: Program) -> Program:
+    scale = Value((), torch.float32, Layout.whole(0))
+    raised = {
+        port.value: scaled_op(aten.mul.Tensor, port.value, scale, "") for port in step.ports(Role.COTANGENT)
+    }
+    ops = []
+    for op in raised.values():  # Two scalars promote to the wider type.
+        wide = replace(op.output, dtype=torch.promote_types(op.output.dtype, scale.dtype))
+        is_promoted = not wide.ndim and wide.dtype != op.output.dtype
+        ops += (
+            [replace(op, outputs=(wide,)), cast_op(wide, op.output.dtype, "", op.output)]
+            if is_promoted
+            else [op]
+        )
+    cotangents = {value: op.output for value, op in raised.items()}
+    gradients = {port.value: cotangents.get(port.value, port.value) for port in step.ports(Role.GRADIENT)}
+    lowered = {value: scaled_op(aten.div.Tensor, source, scale, "") for value, source in gradients.items()}
+    ops += [*(substituted(op, cotangents) for op in step.backward), *lowered.values()]
+    step = replace(step, inputs=(*step.inputs, Port(Role.CONSTANT, LOSS_SCALE, scale)), backward=tuple(ops))
+    return with_outputs(step, {value: op.output for value, op in lowered.items()})

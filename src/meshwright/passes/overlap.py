@@ -1,0 +1,143 @@
+"""Starts collectives early and waits late, within a bound on the bytes that this keeps alive."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import pydantic
+
+from meshwright.cost.memory import peak_memory
+from meshwright.ir.program import Control, Op, Program, Reshard, Value
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.bucketing import lineage
+from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
+from meshwright.rules.work import is_product
+
+
+@register
+class Overlap(Pass):
+    name = "overlap"
+    kind = Kind.COMMUNICATION
+
+    # For prefetched weights, and again for gradients in flight. By default, half a block's worth.
+    max_bytes: pydantic.NonNegativeInt | None = None
+
+    def why_not(self, programs: Programs, context: Context) -> str | None:
+        return None if any(map(is_collective, programs.step.ops)) else "there are no collectives to hide"
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        step = programs.step
+        flow, weights, pricer = Flow(step), weight_ops(step), context.pricer(step)
+        tails = gradient_tails(step, flow)
+
+        def size(op: Op) -> int:
+            return max(sum(map(pricer.nbytes, values)) for values in (op.inputs, op.outputs))
+
+        budget = self.max_bytes
+        if budget is None:
+            peak = sum(peak_memory(pricer, list(pricer.prices()), context.optimizer).values())
+            room = context.memory_limit - peak
+            budget = _usual_budget(step, context, weights | tails, size)
+            budget = min(budget, room // 2) if room >= 0 else budget  # Past the limit, show the usual step.
+
+        def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+            ops = list(_with_weight_gradients_delayed(ops, flow, weights, tails, context))
+            return _with_late_waits(list(_prefetched(ops, weights, size, budget)), tails, size, budget)
+
+        return replace(programs, step=map_phases(step, rewrite))
+
+
+def _usual_budget(step: Program, context: Context, movable: set[Op], size: Callable[[Op], int]) -> int:
+    by_block: Counter[tuple[str, object]] = Counter()
+    largest = 0
+    for op in step.backward or step.forward:
+        if op in movable and is_collective(op):
+            by_block[context.block_of(op), op.target] += size(op)
+            largest = max(largest, size(op))
+    return max((total // 2 for (block, _), total in by_block.items() if block), default=largest)
+
+
+def _with_weight_gradients_delayed(
+    ops: Sequence[Op], flow: Flow, weights: set[Op], tails: set[Op], context: Context
+) -> Iterator[Op]:
+    """A product that only a weight's gradient needs moves behind the block's next blocking collective."""
+    upcoming: dict[Op, bool] = {}
+    block, is_ahead = None, False
+    for op in reversed(ops):
+        is_ahead = is_ahead and block == context.block_of(op)
+        block, upcoming[op] = context.block_of(op), is_ahead
+        is_ahead |= is_collective(op) and op not in weights and op not in tails
+    held: list[Op] = []
+    unmade: set[Value] = set()
+    for op in ops:
+        is_leaf = is_product(op) and all(
+            tails.issuperset(flow.readers[value]) and (flow.readers[value] or value in flow.returned)
+            for value in op.outputs
+        )
+        if (is_leaf and upcoming[op]) or not unmade.isdisjoint(op.inputs):
+            held.append(op)
+            unmade.update(op.outputs)
+            continue
+        yield op
+        if is_collective(op) and op not in weights and op not in tails:
+            yield from held
+            held, unmade = [], set()
+    yield from held
+
+
+def _prefetched(ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: int) -> Iterator[Op]:
+    """When the step comes to one weight's collective, it starts those of the next ones too."""
+    maker = {value: op for op in ops for value in op.outputs}
+    gathers = [op for op in ops if op in weights and is_collective(op)]
+    upcoming = deque(op for op in gathers if not any(map(is_collective, lineage(op, maker))))
+    early: dict[Op, int] = {}
+    done: set[Op] = set()
+    for op in ops:
+        if op not in done:
+            done.add(op)
+            yield op
+        if upcoming and upcoming[0] is op:
+            upcoming.popleft()
+        elif early.pop(op, None) is None:
+            continue
+        while upcoming and sum(early.values()) + size(upcoming[0]) <= budget:
+            early[upcoming[0]] = size(upcoming[0])
+            needed = [*lineage(upcoming[0], maker), upcoming.popleft()]
+            yield from dict.fromkeys(source for source in needed if source not in done)
+            done.update(needed)
+
+
+def _with_late_waits(
+    ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: int
+) -> Iterator[Op]:
+    pending: dict[Op, list[Op]] = {}  # For each collective in flight, its wait and the ops behind that.
+    unmade: dict[Value, Op] = {}
+
+    def finish(collective: Op) -> Iterator[Op]:
+        for op in pending.pop(collective):
+            yield op
+            for value in op.outputs:
+                del unmade[value]
+
+    for op in ops:
+        awaited = list(dict.fromkeys(unmade[value] for value in op.inputs if value in unmade))
+        if len(awaited) == 1 and op in tails and not is_collective(op):
+            pending[awaited[0]].append(op)
+            unmade.update(dict.fromkeys(op.outputs, awaited[0]))
+            continue
+        for collective in awaited:
+            yield from finish(collective)
+        if not is_collective(op):
+            yield op
+            continue
+        start = replace(op.with_args(later=True), outputs=tuple(value.twin() for value in op.outputs))
+        # An all-reduce works on its own copy, or on memory that nothing else needs.
+        held = () if op.target is Reshard.ALL_REDUCE else op.inputs
+        pending[op] = [Op(Control.WAIT, {"x": start.outputs, "held": held}, op.outputs, op.module)]
+        unmade.update(dict.fromkeys(op.outputs, op))
+        yield start
+        flying = [collective for collective in pending if collective in tails] if op in tails else []
+        while sum(map(size, flying)) > budget:
+            yield from finish(flying.pop(0))
+    for collective in list(pending):
+        yield from finish(collective)

@@ -1,0 +1,89 @@
+"""Trades time for memory: backward makes again what forward need then not save."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pydantic
+
+from meshwright.ir.program import Op, Program, Value, without_dead_ops
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import Flow, is_collective, substituted, weight_ops
+from meshwright.rules.pointwise import over_microbatches
+from meshwright.rules.work import is_product
+
+
+@register
+class Recompute(Pass):
+    """The first `full` segments keep only their inputs. Of the first `selective`, the others also keep what
+    is dear to make: products, attention and collectives. `None` stands for every segment.
+
+    A random op keeps its id, so it replays. A buffer's update is a result of forward, so it happens once.
+    """
+
+    name = "recompute"
+    kind = Kind.COMPUTATION
+    runs_before = frozenset({"simplify", "microbatches", "bucket", "overlap"})
+
+    selective: pydantic.NonNegativeInt | None = None
+    full: pydantic.NonNegativeInt | None = 0
+
+    def why_not(self, programs: Programs, context: Context) -> str | None:
+        return None if programs.step.backward else "the step has no backward"
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        step = programs.step
+        flow, weights, forward = Flow(step), weight_ops(step), set(step.forward)
+        parts = segments(step, context)
+        full = len(parts[: self.full])
+        dropped: dict[Value, Op] = {}
+        for position, ops in enumerate(parts[: max(full, len(parts[: self.selective]))]):
+            inside = set(ops)
+            for op in ops:
+                is_dear = is_product(op) or (is_collective(op) and op not in weights)
+                if op.args.get("kept") or op.target is over_microbatches or (is_dear and position >= full):
+                    continue
+                # What a later segment reads is that segment's input.
+                dropped |= {
+                    v: op for v in op.outputs if inside.issuperset(forward.intersection(flow.readers[v]))
+                }
+        dropped |= {v: op for op in weights & forward if not op.args.get("kept") for v in op.outputs}
+        position_of = {op: position for position, op in enumerate(step.forward)}
+        backward: list[Op] = []
+        remade: dict[Value, Value] = {}
+        for op in step.backward:
+            for source in sorted(_sources(op, dropped, remade), key=position_of.__getitem__):
+                backward.append(
+                    replace(substituted(source, remade), outputs=tuple(v.twin() for v in source.outputs))
+                )
+                remade.update(
+                    (v, new) for v, new in zip(source.outputs, backward[-1].outputs) if v in dropped
+                )
+            backward.append(substituted(op, remade))
+        return replace(programs, step=without_dead_ops(replace(step, backward=tuple(backward))))
+
+
+def _sources(op: Op, dropped: dict[Value, Op], remade: dict[Value, Value]) -> set[Op]:
+    found, todo = set(), [op]
+    while todo:
+        new = {
+            dropped[value] for value in todo.pop().inputs if value in dropped and value not in remade
+        } - found
+        found |= new
+        todo += new
+    return found
+
+
+def segments(step: Program, context: Context) -> list[list[Op]]:
+    """The repeated blocks; in a model with none, runs of about the square root of its number of products.
+
+    What follows the last is needed again at once, so it is no segment.
+    """
+    blocks = [list(ops) for block, ops in itertools.groupby(step.forward, context.block_of) if block]
+    if any(
+        sum(map(is_product, ops)) > 1 for ops in blocks
+    ):  # A list of single layers would save every input.
+        return blocks
+    starts = [position for position, op in enumerate(step.forward) if is_product(op)]
+    edges = [0, *starts[:: math.isqrt(len(starts)) or 1][1:]]
+    return [list(step.forward[start:end]) for start, end in itertools.pairwise(edges)]

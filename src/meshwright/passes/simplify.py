@@ -1,0 +1,109 @@
+"""Removes collectives that other passes, or the borders between blocks, have made needless."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.ir.program import Op, Program, Reshard, Value, without_dead_ops
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import (
+    Flow,
+    map_phases,
+    reshard_op,
+    substituted,
+    with_ops_replaced,
+    with_outputs,
+)
+from meshwright.rules.pointwise import cast
+from meshwright.sharding.routing import Router
+
+aten = torch.ops.aten
+
+
+@register
+class Simplify(Pass):
+    name = "simplify"
+    kind = Kind.COMMUNICATION
+    runs_before = frozenset({"microbatches", "bucket", "overlap"})
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        step = _with_partials_summed_first(_without_repeats(programs.step, context))
+        return replace(
+            programs, step=_with_chains_rerouted(step, Router(context.mesh, context.cluster, step.sizes))
+        )
+
+
+def _without_repeats(step: Program, context: Context) -> Program:
+    """Within one block and one phase only: across them, a repeat is what lets the first copy be freed."""
+    same: dict[Value, Value] = {}
+
+    def rewrite(ops: Any) -> Any:
+        seen: dict[object, Value] = {}
+        block = None
+        for op in ops:
+            if block != (block := context.block_of(op)):
+                seen.clear()
+            op = substituted(op, same)
+            if isinstance(op.target, Reshard) or op.target is cast:
+                first = seen.setdefault((op["x"], op.output.dtype, op.output.layout), op.output)
+                if first is not op.output:
+                    same[op.output] = first
+                    continue
+            yield op
+
+    return with_outputs(map_phases(step, rewrite), same)
+
+
+def _with_partials_summed_first(step: Program) -> Program:
+    """`reduce(a) + reduce(b)` becomes `reduce(a + b)`."""
+    flow, new = Flow(step), {}
+    for op in step.ops:
+        if op.target not in (aten.add.Tensor, aten.sub.Tensor) or len(op.inputs) != 2:
+            continue
+        reductions: list[Any] = [
+            flow.made_by(value, Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER) for value in op.inputs
+        ]
+        if not all(reductions) or not all(map(flow.only_reader, op.inputs)):
+            continue
+        terms = [reduction["x"] for reduction in reductions]
+        types = {(value.shape, value.dtype, value.layout) for value in (*op.inputs, op.output)}
+        if (
+            len(types) == 1
+            and terms[0].layout == terms[1].layout
+            and {kind for _, kind in terms[0].layout.partial} == {"sum"}
+        ):
+            total = op.with_inputs(terms, outputs=(terms[0].twin(),), extents=())
+            flow.maker[op.output] = reductions[0].with_inputs([total.output], outputs=op.outputs)
+            new[op] = [total, flow.maker[op.output]]
+    return with_ops_replaced(step, new) if new else step
+
+
+def _with_chains_rerouted(step: Program, router: Router) -> Program:
+    """A run of reshards becomes the cheapest route between its ends: all-reduce and slice, a reduce-scatter."""
+    flow, forward = Flow(step), set(step.forward)
+    new: dict[Op, list[Op]] = {}
+    same: dict[Value, Value] = {}
+
+    def joins(op: Op | None) -> bool:
+        return op is not None and isinstance(op.target, Reshard) and not op.args.get("kept")
+
+    for last in filter(joins, step.ops):
+        if joins(flow.only_reader(last.output)):
+            continue
+        chain = [last]
+        while joins(op := flow.maker.get(chain[0]["x"])) and flow.only_reader(chain[0]["x"]):
+            chain.insert(0, op)  # type: ignore[arg-type]
+        source = chain[0]["x"]
+        if len(chain) == 1 or (chain[0] in forward) != (last in forward):
+            continue
+        ops: list[Op] = []
+        for hop in router(source, last.output.layout):
+            ops.append(
+                reshard_op(hop.kind, hop.axes, ops[-1].output if ops else source, hop.target, chain[0].module)
+            )
+        new[last], same[last.output] = ops, ops[-1].output if ops else same.get(source, source)
+    rewritten = map_phases(
+        step, lambda ops: (substituted(made, same) for op in ops for made in new.get(op, (op,)))
+    )
+    return without_dead_ops(with_outputs(rewritten, same))

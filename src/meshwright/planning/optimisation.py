@@ -1,0 +1,102 @@
+"""Chooses the passes that the options ask for, and runs them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+
+from meshwright.cost.prediction import memory_excess
+from meshwright.errors import PassError
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Port, Program, Reshard, Role, Value
+from meshwright.passes import Context, Pass, PassManager, Programs
+from meshwright.passes.editing import owner, reshard_op
+from meshwright.passes.microbatches import Microbatches
+from meshwright.passes.mixed_precision import MixedPrecision
+from meshwright.passes.recompute import Recompute, segments
+from meshwright.passes.sharded_optimizer import ShardedOptimizer
+from meshwright.planning.options import Options
+
+_RECOMPUTE = {"selective": Recompute(), "full": Recompute(full=None)}
+
+
+def manager_for(options: Options, recompute: Pass | None = None) -> PassManager:
+    """The passes that other options ask for come first, and none of them may be left out."""
+    wanted = [
+        ShardedOptimizer(stage=options.zero) if options.zero else None,
+        MixedPrecision(precision=options.precision) if options.precision else None,
+        recompute or _RECOMPUTE.get(options.recompute),
+        Microbatches(count=options.microbatches) if options.microbatches > 1 else None,
+    ]
+    listed = options.passes
+    names = [chosen.name for chosen in listed.passes]
+    required = [chosen for chosen in wanted if chosen and chosen.name not in names]
+    manager = PassManager([*required, *listed.passes], watch=listed.watch)
+    if not listed.solve:
+        listed.order()
+    order, left_out = manager.order()
+    for name in {chosen.name for chosen in wanted if chosen} - {chosen.name for chosen in order}:
+        raise PassError(f"The options need the pass {name!r}, and {left_out[name]}. Drop that other pass.")
+    return manager
+
+
+def first_setup(step: Program, loaded: Mapping[str, torch.dtype]) -> Program:
+    """Each rank keeps its shard of each whole parameter."""
+    inputs, ops, outputs = [], [], []
+    for port in step.ports(Role.PARAMETER):
+        value, layout = (
+            Value(port.value.shape, loaded[port.name], Layout.whole(port.value.ndim)),
+            port.value.layout,
+        )
+        inputs.append(replace(port, value=value))
+        if layout.cut_axes:
+            ops.append(reshard_op(Reshard.SLICE, layout.cut_axes, value, layout, owner(port.name)))
+        outputs.append(Port(Role.OUTPUT, port.name, ops[-1].output if layout.cut_axes else value))
+    return Program(tuple(inputs), tuple(ops), (), tuple(outputs), {})
+
+
+def optimise(
+    programs: Programs, context: Context, options: Options, recompute: Pass | None, may_choose: bool
+) -> tuple[Programs, Context]:
+    """With `may_choose`, `recompute="auto"` finds the least recomputation that fits."""
+
+    def attempt(recompute: Pass | None) -> tuple[Programs, Context]:
+        own = replace(
+            context, applied=[], skipped={}, facts=dict(context.facts), constants=dict(context.constants)
+        )
+        return manager_for(options, recompute).run(programs, own), own
+
+    is_listed = any(isinstance(chosen, Recompute) for chosen in options.passes.passes)
+    if options.recompute != "auto" or is_listed or not may_choose or not programs.step.backward:
+        return attempt(recompute)
+    count = len(segments(programs.step, context))
+    tried: dict[int, tuple[Programs, Context]] = {}
+
+    def excess(level: int) -> int:
+        """Levels make each segment selective in turn, and then each full."""
+        tried[level] = attempt(
+            Recompute(selective=min(level, count), full=max(level - count, 0)) if level else None
+        )
+        return memory_excess(
+            tried[level][0].step, options.mesh, options.cluster, options.optimizer, options.memory_limit
+        )
+
+    return tried[_least_that_fits(excess, [0, count, 2 * count])]
+
+
+def _least_that_fits(excess: Callable[[int], int], corners: list[int]) -> int:
+    """Memory falls about linearly between the corners, so interpolate. If nothing fits, the smallest."""
+    found: dict[int, int] = {}
+    for corner in dict.fromkeys(corners):
+        found[corner] = excess(corner)
+        if found[corner] <= 0:
+            break
+    else:
+        return min(found, key=found.__getitem__)
+    low, high = max((level for level in found if found[level] > 0), default=-1), max(found)
+    while high - low > 1:
+        guess = low + round((high - low) * found[low] / (found[low] - found[high]))
+        guess = min(max(guess, low + 1), high - 1) if len(found) < 6 else (low + high) // 2
+        found[guess] = excess(guess)
+        low, high = (guess, high) if found[guess] > 0 else (low, guess)
+    return high
