@@ -68,7 +68,7 @@ class Scripted:
         model, batch = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(model, nn.Module):
             raise DataError(
-                f"{self.path}:{self.function} returned a {type(model).__name__}. "
+                f"{self.path}:{self.function} returned {type(model).__name__}, not a model. "
                 "Return a torch.nn.Module, or a module and an example batch."
             )
         return (model, batch) if self.dtype is None else (model.to(self.dtype), _cast(batch, self.dtype))

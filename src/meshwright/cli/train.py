@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,12 @@ _ROWS, _LENGTH, _SHORTEST = 4, 64, 16
 _TUNING_RATE, _FRESH_RATE = 1e-4, 1e-3
 
 
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text} is not a positive number, such as 1e-4.")
+    return float(text)
+
+
 @click.command(epilog=flags.MODEL_HELP)
 @click.argument("name", metavar="MODEL")
 @click.option("--data", required=True, type=click.Path(path_type=Path), help="Text or .jsonl, up to 256 MiB.")
@@ -32,7 +39,7 @@ _TUNING_RATE, _FRESH_RATE = 1e-4, 1e-3
 @click.option(
     "--lr",
     "rate",
-    type=click.FloatRange(0, 1000, min_open=True),
+    type=_rate,
     metavar="RATE",
     help=f"Default: {_TUNING_RATE:g} for pretrained weights, else {_FRESH_RATE:g}.",
 )

@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+from meshwright.cli import hub, launch
+from meshwright.cli.models import find_model
+
+
+def test_two_ranks_train_as_one_does_and_transformers_loads_the_result(cli, start, notes):
+    run = ("train", "tiny-llama", "--data", notes, "--steps", 12)
+    process = start(*run, "--nproc", 2, "--mesh", "fsdp=2", "--out", "new/tuned", "--json")
+    stdout, stderr = process.communicate()
+    assert process.returncode == 0, stderr
+    assert "12/12" in stderr
+    losses = json.loads(stdout)["losses"]
+    assert losses == pytest.approx(cli.json(*run)["losses"], rel=1e-3)
+    assert losses[-1] < 0.7 * losses[0]
+
+    tokenizer = hf.AutoTokenizer.from_pretrained("new/tuned")
+    text = notes.read_text(encoding="utf-8")[:64]
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    assert bytes(ids[0].tolist()) == text.encode() and tokenizer.decode(ids[0]) == text
+    assert hf.AutoModelForCausalLM.from_pretrained("new/tuned")(ids, labels=ids).loss < 1.1 * losses[-1]
+
+
+def test_a_bf16_checkpoint_is_tuned_in_fp32_with_its_tokenizer(cli, notes):
+    source = find_model("tiny-llama", layers=1, dtype="bf16")
+    source.config.tie_word_embeddings = True
+    before, _ = source.build()
+    before.save_pretrained("model")
+    tokenizer = hub.byte_tokenizer()
+    tokenizer.chat_template = "{{ messages }}"
+    tokenizer.save_pretrained("model")
+    cli.json("train", "model", "--data", notes, "--steps", 1, "--lr", 1e-5, "--out", "model", "--overwrite")
+    after = hf.AutoModelForCausalLM.from_pretrained("model")
+    assert after.dtype == torch.float32 and after.lm_head.weight is after.model.embed_tokens.weight
+    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 2e-5
+    assert hf.AutoTokenizer.from_pretrained("model").chat_template == "{{ messages }}"
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["--data", "absent.txt"], "Cannot read absent.txt"),
+        (["--data", "empty.txt"], "is empty"),
+        (["--data", "short.txt"], "too short: it has 3 tokens"),
+        (["--data", "."], "is not a file"),
+        (["--seq", 1000], "a row needs 1000"),
+        (["--out", "notes.txt"], "is a file"),
+        (["--out", "notes.txt/tuned"], "Choose another --out"),
+        (["--out", "."], "--overwrite"),
+        (["--mesh", "dp=2,tp=2"], "--nproc 4"),
+        (["--cluster", "1x8xH100"], "--nproc 8"),
+        (["--hint", "*.up_prj.weight=None,None"], "up_proj"),
+        (["--lr", "nan"], "--lr"),
+    ],
+)
+def test_bad_input_is_refused_before_any_rank_starts(cli, notes, monkeypatch, args, cause):
+    monkeypatch.setattr(launch, "run_on_ranks", lambda *_: pytest.fail("ranks were started"))
+    Path("empty.txt").write_text(" \n")
+    Path("short.txt").write_text("hi")
+    assert cause in cli.error("train", "tiny-llama", "--data", notes, "--nproc", 2, *args)
+
+
+def test_other_kinds_of_model_are_refused(cli, notes):
+    assert "mw.parallelize" in cli.error("train", "bert-base", "--data", notes)
+
+
+def test_nproc_must_agree_with_torchrun(cli, notes, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "0")
+    assert "Drop --nproc" in cli.error("train", "tiny-llama", "--data", notes, "--nproc", 2)
