@@ -40,7 +40,7 @@ Cuts: TypeAlias = tuple[Cut, ...]
 def cuts_over(axes: Sequence[str], blocks: Size, extent: Size, mesh: Mesh) -> Cuts:
     """Chunk one range by each axis in turn."""
     axes = [axis for axis in axes if mesh.size(axis) > 1]
-    cuts = []
+    cuts: list[Cut] = []
     for position, axis in enumerate(axes):
         if extent == 1:
             break
@@ -57,6 +57,11 @@ def joined(cuts: Cuts, new: Cut) -> Cuts | None:
     if all(cut.digit == new.digit or cut.is_outside(new) or new.is_outside(cut) for cut in cuts):
         return tuple(sorted((*cuts, new), key=lambda cut: magnitude(cut.blocks)))
     return None
+
+
+def is_spent(cuts: Cuts, new: Cut, mesh: Mesh) -> bool:
+    """Whether each rank already holds one index of the digit, so that `new` would only leave ranks idle."""
+    return any(cut.digit == new.digit and cut.extent == mesh.size(cut.axis) for cut in cuts)
 
 
 class Span(NamedTuple):
@@ -120,6 +125,9 @@ class Layout:
         """Plain `torch.chunk` pieces of each dim that the spec names."""
         if len(spec) != len(shape):
             raise HintError(f"The spec {spec} has {len(spec)} dims, and the tensor has shape {shape}.")
+        named = [*partial, *(axis for entry in spec for axis in axes_of(entry))]
+        if len(set(named)) != len(named):
+            raise HintError(f"The spec {spec} uses an axis twice, among {named}.")
         dims = tuple(cuts_over(axes_of(entry), 1, size, mesh) for entry, size in zip(spec, shape))
         return cls(dims, tuple(sorted(partial.items())))
 

@@ -32,6 +32,10 @@ def normal(size: Size) -> Size:
     return int(size) if size.is_Integer else size
 
 
+def is_whole(number: Any) -> bool:
+    return isinstance(number, int) or (isinstance(number, sympy.Expr) and bool(number.is_integer))
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return _product(tuple(sizes))
 

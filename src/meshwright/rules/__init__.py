@@ -9,6 +9,7 @@ from meshwright.rules import (
     pointwise,
     reductions,
     shapes,
+    spatial,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "pointwise",
     "reductions",
     "shapes",
+    "spatial",
 ]

@@ -76,8 +76,8 @@ def attention_backward(
     if q.is_cuda:
         unused = torch.zeros(2, dtype=torch.uint64, device=q.device)  # The state of dropout, which is off.
         return aten._scaled_dot_product_flash_attention_backward(
-            grad, q, k, v, out, lse.contiguous(), None, None, q.shape[2], k.shape[2], 0.0, causal, unused, unused[0],
-            scale=scale,
+            grad, q, k, v, out, lse.contiguous(), None, None, q.shape[2], k.shape[2], 0.0, causal,
+            unused, unused[0], scale=scale,
         )  # fmt: skip
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(
         grad, q, k, v, out, lse, 0.0, causal, attn_mask=_additive(mask, q.dtype), scale=scale

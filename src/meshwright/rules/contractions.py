@@ -38,6 +38,11 @@ def _matmul(op: Op) -> Rule:
     return einsum(op, "... m k, ... k n -> ... m n", linear=each(op), kind=Kind.CONTRACTION)
 
 
+@rule(aten.mv.default, aten.dot.default)
+def _times_vector(op: Op) -> Rule:
+    return einsum(op, "... k, k -> ...", linear=each(op), kind=Kind.CONTRACTION)
+
+
 def _convolution_dims(op: Op, has_bias: bool) -> tuple[list[str | None], ...]:
     """The dims of the input, the weight and the output."""
     space = [None] * (op["input"].ndim - 2)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from meshwright.ir.program import Op
-from meshwright.ir.sizes import normal
+from meshwright.ir.sizes import is_whole, normal
 from meshwright.rules.registry import pointwise, rule
 from meshwright.rules.rule import Kind, Rule, Shard, factors, numbered
 
@@ -32,7 +32,9 @@ def _arange(op: Op) -> Rule:
         return op.with_args(start=start, end=normal(start + shard.size("n") * op["step"]))
 
     # In floats, a shifted range would round differently.
-    is_exact = not op.output.dtype.is_floating_point and isinstance(op["step"], int)
+    is_exact = not op.output.dtype.is_floating_point and all(
+        is_whole(op[n]) for n in ("start", "end", "step")
+    )
     return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=Kind.POINTWISE, lower=lower)
 
 

@@ -93,7 +93,7 @@ def _gather(op: Op) -> Rule | None:
     return factors(op, [table, picks], [picks], ranged=["row"], lower=lower)
 
 
-@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
 def _scatter(op: Op) -> Rule:
     dims = _shared_dims(op)
     return factors(op, [dims] * len(op.inputs), [dims])
@@ -105,6 +105,12 @@ def _index_select(op: Op) -> Rule | None:
         return None
     table, picks = numbered(op.output.ndim, without=[op["dim"]]), numbered(op.output.ndim)
     return factors(op, [table, [picks[op["dim"]]]], [picks], linear=FIRST)
+
+
+@rule(aten.index_fill.int_Scalar)
+def _index_fill(op: Op) -> Rule:
+    table = numbered(op.output.ndim, without=[op["dim"]])
+    return factors(op, [table, [None]], [table])
 
 
 @dataclass(frozen=True)
@@ -158,3 +164,11 @@ def _index(op: Op) -> Rule:
 def _index_sum(op: Op) -> Rule:
     table, tensors, picked = _index_dims(op.output.ndim, op["indices"])
     return factors(op, [picked, *tensors], [table], lower=lambda shard: op.with_args(size=shard.shape))
+
+
+@rule(aten.index_put.default)
+def _index_put(op: Op) -> Rule | None:
+    if any(isinstance(entry, Value) and entry.dtype in (torch.bool, torch.uint8) for entry in op["indices"]):
+        return None
+    table, tensors, picked = _index_dims(op.output.ndim, op["indices"])
+    return factors(op, [table, *tensors, picked], [table], pinned=tensors[0])

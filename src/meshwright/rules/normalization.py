@@ -1,11 +1,14 @@
-"""Layer norm, and the two halves of a softmax loss whose classes may be sharded."""
+"""Layer and group norm, and the two halves of a softmax loss whose classes may be sharded."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.ir.program import Op
+from meshwright.ir.sizes import product
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import Rule, einsum, factors, numbered
+from meshwright.rules.rule import Rule, Shard, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -27,6 +30,23 @@ def _layer_norm(op: Op) -> Rule:
 
 def layer_norm_backward(mean: Tensor, rstd: Tensor, **rest: object) -> tuple[Tensor, ...]:
     return aten.native_layer_norm_backward(mean=mean.contiguous(), rstd=rstd.contiguous(), **rest)
+
+
+@rule(aten.native_group_norm.default, aten.native_group_norm_backward.default)
+def _group_norm(op: Op) -> Rule:
+    channels, statistics = [("group", "channel")], ["batch", "group"]
+    x = ["batch", *channels, *[None] * (op["input"].ndim - 2)]
+    inputs: dict[str, Any] = {"grad_out": x, "input": x, "mean": statistics, "rstd": statistics}
+    inputs |= {"weight": channels, "bias": channels}
+    is_forward = op.target is aten.native_group_norm.default
+    outputs: list[Any] = [x, statistics, statistics] if is_forward else [x, channels, channels]
+
+    def lower(shard: Shard) -> Op:
+        groups = shard.size("group")
+        return op.with_args(N=shard.size("batch"), C=product((groups, shard.size("channel"))), group=groups)
+
+    sizes = {"group": (op.outputs[1] if is_forward else op["mean"]).shape[1]}
+    return factors(op, inputs, outputs, sizes=sizes, pinned=["channel"], dense=True, lower=lower)
 
 
 def sum_exp(logits: Tensor, top: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Op, Value
 from meshwright.rules.registry import pointwise, rule
-from meshwright.rules.rule import FIRST, Kind, Rule, each, together
+from meshwright.rules.rule import FIRST, Kind, Rule, each, factors, numbered, together
 
 aten = torch.ops.aten
 
@@ -25,10 +25,6 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def _keeps_its_type(op: Op) -> bool:
-    return op.output.dtype != torch.bool and all(value.dtype == op.output.dtype for value in op.inputs)
-
-
 @rule(constrain, store)
 def _marker(op: Op) -> Rule:
     return pointwise(op, kind=Kind.VIEW)
@@ -44,7 +40,7 @@ def _cast(op: Op) -> Rule:
 @rule(aten.add.Tensor, aten.sub.Tensor)
 def _add(op: Op) -> Rule:
     # A constant would be added once for each term of a pending sum.
-    return pointwise(op, linear=together(op) if len(op.inputs) == 2 and _keeps_its_type(op) else ())
+    return pointwise(op, linear=together(op) if len(op.inputs) == 2 else ())
 
 
 @rule(aten.mul.Tensor, aten.mul.Scalar, aten.neg.default)
@@ -69,12 +65,25 @@ def _divide(op: Op) -> Rule:
     aten.hardswish.default,
     aten.hardswish_backward.default,
     aten.hardsigmoid_backward.default,
+    aten.hardshrink_backward.default,
+    aten.softshrink_backward.default,
     aten.mish_backward.default,
     aten._prelu_kernel.default,
     aten._prelu_kernel_backward.default,
 )
 def _untagged(op: Op) -> Rule:
     return pointwise(op)
+
+
+@rule(aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default)
+def _log_sigmoid(op: Op) -> Rule:
+    # Forward leaves backward a buffer, which is empty on some devices.
+    shape, dims = op["self"].shape, numbered(op.output.ndim)
+    inputs, outputs = (
+        [dims if value.shape == shape else [None] * value.ndim for value in values]
+        for values in (op.inputs, op.outputs)
+    )
+    return factors(op, inputs, outputs, kind=Kind.POINTWISE, dense=True)
 
 
 ELEMENTWISE_LOSSES = (

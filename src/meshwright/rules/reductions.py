@@ -21,6 +21,8 @@ _COMBINED_BY = {
 
 def _reduced_dims(op: Op) -> list[int]:
     ndim, dim = op["self"].ndim, op["dim"]
+    if dim == () and op.target in (aten.any.dims, aten.all.dims):
+        return []  # For the other ops, no dims means all.
     dims = [dim] if isinstance(dim, int) else dim or range(ndim)
     return [dim % ndim for dim in dims] if ndim else []
 
@@ -59,6 +61,9 @@ def _needs_whole_dims(op: Op) -> Rule:
     aten._log_softmax_backward_data.default,
     aten.cumsum.default,
     aten.cumprod.default,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.logcumsumexp.default,
     aten.sort.default,
     aten.sort.stable,
     aten.topk.default,

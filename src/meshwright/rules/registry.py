@@ -1,5 +1,6 @@
 """Which rule each op has."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from meshwright.errors import RuleError
 from meshwright.ir.program import Op
-from meshwright.rules.rule import Kind, Rule, einsum, factors, numbered
+from meshwright.rules.rule import Groups, Kind, Rule, einsum, factors, numbered, split_notation
 from meshwright.torch_internals import OpOverload
 
 RuleMaker = Callable[[Op], Rule | None]
@@ -16,7 +17,10 @@ RULES: dict[Any, RuleMaker] = {}
 
 
 def rule(*targets: Any) -> Callable[[RuleMaker], RuleMaker]:
-    """Register a function that gives these ops' rule, or None for a call that it cannot describe."""
+    """Register a function that gives these ops' rule, or None for a call that it cannot describe.
+
+    It must take sizes from shapes, not from arguments: it is also asked about the op that a rank runs.
+    """
 
     def register(maker: RuleMaker) -> RuleMaker:
         RULES.update(dict.fromkeys(targets, maker))
@@ -37,8 +41,22 @@ def register_rule(op: Any, notation: str, *, pinned: str = "", linear: Iterable[
         op = getattr(op, "_opoverload", None) or getattr(op, "default", None)
     if not isinstance(op, OpOverload):
         raise RuleError("register_rule takes an op such as torch.ops.my_library.my_op, or its name.")
-    groups = tuple(map(tuple, linear))
-    RULES[op] = lambda call: einsum(call, notation, pinned=pinned.replace(",", " ").split(), linear=groups)
+    inputs, _ = split_notation(notation, str(op))
+    whole = pinned.replace(",", " ").split()
+    if unknown := set(whole) - set(re.findall(r"\w+", notation)):
+        raise RuleError(f"The rule {notation!r} for {op} has no factor {min(unknown)!r} to pin.")
+    groups = _operand_groups(linear, len(inputs), op)
+    RULES[op] = lambda call: einsum(call, notation, pinned=whole, linear=groups, dense=True)
+
+
+def _operand_groups(linear: Iterable[Iterable[int]], count: int, op: OpOverload) -> Groups:
+    groups = [set(group) if isinstance(group, Iterable) else set() for group in linear]
+    if not all(group and group <= set(range(count)) for group in groups):
+        raise RuleError(
+            f"The rule for {op} has linear={linear!r}. Give groups of positions among its {count} tensor "
+            "operands: [[0], [1]] for a product, or [[0, 1]] for a sum."
+        )
+    return tuple(dict.fromkeys(tuple(sorted(group)) for group in groups))
 
 
 def _named(name: str) -> Any:
@@ -55,7 +73,8 @@ def pointwise(op: Op, **facts: Any) -> Rule:
 
 def replicated(op: Op) -> Rule:
     """Right for every op: each rank computes all of it."""
-    return factors(op, [[None] * v.ndim for v in op.inputs], [[None] * v.ndim for v in op.outputs])
+    inputs, outputs = ([[None] * value.ndim for value in values] for values in (op.inputs, op.outputs))
+    return factors(op, inputs, outputs, dense=True)
 
 
 def rule_for(op: Op) -> Rule | None:

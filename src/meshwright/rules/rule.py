@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
+
 from meshwright.errors import RuleError
 from meshwright.ir.layout import Cuts, local_size, local_start
 from meshwright.ir.mesh import Mesh
@@ -57,6 +59,7 @@ class Rule:
     linear: Groups = ()  # The op is linear in the operands of any one group, taken together.
     reduction: str = "sum"
     kind: Kind = Kind.OTHER
+    dense: bool = False  # Whether its kernel may assume contiguous operands.
     lower: Callable[[Shard], Op] | None = None  # The op that a rank runs, where its arguments differ.
 
     @property
@@ -92,9 +95,15 @@ def factors(
     known = _solve_sizes(op, operands, values, dict(sizes or {}))
     operands = [tuple(tuple(f for f in dim if known[f] != 1) for dim in dims) for dims in operands]
     used = {factor: known[factor] for dims in operands for dim in dims for factor in dim}
-    fixed = frozenset(pinned).union(factor for factor, size in used.items() if size == 0)
+    fixed = frozenset(pinned).union((f for f, size in used.items() if size == 0), *map(_repeated, operands))
     count = len(op.inputs)
     return Rule(tuple(operands[:count]), tuple(operands[count:]), used, fixed, frozenset(ranged), **facts)
+
+
+def _repeated(dims: Dims) -> list[str]:
+    """Factors on two dims of one tensor, as in a diagonal. No layout puts an axis on both."""
+    named = [factor for dim in dims for factor in dim]
+    return [factor for factor in named if named.count(factor) > 1]
 
 
 def _aligned(op: Op, dims: LooseDims, value: Value) -> Dims:
@@ -133,18 +142,25 @@ def numbered(ndim: int, without: Iterable[int] = ()) -> list[str | None]:
 
 def einsum(op: Op, notation: str, **options: Any) -> Rule:
     """A rule from text such as `... k, n k -> ... n` or `b (h d) -> b h d`. `_` is a dim never sharded."""
-    sides = notation.split("->")
-    if len(sides) != 2 or not re.fullmatch(r"(?:\([\w\s]+\)|\.\.\.|->|[\w\s,])*", notation):
-        raise RuleError(f"The rule {notation!r} for {op.name} must read like 'm k, k n -> m n'.")
     operands = []
-    for side, values in zip(sides, (op.inputs, op.outputs)):
-        terms = side.split(",") if side.strip() or values else []
+    for terms, values in zip(split_notation(notation, op.name), (op.inputs, op.outputs)):
+        terms = terms if values or "".join(terms).strip() else []
         if len(terms) != len(values):
             raise RuleError(
                 f"The rule {notation!r} lists {len(terms)} tensors where {op.name} has {len(values)}."
             )
         operands.append([_parse_term(op, term, value) for term, value in zip(terms, values)])
     return factors(op, operands[0], operands[1], **options)
+
+
+def split_notation(notation: str, name: str) -> list[list[str]]:
+    """The text of each input, and of each output."""
+    sides = [side.split(",") for side in notation.split("->")]
+    terms = [term for side in sides for term in side]
+    pattern = r"(?:\(\s*\w[\w\s]*\)|\.\.\.|[\w\s])*"
+    if len(sides) != 2 or not all(re.fullmatch(pattern, t) and t.count("...") < 2 for t in terms):
+        raise RuleError(f"The rule {notation!r} for {name} must read like 'm k, k n -> m n'.")
+    return sides
 
 
 def _parse_term(op: Op, term: str, value: Value) -> LooseDims:
@@ -170,8 +186,9 @@ def each(op: Op) -> Groups:
 
 
 def together(op: Op) -> Groups:
-    """Linear in all operands at once, as a sum is."""
-    return (tuple(range(len(op.inputs))),)
+    """Linear in all operands at once, as a sum is, unless it converts one of them."""
+    keeps_type = all(value.dtype == op.output.dtype != torch.bool for value in op.inputs)
+    return (tuple(range(len(op.inputs))),) if keeps_type else ()
 
 
 FIRST: Groups = ((0,),)

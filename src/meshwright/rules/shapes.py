@@ -9,7 +9,7 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import Shape, Size, product, quotient
 from meshwright.rules.registry import pointwise, rule
-from meshwright.rules.rule import FIRST, Kind, Rule, Shard, factors, numbered, together
+from meshwright.rules.rule import FIRST, Kind, LooseDims, Rule, Shard, factors, numbered, together
 
 aten = torch.ops.aten
 
@@ -163,9 +163,7 @@ def _select_scatter(op: Op) -> Rule:
 @rule(aten.select_backward.default)
 def _select_backward(op: Op) -> Rule:
     whole, part = _with_and_without(op.output.ndim, op["dim"])
-    return factors(
-        op, [part], [whole], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
-    )
+    return _view_or_gradient(op, whole, part)
 
 
 @rule(aten.constant_pad_nd.default)
@@ -178,9 +176,10 @@ def _pad(op: Op) -> Rule:
 @rule(aten.repeat.default)
 def _repeat(op: Op) -> Rule:
     ndim = op.output.ndim
-    copies = {f"copies{dim}": count for dim, count in enumerate(op["repeats"])}
-    inner = [f"inner{dim}" for dim in range(ndim)]
-    sizes = dict(zip(inner, (1,) * (ndim - op["self"].ndim) + op["self"].shape)) | copies
+    copies, inner = ([f"{name}{dim}" for dim in range(ndim)] for name in ("copies", "inner"))
+    shape = (1,) * (ndim - op["self"].ndim) + op["self"].shape
+    counts = [quotient(whole, part) if part != 0 else 1 for whole, part in zip(op.output.shape, shape)]
+    sizes = dict(zip(inner + copies, [*shape, *counts]))
 
     def lower(shard: Shard) -> Op:
         return op.with_args(repeats=tuple(map(shard.size, copies)))
@@ -198,3 +197,25 @@ def _reorder(op: Op) -> Rule:
 def _triangle(op: Op) -> Rule:
     dims = numbered(op.output.ndim, without=[-2, -1])
     return factors(op, [dims], [dims], linear=FIRST)
+
+
+@rule(aten.diagonal.default, aten.diagonal_backward.default)
+def _diagonal(op: Op) -> Rule:
+    ndim = max(op.inputs[0].ndim, op.output.ndim)
+    whole = numbered(ndim, without=[op["dim1"], op["dim2"]])
+    return _view_or_gradient(op, whole, [*filter(None, whole), None])
+
+
+@rule(aten.unfold.default, aten.unfold_backward.default)
+def _windows(op: Op) -> Rule:
+    is_view = op.target is aten.unfold.default
+    whole = numbered((op["self"] if is_view else op.output).ndim, [op["dimension" if is_view else "dim"]])
+    return _view_or_gradient(op, whole, [*whole, None])
+
+
+def _view_or_gradient(op: Op, whole: LooseDims, view: LooseDims) -> Rule:
+    if "input_sizes" not in op.args:
+        return factors(op, [whole], [view], linear=FIRST, kind=Kind.VIEW)
+    return factors(
+        op, [view], [whole], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
+    )

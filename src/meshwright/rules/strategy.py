@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshwright.errors import RuleError
-from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, joined
+from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, is_spent, joined
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
@@ -45,6 +45,7 @@ class Inference(NamedTuple):
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
     resharded: tuple[int, ...]  # Which of the given layouts had to change.
+    strategy: Strategy
 
 
 def factor_offsets(rule: Rule, dim: Dim) -> Iterator[tuple[str, Size]]:
@@ -97,8 +98,7 @@ def merge(rule: Rule, operands: Sequence[Operand], mesh: Mesh, strategy: Strateg
     heaviest_first = sorted(zip(operands, held), key=lambda pair: -pair[0].weight)
     offers = dict.fromkeys(offer for _, own in heaviest_first for offer in own if offer[1].axis not in taken)
     for factor, cut in sorted(offers, key=lambda offer: traffic(*offer)):
-        # Two axes that each split a factor in P must not nest, which would leave most ranks idle.
-        if not any(c.digit == cut.digit and c.extent == mesh.size(c.axis) for c in strategy.cuts_of(factor)):
+        if not is_spent(strategy.cuts_of(factor), cut, mesh):
             strategy = with_cut(rule, strategy, factor, cut, mesh) or strategy
     return strategy
 
@@ -111,7 +111,10 @@ def pass_partials(
         for axis, kind in layouts[group[0]].partial:
             holders = tuple(i for i, layout in enumerate(layouts) if axis in layout.axes)
             is_sum = all((axis, "sum") in layouts[i].partial for i in holders)
-            if kind == "sum" and holders == group and is_sum and allowed(group):
+            # Taking an axis off a ranged factor could leave the factor's other axes with scattered pieces.
+            ranges = [[cut.axis for cut in strategy.cuts_of(factor)] for factor in rule.ranged]
+            breaks_range = any(axis in axes[:-1] for axes in ranges)
+            if kind == "sum" and holders == group and is_sum and not breaks_range and allowed(group):
                 strategy = strategy.passing(axis, group)
     return strategy
 
@@ -182,7 +185,7 @@ def infer_forward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
     strategy = merge(rule, _operands(op, rule.inputs, op.inputs, layouts), mesh, Strategy())
     strategy = pass_partials(rule, strategy, layouts, lambda group: True)
     inputs = input_layouts(rule, strategy)
-    return Inference(inputs, output_layouts(rule, strategy), _changed(layouts, inputs))
+    return Inference(inputs, output_layouts(rule, strategy), _changed(layouts, inputs), strategy)
 
 
 def infer_backward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
@@ -190,7 +193,7 @@ def infer_backward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
     rule = rule_for(op) or replicated(op)
     strategy = merge(rule, _operands(op, rule.outputs, op.outputs, layouts), mesh, Strategy())
     outputs = output_layouts(rule, strategy)
-    return Inference(input_layouts(rule, strategy), outputs, _changed(layouts, outputs))
+    return Inference(input_layouts(rule, strategy), outputs, _changed(layouts, outputs), strategy)
 
 
 def _operands(

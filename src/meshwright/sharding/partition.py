@@ -21,15 +21,15 @@ def partition(network: Network, sharding: Sharding, mesh: Mesh, router: Router) 
     def held(value: Value) -> Value:
         return Value(value.shape, value.dtype, sharding.layouts[network.tensor(value)])
 
-    functions = {}
-    for function, nodes in network.bodies.items():
+    def write_function(function: Function) -> Function:
         writer = _Writer(router, {value: held(value) for value in function.inputs})
         inputs = tuple(writer.values.values())
-        for node in nodes:
+        for node in network.bodies[function]:
             _write_node(writer, node, sharding, mesh, [held(value).layout for value in node.op.outputs])
         outputs = tuple(writer.values[value] for value in network.exits(function))
-        functions[function] = Function(function.name, inputs, tuple(writer.ops), outputs)
+        return Function(function.name, inputs, tuple(writer.ops), outputs)
 
+    functions = {function: write_function(function) for function in network.bodies}
     program = network.program
     main = _Writer(router, {port.value: held(port.value) for port in program.inputs})
     inputs = tuple(replace(port, value=main.values[port.value]) for port in program.inputs)
@@ -87,8 +87,7 @@ def _write_node(writer: _Writer, node: Node, sharding: Sharding, mesh: Mesh, hel
         writer.laid_out(writer.values[value], layout, op.module)
         for value, layout in zip(op.inputs, input_layouts(rule, strategy))
     ]
-    if not node.has_rule or op.draws:
-        # An unknown kernel may assume dense operands, and random numbers land in memory order.
+    if rule.dense or op.draws:  # Random numbers land in memory order.
         operands = [writer.contiguous(value, op.module) for value in operands]
     results = tuple(
         replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
