@@ -67,7 +67,8 @@ def check_patterns(patterns: Iterable[str], names: list[str]) -> None:
             continue
         raise HintError(
             f"The hint pattern {pattern!r} matches no parameter, input or module. A pattern must match a "
-            f"whole name; `*` stands for any text. The nearest names are {', '.join(_nearest(pattern, names))}."
+            "whole name; `*` stands for any text. "
+            f"The nearest names are {', '.join(_nearest(pattern, names))}."
         )
 
 

@@ -24,13 +24,17 @@ class Mesh:
         count = math.prod(self.shape)
         if count > MAX_RANKS:
             raise MeshError(f"A mesh may have at most {MAX_RANKS:,} ranks, and this one has {count:,}.")
-        self._ranks = tuple(range(count) if ranks is None else map(operator.index, ranks))
+        try:
+            self._ranks = tuple(range(count) if ranks is None else map(operator.index, ranks))
+        except TypeError:
+            raise MeshError(f"A mesh's ranks are a list of whole numbers, not {ranks!r}.") from None
         if len(self._ranks) != count or len(set(self._ranks)) != count or min(self._ranks) < 0:
             raise MeshError(
                 f"A mesh of shape {self.shape} needs {count} different ranks from 0 up, "
                 f"and got {list(self._ranks)}."
             )
-        self._hash = hash((self.axes, self.shape, self._ranks))
+        # Without the names, whose hashes differ between the processes that a pickled mesh may visit.
+        self._hash = hash((self.shape, self._ranks))
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -46,7 +50,7 @@ class Mesh:
 
     def size(self, *axes: str | int) -> int:
         """How many ranks lie along the given axes, by name or index; with none, in the whole mesh."""
-        return math.prod(self._sizes[self._name(axis)] for axis in axes) if axes else len(self._ranks)
+        return math.prod(self._sizes[name] for name in self._names(axes)) if axes else len(self._ranks)
 
     def coordinates(self, rank: int) -> dict[str, int]:
         if rank not in self:
@@ -64,15 +68,14 @@ class Mesh:
 
     def groups(self, *axes: str | int) -> list[tuple[int, ...]]:
         """Every set of ranks that differ only along the given axes."""
-        along = [self.axes.index(self._name(axis)) for axis in axes]
-        if len(set(along)) != len(along):
-            raise MeshError(f"{axes} names an axis of {self} twice.")
+        along = [self.axes.index(name) for name in self._names(axes)]
         grid = np.moveaxis(self._grid, along, range(-len(along), 0))
         return list(map(tuple, grid.reshape(-1, math.prod(self.shape[i] for i in along)).tolist()))
 
     def group(self, rank: int, axes: Sequence[str]) -> tuple[int, ...]:
         """The ranks, ascending, that differ from `rank` only along `axes`."""
-        fixed = {axis: index for axis, index in self.coordinates(rank).items() if axis not in axes}
+        along = self._names(axes)
+        fixed = {axis: index for axis, index in self.coordinates(rank).items() if axis not in along}
         return tuple(sorted(self.submesh(**fixed).ranks))
 
     def ascending(self) -> "Mesh | None":
@@ -85,6 +88,12 @@ class Mesh:
             set(map(frozenset, mesh.groups(a))) == set(map(frozenset, self.groups(a))) for a in self.axes
         )
         return mesh if same else None
+
+    def _names(self, axes: Sequence[str | int]) -> list[str]:
+        names = [self._name(axis) for axis in axes]
+        if len(set(names)) != len(names):
+            raise MeshError(f"{axes} names an axis of {self} twice.")
+        return names
 
     def _name(self, axis: str | int) -> str:
         if isinstance(axis, str) and axis in self._sizes:

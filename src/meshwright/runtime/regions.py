@@ -1,7 +1,8 @@
 """Which elements of a tensor a rank holds, and how to pick them out of a larger piece."""
 
 import math
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ Indices: TypeAlias = range | np.ndarray  # Ascending positions along one dim of 
 Region: TypeAlias = tuple[Indices, ...]
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     """A region within a larger one, as an index into the tensor that holds the larger."""
 
     index: tuple[Any, ...]

@@ -67,10 +67,8 @@ class Simulator:
         if self._failure is not None:
             raise self._failure
         for (members, _), postings in self._board.items():
-            if absent := sorted(set(members) - postings.keys()):
-                raise VerificationError(
-                    f"Ranks {absent} never joined the {next(iter(postings.values())).op} of {members}."
-                )
+            absent, op = sorted(set(members) - postings.keys()), next(iter(postings.values())).op
+            raise VerificationError(f"Ranks {absent} never joined the {op} of {members}.")
         return results
 
     def _play(self, task: Callable[[Rank], Result], rank: Rank, results: dict[int, Result]) -> None:
@@ -89,30 +87,19 @@ class Simulator:
         self._posted[number, members] += 1
         postings = self._board.setdefault(key, {})
         postings[number] = posting
+        if len(postings) == len(members):
+            _check_match(members, self._board.pop(key))
         self._turn.notify_all()
 
         def collect() -> list[Tensor]:
             self._wait(number, f"{posting.op} over {posting.axes}", lambda: len(postings) == len(members))
-            self._board.pop(key, None)
-            for peer, count in zip(members, posting.expected):
-                other = postings[peer]
-                if (other.op, other.terms, len(other.pieces[members.index(number)])) != (
-                    posting.op,
-                    posting.terms,
-                    count,
-                ):
-                    raise VerificationError(
-                        f"Mismatched collectives: rank {number} runs {_describe(posting)}, and rank {peer} {_describe(other)}."
-                    )
             return [postings[peer].pieces[members.index(number)] for peer in members]
 
         return collect
 
     def _wait(self, number: int, what: str, is_ready: Callable[[], bool]) -> None:
         self._waiting[number] = what, is_ready
-        while not is_ready():
-            if self._failure is not None:
-                raise _Abandoned
+        while self._failure is None and not is_ready():
             if len(self._waiting) == self._running and not any(
                 ready() for _, ready in self._waiting.values()
             ):
@@ -121,7 +108,21 @@ class Simulator:
                 )
                 raise VerificationError(f"Deadlock: {stuck}.")
             self._turn.wait()
+        if self._failure is not None:
+            raise _Abandoned
         del self._waiting[number]
+
+
+def _check_match(members: tuple[int, ...], postings: Mapping[int, Posting]) -> None:
+    for position, number in enumerate(members):
+        own = postings[number]
+        for peer, count in zip(members, own.expected, strict=True):
+            other = postings[peer]
+            if (other.op, other.terms, len(other.pieces[position])) != (own.op, own.terms, count):
+                raise VerificationError(
+                    f"Mismatched collectives: rank {number} runs {_describe(own)}, "
+                    f"and rank {peer} {_describe(other)}."
+                )
 
 
 def _describe(posting: Posting) -> str:

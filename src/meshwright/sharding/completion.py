@@ -34,7 +34,7 @@ def complete(
     stored: Mapping[str, Layout],
     fill_tp: bool,
 ) -> Sharding:
-    """`hints` and `stored` go by the inputs' keys. A parameter that `stored` lacks is stored to suit its use."""
+    """`hints` and `stored` go by key. A parameter that `stored` lacks is stored to suit its use."""
     flow = Propagation(network, mesh)
     hinted = {network.tensor(port.value): port for port in network.program.inputs if port.key in hints}
     marks = [node.op for node in network.nodes if node.op.target is constrain]

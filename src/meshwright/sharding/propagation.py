@@ -7,7 +7,7 @@ import heapq
 import math
 from dataclasses import replace
 
-from meshwright.ir.layout import Layout
+from meshwright.ir.layout import Layout, is_spent
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import evaluate_shape
@@ -60,7 +60,8 @@ class Propagation:
         old = new = self.layout(tensor)
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
-                if not (port and port.role is Role.PARAMETER and cut.axis in BATCH_AXES):
+                is_replicated = port and port.role is Role.PARAMETER and cut.axis in BATCH_AXES
+                if not is_replicated and not is_spent(new.dims[dim], cut, self.mesh):
                     new = new.with_cut(dim, cut) or new
         if new is not old:
             self._set(tensor, new)

@@ -55,9 +55,7 @@ def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
                 options = {Reshard.REDUCE_SCATTER: placed, Reshard.ALL_REDUCE: base}
             elif set(axes) <= set(layout.cut_axes) and _can_lift(layout, axes):
                 options = {Reshard.ALL_TO_ALL: placed, Reshard.ALL_GATHER: base}
-            yield from (
-                Hop(kind, axes, layout, to) for kind, to in options.items() if to not in (None, layout)
-            )  # type: ignore[arg-type]
+            yield from (Hop(kind, axes, layout, to) for kind, to in options.items() if to and to != layout)
 
 
 def _with_goal_cuts(base: Layout, goal: Layout, axes: tuple[str, ...]) -> Layout | None:
