@@ -1,0 +1,69 @@
+"""The peak of live CPU tensor memory: the profiler's allocations, on top of what was live before them."""
+
+import gc
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._C._profiler import _ExtraFields_Allocation
+from torch.multiprocessing.reductions import StorageWeakRef
+
+Blocks = dict[int, int]  # Bytes, by address.
+
+_STEADY_SHARE = 0.01
+
+
+def ignore_existing_tensors() -> None:
+    """Later censuses then count one model alone, however many others this process holds."""
+    gc.unfreeze()  # So that models no longer in use are freed.
+    gc.collect()
+    gc.freeze()
+
+
+class Census:
+    """The storages that Python can reach now.
+
+    Take it while gradients exist, to find the buffers that only C++ keeps later, such as DDP's buckets.
+    """
+
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        gc.collect()
+        objects = [parameter.grad for parameter in parameters] + gc.get_objects()
+        # A subclass has no memory of its own, and the tensor that it wraps is among the objects too.
+        plain = (x for x in objects if type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu)
+        storages = (tensor.untyped_storage() for tensor in plain)
+        self._storages = [(StorageWeakRef(each), each.data_ptr(), each.nbytes()) for each in storages]
+
+    def survivors(self) -> Blocks:
+        return {address: size for storage, address, size in self._storages if size and not storage.expired()}
+
+
+def peak_bytes(step: Callable[[], Any], before: Blocks) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    events = sorted(_allocations(profile.kineto_results.experimental_event_tree()))
+    live = dict(before)
+    total = peak = sum(live.values())
+    for _, address, size in events:
+        total -= live.pop(address, 0)
+        if size > 0:
+            live[address] = size
+            total += size
+            peak = max(peak, total)
+    # The profiler misses what other threads release, which would show here.
+    if (growth := total - sum(before.values())) > _STEADY_SHARE * peak:
+        warnings.warn(
+            f"A step seems to keep {growth} more bytes, so its peak may be overstated.", stacklevel=2
+        )
+    return peak
+
+
+def _allocations(events: Iterable[Any]) -> Iterator[tuple[int, int, int]]:
+    """The time, the address and the size, which is negative for a release."""
+    for event in events:
+        if isinstance(fields := event.extra_fields, _ExtraFields_Allocation):
+            yield event.start_time_ns, fields.ptr, fields.alloc_size
+        yield from _allocations(event.children)
