@@ -69,6 +69,16 @@ def test_other_kinds_of_model_are_refused(cli, notes):
     assert "mw.parallelize" in cli.error("train", "bert-base", "--data", notes)
 
 
+def test_a_model_too_large_for_this_machine_is_refused(cli, notes):
+    assert "this machine's memory" in cli.error("train", "llama3-405b", "--data", notes)
+
+
+def test_a_family_with_its_own_tokenizer_class_reloads_the_byte_tokenizer(tmp_path):
+    hf.Qwen2Config().save_pretrained(tmp_path)
+    hub.byte_tokenizer().save_pretrained(tmp_path)
+    assert bytes(hf.AutoTokenizer.from_pretrained(tmp_path).encode("né à")) == "né à".encode()
+
+
 def test_nproc_must_agree_with_torchrun(cli, notes, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "0")

@@ -53,10 +53,11 @@ def task_of(model: nn.Module) -> Task | None:
     return Task.CAUSAL if takes_tokens and any(isinstance(m, nn.Embedding) for m in model.modules()) else None
 
 
-def vocabulary_of(model: Any) -> int:
+def token_table(model: Any) -> torch.Size:
+    """The size of the vocabulary, and the width of a token's embedding."""
     if hasattr(model, "get_input_embeddings"):
-        return len(model.get_input_embeddings().weight)
-    return next(module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+        return model.get_input_embeddings().weight.shape
+    return next(module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding))
 
 
 def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh) -> Any:
@@ -78,7 +79,9 @@ def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh)
         if size.length:
             raise BatchError("An image classifier's config sets the size of its input. Drop --seq.")
         return _images(model.config, rows, weight)
-    ids, labels = torch.randint(vocabulary_of(model), (2, rows, size.length_for(model)), device=weight.device)
+    ids, labels = torch.randint(
+        token_table(model)[0], (2, rows, size.length_for(model)), device=weight.device
+    )
     if task is Task.MASKED:
         is_kept = torch.arange(ids.shape[1], device=ids.device) % _MASKED_EVERY != 0
         labels = labels.masked_fill(is_kept, _IGNORED_LABEL)

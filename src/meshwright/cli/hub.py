@@ -12,7 +12,6 @@ from torch import nn
 from meshwright.cli.output import note
 from meshwright.errors import DataError
 
-BYTE_VALUES = 256
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
@@ -119,8 +118,11 @@ def byte_tokenizer() -> Any:
     """Each UTF-8 byte is the token of that number. It saves and loads like any other tokenizer."""
     transformers = _transformers()
     import tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    vocabulary = {f"<0x{value:02X}>": value for value in range(BYTE_VALUES)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = tokenizers.decoders.ByteFallback()
+    # GPT-2's spelling of bytes, since AutoTokenizer assumes it for some families, whatever was saved.
+    vocabulary = {character: value for value, character in bytes_to_unicode().items()}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -14,14 +14,18 @@ from meshwright.cli import flags, output
 from meshwright.errors import DataError, MeshError, UsageError
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
 
+    from meshwright.cli.examples import BatchSize
     from meshwright.cli.training_loop import Recipe
     from meshwright.ir.mesh import Mesh
     from meshwright.planning.plan import Plan
 
 _ROWS, _LENGTH, _SHORTEST = 4, 64, 16
-_TUNING_RATE, _FRESH_RATE = 1e-4, 1e-3
+# Adam's stable learning rate falls as a model widens.
+_RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.15, 1e-3
+_COPIES_HELD = {"adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
 
 
 def _rate(text: str) -> float:
@@ -41,7 +45,7 @@ def _rate(text: str) -> float:
     "rate",
     type=_rate,
     metavar="RATE",
-    help=f"Default: {_TUNING_RATE:g} for pretrained weights, else {_FRESH_RATE:g}.",
+    help=f"Default: {_RATE_TIMES_WIDTH} / the hidden size, at most {_HIGHEST_RATE}.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Default: 0.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Save the model and tokenizer.")
@@ -93,7 +97,7 @@ def _prepare(
     layers: int | None,
 ) -> Recipe:
     from meshwright.cli import corpus
-    from meshwright.cli.examples import BatchSize, vocabulary_of
+    from meshwright.cli.examples import BatchSize, token_table
     from meshwright.cli.models import find_model
     from meshwright.cli.training_loop import Recipe
 
@@ -101,28 +105,36 @@ def _prepare(
     mesh = _checked_mesh(options, saved, ranks)
     source = find_model(name, layers, "fp32")
     outline, _ = source.outline()
+    if saved:
+        saved.check_model(outline)
+    _check_room(outline, mesh, saved.options.optimizer if saved else options.get("optimizer", "adamw"))
     tokenizer = _tokenizer_for(outline, source.home)
     size = BatchSize(rows, length, _ROWS, _LENGTH)
     rows, longest = size.rows_on(mesh), size.length_for(outline)
     tokens = corpus.tokenise(
         corpus.passages_of(text, data, tokenizer), tokenizer, steps * rows * longest, seed
     )
-    if len(tokens) < (needed := length or min(_SHORTEST, longest)):
+    vocabulary, width = token_table(outline)
+    _check_tokens(tokens, data, length or min(_SHORTEST, longest), vocabulary)
+    length = min(longest, len(tokens))
+    _check_hints(outline, size, mesh, options)
+    if source.weights is None and hasattr(source, "config"):
+        output.note(f"{name} has no weights, so training starts from random ones.")
+    rate = rate or min(_RATE_TIMES_WIDTH / width, _HIGHEST_RATE)
+    return Recipe(source, tokenizer, tokens, rows, length, steps, rate, seed, options, saved, out)
+
+
+def _check_tokens(tokens: np.ndarray, data: Path, needed: int, vocabulary: int) -> None:
+    if len(tokens) < needed:
         raise DataError(
             f"{data} is too short: it has {len(tokens)} tokens, and a row needs {needed}. "
             "Add text, or lower --seq."
         )
-    if tokens.max() >= vocabulary_of(outline):
+    if tokens.max() >= vocabulary:
         raise DataError(
-            f"The tokenizer gives token {tokens.max()}, and the model has only {vocabulary_of(outline)}. "
+            f"The tokenizer gives token {tokens.max()}, and the model has only {vocabulary}. "
             "Use the tokenizer that the model was made with, or raise its vocab_size."
         )
-    length = min(longest, len(tokens))
-    _rehearse(outline, rows, length, vars(saved.options) if saved else {"mesh": mesh} | options, saved)
-    if source.weights is None and hasattr(source, "config"):
-        output.note(f"{name} has no weights, so training starts from random ones.")
-    rate = rate or (_TUNING_RATE if source.weights else _FRESH_RATE)
-    return Recipe(source, tokenizer, tokens, rows, length, steps, rate, seed, options, saved, out)
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -159,32 +171,28 @@ def _tokenizer_for(model: nn.Module, home: str | None) -> Any:
     return tokenizer
 
 
-def _rehearse(
-    outline: nn.Module, rows: int, length: int, options: dict[str, Any], saved: Plan | None
-) -> None:
-    """Plan with no weights, which finds bad hints and a model too large for this machine."""
+def _check_room(outline: nn.Module, mesh: Mesh, optimizer: str) -> None:
+    """A lower bound. Every rank loads the whole model before it keeps its share."""
     import psutil
     import torch
 
-    from meshwright import api
-    from meshwright.cli.examples import BatchSize, example_batch
     from meshwright.cli.models import weight_bytes
     from meshwright.planning.plan_text import size
 
-    if saved:
-        saved.check_model(outline)
-    batch = example_batch(outline, None, BatchSize(rows, length, rows, length), options["mesh"])
-    made = api.plan(outline, batch, **options)
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", len(made.mesh)))
-    # Every rank loads the whole model before it keeps its share.
-    needed = here * max(weight_bytes(outline), 0 if torch.cuda.is_available() else made.peak_memory)
+    shards = len(mesh) // (mesh.size("dp") if "dp" in mesh else 1)
+    copies = 0 if torch.cuda.is_available() else _COPIES_HELD[optimizer] / shards
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", len(mesh))) * weight_bytes(outline) * max(1, copies)
     if needed > (total := psutil.virtual_memory().total):
         raise UsageError(
-            f"Training takes about {size(needed)} of this machine's memory, and it has {size(total)}. Use "
-            "fewer ranks here, an fsdp axis in --mesh, a smaller --batch or --seq, or a smaller model."
+            f"Training takes at least {size(needed)} of this machine's memory, and it has {size(total)}. "
+            "Use fewer ranks here, fsdp in place of dp in --mesh, or a smaller model."
         )
-    if not made.fits:
-        limit = made.prediction.memory_limit
-        output.note(
-            f"Warning: a step is predicted to take {size(made.peak_memory)} a device, over {size(limit)}."
-        )
+
+
+def _check_hints(outline: nn.Module, size: BatchSize, mesh: Mesh, options: dict[str, Any]) -> None:
+    """Only planning finds a bad hint. It takes seconds, so a run with no hints is spared it."""
+    from meshwright import api
+    from meshwright.cli.examples import example_batch
+
+    if "hints" in options:
+        api.plan(outline, example_batch(outline, None, size, mesh), **{"mesh": mesh} | options)

@@ -19,6 +19,7 @@ import meshwright as mw
 from meshwright.cli import corpus
 from meshwright.cli.models import Source
 from meshwright.errors import DataError, UsageError
+from meshwright.planning.plan_text import size
 from meshwright.training.job import Job
 
 _MAX_NORM = 1.0
@@ -53,6 +54,8 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
     console.print(
         f"Training {model.plan.subject.name} on {mesh}, {recipe.rows} x {recipe.length} tokens a step"
     )
+    if not model.plan.fits:
+        console.print(f"Warning: a step is predicted to take {size(model.plan.peak_memory)}, over the limit.")
     losses = list(_with_progress(_steps(model, recipe, job.device), recipe.steps, console))
     seconds = time.perf_counter() - start
     if recipe.out:

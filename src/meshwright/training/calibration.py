@@ -105,7 +105,8 @@ def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
 
 
 def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
-    device, pooled = cluster.device(0), defaultdict(list)
+    device = cluster.device(0)
+    pooled: dict[Any, list[float]] = defaultdict(list)
     for samples in by_rank:
         for case, times in samples.items():
             pooled[case] += times
