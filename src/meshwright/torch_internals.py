@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -20,12 +21,14 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
+    "FloorDiv",
     "OpOverload",
     "PythonPrinter",
     "TorchDispatchMode",
@@ -204,3 +207,22 @@ def mark_parameter(tensor: Any, is_parameter: bool) -> None:
 def graph_is_retained() -> bool:
     """Whether the running backward was called with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextlib.contextmanager
+def plain_code_paths() -> Iterator[None]:
+    """Turn off PyTorch's checks and short cuts that read values, and its log of errors that we explain."""
+    distribution, log = torch.distributions.Distribution, logging.getLogger(FakeTensor.__module__)
+    saved = distribution._validate_args, torch.backends.mha.get_fastpath_enabled(), log.disabled
+    libraries = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    distribution._validate_args, log.disabled = False, True
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch._C._set_mkldnn_enabled(False)  # Their recurrent kernels keep workspaces of no known size.
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(libraries[0])
+        torch._C._set_cudnn_enabled(libraries[1])
+        distribution._validate_args, was_fast, log.disabled = saved
+        torch.backends.mha.set_fastpath_enabled(was_fast)

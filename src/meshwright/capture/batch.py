@@ -67,8 +67,8 @@ class Batch:
                 return f"tensor({leaf.ndim}, {leaf.dtype}, {leaf.requires_grad})"
             if not isinstance(leaf, _PLAIN):
                 raise BatchError(
-                    f"{name} in the batch is a {type(leaf).__name__}. A batch may hold tensors, numbers, strings "
-                    "and None, in tuples, lists, mappings and dataclasses."
+                    f"{name} in the batch is a {type(leaf).__name__}. A batch may hold tensors, numbers, "
+                    "strings and None, in tuples, lists, mappings and dataclasses."
                 )
             return leaf
 
@@ -78,7 +78,8 @@ class Batch:
     def call(self, model: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:
         """Call the model with other tensors in place of this batch's."""
         named = map_nested(tensors.get, {**dict(zip(self.names, self.args)), **self.kwargs})
-        return model(*(named.pop(name) for name in self.names), **named)
+        positional = [named.pop(name) for name in self.names]
+        return model(*positional, **named)
 
     @property
     def rows(self) -> int | None:

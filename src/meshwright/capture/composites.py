@@ -102,6 +102,12 @@ class _Attention(torch.autograd.Function):
         return *grads, *[None] * (6 - len(grads))
 
 
+def _covers(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    """Comparing the sizes also makes their equality a guard."""
+    scores = (*q.shape[:3], k.shape[2])
+    return mask.ndim == 4 and all(size == 1 or size == wanted for size, wanted in zip(mask.shape, scores))
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -114,10 +120,10 @@ def _attention(
 ) -> Tensor:
     q, k, v = query, key, value
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    is_plain = q.ndim == k.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0]
+    is_plain = q.ndim == k.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     fits = is_plain and (q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1])
-    if fits and not dropout_p and not (is_causal and attn_mask is not None):
-        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+    mask = None if attn_mask is None else attn_mask[(None,) * max(4 - attn_mask.ndim, 0)]
+    if fits and not dropout_p and (mask is None or (not is_causal and _covers(mask, q, k))):
         return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
     q, k, v = (x.to(_wide(x.dtype)) for x in (q, k, v))
     if enable_gqa:

@@ -26,8 +26,8 @@ def explain(error: Exception) -> MeshwrightError:
         return type(error)(f"{error}{place}")
     if isinstance(error, ReadsValues | DataDependentOutputException):
         return CaptureError(
-            "The model branches on the values in a tensor, or reads them into Python, so no one program suits "
-            f"every batch. Keep the choice inside tensors, for example with torch.where.{place}"
+            "The model branches on the values in a tensor, or reads them into Python, so no one program "
+            f"suits every batch. Keep the choice inside tensors, for example with torch.where.{place}"
         )
     if isinstance(error, DynamicOutputShapeException):
         return CaptureError(

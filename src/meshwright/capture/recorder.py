@@ -1,5 +1,6 @@
 """The dispatch mode that turns each op on stand-in tensors into IR."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,13 @@ import torch
 from meshwright import torch_internals as internals
 from meshwright.capture.aliases import Alias, out_of_place
 from meshwright.capture.canonical import SPELLINGS
-from meshwright.capture.decompositions import DECOMPOSITIONS
+from meshwright.capture.decompositions import DECOMPOSITIONS, EMPTY_RESULTS
 from meshwright.capture.draws import Draws
 from meshwright.capture.graph import Graph
 from meshwright.errors import CaptureError
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Op, Port, Role, Symbolic, Value, map_leaves
-from meshwright.ir.sizes import normal
+from meshwright.ir.sizes import normal, quotient
 from meshwright.rules.factories import is_random
 from meshwright.rules.pointwise import constrain
 from meshwright.torch_internals import OpOverload, schema
@@ -126,6 +127,10 @@ class Recorder(internals.TorchDispatchMode):
                 self.inputs[position] = port, Alias(alias.value)
                 self.inputs[position][1].write(self.graph, self.value_of(new))
 
+    def forget_constants(self) -> None:
+        """The next call reads unregistered tensors afresh, without this call's writes."""
+        self._captured.clear()
+
     def pin(self, tensor: TracedTensor, spec: Spec) -> None:
         tensor.alias.value = self.graph.emit(constrain, tensor.form.type, x=self.value_of(tensor), spec=spec)
 
@@ -186,7 +191,8 @@ class Recorder(internals.TorchDispatchMode):
         with self:
             args, kwargs = schema(twin).unbind({k: v for k, v in named.items() if k != "out"})
             result = twin(*args, **kwargs)
-        if torch.Tag.inplace_view in func.tags and schema(twin).is_view:
+        is_resized = "out" in named and target.form.type.shape == (0,) and result.dtype == target.dtype
+        if is_resized or (torch.Tag.inplace_view in func.tags and schema(twin).is_view):
             internals.reshape_stand_in(target, result.form.shape, result.form.strides)
             target.form, target.alias = result.form, result.alias
         elif result.shape != target.shape:
@@ -218,7 +224,9 @@ class Recorder(internals.TorchDispatchMode):
         key = (func, map_leaves(_memo_key, tuple(named.values())))
         if key not in self._inferred:
             args, kwargs = schema(func).unbind({k: map_leaves(_fake, v) for k, v in named.items()})
-            self._inferred[key] = map_leaves(self._form, self.shapes.infer(func, *args, **kwargs))
+            self._inferred[key] = map_leaves(
+                self._form, self.shapes.infer(EMPTY_RESULTS.get(func, func), *args, **kwargs)
+            )
         return self._inferred[key]
 
     def _form(self, fake: Any) -> Any:
@@ -239,9 +247,9 @@ class Recorder(internals.TorchDispatchMode):
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return self.value_of(leaf)
-        return (
-            normal(self.shapes.resolve(internals.expression_of(leaf))) if isinstance(leaf, SYMBOLIC) else leaf
-        )
+        if not isinstance(leaf, SYMBOLIC):
+            return leaf
+        return normal(divided_out(self.shapes.resolve(internals.expression_of(leaf))))
 
     def _adopt(self, leaf: Any) -> Any:
         return self._traced(leaf) if isinstance(leaf, torch.Tensor) else leaf
@@ -252,8 +260,8 @@ class Recorder(internals.TorchDispatchMode):
         if id(tensor) not in self._captured:
             if tensor.requires_grad or isinstance(tensor, TracedTensor):
                 raise CaptureError(
-                    "The model uses a tensor that needs a gradient, or comes from an earlier call, and that is "
-                    "neither in the batch nor one of its registered parameters. Register it, or detach it."
+                    "The model uses a tensor that needs a gradient, or comes from an earlier call, and that "
+                    "is neither in the batch nor a registered parameter. Register it, or detach it."
                 )
             self._captured[id(tensor)] = self._constant(tensor)
         return self._captured[id(tensor)]
@@ -268,6 +276,19 @@ class Recorder(internals.TorchDispatchMode):
         if not tensor.is_meta:
             self.graph.literals[constant.alias.value] = tensor.cpu()
         return self._tensor(constant.form, Alias(constant.alias.value))  # Writes to it stay in the step.
+
+
+@functools.lru_cache(maxsize=1 << 12, typed=True)
+def divided_out(size: Any) -> Any:
+    """Without the floor divisions that are exact, some of which PyTorch leaves in place."""
+    if not isinstance(size, sympy.Basic):
+        return size
+    exact = {
+        division: whole
+        for division in size.atoms(internals.FloorDiv)
+        if all(side.is_polynomial() for side in division.args) and (whole := quotient(*division.args))
+    }
+    return divided_out(size.xreplace(exact)) if exact else size
 
 
 def _memo_key(leaf: Any) -> Hashable:

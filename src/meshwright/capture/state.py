@@ -1,16 +1,45 @@
 """The Python side of a model: what a program takes as fixed, and what a forward call changes."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from meshwright.capture.nesting import has_attributes
+from meshwright.torch_internals import tensor_tables
 
-_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-_MAX_ITEMS = 4096  # A larger container is data, such as a vocabulary, and only its length is watched.
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_MAX_ITEMS = 4096  # A larger container is data, such as a vocabulary, and only its identity is watched.
 _MAX_DEPTH = 3
+
+
+class Place(NamedTuple):
+    """An attribute, or an entry of a container."""
+
+    container: Any
+    key: Hashable
+
+    def get(self) -> Any:
+        box = self.container
+        return (box if isinstance(box, dict) else dict(_items(box))).get(self.key)
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    flat = tensor.detach().cpu().resolve_conj().flatten()
+    # A tensor of one element counts as contiguous whatever its stride.
+    dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8).numpy()
+
+
+def tensor_places(model: nn.Module) -> list[tuple[Place, torch.Tensor]]:
+    """Wherever the model holds a parameter or a buffer: in its tables, and in plain lists and dicts."""
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    boxes = {id(box): box for _, box in _containers(model) if isinstance(box, dict | list)}
+    boxes |= {id(table): table for module in model.modules() for table in tensor_tables(module)}
+    return [(Place(box, key), x) for box in boxes.values() for key, x in _items(box) if id(x) in registered]
 
 
 def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -22,6 +51,10 @@ def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
         for key, item in _items(container) if depth < _MAX_DEPTH else ():
             if type(item) in _PLAIN or id(item) in seen:
                 continue
+            if isinstance(item, np.ndarray | set):
+                if (len(item) if isinstance(item, set) else item.size) <= _MAX_ITEMS:
+                    yield f"{name}{key}.", item
+                continue
             is_container = isinstance(item, dict | list | tuple)
             if (is_container and len(item) <= _MAX_ITEMS) or (not is_container and has_attributes(item)):
                 seen.add(id(item))
@@ -32,7 +65,11 @@ def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
+    if isinstance(container, dict):
+        return container.items()
+    if isinstance(container, np.ndarray):
+        return [("data", container.tobytes())]
+    return ((member, True) for member in container) if isinstance(container, set) else enumerate(container)
 
 
 class Snapshot:
@@ -43,36 +80,38 @@ class Snapshot:
             (name, box, tuple(box) if isinstance(box, tuple) else box.copy())
             for name, box in _containers(model)
         ]
+        # Most containers are empty tables of hooks, and the check below runs on every step.
+        sized = [(box, saved) for _, box, saved in self._entries if not isinstance(box, np.ndarray)]
+        self._empty = [box for box, saved in sized if not saved]
+        self._filled = [(box, saved) for box, saved in sized if saved]
+        self._arrays = [(box, box.tobytes()) for _, box, _ in self._entries if isinstance(box, np.ndarray)]
 
     def is_current(self) -> bool:
-        """Whether nothing has changed since. This runs on every step."""
-        for _, box, saved in self._entries:
-            if len(box) != len(saved):
-                return False
-            if saved:
-                pairs = zip(box.values(), saved.values()) if isinstance(box, dict) else zip(box, saved)
-                for now, then in pairs:
-                    if now is not then and not _is_same(now, then):
-                        return False
-        return True
+        """Whether nothing has changed since."""
+        return (
+            not any(self._empty)
+            and all(_is_unchanged(box, saved) for box, saved in self._filled)
+            and all(array.tobytes() == saved for array, saved in self._arrays)
+        )
 
-    def changes(self) -> dict[str, tuple[Any, Hashable]]:
-        """Where a value differs from the snapshot's: its container and key, by name."""
+    def changes(self) -> dict[str, Place]:
+        """Where a value differs from the snapshot's, by name."""
         changed = {}
-        for name, box, saved in self._entries:
+        for name, box, saved in () if self.is_current() else self._entries:
             now, then = dict(_items(box)), dict(_items(saved))
             for key in now.keys() | then.keys():
                 if key not in now or key not in then or not _is_same(now[key], then[key]):
-                    changed[f"{name}{key}"] = box, key
+                    changed[f"{name}{key}"] = Place(box, key)
         return changed
 
     def restore(self) -> None:
         for _, box, saved in self._entries:
             if isinstance(box, list):
                 box[:] = saved
-            elif isinstance(box, dict) and not (
-                box.keys() == saved.keys() and all(box[k] is saved[k] for k in box)
-            ):
+            elif isinstance(box, np.ndarray):
+                if box.tobytes() != saved.tobytes():
+                    box[...] = saved
+            elif not isinstance(box, tuple) and not _is_unchanged(box, saved, operator.is_):
                 box.clear()
                 box.update(saved)
 
@@ -85,3 +124,13 @@ def _is_same(now: Any, then: Any) -> bool:
     if isinstance(now, torch.SymInt):
         return str(now) == str(then)
     return type(now) in _PLAIN and now == then
+
+
+def _is_unchanged(box: Any, saved: Any, is_same: Callable[[Any, Any], bool] = _is_same) -> bool:
+    if isinstance(box, set):
+        return box == saved
+    if isinstance(box, dict):
+        if list(box) != list(saved):
+            return False
+        box, saved = box.values(), saved.values()
+    return len(box) == len(saved) and (all(map(operator.is_, box, saved)) or all(map(is_same, box, saved)))

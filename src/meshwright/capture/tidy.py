@@ -25,6 +25,14 @@ def tidy(
     return program, {name: final(value) for name, value in marks.items()}
 
 
+def check_rules_fit(program: Program) -> None:
+    """Raises `RuleError` where two sizes are equal only under a guard, which no rule can know."""
+    if program.sizes:
+        kinds = {(op.target, *(value.shape for value in op.inputs + op.outputs)): op for op in program.ops}
+        for op in kinds.values():
+            rule_for(op)
+
+
 def _with_final_sizes(
     program: Program, final: Callable[[Value], Value], resolve: Callable[[Size], Size]
 ) -> Program:
@@ -56,7 +64,7 @@ def _with_final_sizes(
 
 
 def _with_weight_views_remade(program: Program) -> Program:
-    """Backward makes its own views and casts of weights, since saving one would keep a gathered weight alive."""
+    """Backward makes its own views and casts of weights: saving one would keep a gathered weight alive."""
     derived: dict[Value, Op | None] = {port.value: None for port in program.ports(Role.PARAMETER)}
     for op in program.forward:
         if len(op.inputs) == 1 and op.inputs[0] in derived:

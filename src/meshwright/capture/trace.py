@@ -1,7 +1,8 @@
 """Runs one step of a model on stand-ins, and returns it as a flat program."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,19 @@ from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.composites import COMPOSITES
 from meshwright.capture.failures import explain
-from meshwright.capture.hidden_state import check_second_call, python_randomness
-from meshwright.capture.recorder import SYMBOLIC, ReadsValues, Recorder, TracedTensor
+from meshwright.capture.hidden_state import (
+    Call,
+    check_next_call,
+    python_randomness,
+    tensors_in,
+    without_mirrors,
+)
+from meshwright.capture.recorder import SYMBOLIC, ReadsValues, Recorder, TracedTensor, divided_out
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
-from meshwright.capture.state import Snapshot
-from meshwright.capture.tidy import tidy
-from meshwright.errors import CaptureError, HintError, MeshwrightError
+from meshwright.capture.state import Place, Snapshot, tensor_places
+from meshwright.capture.tidy import check_rules_fit, tidy
+from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
 from meshwright.ir.hints import check_ndim, spec_for
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Port, Program, Role, Value
@@ -47,7 +54,7 @@ class Trace:
     loss: str | None
     guards: tuple[sympy.Basic, ...]  # What the program assumes of its sizes.
     marks: Mapping[str, Value]  # The first output of each module that ran.
-    stashes: tuple[tuple[Any, Hashable], ...]  # Attributes in which forward leaves a tensor.
+    stashes: tuple[Place, ...]  # Attributes in which forward leaves a tensor.
 
     def bind(self, batch: Batch) -> Bindings | None:
         """The symbols' values for a batch of the same signature, or None if this program does not suit it."""
@@ -65,16 +72,17 @@ class Trace:
 
 def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
     """The model and the global generators are left as they were."""
-    try:
+    varying = batch.likely_to_vary() | request.varying
+    rows = frozenset((name, dim) for name, dim in varying if dim == 0)
+    # Some code takes only plain integers. A dim that is fixed costs a capture for each new size.
+    for attempt in dict.fromkeys((varying, rows, frozenset[DimOf]())):
         try:
-            return _capture(model, batch, request, batch.likely_to_vary() | request.varying)
-        except (MeshwrightError, ReadsValues):
-            raise
-        except Exception:
-            # Some code takes only plain integers. It then costs a capture for each new shape.
-            return _capture(model, batch, request, frozenset())
-    except Exception as error:
-        raise explain(error) from error
+            return _capture(model, batch, request, attempt)
+        except Exception as error:
+            is_final = isinstance(error, MeshwrightError | ReadsValues) and not isinstance(error, RuleError)
+            if is_final or not attempt:
+                raise explain(error) from error
+    raise AssertionError("The last attempt returns or raises.")
 
 
 def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf]) -> Trace:
@@ -86,7 +94,10 @@ def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozense
     ):
         step = _Step(model, batch, request, varying)
         try:
-            with step.scopes.following(model, step.on_result), internals.overridden(COMPOSITES):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(step.scopes.following(model, step.on_result))
+                stack.enter_context(internals.overridden(COMPOSITES))
+                stack.enter_context(internals.plain_code_paths())
                 with internals.replayed_views(), step.recorder:
                     return step.run()
         finally:
@@ -110,13 +121,7 @@ class _Step:
         self.sizes = {name: self.recorder.new_size(name, size) for name, size in self.examples.items()}
         self.state = [(Role.PARAMETER, *p) for p in model.named_parameters()]
         self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
-        self.slots = [
-            (table, key, id(tensor))
-            for module in model.modules()
-            for table in internals.tensor_tables(module)
-            for key, tensor in table.items()
-            if tensor is not None
-        ]
+        self.places = tensor_places(model)
 
     def on_result(self, module: nn.Module, result: Any) -> None:
         paths = self.paths[module]
@@ -134,7 +139,7 @@ class _Step:
 
     def run(self) -> Trace:
         recorder, graph = self.recorder, self.recorder.graph
-        leaves, result, before = self._forward()
+        leaves, result, first = self._forward()
         tensors = result_tensors(result)
         returned = {
             name: tensors[name]
@@ -147,22 +152,22 @@ class _Step:
                 Port(Role.OUTPUT, f"@{path}", value) for path, value in self.marks.items() if path in firsts
             ]
         outputs += self._updates()
-        forward = list(graph.ops)
-        changed = not before.is_current()
         outputs += self._backward(returned, leaves)
-        backward, inputs = graph.ops[len(forward) :], tuple(port for port, _ in recorder.inputs)
-        stashes = (
-            check_second_call(self.model, recorder, forward, lambda: self._forward()[2]) if changed else []
-        )
-
-        resolve = functools.lru_cache(maxsize=None, typed=True)(self.size_of)
+        backward, inputs = graph.ops[len(first.ops) :], tuple(port for port, _ in recorder.inputs)
+        stashes: list[Place] = []
+        # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.
+        if first.changes or not any(tensor.is_meta for _, _, tensor in self.state):
+            stashes = check_next_call(
+                self.model, recorder, first, lambda: self._forward()[2], self._resolver()
+            )
         sizes = {
             symbol(name): self.examples[name]
             for name, size in self.sizes.items()
             if self.size_of(size) == symbol(name)
         }
-        program = Program(inputs, tuple(forward), tuple(backward), tuple(outputs), sizes)
-        program, marks = tidy(program, self.marks, lambda x: resolve(x) if isinstance(x, sympy.Basic) else x)
+        program = Program(inputs, tuple(first.ops), tuple(backward), tuple(outputs), sizes)
+        program, marks = tidy(program, self.marks, self._resolver())
+        check_rules_fit(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
         template = Template.of(result, self.size_of)
         blocks, loss = blocks_of(self.model), loss_name(tensors)
@@ -170,17 +175,24 @@ class _Step:
             program, blocks, recorder.constants, template, loss, tuple(guards), marks, tuple(stashes)
         )
 
+    def _resolver(self) -> Callable[[Any], Any]:
+        size_of = functools.lru_cache(maxsize=None, typed=True)(self.size_of)
+        return lambda argument: size_of(argument) if isinstance(argument, sympy.Basic) else argument
+
     def size_of(self, size: Any) -> Size:
         """A traced number in our own symbols."""
         size = internals.expression_of(size) if isinstance(size, SYMBOLIC) else size
         if not isinstance(size, sympy.Basic):
             return size
         ours = {traced: symbol(name) for name, traced in zip(self.sizes, self.recorder.symbols)}
-        return normal(self.recorder.shapes.resolve(size).xreplace(ours))
+        return normal(divided_out(self.recorder.shapes.resolve(size).xreplace(ours)))
 
-    def _forward(self) -> tuple[dict[str, torch.Tensor], Any, Snapshot]:
-        """Returns the inputs by key, the result, and the model's attributes just before the call."""
+    def _forward(self) -> tuple[dict[str, torch.Tensor], Any, Call]:
+        """Returns the inputs by key, the result, and what the call did."""
+        recorder = self.recorder
         leaves: dict[str, torch.Tensor] = {}
+        recorder.forget_constants()
+        first_op, first_input = len(recorder.graph.ops), len(recorder.inputs)
 
         def stand_in(role: Role, name: str, tensor: torch.Tensor) -> torch.Tensor:
             shape = [
@@ -196,8 +208,8 @@ class _Step:
 
         state = {id(tensor): stand_in(role, name, tensor) for role, name, tensor in self.state}
         tensors = {name: stand_in(Role.BATCH, name, tensor) for name, tensor in self.batch.tensors.items()}
-        for table, key, identity in self.slots:
-            table[key] = state[identity]
+        for (container, key), tensor in self.places:
+            container[key] = state[id(tensor)]
         before, randomness = Snapshot(self.model), python_randomness()
         result = self.batch.call(self.model, tensors)
         if python_randomness() != randomness:
@@ -205,21 +217,34 @@ class _Step:
                 "The model draws from Python's or NumPy's random generator, which a program would freeze. "
                 "Draw with torch instead."
             )
-        for table, key, identity in self.slots:
-            old, new = state[identity], table.get(key)
-            if (
-                isinstance(new, torch.Tensor)
-                and new is not old
-                and (new.shape, new.dtype) == (old.shape, old.dtype)
-            ):
-                self.recorder.assign(old, new)
-                table[key] = old
-        return leaves, result, before
-
-    def _updates(self) -> list[Port]:
-        return [
-            Port(Role.UPDATE, port.key, alias.value) for port, alias in self.recorder.inputs if alias.writes
+        self._take_assignments(state)
+        changes = without_mirrors(before.changes())
+        results = {name: recorder.value_of(tensor) for name, tensor in result_tensors(result).items()}
+        updates = [
+            port for port in self._updates(first_input) if not port.name.startswith(Role.CONSTANT.key(""))
         ]
+        results |= {f"={port.name}": port.value for port in updates}
+        left = tensors_in(changes)
+        inputs = [port for port, _ in recorder.inputs[first_input:]]
+        return leaves, result, Call(inputs, recorder.graph.ops[first_op:], results, changes, left)
+
+    def _take_assignments(self, state: Mapping[int, torch.Tensor]) -> None:
+        """A buffer that forward rebinds is updated. With a new shape, it counts as a plain attribute."""
+        tables = {id(table) for module in self.paths for table in internals.tensor_tables(module)}
+        kept = []
+        for place, tensor in self.places:
+            old, new = state[id(tensor)], place.get()
+            if new is not old and id(place.container) in tables and isinstance(new, torch.Tensor):
+                if (new.shape, new.dtype) != (old.shape, old.dtype):
+                    continue
+                self.recorder.assign(old, new)
+                place.container[place.key] = old
+            kept.append((place, tensor))
+        self.places = kept
+
+    def _updates(self, first_input: int = 0) -> list[Port]:
+        inputs = self.recorder.inputs[first_input:]
+        return [Port(Role.UPDATE, port.key, alias.value) for port, alias in inputs if alias.writes]
 
     def _backward(
         self, returned: Mapping[str, torch.Tensor], leaves: Mapping[str, torch.Tensor]

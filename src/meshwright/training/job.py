@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from meshwright.capture.state import bytes_of
 from meshwright.cluster import Cluster
 from meshwright.errors import MeshError
 from meshwright.ir.mesh import Mesh
@@ -75,8 +76,8 @@ class Job:
 
     def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach().to(self.device).contiguous()
-        if self.size > 1:
-            dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+        if self.size > 1 and tensor.numel():
+            dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), src=0)
         return tensor
 
 
@@ -99,9 +100,7 @@ def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
     for tensor in tensors:
         total = zlib.crc32(str(tensor.shape).encode(), total)
         if tensor.numel() and not tensor.is_meta:
-            total = zlib.crc32(
-                tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, total
-            )
+            total = zlib.crc32(bytes_of(tensor).data, total)
     return total
 
 

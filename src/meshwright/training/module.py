@@ -1,5 +1,6 @@
 """The module that `mw.parallelize` returns."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch
-from meshwright.errors import BatchError, MeshwrightError, UsageError
+from meshwright.errors import BatchError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
@@ -18,7 +19,10 @@ from meshwright.planning.plan import Plan
 from meshwright.runtime.executable import Run
 from meshwright.runtime.rank import Rank
 from meshwright.training.job import checksum, gather_numbers
+from meshwright.training.parameters import sharded_like
 from meshwright.training.variants import Variant, Variants
+
+_UNKNOWN = -1  # No checksum is negative.
 
 
 class ParallelModule(nn.Module):
@@ -42,8 +46,7 @@ class ParallelModule(nn.Module):
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batch = Batch.of_call(self._inner, args, kwargs)
-        variant, sizes, seed = self._agree(batch)
+        batch, variant, sizes, seed = self._agree(args, kwargs)
         inputs = variant.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
         local = {key: internals.local_part(tensor) for key, tensor in inputs.items()}
         run = variant.executable.forward(self._rank, local, sizes, seed)
@@ -55,31 +58,46 @@ class ParallelModule(nn.Module):
             outputs = dict(zip(outputs, _Step.apply(variant, run, list(inputs), *inputs.values())))
         return variant.trace.template.fill(outputs, sizes)
 
-    def _agree(self, batch: Batch) -> tuple[Variant, Bindings, int]:
-        """Find the program, once sure that every rank is making the same call. Rank 0's seed is the step's."""
-        found, failure = None, None
+    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Batch, Variant, Bindings, int]:
+        """Find the program, once sure that all ranks make the same call. Rank 0's seed is the step's."""
+        contents = _UNKNOWN
         try:
-            found = self._variants.find(batch)
-        except MeshwrightError as error:
-            failure = error
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if found and found[0].is_random else 0
-        own = [checksum(batch.signature, batch.tensors.values()), found[0].fingerprint if found else -1, seed]
-        everyone = gather_numbers(self._rank, own)
-        check_same_batch([numbers[0] for numbers in everyone])
-        if failure is not None:
-            raise failure
-        if found is None or (odd := _odd_ones([numbers[1] for numbers in everyone])):
+            batch = Batch.of_call(self._inner, args, kwargs)
+            contents = checksum(batch.signature, batch.tensors.values()) if len(self._rank.mesh) > 1 else 0
+            variant, sizes = self._variants.find(batch)
+        except Exception:
+            self._compare(contents, _UNKNOWN, 0)  # The others are waiting to hear from this rank.
+            raise
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if variant.is_random else 0
+        programs, seeds = self._compare(contents, variant.fingerprint, seed)
+        if odd := _odd_ones(programs):
             raise UsageError(
-                f"Ranks 0 and {odd[0]} run different programs. Build the model alike on every rank, unregistered "
-                "tensors included, and change its mode or attributes on all of them."
+                f"Ranks 0 and {odd[0]} run different programs. Build the model alike on every rank, "
+                "unregistered tensors included, and change its mode or attributes on all of them."
             )
-        return *found, everyone[0][2]
+        return batch, variant, sizes, seeds[0]
+
+    def _compare(self, contents: int, program: int, seed: int) -> tuple[list[int], list[int]]:
+        batches, programs, seeds = map(list, zip(*gather_numbers(self._rank, [contents, program, seed])))
+        check_same_batch(batches)
+        return programs, seeds
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._inner.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes shards, as `state_dict` gives them, and whole tensors, as `mw.full_state_dict` does."""
+        state: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+        layouts = {id(p): self._storage[name] for name, p in self._inner.named_parameters()}
+        for name, parameter in self._inner.named_parameters(remove_duplicate=False):
+            if isinstance(state.get(name), Tensor):
+                state[name] = sharded_like(parameter, state[name], layouts[id(parameter)], self._rank)
+        return self._inner.load_state_dict(state, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModule":
+        """Programs watch the model that they were captured from, so a copy captures its own."""
+        model = copy.deepcopy(self._inner, memo)
+        return ParallelModule(model, self.plan, self._rank, self._storage, self._variants.empty_for(model))
 
     def train(self, mode: bool = True) -> "ParallelModule":
         self._inner.train(mode)
@@ -104,8 +122,8 @@ def _odd_ones(numbers: list[int]) -> list[int]:
 def check_same_batch(checksums: list[int]) -> None:
     if odd := _odd_ones(checksums):
         raise BatchError(
-            f"Ranks 0 and {odd[0]} passed different batches. Every rank must pass the whole batch, and takes its "
-            "own rows from it: drop any DistributedSampler, and seed shuffling alike on all ranks."
+            f"Ranks 0 and {odd[0]} passed different batches. Every rank must pass the whole batch, and "
+            "takes its own rows from it: drop any DistributedSampler, and seed shuffling alike on all ranks."
         )
 
 

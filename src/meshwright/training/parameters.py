@@ -1,5 +1,6 @@
 """Parameters as shards. Outside the step they are DTensors, so stock optimizers take them."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import torch_internals as internals
+from meshwright.capture.state import tensor_places
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Reshard
@@ -29,6 +31,7 @@ class _Replaced(nn.Parameter):
 
 def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: Rank) -> None:
     """Give every rank its share of rank 0's weights, in place."""
+    _check_memory_is_apart(model)
     for buffer in model.buffers():
         buffer.data = job.from_first_rank(buffer)
     if not any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
@@ -39,7 +42,7 @@ def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: 
 
     grid = torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
     device_mesh = DeviceMesh(rank.device.type, grid, mesh_dim_names=rank.mesh.axes)
-    successors = {}
+    successors, places = {}, tensor_places(model)
     originals = dict(model.named_parameters())
     for name, parameter in originals.items():
         whole = job.from_first_rank(parameter)
@@ -47,9 +50,23 @@ def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: 
             memory_format=torch.contiguous_format
         )
         successors[id(parameter)] = _succeed(parameter, _as_dtensor(shard, whole, storage[name], device_mesh))
-    for module in model.modules():
-        table = internals.tensor_tables(module)[0]
-        table.update({key: successors[id(old)] for key, old in table.items() if old is not None})
+    for (container, key), old in places:
+        container[key] = successors.get(id(old), old)
+
+
+def _check_memory_is_apart(model: nn.Module) -> None:
+    """Two parameters over the same memory train as one on one device, and would come apart here."""
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name)
+        for name, p in model.named_parameters()
+        if p.numel() and p.permute(sorted(range(p.ndim), key=p.stride, reverse=True)).is_contiguous()
+    )
+    for (device, _, end, name), (next_device, start, _, next_name) in itertools.pairwise(spans):
+        if device == next_device and start < end:
+            raise UsageError(
+                f"Parameters {name} and {next_name} share memory, and their shards would not. Tie them by "
+                "assigning one Parameter to both modules, or give each its own copy."
+            )
 
 
 def _succeed(old: nn.Parameter, contents: Tensor) -> nn.Parameter:
@@ -79,6 +96,14 @@ def _as_dtensor(shard: Tensor, whole: Tensor, layout: Layout, device_mesh: Any) 
     return DTensor.from_local(
         shard, device_mesh, by_axis, run_check=False, shape=whole.shape, stride=whole.stride()
     )
+
+
+def sharded_like(parameter: Tensor, tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:
+    """This rank's part of a whole tensor, placed as `parameter` is. Anything else comes back as it is."""
+    if internals.local_part(tensor) is not tensor or tensor.shape != parameter.shape:
+        return tensor
+    shard = shard_of(tensor.detach(), layout, rank.mesh, rank.number, {})
+    return internals.wrap_like(shard.to(rank.device, parameter.dtype).contiguous(), parameter)
 
 
 def gathered(tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:

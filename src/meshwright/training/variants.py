@@ -44,6 +44,9 @@ class Variants:
         self._variants: list[Variant] = []
         self._varying: set[DimOf] = set()
 
+    def empty_for(self, model: nn.Module) -> "Variants":
+        return Variants(model, self._options, self._storage, self._device)
+
     def find(self, batch: Batch) -> tuple[Variant, Bindings]:
         """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
         kind = self._kind(batch, torch.is_grad_enabled())
@@ -70,7 +73,7 @@ class Variants:
     def add(self, step: Step, batch: Batch, training: bool) -> Variant:
         model, trace = self._model, step.trace
         for container, key in trace.stashes:
-            advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it instead."
+            advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it."
             if not isinstance(container.get(key), Withheld):
                 container[key] = Withheld.make(advice, (), torch.float32)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
