@@ -1,0 +1,125 @@
+"""Each pass does what it is for, as the timeline and the memory trace price it."""
+
+import pytest
+import torch
+
+import meshwright as mw
+from meshwright.ir.program import Control, Reshard
+from meshwright.rules.attention import attention
+from meshwright.rules.work import is_product
+from tests.models import llama, tokens
+from tests.passes.subjects import HINTS, Language, compiled, count, large, sentences
+
+
+def test_simplify_turns_all_reduce_and_slice_into_reduce_scatter():
+    plain, simplified = (large(zero=2, passes=passes) for passes in ([], ["simplify"]))
+    assert count(plain, "reduce_scatter") == 0
+    assert count(simplified, "reduce_scatter") == count(plain, "all_reduce") - count(simplified, "all_reduce") > 0
+    assert simplified.step_time < plain.step_time
+
+
+def test_simplify_gathers_a_recomputed_weight_once_in_backward():
+    plans = [large(mesh=mw.Mesh(fsdp=8), recompute="full", passes=passes) for passes in ([], ["simplify"])]
+    assert count(plans[1], "all_gather") < count(plans[0], "all_gather")
+
+
+def test_simplify_sums_partials_before_reducing():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = torch.nn.Linear(4, 3, bias=False), torch.nn.Linear(4, 3, bias=False)
+
+        def forward(self, x):
+            return (self.left(x) + self.right(x)).square().sum()
+
+    model, batch = Twice(), (torch.randn(5, 4),)
+    hints = {"*.weight": (None, "tp"), "left": (None, None), "right": (None, None)}
+    plans = [mw.plan(model, batch, mesh=mw.Mesh(tp=2), hints=hints, passes=p) for p in ([], ["simplify"])]
+    assert [count(plan, "all_reduce") for plan in plans] == [2, 1]
+    assert mw.verify(model, batch, plans[1])
+
+
+@pytest.mark.parametrize("axis", ["dp", "fsdp"])
+def test_buckets_move_the_same_bytes_in_fewer_collectives(axis):
+    plain, bucketed = (large(mesh=mw.Mesh(**{axis: 8}), passes=passes) for passes in ([], ["bucket"]))
+    total = [sum(c.bytes * c.count for c in plan.collectives) for plan in (plain, bucketed)]
+    assert total[0] == total[1]
+    assert len(bucketed.collectives) < len(plain.collectives) / 2
+    assert bucketed.step_time < plain.step_time
+
+
+@pytest.mark.parametrize("options", [{"mesh": mw.Mesh(dp=8)}, {"mesh": mw.Mesh(fsdp=8)}, {"mesh": mw.Mesh(tp=4), "hints": HINTS}])
+def test_overlap_hides_communication(options):
+    plain, overlapped = (large(rows=64, passes=passes, **options) for passes in ([], ["overlap"]))
+    assert overlapped.prediction.time["communication"] < 0.85 * plain.prediction.time["communication"]
+
+
+def test_overlap_keeps_within_the_memory_limit():
+    plain = large(mesh=mw.Mesh(fsdp=8), passes=[])
+    free, bound = (large(mesh=mw.Mesh(fsdp=8), passes=["overlap"], recompute="none", memory_limit=limit) for limit in (None, plain.peak_memory))
+    assert bound.peak_memory <= plain.peak_memory < free.peak_memory
+
+
+def test_weight_gradients_run_while_tensor_parallel_traffic_flies():
+    backward = compiled(Language(), sentences(), mesh=mw.Mesh(tp=2), hints=HINTS, passes=["overlap"]).program.backward
+    starts = [i for i, op in enumerate(backward) if op.target is Reshard.ALL_REDUCE]
+    waits = [i for i, op in enumerate(backward) if op.target is Control.WAIT]
+    assert starts
+    assert all(any(map(is_product, backward[start:wait])) for start, wait in zip(starts, waits, strict=True))
+
+
+def test_microbatches_reduce_once_and_hold_fewer_activations():
+    whole, parts = (large(rows=64, passes=[], microbatches=n) for n in (1, 4))
+    assert sorted((c.op, c.bytes, c.count) for c in parts.collectives) == sorted((c.op, c.bytes, c.count) for c in whole.collectives)
+    assert parts.prediction.memory["saved activations"] < whole.prediction.memory["saved activations"] / 3
+    assert parts.peak_memory < 0.7 * whole.peak_memory
+
+
+def test_each_zero_stage_holds_less():
+    plans = [large(layers=8, zero=zero, microbatches=2, length=64) for zero in (0, 1, 2)]
+    assert plans[0].peak_memory > plans[1].peak_memory > plans[2].peak_memory
+    state = [plan.prediction.memory["optimizer state"] for plan in plans]
+    assert state[0] == pytest.approx(8 * state[1], rel=0.01)
+
+
+def test_more_recomputation_holds_less_and_takes_longer():
+    plans = [large(layers=6, rows=128, recompute=level) for level in ("none", "selective", "full")]
+    assert plans[0].peak_memory > plans[1].peak_memory > plans[2].peak_memory
+    assert plans[0].step_time < plans[1].step_time < plans[2].step_time
+
+
+def test_auto_recomputes_the_least_that_fits():
+    none, full = (large(layers=6, rows=128, recompute=level) for level in ("none", "full"))
+    assert "recompute" not in large(layers=6, rows=128).passes
+    limits = [full.peak_memory + (none.peak_memory - full.peak_memory) * share // 10 for share in (9, 3)]
+    loose, tight = (large(layers=6, rows=128, memory_limit=limit) for limit in limits)
+    assert loose.peak_memory <= limits[0] and tight.peak_memory <= limits[1]
+    assert none.step_time < loose.step_time < tight.step_time < full.step_time
+
+
+def test_the_models_own_checkpointing_is_honoured():
+    model, batch = llama(layers=4), tokens(rows=8, length=64)
+    plain = mw.plan(model, batch)
+    model.gradient_checkpointing_enable()
+    assert mw.plan(model.train(), batch).peak_memory < 0.6 * plain.peak_memory
+
+
+@pytest.mark.parametrize(("in_fp32", "reduced"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_mixed_precision_gathers_narrow_weights(in_fp32, reduced):
+    passes = [mw.passes.create("mixed_precision", reduce_in_fp32=in_fp32)]
+    step = compiled(Language().bfloat16(), sentences(), mesh=mw.Mesh(fsdp=2), precision="bf16", passes=passes)
+    dtypes = {kind: {op.output.dtype for op in step.program.ops if op.target is kind} for kind in Reshard}
+    assert dtypes[Reshard.ALL_GATHER] == {torch.bfloat16}
+    assert dtypes[Reshard.REDUCE_SCATTER] == {reduced}
+    assert {port.value.dtype for port in step.programs.setup.outputs} == {torch.float32}
+
+
+def test_the_fused_loss_never_holds_the_logits():
+    step = compiled(Language(), sentences(), passes=["fuse_loss"])
+    assert not [v for op in step.program.ops for v in op.outputs if v.shape[-1:] == (19,)]
+    assert large(rows=128, passes=["fuse_loss"]).peak_memory < large(rows=128, passes=[]).peak_memory
+
+
+def test_attention_keeps_grouped_heads_under_a_mask():
+    step = compiled(llama(heads=6, kv_heads=2), tokens(padded=True))
+    assert {op["k"].shape[1] for op in step.prepared.forward if op.target is attention} == {2}
