@@ -4,6 +4,8 @@ import torch
 import transformers as hf
 from torch import nn
 
+import meshwright as mw
+
 VOCABULARY = 53
 COLUMN, ROW = ("tp", None), (None, "tp")
 
@@ -115,3 +117,15 @@ class Lambda(nn.Module):
 
     def forward(self, x, y=None):
         return self.function(self, x) if y is None else self.function(self, x, y)
+
+
+def plain_plan(model, batch, mesh, hints=None, **options):
+    """A plan whose collectives are those that the layouts call for, one by one."""
+    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **options)
+
+
+def verified_plan(model, batch, mesh, hints=None, **options):
+    """A plain plan, once the simulator has shown that it gives the results of one device."""
+    plan = plain_plan(model, batch, mesh, hints, **options)
+    assert mw.verify(model, batch, plan)
+    return plan

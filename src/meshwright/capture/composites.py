@@ -47,8 +47,10 @@ class _Product(torch.autograd.Function):
         return _call(matmul, a.new_empty(*batch, a.shape[-2], b.shape[-1]), left=a, right=b)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         (a, b), product = ctx.saved_tensors, _Product.apply
+        for_a: tuple[Any, ...]
+        for_b: tuple[Any, ...]
         if ctx.kernel is linear:
             for_a, for_b = (matmul, grad, b), (outer_sum, grad, a)
         elif ctx.kernel is outer_sum:
@@ -242,16 +244,14 @@ def _when_traced(op: OpOverload, ours: Callable[..., Any], *args: Any, **kwargs:
     return op.decompose(*args, **kwargs) if result is NotImplemented else result
 
 
-COMPOSITES = {
-    op: functools.partial(_when_traced, op, ours)
-    for op, ours in {
-        aten.linear.default: _linear,
-        aten.matmul.default: _matmul,
-        aten.scaled_dot_product_attention.default: _attention,
-        aten.dropout.default: _dropout,
-        aten.cross_entropy_loss.default: _cross_entropy,
-        aten.nll_loss_nd.default: _nll_loss,
-        aten.batch_norm.default: _batch_norm,
-        aten.rms_norm.default: _rms_norm,
-    }.items()
+_OURS: dict[OpOverload, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.dropout.default: _dropout,
+    aten.cross_entropy_loss.default: _cross_entropy,
+    aten.nll_loss_nd.default: _nll_loss,
+    aten.batch_norm.default: _batch_norm,
+    aten.rms_norm.default: _rms_norm,
 }
+COMPOSITES = {op: functools.partial(_when_traced, op, ours) for op, ours in _OURS.items()}

@@ -105,16 +105,6 @@ def _conjugate(x: Any) -> Tensor:
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
-def _grouped_product(
-    a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Tensor:
-    groups = () if a.ndim != b.ndim else a.shape[:1] if a.ndim == 3 else offs.shape
-    return a.new_empty(*groups, a.shape[-2], b.shape[-1], dtype=out_dtype or a.dtype)
-
-
-# Results' shapes, where PyTorch's fake kernel refuses dtypes that the real one takes.
-EMPTY_RESULTS: dict[Any, Callable[..., Tensor]] = {aten._grouped_mm.default: _grouped_product}
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: functools.partial(_with_bias, torch.mm),
     aten.baddbmm.default: functools.partial(_with_bias, torch.bmm),

@@ -11,7 +11,7 @@ import torch
 from meshwright import torch_internals as internals
 from meshwright.capture.aliases import Alias, out_of_place
 from meshwright.capture.canonical import SPELLINGS
-from meshwright.capture.decompositions import DECOMPOSITIONS, EMPTY_RESULTS
+from meshwright.capture.decompositions import DECOMPOSITIONS
 from meshwright.capture.draws import Draws
 from meshwright.capture.graph import Graph
 from meshwright.errors import CaptureError
@@ -57,7 +57,7 @@ class TracedTensor(internals.FakeTensor):
     form: Form
     alias: Alias
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -76,7 +76,7 @@ class TracedTensor(internals.FakeTensor):
         return self.detach().clone()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise CaptureError("This tensor was kept from a capture of the model, and has no data.")
 
 
@@ -224,9 +224,7 @@ class Recorder(internals.TorchDispatchMode):
         key = (func, map_leaves(_memo_key, tuple(named.values())))
         if key not in self._inferred:
             args, kwargs = schema(func).unbind({k: map_leaves(_fake, v) for k, v in named.items()})
-            self._inferred[key] = map_leaves(
-                self._form, self.shapes.infer(EMPTY_RESULTS.get(func, func), *args, **kwargs)
-            )
+            self._inferred[key] = map_leaves(self._form, self.shapes.infer(func, *args, **kwargs))
         return self._inferred[key]
 
     def _form(self, fake: Any) -> Any:
@@ -291,7 +289,7 @@ def divided_out(size: Any) -> Any:
     return divided_out(size.xreplace(exact)) if exact else size
 
 
-def _memo_key(leaf: Any) -> Hashable:
+def _memo_key(leaf: Any) -> Any:
     if isinstance(leaf, TracedTensor):
         return leaf.form
     return type(leaf), internals.expression_of(leaf) if isinstance(leaf, SYMBOLIC) else leaf

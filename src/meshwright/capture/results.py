@@ -45,7 +45,7 @@ class Withheld(torch.Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         leaves = internals.pytree.tree_leaves((args, kwargs))
         next(leaf for leaf in leaves if isinstance(leaf, Withheld))._refuse()
 

@@ -76,7 +76,7 @@ class Snapshot:
     """The attributes of a model at one moment."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._entries = [
+        self._entries: list[tuple[str, Any, Any]] = [
             (name, box, tuple(box) if isinstance(box, tuple) else box.copy())
             for name, box in _containers(model)
         ]

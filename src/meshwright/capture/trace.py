@@ -119,7 +119,8 @@ class _Step:
             name: batch.tensors[tensor].shape[dim] for (tensor, dim), name in self.symbol_names.items()
         }
         self.sizes = {name: self.recorder.new_size(name, size) for name, size in self.examples.items()}
-        self.state = [(Role.PARAMETER, *p) for p in model.named_parameters()]
+        self.state: list[tuple[Role, str, torch.Tensor]] = []
+        self.state += [(Role.PARAMETER, *p) for p in model.named_parameters()]
         self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
         self.places = tensor_places(model)
 

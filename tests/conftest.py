@@ -1,0 +1,25 @@
+import contextlib
+
+import pytest
+import torch
+
+from tests.ranks import Ranks
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    with contextlib.closing(Ranks(2, tmp_path_factory.mktemp("ranks"))) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory):
+    with contextlib.closing(Ranks(4, tmp_path_factory.mktemp("ranks"))) as ranks:
+        yield ranks
