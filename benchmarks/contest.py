@@ -5,6 +5,7 @@ import math
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from meshwright.cli.launch import run_on_ranks
 
 # Adam makes its state in the first step, and DDP rebuilds its buckets in the second.
 WARM_UP_STEPS = 2
+MEMORY_ATTEMPTS = 4
 LOSS_TOLERANCE, LOW_PRECISION_LOSS_TOLERANCE = 1e-4, 2e-2
 
 
@@ -65,10 +67,24 @@ class Trainer:
             losses.append(self._update())
         # Under DDP and FSDP2, each rank has the loss of its own rows.
         self.losses = [total / RANKS for total in _over_ranks(losses, dist.ReduceOp.SUM)]
-        census = memory.Census(self.model.parameters())
-        self._optimizer.zero_grad()
-        peak = memory.peak_bytes(self.step, census.survivors())
-        self.peak_bytes = int(_over_ranks([peak], dist.ReduceOp.MAX)[0])
+        self.peak_bytes = self._measure_memory()
+
+    def _measure_memory(self) -> int:
+        """Starts with gradients in place, and ends without them."""
+        peaks = []
+        for attempt in range(MEMORY_ATTEMPTS):
+            if attempt:
+                self._update()
+            census = memory.Census(self.model.parameters())
+            self._optimizer.zero_grad()
+            peaks.append(memory.peak_of(self.step, census.survivors()))
+            if all(_over_ranks([any(peak.is_exact for peak in peaks)], dist.ReduceOp.MIN)):
+                break
+        else:
+            warnings.warn(
+                "Memory was released unseen in every step, so a peak may be overstated.", stacklevel=1
+            )
+        return int(_over_ranks([min(peaks).nbytes], dist.ReduceOp.MAX)[0])
 
     def _update(self) -> float:
         loss = self.model(**self._batch).loss

@@ -83,7 +83,7 @@ def measure(is_ours: bool, compiled: bool, steps: int, quick: bool) -> Result:
         for _ in range(WARM_UP_STEPS):
             timed_step()
         if quick:
-            return Result(timed_step(), memory.peak_bytes(timed_step, memory.Census([]).survivors()))
+            return Result(timed_step(), memory.peak_of(timed_step, memory.Census([]).survivors()).nbytes)
         torch.cuda.reset_peak_memory_stats()
         seconds = statistics.median(timed_step() for _ in range(steps))
         return Result(seconds, torch.cuda.max_memory_allocated())

@@ -2,9 +2,8 @@
 
 import gc
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import _ExtraFields_Allocation
@@ -12,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 Blocks = dict[int, int]  # Bytes, by address.
 
-_STEADY_SHARE = 0.01
+_NEGLIGIBLE_SHARE = 0.002
 
 
 def ignore_existing_tensors() -> None:
@@ -40,25 +39,30 @@ class Census:
         return {address: size for storage, address, size in self._storages if size and not storage.expired()}
 
 
-def peak_bytes(step: Callable[[], Any], before: Blocks) -> int:
+class Peak(NamedTuple):
+    """The profiler misses a release by one of gloo's threads, and `nbytes` is then an upper bound."""
+
+    nbytes: int
+    is_exact: bool
+
+
+def peak_of(step: Callable[[], Any], before: Blocks) -> Peak:
+    """For a steady step, which releases as much as it allocates."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
-    events = sorted(_allocations(profile.kineto_results.experimental_event_tree()))
     live = dict(before)
-    total = peak = sum(live.values())
-    for _, address, size in events:
-        total -= live.pop(address, 0)
+    total = peak = start = sum(live.values())
+    missed = 0
+    for _, address, size in sorted(_allocations(profile.kineto_results.experimental_event_tree())):
+        released = live.pop(address, 0)
+        total -= released
         if size > 0:
             live[address] = size
+            missed += released
             total += size
             peak = max(peak, total)
-    # The profiler misses what other threads release, which would show here.
-    if (growth := total - sum(before.values())) > _STEADY_SHARE * peak:
-        warnings.warn(
-            f"A step seems to keep {growth} more bytes, so its peak may be overstated.", stacklevel=2
-        )
-    return peak
+    return Peak(peak, missed + total - start <= _NEGLIGIBLE_SHARE * peak)
 
 
 def _allocations(events: Iterable[Any]) -> Iterator[tuple[int, int, int]]:
