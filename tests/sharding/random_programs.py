@@ -65,7 +65,7 @@ def _attend(x, y, fused):
 
 def _gated(x, y, fused, down):
     gate, up = (x @ fused).chunk(2, -1)
-    return (F.silu(gate) * up) @ down
+    return (gate.sigmoid() * up) @ down
 
 
 def _written(x, y):
@@ -83,6 +83,7 @@ def _none(width):
     return []
 
 
+# No step grows faster than its operand, or a chain of them would magnify rounding past any tolerance.
 STEPS = {
     "linear": (lambda w: [(w, w), (w,)], lambda x, y, weight, bias: F.linear(x, weight, bias)),
     "two_products": (lambda w: [(w, w)] * 2, lambda x, y, a, b: (x @ a - F.linear(y, b) * 2) / 3),
@@ -105,7 +106,7 @@ STEPS = {
     "rotate": (_none, lambda x, y: torch.cat([-x[..., 3:], y[..., :3]], -1)),
     "shuffle": (_none, lambda x, y: x.unflatten(-1, (3, -1)).mT.flatten(2)),
     "scramble": (_none, lambda x, y: x.transpose(0, 1).reshape(x.shape)),
-    "flat": (_none, lambda x, y: (x.flatten() * y.flatten().cos()).view(x.shape)),
+    "flat": (_none, lambda x, y: (x.flatten() * y.flatten().sigmoid()).view(x.shape)),
     "stack": (_none, lambda x, y: torch.stack([x, y], 1).sum(1)),
     "scan": (_none, lambda x, y: x.cumsum(1).flip(0) / 2),
     "positions": (_none, lambda x, y: x * (torch.arange(x.shape[1])[:, None] + 1)),

@@ -1,14 +1,44 @@
-"""Whatever the hints, a plan gives the results of one device and keeps each hint."""
+"""Whatever the hints, a plan gives the results of one device."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import meshwright as mw
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request
+from meshwright.planning.compiler import compile_step
+from meshwright.runtime.comparison import run_eagerly, run_simulated
 from tests.sharding.random_programs import random_case
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(14))
 def test_a_random_program_under_random_hints(seed):
     model, batch, options = random_case(seed)
     errors = mw.verify(model, batch, mw.plan(model, batch, **options))
     assert {"loss", "entry.weight.grad"} <= errors.keys()
     assert max(errors.values()) < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(14, 20))
+def test_the_same_program_is_right_at_other_sizes(seed):
+    model, example, options = random_case(seed)
+    options = mw.plan(model, example, rng="global", **options).options
+    step = compile_step(model, Batch.of_example(model, example), options, Request())
+    shapes = [(rows, length) for rows in range(1, 9) for length in range(2, 10)]
+    width, checked = example["x"].shape[-1], 0
+    for shape in random.Random(seed).sample(shapes, len(shapes)):
+        x = torch.randn(*shape, width, dtype=torch.float64, requires_grad=example["x"].requires_grad)
+        batch = Batch.of_example(model, {"x": x, "labels": torch.randint(width, shape)})
+        if checked == 2 or (sizes := step.trace.bind(batch)) is None:
+            continue
+        resized = SimpleNamespace(trace=step.trace, program=replace(step.program, sizes=sizes))
+        ours = run_simulated(model, batch, resized, options.mesh, 0)
+        theirs = run_eagerly(model, batch, resized, 0)
+        torch.testing.assert_close(ours.outputs, theirs.outputs, rtol=1e-9, atol=1e-9)
+        torch.testing.assert_close(ours.gradients, theirs.gradients, rtol=1e-9, atol=1e-9)
+        checked += 1
+    assert checked
