@@ -25,6 +25,7 @@ from tests.models import (
     tokens,
     verified_plan,
 )
+from tests.training.decoder import counting_captures
 
 # For each model, a weight with no hint that must follow its block's hints, and the layout that it must take.
 FOLLOWERS = {
@@ -185,9 +186,11 @@ def test_a_real_model_past_its_sliding_window_and_under_no_grad():
     sizes = {"hidden_size": 8, "intermediate_size": 6, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = hf.MistralConfig(vocab_size=models.VOCABULARY, num_hidden_layers=1, sliding_window=8, **sizes)
     single = randomised(hf.MistralForCausalLM(config))
-    parallel = mw.parallelize(copy.deepcopy(single), tokens())
-    for batch in (tokens(3, 5), tokens(3, 20)):
-        ours, theirs = parallel(**batch), single(**batch)
+    parallel = mw.parallelize(copy.deepcopy(single), tokens(length=4))
+    for batch, captures in ((tokens(3, 5), 0), (tokens(3, 20), 1), (tokens(4, 6), 0)):
+        with counting_captures() as compile_step:
+            ours, theirs = parallel(**batch), single(**batch)
+        assert compile_step.call_count == captures
         assert type(ours) is type(theirs)
         torch.testing.assert_close(ours.loss, theirs.loss)
     with torch.no_grad():

@@ -1,5 +1,6 @@
 """What a program takes as fixed is checked on each call: sizes, attributes and the model's own state."""
 
+import argparse
 import copy
 
 import numpy as np
@@ -111,6 +112,38 @@ def test_every_change_to_an_attribute_takes_effect():
         change(parallel)
         change(single)
         assert_same_call(parallel, single, rows(3, 5))
+
+
+GAIN, SETTINGS = 1.0, {"shift": 0.0}
+
+
+def test_a_change_to_a_global_a_closure_or_a_class_takes_effect(monkeypatch):
+    arguments, power = argparse.Namespace(slope=1.0, unread=0), 1
+
+    class Annealed(nn.Linear):
+        scale = 1.0
+
+        def forward(self, x):
+            return self.scaled(super().forward(x)) ** power * arguments.slope + SETTINGS["shift"]
+
+        def scaled(self, h):
+            return h * GAIN * self.scale
+
+    parallel, single = alone(Annealed(4, 3))
+    power = 2
+    assert_same_call(parallel, single, rows(3, 5))
+    for change in (
+        lambda: monkeypatch.setitem(globals(), "GAIN", 0.5),
+        lambda: monkeypatch.setitem(SETTINGS, "shift", 1.0),
+        lambda: setattr(arguments, "slope", 3.0),
+        lambda: setattr(Annealed, "scale", 0.3),
+    ):
+        change()
+        assert_same_call(parallel, single, rows(3, 5))
+    arguments.unread += 1
+    with counting_captures() as compile_step:
+        assert_same_call(parallel, single, rows(3, 5))
+    assert compile_step.call_count == 0
 
 
 class LazyTable(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.results import Withheld
 from meshwright.capture.state import Snapshot
+from meshwright.capture.surroundings import Surroundings
 from meshwright.capture.trace import Request, Trace
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
@@ -27,6 +28,7 @@ _KEPT = 32
 class Variant:
     kind: Hashable
     snapshot: Snapshot
+    surroundings: Surroundings
     trace: Trace
     executable: Executable
     state: dict[str, Tensor]  # The model's own tensors, by key.
@@ -51,7 +53,9 @@ class Variants:
         """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
         kind = self._kind(batch, torch.is_grad_enabled())
         for variant in reversed(self._variants):
-            if variant.kind != kind or not variant.snapshot.is_current():
+            if variant.kind != kind or not (
+                variant.snapshot.is_current() and variant.surroundings.is_current()
+            ):
                 continue
             if (sizes := variant.trace.bind(batch)) is not None:
                 self._variants.remove(variant)
@@ -81,6 +85,7 @@ class Variants:
         variant = Variant(
             kind=self._kind(batch, training),
             snapshot=Snapshot(model),
+            surroundings=Surroundings(model),
             trace=trace,
             executable=Executable(step.program, self._options.mesh),
             state=self._tensors | constants,
