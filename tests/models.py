@@ -121,7 +121,7 @@ class Lambda(nn.Module):
 
 def plain_plan(model, batch, mesh, hints=None, **options):
     """A plan whose collectives are those that the layouts call for, one by one."""
-    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **options)
+    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **{"passes": [], **options})
 
 
 def verified_plan(model, batch, mesh, hints=None, **options):

@@ -175,7 +175,7 @@ def test_a_repeated_block_is_held_once():
             model, batch = llama(layers=layers), tokens()
         options = plain_plan(model, batch, {"fsdp": 2, "tp": 2}, LLAMA_HINTS).options
         step = compile_step(model, Batch.of_example(model, batch), options, Request())
-        return sum(len(function.ops) for function in step.folded.functions), len(step.program.ops)
+        return sum(len(function.ops) for function in step.network.program.functions), len(step.program.ops)
 
     (held, run), (held_deep, run_deep) = ops_held_and_run(3), ops_held_and_run(6)
     assert held_deep == held

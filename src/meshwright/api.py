@@ -9,7 +9,6 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.errors import MeshwrightError, PlanError, UsageError
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Role
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Plan
 from meshwright.planning.planner import make_plan
@@ -17,7 +16,7 @@ from meshwright.runtime.verification import verify_step
 from meshwright.torch_internals import local_part
 from meshwright.training.job import Job, checksum, job_size, local_cluster
 from meshwright.training.module import ParallelModule, check_same_batch
-from meshwright.training.parameters import distribute
+from meshwright.training.parameters import distribute, storage_of
 from meshwright.training.variants import Variants
 
 
@@ -66,12 +65,12 @@ def parallelize(model: nn.Module, batch: Any, plan: Plan | None = None, **option
     except MeshwrightError as error:
         job.gather_objects(str(error))
         raise
-    storage = {port.name: port.value.layout for port in step.folded.ports(Role.PARAMETER)}
+    storage = storage_of(step.programs.setup)
     _check_ranks_agree(job, made, storage)
 
     rank = job.on(made.mesh)
-    distribute(model, storage, job, rank)
-    variants = Variants(model, made.options, storage, job.device)
+    distribute(model, step.programs.setup, job, rank)
+    variants = Variants(model, made.options, step.commitments, job.device)
     variants.add(step, example, training=True)
     return ParallelModule(model, plan if made == plan else made, rank, storage, variants)
 

@@ -20,7 +20,9 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 2 * width + 2), nn.Linear(2 * width + 2, width, bias=False)
 
     def forward(self, x, mask):
-        q, k, v = (part.unflatten(-1, (4, -1)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, -1))
+        q, k, v = (
+            part.unflatten(-1, (4, -1)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, -1)
+        )
         x = x + self.out(nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
         return x + self.down(self.drop(nn.functional.gelu(self.up(x))))
 
@@ -46,7 +48,10 @@ class Language(nn.Module):
 def sentences(counted=(1, 2, 7, 11, 4), length=11, vocabulary=19):
     """Rows with so many counted labels, so that a mean of means shows."""
     ids, labels = torch.randint(vocabulary, (2, len(counted), length))
-    return {"ids": ids, "labels": labels.masked_fill(torch.arange(length) >= torch.tensor(counted)[:, None], -100)}
+    return {
+        "ids": ids,
+        "labels": labels.masked_fill(torch.arange(length) >= torch.tensor(counted)[:, None], -100),
+    }
 
 
 def compiled(model, batch, **options):

@@ -14,7 +14,11 @@ from tests.passes.subjects import HINTS, Language, compiled, count, large, sente
 def test_simplify_turns_all_reduce_and_slice_into_reduce_scatter():
     plain, simplified = (large(zero=2, passes=passes) for passes in ([], ["simplify"]))
     assert count(plain, "reduce_scatter") == 0
-    assert count(simplified, "reduce_scatter") == count(plain, "all_reduce") - count(simplified, "all_reduce") > 0
+    assert (
+        count(simplified, "reduce_scatter")
+        == count(plain, "all_reduce") - count(simplified, "all_reduce")
+        > 0
+    )
     assert simplified.step_time < plain.step_time
 
 
@@ -48,20 +52,27 @@ def test_buckets_move_the_same_bytes_in_fewer_collectives(axis):
     assert bucketed.step_time < plain.step_time
 
 
-@pytest.mark.parametrize("options", [{"mesh": mw.Mesh(dp=8)}, {"mesh": mw.Mesh(fsdp=8)}, {"mesh": mw.Mesh(tp=4), "hints": HINTS}])
+@pytest.mark.parametrize(
+    "options", [{"mesh": mw.Mesh(dp=8)}, {"mesh": mw.Mesh(fsdp=8)}, {"mesh": mw.Mesh(tp=4), "hints": HINTS}]
+)
 def test_overlap_hides_communication(options):
     plain, overlapped = (large(rows=64, passes=passes, **options) for passes in ([], ["overlap"]))
     assert overlapped.prediction.time["communication"] < 0.85 * plain.prediction.time["communication"]
 
 
 def test_overlap_keeps_within_the_memory_limit():
-    plain = large(mesh=mw.Mesh(fsdp=8), passes=[])
-    free, bound = (large(mesh=mw.Mesh(fsdp=8), passes=["overlap"], recompute="none", memory_limit=limit) for limit in (None, plain.peak_memory))
+    plain = large(mesh=mw.Mesh(fsdp=8), passes=[], length=8)
+    free, bound = (
+        large(mesh=mw.Mesh(fsdp=8), length=8, passes=["overlap"], recompute="none", memory_limit=limit)
+        for limit in (None, plain.peak_memory)
+    )
     assert bound.peak_memory <= plain.peak_memory < free.peak_memory
 
 
 def test_weight_gradients_run_while_tensor_parallel_traffic_flies():
-    backward = compiled(Language(), sentences(), mesh=mw.Mesh(tp=2), hints=HINTS, passes=["overlap"]).program.backward
+    backward = compiled(
+        Language(), sentences(), mesh=mw.Mesh(tp=2), hints=HINTS, passes=["overlap"]
+    ).program.backward
     starts = [i for i, op in enumerate(backward) if op.target is Reshard.ALL_REDUCE]
     waits = [i for i, op in enumerate(backward) if op.target is Control.WAIT]
     assert starts
@@ -70,7 +81,9 @@ def test_weight_gradients_run_while_tensor_parallel_traffic_flies():
 
 def test_microbatches_reduce_once_and_hold_fewer_activations():
     whole, parts = (large(rows=64, passes=[], microbatches=n) for n in (1, 4))
-    assert sorted((c.op, c.bytes, c.count) for c in parts.collectives) == sorted((c.op, c.bytes, c.count) for c in whole.collectives)
+    assert sorted((c.op, c.bytes, c.count) for c in parts.collectives) == sorted(
+        (c.op, c.bytes, c.count) for c in whole.collectives
+    )
     assert parts.prediction.memory["saved activations"] < whole.prediction.memory["saved activations"] / 3
     assert parts.peak_memory < 0.7 * whole.peak_memory
 

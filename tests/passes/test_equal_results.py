@@ -23,7 +23,9 @@ MESHES = [{"dp": 2}, {"fsdp": 3}, {"dp": 2, "fsdp": 2}, {"dp": 3, "tp": 2}, {"fs
 
 @pytest.mark.parametrize(("name", "options"), ALONE, ids=str)
 def test_alone(name, options):
-    plan = checked(randomised(Language()), sentences(), mesh=mw.Mesh(dp=2, fsdp=2, tp=2), hints=HINTS, **options)
+    plan = checked(
+        randomised(Language()), sentences(), mesh=mw.Mesh(dp=2, fsdp=2, tp=2), hints=HINTS, **options
+    )
     assert plan.passes == [name]
 
 
@@ -31,7 +33,9 @@ def test_alone(name, options):
 def test_random_combinations(seed):
     chance = random.Random(seed)
     mesh = mw.Mesh(**chance.choice(MESHES))
-    options = {key: value for choices in ASKED.values() for key, value in chance.choice([{}, *choices]).items()}
+    options = {
+        key: value for choices in ASKED.values() for key, value in chance.choice([{}, *choices]).items()
+    }
     if chance.random() < 0.6:  # Most runs keep the tight tolerance of fp32.
         options.pop("precision", None)
     hints = {**HINTS, **chance.choice([{}, {"head.weight": ("tp", None)}])} if "tp" in mesh else {}
@@ -105,7 +109,9 @@ def test_coupled_examples_are_refused_by_name(function, named):
 
 
 def test_recomputation_updates_buffers_once():
-    blocks = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 4)) for _ in range(3)]
+    blocks = [
+        nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 4)) for _ in range(3)
+    ]
     model = Lambda(lambda self, x: self.blocks(x).square().mean(), blocks=nn.Sequential(*blocks))
     batch = (torch.randn(5, 4),)
     errors = mw.verify(model, batch, mw.plan(model, batch, mesh=mw.Mesh(dp=2), recompute="full"))
@@ -114,4 +120,6 @@ def test_recomputation_updates_buffers_once():
 
 def test_compiled_regions():
     passes = [*mw.passes.STANDARD, mw.passes.create("compile", backend="aot_eager")]
-    assert "compile" in checked(randomised(Language()), sentences(), mesh=mw.Mesh(fsdp=2), passes=passes).passes
+    assert (
+        "compile" in checked(randomised(Language()), sentences(), mesh=mw.Mesh(fsdp=2), passes=passes).passes
+    )

@@ -29,7 +29,12 @@ def names(manager, done=()):
 
 
 def test_fusions_come_last_in_their_declared_order_and_the_rest_stay_as_listed():
-    passes = [idle("late", Kind.FUSION, fusion_order=2), idle("b"), idle("early", Kind.FUSION, fusion_order=1), idle("a")]
+    passes = [
+        idle("late", Kind.FUSION, fusion_order=2),
+        idle("b"),
+        idle("early", Kind.FUSION, fusion_order=1),
+        idle("a"),
+    ]
     assert names(PassManager(passes)) == (["b", "a", "early", "late"], {})
 
 
@@ -111,7 +116,9 @@ def test_a_registered_pass_rewrites_setup_and_survives_in_a_saved_plan(tmp_path)
 
 def test_programs_print_before_and_after_each_pass():
     seen = {}
-    manager = PassManager(["bucket"], watch=lambda name, before, after: seen.update({name: (str(before), str(after))}))
+    manager = PassManager(
+        ["bucket"], watch=lambda name, before, after: seen.update({name: (str(before), str(after))})
+    )
     mw.plan(MLP(), pairs(), mesh=mw.Mesh(dp=2), passes=manager)
     before, after = seen["bucket"]
     assert (before.count("all_reduce"), after.count("all_reduce")) == (5, 2)

@@ -11,7 +11,11 @@ from tests.passes.subjects import HINTS, large
 
 @pytest.fixture
 def saved(tmp_path):
-    options = {"mesh": mw.Mesh(dp=2, tp=2, ranks=[0, 2, 1, 3]), "hints": {"up.weight": ("tp", None)}, "zero": 1}
+    options = {
+        "mesh": mw.Mesh(dp=2, tp=2, ranks=[0, 2, 1, 3]),
+        "hints": {"up.weight": ("tp", None)},
+        "zero": 1,
+    }
     plan = mw.plan(MLP(), pairs(), cluster="1x4xA100", **options)
     plan.save(tmp_path / "plan.json")
     return plan, tmp_path / "plan.json"

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import meshwright as mw
+from meshwright.rules.pointwise import over_microbatches
 
 aten = torch.ops.aten
 
@@ -36,6 +37,12 @@ def on_cube(function):
     return function, real(6, 5, 4)
 
 
+def summed_over_microbatches(x):
+    result = torch.empty_like(x)
+    x.recorder.define([result], over_microbatches, x=x, cause="a sample")
+    return result * x
+
+
 def pointwise():
     for name in ("relu", "gelu", "silu", "elu", "mish", "softplus", "leaky_relu", "logsigmoid"):
         yield name, on_matrix(getattr(F, name))
@@ -60,6 +67,7 @@ def pointwise():
     yield "prelu", (F.prelu, real(6, 5), real(5))
     yield "ternary", (lambda x, y: torch.addcmul(x, x, y).lerp(y, 0.3).clamp(min=y), real(6, 5), real(5))
     yield "two_results", on_matrix(lambda x: tuple(x.detach().frexp()))
+    yield "running_sum", on_matrix(summed_over_microbatches)
     yield "marker", on_matrix(lambda x: mw.shard(x * 2, None, None))
 
 

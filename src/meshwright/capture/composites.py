@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright.capture.decompositions import MEAN, NO_REDUCTION
+from meshwright.capture.masks import plain_causality
 from meshwright.capture.recorder import TracedTensor
 from meshwright.rules.attention import attention, attention_backward
 from meshwright.rules.contractions import linear, matmul, outer_sum
@@ -125,6 +126,10 @@ def _attention(
     is_plain = q.ndim == k.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     fits = is_plain and (q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1])
     mask = None if attn_mask is None else attn_mask[(None,) * max(4 - attn_mask.ndim, 0)]
+    if fits and isinstance(mask, TracedTensor) and not is_causal and _covers(mask, q, k):
+        causality = plain_causality(mask.recorder.graph, mask.recorder.value_of(mask))
+        if causality is not None and mask.dtype == torch.bool:
+            mask, attn_mask, is_causal = None, None, causality
     if fits and not dropout_p and (mask is None or (not is_causal and _covers(mask, q, k))):
         return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
     q, k, v = (x.to(_wide(x.dtype)) for x in (q, k, v))
@@ -237,6 +242,15 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | No
     return (result if weight is None else result * weight).to(input.dtype)
 
 
+def _with_wide_input(op: OpOverload, input: Tensor, weight: Any, bias: Any, **rest: Any) -> Any:
+    """Narrow weights under mixed precision may meet a wide input, which the kernel does not take."""
+    if weight is None or weight.dtype.itemsize >= input.dtype.itemsize:
+        return NotImplemented
+    return op(
+        input, weight=weight.to(input.dtype), bias=None if bias is None else bias.to(input.dtype), **rest
+    )
+
+
 def _when_traced(op: OpOverload, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Other threads may call the op on real tensors while we trace.
     is_traced = any(isinstance(argument, TracedTensor) for argument in args)
@@ -253,5 +267,9 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.nll_loss_nd.default: _nll_loss,
     aten.batch_norm.default: _batch_norm,
     aten.rms_norm.default: _rms_norm,
+    **{
+        op: functools.partial(_with_wide_input, op)
+        for op in (aten.layer_norm.default, aten.group_norm.default)
+    },
 }
 COMPOSITES = {op: functools.partial(_when_traced, op, ours) for op, ours in _OURS.items()}

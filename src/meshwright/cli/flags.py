@@ -39,6 +39,10 @@ def _mesh(text: str) -> Mesh:
     return Mesh(**sizes)
 
 
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def _hint(text: str) -> tuple[str, Spec]:
     pattern, _, spec = text.rpartition("=")
     dims = [tuple(axis.strip() for axis in dim.split("+")) for dim in spec.split(",")]
@@ -79,6 +83,20 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "search": ("--search/--no-search", {"help": "With --no-search, only complete hints and axis roles."}),
+    "precision": ("--precision", {"type": click.Choice(["bf16", "fp16"]), "help": "Compute in this type."}),
+    "recompute": (
+        "--recompute",
+        {"type": click.Choice(["none", "selective", "full", "auto"]), "help": "Default: auto."},
+    ),
+    "zero": (
+        "--zero",
+        {"type": click.IntRange(0, 2), "help": "Shard over dp: 1 optimizer state, 2 gradients too."},
+    ),
+    "microbatches": ("--microbatches", {"type": COUNT, "metavar": "N", "help": "Run each step in N parts."}),
+    "passes": (
+        "--passes",
+        {"type": _names, "metavar": "NAMES", "help": "As in bucket,overlap; '' for none."},
+    ),
     "optimizer": ("--optimizer", {"type": click.Choice(["adamw", "sgd"]), "help": "Default: adamw."}),
     "memory_limit": ("--memory-limit", {"type": _size, "metavar": "SIZE", "help": "A device, as in 70GiB."}),
     "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: alike under every plan."}),

@@ -8,14 +8,12 @@ from meshwright.ir.sizes import divides, product
 from meshwright.passes.base import Context, Programs
 
 
-def check_programs(programs: Programs, context: Context, culprit: str) -> None:
+def check_programs(before: Programs, programs: Programs, context: Context, culprit: str) -> None:
     if not isinstance(programs, Programs):
         raise PassError(f"Pass {culprit!r} returned a {type(programs).__name__}. It must return Programs.")
-    for fault in (
-        *_faults(programs.step, context),
-        *_faults(programs.setup, context),
-        *_mismatches(programs),
-    ):
+    # A step that was captured in a narrow type differs from its setup until mixed precision joins them.
+    mismatches = sorted(set(_mismatches(programs)) - set(_mismatches(before)))
+    for fault in (*_faults(programs.step, context), *_faults(programs.setup, context), *mismatches):
         raise PassError(f"Pass {culprit!r} broke the program: {fault}. Mend the pass, or leave it out.")
 
 
@@ -63,13 +61,11 @@ def _reshard_faults(op: Op) -> Iterator[str]:
 
 
 def _mismatches(programs: Programs) -> Iterator[str]:
-    def describe(value: Value) -> object:
-        return value.shape, value.dtype, value.layout
-
-    stored = {port.name: describe(port.value) for port in programs.setup.ports(Role.OUTPUT)}
+    stored = {port.name: port.value for port in programs.setup.ports(Role.OUTPUT)}
     for port in programs.step.ports(Role.PARAMETER, Role.GRADIENT):
-        if stored.get(port.name, port.role is Role.GRADIENT and describe(port.value)) != describe(port.value):
-            yield f"setup stores {port.name} otherwise than the step has its {port.role}"
+        for trait in ("shape", "dtype", "layout") if port.name in stored else ():
+            if getattr(stored[port.name], trait) != getattr(port.value, trait):
+                yield f"setup stores {port.name} with another {trait} than the step gives its {port.role}"
 
 
 def _place(op: Op) -> str:

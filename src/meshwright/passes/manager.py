@@ -74,7 +74,7 @@ class PassManager:
                 continue
             before, programs = programs, chosen.run(programs, context)
             if programs is not before:
-                check_programs(programs, context, chosen.name)
+                check_programs(before, programs, context, chosen.name)
             context.applied.append(chosen)
             if self.watch is not None:
                 self.watch(chosen.name, before, programs)

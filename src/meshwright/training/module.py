@@ -15,10 +15,12 @@ from meshwright.errors import BatchError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
+from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.planning.plan import Plan
 from meshwright.runtime.executable import Run
 from meshwright.runtime.rank import Rank
 from meshwright.training.job import checksum, gather_numbers
+from meshwright.training.loss_scale import LossScale
 from meshwright.training.parameters import sharded_like
 from meshwright.training.variants import Variant, Variants
 
@@ -33,6 +35,7 @@ class ParallelModule(nn.Module):
     _rank: Rank
     _storage: Mapping[str, Layout]
     _variants: Variants
+    _loss_scale: LossScale | None
 
     def __init__(
         self, model: nn.Module, plan: Plan, rank: Rank, storage: Mapping[str, Layout], variants: Variants
@@ -40,6 +43,7 @@ class ParallelModule(nn.Module):
         super().__init__()
         vars(self).update({table: vars(model)[table] for table in internals.MODULE_TABLES})
         vars(self).update(plan=plan, _inner=model, _rank=rank, _storage=storage, _variants=variants)
+        vars(self)["_loss_scale"] = LossScale(model, rank) if plan.options.precision == "fp16" else None
         del vars(self)["training"]
         # Trainers read the signature to learn which columns the model takes.
         vars(self)["forward"] = forward = functools.partial(ParallelModule.forward, self)
@@ -48,6 +52,8 @@ class ParallelModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch, variant, sizes, seed = self._agree(args, kwargs)
         inputs = variant.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
+        if self._loss_scale is not None:
+            inputs[Role.CONSTANT.key(LOSS_SCALE)] = self._loss_scale.value
         local = {key: internals.local_part(tensor) for key, tensor in inputs.items()}
         run = variant.executable.forward(self._rank, local, sizes, seed)
         with torch.no_grad():

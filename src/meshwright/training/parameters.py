@@ -1,7 +1,6 @@
 """Parameters as shards. Outside the step they are DTensors, so stock optimizers take them."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from meshwright import torch_internals as internals
 from meshwright.capture.state import tensor_places
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
-from meshwright.ir.program import Reshard
+from meshwright.ir.program import Program, Reshard
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.regions import shard_of
+from meshwright.runtime.setup import set_up
 from meshwright.runtime.transfers import Move, Transfer
 from meshwright.training.job import Job
 
@@ -29,14 +29,19 @@ class _Replaced(nn.Parameter):
         )
 
 
-def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: Rank) -> None:
+def storage_of(setup: Program) -> dict[str, Layout]:
+    return {port.name: port.value.layout for port in setup.outputs}
+
+
+def distribute(model: nn.Module, setup: Program, job: Job, rank: Rank) -> None:
     """Give every rank its share of rank 0's weights, in place."""
     _check_memory_is_apart(model)
+    storage = storage_of(setup)
     for buffer in model.buffers():
         buffer.data = job.from_first_rank(buffer)
     if not any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
-        for parameter in model.parameters():
-            parameter.grad, parameter.data = None, job.from_first_rank(parameter)
+        for name, parameter in model.named_parameters():
+            parameter.grad, parameter.data = None, set_up(setup, name, job.from_first_rank(parameter), rank)
         return
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -46,9 +51,7 @@ def distribute(model: nn.Module, storage: Mapping[str, Layout], job: Job, rank: 
     originals = dict(model.named_parameters())
     for name, parameter in originals.items():
         whole = job.from_first_rank(parameter)
-        shard = shard_of(whole, storage[name], rank.mesh, rank.number, {}).clone(
-            memory_format=torch.contiguous_format
-        )
+        shard = set_up(setup, name, whole, rank)
         successors[id(parameter)] = _succeed(parameter, _as_dtensor(shard, whole, storage[name], device_mesh))
     for (container, key), old in places:
         container[key] = successors.get(id(old), old)

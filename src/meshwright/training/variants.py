@@ -12,11 +12,10 @@ from meshwright.capture.state import Snapshot
 from meshwright.capture.surroundings import Surroundings
 from meshwright.capture.trace import Request, Trace
 from meshwright.errors import UsageError
-from meshwright.ir.layout import Layout
 from meshwright.ir.printing import format_program
-from meshwright.ir.program import Role
+from meshwright.ir.program import Reshard, Role
 from meshwright.ir.sizes import Bindings
-from meshwright.planning.compiler import Step, compile_step
+from meshwright.planning.compiler import Commitments, Step, compile_step
 from meshwright.planning.options import Options
 from meshwright.runtime.executable import Executable
 from meshwright.training.job import checksum
@@ -38,16 +37,14 @@ class Variant:
 
 
 class Variants:
-    def __init__(
-        self, model: nn.Module, options: Options, storage: Mapping[str, Layout], device: torch.device
-    ) -> None:
-        self._model, self._options, self._storage, self._device = model, options, storage, device
+    def __init__(self, model: nn.Module, options: Options, kept: Commitments, device: torch.device) -> None:
+        self._model, self._options, self._kept, self._device = model, options, kept, device
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         self._variants: list[Variant] = []
         self._varying: set[DimOf] = set()
 
     def empty_for(self, model: nn.Module) -> "Variants":
-        return Variants(model, self._options, self._storage, self._device)
+        return Variants(model, self._options, self._kept, self._device)
 
     def find(self, batch: Batch) -> tuple[Variant, Bindings]:
         """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
@@ -71,8 +68,8 @@ class Variants:
         request = Request(
             training=torch.is_grad_enabled(), device=self._device, varying=frozenset(self._varying)
         )
-        step = compile_step(self._model, batch, self._options, request, self._storage)
-        return self.add(step, batch, request.training), step.folded.sizes
+        step = compile_step(self._model, batch, self._options, request, self._kept)
+        return self.add(step, batch, request.training), step.trace.program.sizes
 
     def add(self, step: Step, batch: Batch, training: bool) -> Variant:
         model, trace = self._model, step.trace
@@ -81,7 +78,7 @@ class Variants:
             if not isinstance(container.get(key), Withheld):
                 container[key] = Withheld.make(advice, (), torch.float32)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        constants = {Role.CONSTANT.key(name): tensor for name, tensor in trace.constants.items()}
+        constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.context.constants.items()}
         variant = Variant(
             kind=self._kind(batch, training),
             snapshot=Snapshot(model),
@@ -90,8 +87,8 @@ class Variants:
             executable=Executable(step.program, self._options.mesh),
             state=self._tensors | constants,
             shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
-            fingerprint=checksum(format_program(step.folded), constants.values()),
-            is_random=any(call.draws for call in step.folded.ops),
+            fingerprint=checksum(format_program(step.network.program) + _traffic(step), constants.values()),
+            is_random=any(op.draws for op in step.program.ops),
         )
         self._variants = [*self._variants[1 - _KEPT :], variant]
         return variant
@@ -104,9 +101,15 @@ class Variants:
 
     def _check_parameters(self) -> None:
         now = dict(self._model.named_parameters())
-        for name in now.keys() | self._storage.keys():
-            if name not in self._storage or now.get(name) is not self._tensors.get(name):
+        for name in now.keys() | self._kept.storage.keys():
+            if name not in self._kept.storage or now.get(name) is not self._tensors.get(name):
                 raise UsageError(
                     f"Parameter {name} was added, removed or replaced after mw.parallelize. "
                     "Change the model first, and parallelize it last."
                 )
+
+
+def _traffic(step: Step) -> str:
+    return repr(
+        [(op.name, op["axes"], len(op.inputs)) for op in step.program.ops if isinstance(op.target, Reshard)]
+    )
