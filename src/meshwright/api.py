@@ -1,5 +1,6 @@
 """Plan, verify and parallelize: the whole pipeline on one page."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.errors import MeshwrightError, PlanError, UsageError
+from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Plan
@@ -40,33 +41,25 @@ def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
 
 
 def parallelize(model: nn.Module, batch: Any, plan: Plan | None = None, **options: Any) -> ParallelModule:
-    """Shard a model over this job's ranks, in place, and return the module to train. Call it on every rank."""
-    _check_model(model)
-    if plan is not None and options:
-        raise PlanError(f"A plan fixes every option. Drop {', '.join(options)}, or pass them to mw.plan.")
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta:
-            raise UsageError(
-                f"{name} is on the meta device, and has no values to train. Load the weights first."
-            )
-    job = Job.join(model)
-    if plan is not None:
-        _check_plan(plan, model)
-    chosen = Options.parse(options, job.size, job.cluster) if plan is None else plan.options
-    job.check_mesh(chosen.mesh)
-    example = Batch.of_example(model, batch)
-    check_same_batch(
-        job.gather_objects(checksum(f"{example.signature}{[x.shape for x in example.tensors.values()]}"))
-    )
+    """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank."""
+    job = Job.join(model if isinstance(model, nn.Module) else None)
+    cluster = job.cluster()
     try:
-        made, step = make_plan(
-            model, example, chosen, Request(device=job.device), plan is None and _is_order_free(options)
-        )
-    except MeshwrightError as error:
-        job.gather_objects(str(error))
+        _check_model(model)
+        _check_has_weights(model)
+        if plan is not None:
+            _check_plan(plan, model, options)
+        chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
+        job.check_mesh(chosen.mesh)
+        example, may_place = Batch.of_example(model, batch), plan is None and _is_order_free(options)
+        made, step = make_plan(model, example, chosen, Request(device=job.device), may_place)
+    except Exception as error:
+        job.gather_objects(str(error))  # The others are waiting to hear from this rank.
         raise
     storage = storage_of(step.programs.setup)
-    _check_ranks_agree(job, made, storage)
+    _check_ranks_agree(
+        job, (example.signature, made.subject.batch), (made.mesh, made.subject.parameters, storage)
+    )
 
     rank = job.on(made.mesh)
     distribute(model, step.programs.setup, job, rank)
@@ -86,16 +79,27 @@ def _check_model(model: Any) -> None:
         raise UsageError("The model is already parallel. Give one that was built for one device.")
 
 
-def _check_plan(plan: Any, model: nn.Module) -> None:
+def _check_plan(plan: Any, model: nn.Module, options: Collection[str] = ()) -> None:
+    if options:
+        raise PlanError(f"A plan fixes every option. Drop {', '.join(options)}, or pass them to mw.plan.")
     if not isinstance(plan, Plan):
         raise PlanError(f"The plan is a {type(plan).__name__}. Give the result of mw.plan or mw.Plan.load.")
     plan.check_model(model)
 
 
-def _check_ranks_agree(job: Job, plan: Plan, storage: Any) -> None:
-    verdicts = job.gather_objects(checksum(repr((plan.mesh, plan.subject.parameters, storage))))
+def _check_has_weights(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise UsageError(
+                f"{name} is on the meta device, and has no values to train. Load the weights first."
+            )
+
+
+def _check_ranks_agree(job: Job, batch: object, plan: object) -> None:
+    verdicts = job.gather_objects((checksum(repr(batch)), checksum(repr(plan))))
     for rank, verdict in enumerate(verdicts):
         if isinstance(verdict, str):
             raise UsageError(f"Rank {rank} could not plan: {verdict}")
+    check_same_batch([verdict[0] for verdict in verdicts])
     if len(set(verdicts)) > 1:
         raise UsageError("The ranks made different plans. Give every rank the same model and options.")

@@ -25,7 +25,7 @@ def accumulating(options, optimizer_options):
     # The last batches are short enough to leave ranks, and whole microbatches, with no rows.
     for counts in [((1, 2, 7, 11, 4), (3, 3, 9, 1)), ((5, 2, 6), (8,)), ((2, 4), (1, 2, 3, 4, 5, 6, 7))]:
         batches = [sentences(counted) for counted in counts]
-        for model, optimizer in zip(models, optimizers):
+        for model in models:
             for batch in batches:
                 (model(**batch) / len(batches)).backward()
         assert_equal(

@@ -13,7 +13,7 @@ import torch
 
 from meshwright.capture.graph import Graph
 from meshwright.ir.program import Op, Value
-from meshwright.rules.indexing import index
+from meshwright.rules.indexing import Along, index
 from meshwright.rules.pointwise import cast
 
 aten = torch.ops.aten
@@ -96,8 +96,10 @@ def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
             return joined
     elif op.target in (aten.cumsum.default, cast) and of(op.inputs[0]) in (sympy.false, sympy.S.Zero):
         return sympy.false if out.dtype == torch.bool else sympy.S.Zero
-    elif op.target is index and not (table := of(op["x"])).free_symbols:
-        return table
+    elif op.target is index and len(op["indices"]) == op["x"].ndim and None not in op["indices"]:
+        picks = [_position(i.dim - i.ndim) if isinstance(i, Along) else of(i) for i in op["indices"]]
+        if all(isinstance(pick, sympy.Symbol) or pick == 0 for pick in picks):  # Others may wrap around.
+            return of(op["x"]).xreplace({_position(dim - len(picks)): pick for dim, pick in enumerate(picks)})
     elif name in _ELEMENTWISE and op.args.get("alpha", 1) == 1 and op.name.startswith("aten."):
         operands = of(op["self"]), of(op["other"])
         if all(isinstance(operand, sympy.Expr) for operand in operands):

@@ -26,7 +26,7 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Programs:
-    """What each rank runs. `setup` takes each whole parameter as it was loaded, and gives what `step` reads."""
+    """What each rank runs. `setup` turns each whole parameter, as it was loaded, into what `step` reads."""
 
     step: Program
     setup: Program
@@ -57,8 +57,10 @@ class Context:
         return Pricer(program, self.mesh, self.cluster, self.cluster.device(self.mesh.ranks[0]))
 
 
-class Pass(pydantic.BaseModel, frozen=True, extra="forbid"):
+class Pass(pydantic.BaseModel):
     """Subclass it: set `name` and `kind`, declare options as typed fields, and write `run`."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
     name: ClassVar[str]
     kind: ClassVar[Kind]

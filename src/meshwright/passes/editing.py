@@ -59,7 +59,8 @@ def weight_ops(program: Program) -> set[Op]:
 
 def gradient_tails(program: Program, flow: Flow) -> set[Op]:
     """The cheap ops that only finish gradients, on which the rest of the step does not wait."""
-    gradients, tails = {port.value for port in program.ports(Role.GRADIENT)}, set()
+    gradients = {port.value for port in program.ports(Role.GRADIENT)}
+    tails: set[Op] = set()
     for op in reversed(program.ops):
         is_cheap = is_relabelling(op) or op.target in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
         if is_cheap and all(

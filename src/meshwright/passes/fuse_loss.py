@@ -104,7 +104,7 @@ def _fuse(backward: Op, step: Program, flow: Flow) -> dict[Op, list[Op]]:
 
 
 def _hoisted(backward: Op, step: Program, logits: Value) -> tuple[list[Op], Value, Value | None] | None:
-    """Ops for forward that give each row's share of the loss, that value, and the cotangent left out of it."""
+    """Forward ops that give each row's share of the loss, that value, and the cotangent left out of it."""
     needed = {backward["grad"]}
     early = live_ops(step.backward, needed)
     cotangents = [port.value for port in step.ports(Role.COTANGENT) if port.value in needed]

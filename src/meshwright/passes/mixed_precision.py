@@ -68,7 +68,7 @@ def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Pro
     for port in step.ports(Role.UPDATE):
         if stored.get(port.name, port.value.dtype) != port.value.dtype:
             raise PlanError(
-                f"The model writes to {port.name} in forward, which would round its fp32 copy. Drop precision."
+                f"Forward writes to {port.name}, which would round its fp32 copy. Drop precision."
             )
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
@@ -85,7 +85,8 @@ def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Pro
 
 
 def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:
-    flow, new, results = Flow(step), {}, {}
+    flow, results = Flow(step), {}
+    new: dict[Op, list[Op]] = {}
     for port in step.ports(Role.GRADIENT):
         dtype = stored.get(port.name, port.value.dtype)
         if dtype == port.value.dtype or port.value in results:
@@ -94,7 +95,8 @@ def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], befor
             raise PlanError(
                 f"{port.name} was frozen under mw.parallelize, so it has no fp32 copy. Unfreeze it first."
             )
-        source, moves = port.value, []
+        source = port.value
+        moves: list[Op] = []
         while before_reducing and (op := flow.maker.get(source)) and isinstance(op.target, Reshard):
             if len(flow.readers[source]) > bool(moves):
                 break

@@ -21,13 +21,11 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
     for op in program.backward:
         # The members of a bucket have nothing to do with one another.
         is_bucket = isinstance(op.target, Reshard | Control)
-        for inputs, outputs in (
-            zip(zip(op.inputs), zip(op.outputs)) if is_bucket else [(op.inputs, op.outputs)]
-        ):
-            if not live.isdisjoint(inputs):
-                live.update(outputs)
-            elif not zero.isdisjoint(inputs):
-                zero.update(outputs)
+        for read, made in zip(zip(op.inputs), zip(op.outputs)) if is_bucket else [(op.inputs, op.outputs)]:
+            if not live.isdisjoint(read):
+                live.update(made)
+            elif not zero.isdisjoint(read):
+                zero.update(made)
         if zero.issuperset(op.outputs):
             removed.update(op.outputs)
         else:

@@ -64,7 +64,8 @@ class Recompute(Pass):
 
 
 def _sources(op: Op, dropped: dict[Value, Op], remade: dict[Value, Value]) -> set[Op]:
-    found, todo = set(), [op]
+    found: set[Op] = set()
+    todo = [op]
     while todo:
         new = {
             dropped[value] for value in todo.pop().inputs if value in dropped and value not in remade

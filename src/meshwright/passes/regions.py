@@ -33,7 +33,8 @@ def _with_regions(programs: Programs, context: Context, transform: Transform, is
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
         for key, run in itertools.groupby(ops, group):
-            yield from run if key is None else _region(list(run), flow, transform, is_compiled)
+            members = list(run)
+            yield from members if key is None else _region(members, flow, transform, is_compiled)
 
     return replace(programs, step=map_phases(programs.step, rewrite))
 

@@ -80,7 +80,7 @@ def _with_partials_summed_first(step: Program) -> Program:
 
 
 def _with_chains_rerouted(step: Program, router: Router) -> Program:
-    """A run of reshards becomes the cheapest route between its ends: all-reduce and slice, a reduce-scatter."""
+    """A run of reshards takes the cheapest route between its ends, as all-reduce and slice do not."""
     flow, forward = Flow(step), set(step.forward)
     new: dict[Op, list[Op]] = {}
     same: dict[Value, Value] = {}

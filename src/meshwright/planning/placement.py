@@ -14,7 +14,7 @@ _MAX_IRREGULAR = 64  # Devices of one machine whose links are read pair by pair.
 
 
 def place(mesh: Mesh, collectives: Iterable[Collective], cluster: Cluster) -> Mesh:
-    """The cheapest of every order of the axes, over devices in plain order or beside their best-linked peers."""
+    """The cheapest order of the axes, over devices in plain order or beside their best-linked peers."""
     traffic: Counter[tuple[Reshard, int, tuple[str, ...]]] = Counter()
     for collective in collectives:
         traffic[Reshard(collective.op), collective.bytes, collective.axes] += collective.count

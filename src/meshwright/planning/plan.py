@@ -86,8 +86,8 @@ class Plan:
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):
                 raise PlanError(
-                    f"The plan was made for another model: parameter {name} is {ours.get(name, 'absent')} there "
-                    f"and {theirs.get(name, 'absent')} here. Make a plan for this model."
+                    f"The plan was made for another model: parameter {name} is {ours.get(name, 'absent')} "
+                    f"there and {theirs.get(name, 'absent')} here. Make a plan for this model."
                 )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -28,6 +28,7 @@ def describe(plan: Plan) -> str:
     verdict = (
         "fits in" if plan.fits else f"does not fit: {size(plan.peak_memory - prediction.memory_limit)} over"
     )
+    limit = size(prediction.memory_limit)
     speed = f"{subject.items / (plan.step_time or math.inf):,.0f} {subject.unit}/s"
     sections = [
         [f"Plan for {subject.name} ({parameters:,} parameters)"],
@@ -36,7 +37,7 @@ def describe(plan: Plan) -> str:
         _table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
         [
             "",
-            f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {size(prediction.memory_limit)}",
+            f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {limit}",
         ],
         _table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
@@ -57,7 +58,8 @@ def remedies(plan: Plan) -> Iterator[str]:
     state = held[memory.WEIGHTS] + held[memory.GRADIENTS] + held[memory.OPTIMIZER]
     activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
     if "dp" in mesh and mesh.size("dp") > 1:
-        yield f"Name the dp axis fsdp, to shard weights and their state: about {size(state - state / mesh.size('dp'))} less."
+        saved = size(state - state / mesh.size("dp"))
+        yield f"Name the dp axis fsdp, to shard weights and their state: up to {saved} less."
     if activations > excess:
         count = math.ceil(plan.options.microbatches * activations / (activations - excess))
         yield f"Run each step in about {count} microbatches, or pass that much fewer {plan.subject.unit}."
@@ -70,7 +72,7 @@ def remedies(plan: Plan) -> Iterator[str]:
         replicas = mesh.size("dp") if "dp" in mesh else 1
         devices = math.ceil(len(mesh) * (state / replicas + activations) / room)
         if devices > len(mesh):
-            yield f"Use about {devices:,} devices, on fsdp while the batch has a row for each, and on tp beyond."
+            yield f"Use about {devices:,} devices, on fsdp while the batch has a row for each, then on tp."
     if room <= 0 or "tp" not in mesh:
         yield "Add a tp axis, which splits each layer's weights and most of its activations."
 

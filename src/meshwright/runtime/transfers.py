@@ -84,7 +84,7 @@ class Transfer:
     def start_bucket(
         members: Sequence["Transfer"], tensors: Sequence[Tensor], transport: Transport
     ) -> Callable[[], list[Tensor]]:
-        """Several all-reduces, all-gathers or reduce-scatters as one. Reduced tensors are views of one buffer."""
+        """Several collectives of one kind as one. Reduced tensors come back as views of one buffer."""
         first, shapes = members[0], [member._shape for member in members]
         kind, axes = first._move.kind, first._move.axes
         if kind is Reshard.REDUCE_SCATTER:

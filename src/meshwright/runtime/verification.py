@@ -54,8 +54,8 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
     first = next((name for name, error in probed.items() if not error <= tolerance), failed[0])
     raise VerificationError(
         f"The plan does not give the results of one device. The first to differ is {_describe(first)}, by "
-        f"{(errors | probed)[first]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of {len(errors)} "
-        "results differ. If you registered a rule for an op there, check it."
+        f"{(errors | probed)[first]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of "
+        f"{len(errors)} results differ. If you registered a rule or a pass that acts there, check it."
     )
 
 
@@ -63,7 +63,8 @@ def _describe(name: str) -> str:
     if name.startswith("@"):
         return f"the output of module {name[1:] or 'the model'}"
     if name.endswith(".grad"):
-        return f"{name}, in the backward of module {name.removesuffix('.grad').rpartition('.')[0] or 'the model'}"
+        module = name.removesuffix(".grad").rpartition(".")[0]
+        return f"{name}, in the backward of module {module or 'the model'}"
     return name
 
 

@@ -83,7 +83,7 @@ _HOST = _Kernel("host", "", ())
 def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
     """Call it on every rank. All cases are timed in turn, in rounds, so that noise spreads over them."""
     deadline = time.perf_counter() + seconds
-    cluster = job.cluster(job.size)
+    cluster = job.cluster()
     rank = job.on(Mesh(across=cluster.machine_count, inside=job.size // cluster.machine_count))
     sizes = _CPU_SIZES if job.device.type == "cpu" else _GPU_SIZES
     kernels, collectives = list(_kernels(sizes, job.device)), list(_collectives(sizes, rank))

@@ -45,9 +45,9 @@ class Job:
             atexit.register(_leave)
         return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
 
-    def cluster(self, ranks: int) -> Cluster:
+    def cluster(self) -> Cluster:
         """Rank 0's view, so that all ranks plan alike."""
-        return Cluster.from_dict(self.gather_objects(local_cluster(ranks).to_dict())[0])
+        return Cluster.from_dict(self.gather_objects(local_cluster(self.size).to_dict())[0])
 
     def check_mesh(self, mesh: Mesh) -> None:
         if sorted(mesh.ranks) != list(range(self.size)):
