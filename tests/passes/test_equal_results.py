@@ -66,17 +66,17 @@ def test_attention_drops_only_a_mask_that_it_does_not_need(counted):
 
 
 def test_the_fused_loss_runs_in_several_chunks():
-    batch = sentences(counted=[3, 40, 17] * 6, length=40)
+    batch = sentences(counted=[3, 40, 17] * 10, length=40)
     assert "fuse_loss" in checked(randomised(Language(layers=1)), batch, mesh=mw.Mesh(dp=2)).passes
 
 
-def test_a_loss_that_is_transformed_further_is_not_fused_wrongly():
+def test_a_loss_that_is_transformed_further_is_fused_rightly():
     def root_loss(self, x, y):
         return nn.functional.cross_entropy(self.head(x), y).sqrt()
 
     model = Lambda(root_loss, head=nn.Linear(6, 9, bias=False))
     plan = checked(model, (torch.randn(5, 6), torch.randint(9, (5,))), mesh=mw.Mesh(dp=2))
-    assert "fuse_loss" in plan.skipped_passes
+    assert "fuse_loss" in plan.passes
 
 
 def test_a_hand_written_masked_mean_in_microbatches():

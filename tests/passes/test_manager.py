@@ -141,3 +141,48 @@ def test_an_fx_pass_runs_on_each_ranks_ops():
     plan = mw.plan(model, batch, mesh=mw.Mesh(dp=2), passes=[mw.passes.from_fx("swap_gelu", swap)])
     assert mw.verify(model, batch, plan)
     assert sorted(calls) == [(2, 10), (3, 10)]
+
+
+def test_a_needed_pass_outweighs_any_number_of_others():
+    jealous = [idle(name, conflicts={"microbatches"}) for name in "ab"]
+    plan = mw.plan(MLP(), pairs(), microbatches=2, passes=jealous)
+    assert (plan.passes, plan.skipped_passes.keys()) == (["microbatches"], {"a", "b"})
+    with pytest.raises(mw.MeshwrightError, match="microbatches conflicts with a"):
+        mw.plan(MLP(), pairs(), microbatches=2, passes=PassManager(jealous, solve=False))
+
+
+def test_automatic_recomputation_displaces_no_pass():
+    plan = mw.plan(MLP(), pairs(), memory_limit=1, passes=[idle("a", conflicts={"recompute"})])
+    assert plan.passes == ["a"]
+    assert "conflicts" in plan.skipped_passes["recompute"]
+
+
+def test_a_listed_pass_takes_its_settings_from_the_options(tmp_path):
+    options = {"mesh": mw.Mesh(dp=2), "zero": 2, "precision": "fp16", "recompute": "full", "microbatches": 3}
+    plan = mw.plan(MLP(), pairs(), passes=[], **options)
+    again = mw.plan(MLP(), pairs(), passes=plan.passes, **options)
+    assert again.prediction == plan.prediction
+    again.save(tmp_path / "plan.json")
+    assert mw.Plan.load(tmp_path / "plan.json").options.passes == again.options.passes
+
+
+@pytest.mark.parametrize(
+    ("entry", "options"),
+    [({"name": "microbatches", "count": 2}, {"microbatches": 3}), ("recompute", {"recompute": "none"})],
+)
+def test_a_listed_pass_may_not_contradict_the_options(entry, options):
+    with pytest.raises(mw.MeshwrightError, match="contradicts"):
+        mw.plan(MLP(), pairs(), passes=[entry], **options)
+
+
+def test_a_pass_may_only_prepare_and_is_checked_there_too():
+    class Early(Pass):
+        name, kind = "early", Kind.COMPUTATION
+        lost: int = 0
+
+        def prepare(self, captured, context):
+            return replace(captured, forward=captured.forward[self.lost :])
+
+    assert mw.plan(MLP(), pairs(), passes=[Early()]).passes == ["early"]
+    with pytest.raises(mw.MeshwrightError, match=r"'early' broke the program: .* before it is made"):
+        mw.plan(MLP(), pairs(), passes=[Early(lost=1)])

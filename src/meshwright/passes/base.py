@@ -16,6 +16,8 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Op, Program, Value
 
+TRAINED = "names of the parameters that were trainable when the model was set up"  # A key of `facts`.
+
 
 class Kind(enum.StrEnum):
     COMMUNICATION = "communication"
@@ -79,7 +81,8 @@ class Pass(pydantic.BaseModel):
         return None
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        raise NotImplementedError
+        """Rewrite the ranks' programs. A pass that only prepares leaves them as they are."""
+        return programs
 
 
 PassType = TypeVar("PassType", bound=type[Pass])

@@ -1,6 +1,6 @@
 """What must hold of the programs after every pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from meshwright.errors import PassError
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Value
@@ -13,11 +13,26 @@ def check_programs(before: Programs, programs: Programs, context: Context, culpr
         raise PassError(f"Pass {culprit!r} returned a {type(programs).__name__}. It must return Programs.")
     # A step that was captured in a narrow type differs from its setup until mixed precision joins them.
     mismatches = sorted(set(_mismatches(programs)) - set(_mismatches(before)))
-    for fault in (*_faults(programs.step, context), *_faults(programs.setup, context), *mismatches):
+    _refuse((*_faults(programs.step, context), *_faults(programs.setup, context), *mismatches), culprit)
+
+
+def check_prepared(program: Program, culprit: str) -> None:
+    if not isinstance(program, Program):
+        raise PassError(f"Pass {culprit!r} prepared a {type(program).__name__}. It must return a Program.")
+    _refuse(_flow_faults(program), culprit)
+
+
+def _refuse(faults: Iterable[str], culprit: str) -> None:
+    for fault in faults:
         raise PassError(f"Pass {culprit!r} broke the program: {fault}. Mend the pass, or leave it out.")
 
 
 def _faults(program: Program, context: Context) -> Iterator[str]:
+    yield from _flow_faults(program)
+    yield from _type_faults(program, context)
+
+
+def _flow_faults(program: Program) -> Iterator[str]:
     defined = {port.value for port in program.inputs if port.role is not Role.COTANGENT}
     flying: set[Value] = set()
     phases = (program.forward, (Role.OUTPUT, Role.UPDATE)), (program.backward, (Role.GRADIENT,))
@@ -38,9 +53,13 @@ def _faults(program: Program, context: Context) -> Iterator[str]:
         if flying:
             yield "a collective is never waited for"
         for port in program.ports(*roles):
-            if port.value not in defined or port.value.layout.partial:
+            if port.value not in defined or (port.value.layout and port.value.layout.partial):
                 yield f"the {port.role} {port.name!r} is missing, or still awaits a reduction"
         defined.update(port.value for port in program.ports(Role.COTANGENT))
+
+
+def _type_faults(program: Program, context: Context) -> Iterator[str]:
+    defined = [*(port.value for port in program.inputs), *(v for op in program.ops for v in op.outputs)]
     for shape, layout in {(value.shape, value.layout) for value in defined}:
         fits = layout is not None and len(layout.dims) == len(shape) and layout.axes <= set(context.mesh.axes)
         if not fits or not all(

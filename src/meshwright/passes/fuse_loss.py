@@ -1,12 +1,14 @@
 """Fuses the output projection with its softmax loss, so that the logits of all rows never exist together."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_dead_ops
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, in_dependency_order, map_phases, ones_op, scaled_op, substituted
+from meshwright.passes.linearity import first_nonlinear
+from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.rules.contractions import linear, matmul, outer_sum
 from meshwright.rules.fused import projected_loss
 from meshwright.rules.normalization import softmax_loss_backward, sum_exp
@@ -15,6 +17,8 @@ from meshwright.rules.pointwise import cast
 aten = torch.ops.aten
 
 _NEUTRAL = (cast, aten.reshape.default, aten.contiguous.default)
+_STATISTICS = (aten.amax.default, sum_exp, aten.gather.default)
+_PRODUCTS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight.
 
 
 @register
@@ -28,7 +32,7 @@ class FuseLoss(Pass):
     def why_not(self, programs: Programs, context: Context) -> str | None:
         if _fusions(programs.step):
             return None
-        return "no projection without a bias or a sharded vocabulary feeds a cross-entropy and nothing else"
+        return "no projection without a bias or a sharded vocabulary feeds only a plain cross-entropy"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         new = _fusions(programs.step)
@@ -36,13 +40,38 @@ class FuseLoss(Pass):
         return replace(programs, step=without_dead_ops(map_phases(step, in_dependency_order)))
 
 
+@dataclass(frozen=True)
+class _Head:
+    """The ops that touch one loss's logits or their gradient."""
+
+    projection: Op
+    statistics: list[Op]
+    backward: Op
+    products: dict[object, Op]
+
+
+@dataclass(frozen=True)
+class _Shares:
+    """Forward ops that give each row's share of the loss, but for a scalar that only backward knows."""
+
+    ops: list[Op]
+    value: Value
+    scalar: Value | None
+
+
 def _fusions(step: Program) -> dict[Op, list[Op]]:
     losses = [op for op in step.ops if op.target is softmax_loss_backward]
-    flow = Flow(step) if losses else None
-    return {old: ops for op in losses if flow for old, ops in _fuse(op, step, flow).items()}
+    if not losses:
+        return {}
+    flow, logits = Flow(step), {op["logits"] for op in losses}
+    new: dict[Op, list[Op]] = {}
+    for head in filter(None, (_head(loss, flow) for loss in losses)):
+        if shares := _shares(head, step, logits):
+            new |= _fused(head, shares)
+    return new
 
 
-def _fuse(backward: Op, step: Program, flow: Flow) -> dict[Op, list[Op]]:
+def _head(backward: Op, flow: Flow) -> _Head | None:
     logits = source = backward["logits"]
     while (op := flow.made_by(source, *_NEUTRAL)) and flow.only_reader(op.inputs[0]):
         source = op.inputs[0]
@@ -50,73 +79,76 @@ def _fuse(backward: Op, step: Program, flow: Flow) -> dict[Op, list[Op]]:
     while op := flow.only_reader(grad, *_NEUTRAL):
         grad = op.output
     projection = flow.made_by(source, linear)
+    if projection is None or flow.returned & {logits, grad}:
+        return None
     readers = {op.target: op for op in flow.readers[logits]}
     products = {op.target: op for op in flow.readers[grad] if op.inputs[0] is grad}
-    if (
-        projection is None
-        or source.shape[-1] != logits.shape[-1]
-        or source.layout.dims[-1]
-        or source.layout.partial
-        or flow.returned & {logits, grad}
-        or len(flow.readers[logits]) != 4
-        or readers.keys() != {aten.amax.default, aten.gather.default, sum_exp, softmax_loss_backward}
-        or readers[aten.gather.default]["index"] is not backward["target"]
-        or len(products) != len(flow.readers[grad])
-        or not products.keys() <= {matmul, outer_sum}
-        or (grad.shape, grad.layout) != (source.shape, source.layout)
-        or any(
-            op.inputs[1].layout != projection.inputs[i].layout
-            for i, kind in enumerate((outer_sum, matmul))
-            if (op := products.get(kind))
-        )
-    ):
-        return {}
-    hoisted = _hoisted(backward, step, logits)
-    if hoisted is None:
-        return {}
-    ops, shares, cotangent = hoisted
-    statistics = [readers[target] for target in (aten.amax.default, sum_exp, aten.gather.default)]
-    wide = [replace(op.output, dtype=shares.dtype) for op in statistics]
-    unscaled = {
-        kind: products[kind].output.twin() if cotangent else products[kind].output
-        for kind in (matmul, outer_sum)
-        if kind in products
-    }
-    wanted = (matmul in products, outer_sum in products)
-    args = {**projection.args, "target": backward["target"], "grad": shares, "wanted": wanted}
-    slots = (0, 1, 2, *(slot for slot, is_wanted in zip((3, 4), wanted) if is_wanted))
-    fused = Op(
-        projected_loss,
-        args,
-        (*wide, *unscaled.values()),
-        projection.module,
-        slots,
-        extents=projection.extents,
+    has_whole_rows = source.shape[-1] == logits.shape[-1] and not (
+        source.layout.dims[-1] or source.layout.partial
     )
-    new = {projection: [projection, *ops, fused]}
-    for op, value in zip(statistics, wide):
-        new[op] = [Op(cast, {"x": value, "dtype": op.output.dtype}, op.outputs, op.module)]
-    for kind, op in products.items():
-        new[op] = (
-            [scaled_op(aten.mul.Tensor, unscaled[kind], cotangent, op.module, op.output)] if cotangent else []
-        )
-    return new
-
-
-def _hoisted(backward: Op, step: Program, logits: Value) -> tuple[list[Op], Value, Value | None] | None:
-    """Forward ops that give each row's share of the loss, that value, and the cotangent left out of it."""
-    needed = {backward["grad"]}
-    early = live_ops(step.backward, needed)
-    cotangents = [port.value for port in step.ports(Role.COTANGENT) if port.value in needed]
-    earlier = live_ops(step.forward, needed)
-    is_plain = all(not isinstance(op.target, str) for op in early) and all(
-        not value.ndim for value in cotangents
+    feeds_only_the_loss = (
+        len(flow.readers[logits]) == len(readers)
+        and readers.keys() == {*_STATISTICS, softmax_loss_backward}
+        and readers[aten.gather.default]["index"] is backward["target"]
     )
-    if logits in needed or len(cotangents) != bool(early) or not is_plain or backward in earlier:
+    layouts = dict(zip(_PRODUCTS, (projection["weight"].layout, projection["x"].layout)))
+    feeds_only_the_products = (
+        len(products) == len(flow.readers[grad])
+        and (grad.shape, grad.layout) == (source.shape, source.layout)
+        and all(kind in layouts and op.inputs[1].layout == layouts[kind] for kind, op in products.items())
+    )
+    if not (has_whole_rows and feeds_only_the_loss and feeds_only_the_products):
         return None
-    ops = [ones_op(value) for value in cotangents]
-    copies = {value: op.output for value, op in zip(cotangents, ops)}
+    in_order: dict[object, Op] = {kind: products[kind] for kind in _PRODUCTS if kind in products}
+    return _Head(projection, [readers[target] for target in _STATISTICS], backward, in_order)
+
+
+def _shares(head: _Head, step: Program, logits: set[Value]) -> _Shares | None:
+    """Leave out the first scalar after which the shares follow linearly from values that need no logits."""
+    grad = head.backward["grad"]
+    early = live_ops(step.backward, reached := {grad})
+    cotangents = [port.value for port in step.ports(Role.COTANGENT) if port.value in reached]
+    scales = {port.value for port in step.ports(Role.CONSTANT) if port.name == LOSS_SCALE}
+    live = dict.fromkeys(cotangents)
     for op in early:
-        ops.append(replace(substituted(op, copies), outputs=tuple(value.twin() for value in op.outputs)))
-        copies.update(zip(op.outputs, ops[-1].outputs))
-    return ops, copies.get(backward["grad"], backward["grad"]), next(iter(cotangents), None)
+        live |= dict.fromkeys(op.outputs if live.keys() & op.inputs else ())
+    scalars: list[Value | None] = [value for value in live if not value.ndim and not value.layout.partial]
+    for scalar in scalars if early else [None]:
+        ops = live_ops([op for op in early if scalar not in op.outputs], needed := {grad})
+        live_ops(step.forward, needed)
+        left_out = [scalar] if scalar else []
+        if (
+            needed.issuperset(left_out)
+            and needed.isdisjoint({*logits, *cotangents}.difference(left_out))
+            and not any(isinstance(op.target, str) for op in ops)
+            and not first_nonlinear(ops, left_out)
+            # In fp16 the gradient of the logits underflows unless the loss scale is in it from the start.
+            and (head.projection.output.dtype != torch.float16 or not needed.isdisjoint(scales))
+        ):
+            return _hoisted(ops, grad, scalar)
+    return None
+
+
+def _hoisted(ops: tuple[Op, ...], grad: Value, scalar: Value | None) -> _Shares:
+    made = [ones_op(scalar)] if scalar else []
+    copies = {scalar: made[0].output} if scalar else {}
+    for op in ops:
+        made.append(replace(substituted(op, copies), outputs=tuple(value.twin() for value in op.outputs)))
+        copies.update(zip(op.outputs, made[-1].outputs))
+    return _Shares(made, copies.get(grad, grad), scalar)
+
+
+def _fused(head: _Head, shares: _Shares) -> dict[Op, list[Op]]:
+    projection, scalar = head.projection, shares.scalar
+    wide = [replace(op.output, dtype=shares.value.dtype) for op in head.statistics]
+    unscaled = [op.output.twin() if scalar else op.output for op in head.products.values()]
+    wanted = tuple(kind in head.products for kind in _PRODUCTS)
+    args = {**projection.args, "target": head.backward["target"], "grad": shares.value, "wanted": wanted}
+    slots = (0, 1, 2, *(slot for slot, is_wanted in zip((3, 4), wanted) if is_wanted))
+    fused = Op(projected_loss, args, (*wide, *unscaled), projection.module, slots, extents=projection.extents)
+    new = {projection: [projection, *shares.ops, fused]}
+    for op, value in zip(head.statistics, wide):
+        new[op] = [Op(cast, {"x": value, "dtype": op.output.dtype}, op.outputs, op.module)]
+    for op, value in zip(head.products.values(), unscaled):
+        new[op] = [scaled_op(aten.mul.Tensor, value, scalar, op.module, op.output)] if scalar else []
+    return new

@@ -1,12 +1,12 @@
 """Puts a set of passes in an order that obeys their rules, and runs them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from meshwright.errors import PassError
 from meshwright.ir.program import Program
 from meshwright.passes.base import Context, Kind, Pass, Programs, as_pass
-from meshwright.passes.checks import check_programs
+from meshwright.passes.checks import check_prepared, check_programs
 from meshwright.passes.ordering import best_order
 
 Watcher = Callable[[str, Programs, Programs], None]
@@ -35,12 +35,20 @@ def obstacle(earlier: Pass, later: Pass) -> str | None:
 class PassManager:
     """With `solve`, runs the largest subset that can be ordered. Without, the given order, or raises.
 
+    The subset keeps the passes named in `required` before any other.
     `watch(name, before, after)` sees the programs around each pass, and they print well.
     """
 
-    def __init__(self, passes: Iterable[Any], *, solve: bool = True, watch: Watcher | None = None) -> None:
+    def __init__(
+        self,
+        passes: Iterable[Any],
+        *,
+        solve: bool = True,
+        watch: Watcher | None = None,
+        required: Collection[str] = (),
+    ) -> None:
         self.passes = tuple(map(as_pass, passes))
-        self.solve, self.watch = solve, watch
+        self.solve, self.watch, self.required = solve, watch, required
 
     def order(self, done: Sequence[Pass] = ()) -> tuple[list[Pass], dict[str, str]]:
         """The passes to run after those `done`, and why each of the others is left out."""
@@ -53,7 +61,8 @@ class PassManager:
                     )
             return list(self.passes), {}
         open_ = [later for later in self.passes if not any(obstacle(earlier, later) for earlier in done)]
-        positions = best_order(len(open_), lambda i, j: not obstacle(open_[i], open_[j]))
+        pinned = [position for position, later in enumerate(open_) if later.name in self.required]
+        positions = best_order(len(open_), lambda i, j: not obstacle(open_[i], open_[j]), pinned)
         chosen = [open_[position] for position in positions]
         dropped = list(self.passes)
         for kept in chosen:
@@ -62,7 +71,9 @@ class PassManager:
 
     def prepare(self, captured: Program, context: Context) -> Program:
         for chosen in self.order(context.applied)[0]:
-            captured = chosen.prepare(captured, context)
+            before, captured = captured, chosen.prepare(captured, context)
+            if captured is not before:
+                check_prepared(captured, chosen.name)
         return captured
 
     def run(self, programs: Programs, context: Context) -> Programs:

@@ -29,6 +29,7 @@ from meshwright.ir.program import (
 from meshwright.ir.sizes import Bindings, normal
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, is_relabelling, ones_op, scaled_op, substituted, with_outputs
+from meshwright.passes.linearity import check_linear
 from meshwright.passes.microbatch_split import FIRST_ROW, ROWS, coupled, one_microbatch
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
@@ -77,13 +78,8 @@ class Microbatches(Pass):
     def run(self, programs: Programs, context: Context) -> Programs:
         assert context.loss is not None
         step = with_only_cotangents(programs.step, [context.loss], context.mesh)
-        cotangents = step.ports(Role.COTANGENT)
-        ones = {port.value: ones_op(port.value) for port in cotangents}
-        unit = {value: op.output for value, op in ones.items()}
-        ops = [*ones.values(), *step.forward, *(substituted(op, unit) for op in step.backward)]
-        step = with_outputs(replace(step, forward=tuple(ops), backward=()), unit)
-        step = _with_late_sums(step, {"fsdp", *context.facts.get(SCATTERED_AT_ONCE, ())})
-
+        check_linear(step, "Microbatches", "Use microbatches=1, and recompute to save memory.")
+        step = _with_late_sums(_as_one_phase(step), {"fsdp", *context.facts.get(SCATTERED_AT_ONCE, ())})
         symbols = [
             tuple(sympy.Symbol(f"{s}{part}", **s.assumptions0) for s in (FIRST_ROW, ROWS))
             for part in range(self.count)
@@ -108,6 +104,14 @@ class Microbatches(Pass):
         return replace(programs, step=replace(_scaled_in_backward(step), inputs=(*step.inputs, *unread)))
 
 
+def _as_one_phase(step: Program) -> Program:
+    """Backward joins forward, for a cotangent of one."""
+    ones = {port.value: ones_op(port.value) for port in step.ports(Role.COTANGENT)}
+    unit = {value: op.output for value, op in ones.items()}
+    ops = (*ones.values(), *step.forward, *(substituted(op, unit) for op in step.backward))
+    return with_outputs(replace(step, forward=ops, backward=()), unit)
+
+
 def _scaled_in_backward(step: Program) -> Program:
     ops: list[Op] = []
     results = {}
@@ -129,6 +133,8 @@ def _with_late_sums(step: Program, scattered: set[str]) -> Program:
     ops: list[Op] = []
 
     def commutes(op: Op) -> bool:
+        if _mentions_rows(op):  # It spreads the finished sum over a part's rows.
+            return False
         if isinstance(op.target, Reshard):
             return op.target is Reshard.SLICE or (
                 op.target is Reshard.REDUCE_SCATTER and not scattered.isdisjoint(op["axes"])

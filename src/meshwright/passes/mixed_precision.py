@@ -10,7 +10,7 @@ import torch
 from meshwright.errors import PlanError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
-from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import (
     Flow,
     cast_op,
@@ -22,13 +22,13 @@ from meshwright.passes.editing import (
     with_outputs,
     with_setup_step,
 )
+from meshwright.passes.linearity import check_linear
 
 aten = torch.ops.aten
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_SCALE = "loss scale"
 FIRST_LOSS_SCALE = 2.0**10
-TRAINED = "names of the parameters that were trainable when the model was set up"
 
 
 @register
@@ -53,6 +53,7 @@ class MixedPrecision(Pass):
         step = _with_narrowed_weights(programs.step, stored)
         step = _with_widened_gradients(step, stored, self.reduce_in_fp32)
         if self.precision == "fp16" and step.backward:
+            check_linear(step, "The loss scale of fp16", "Use precision='bf16'.")
             context.constants[LOSS_SCALE] = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device="cpu")
             step = _with_loss_scale(step)
         casts = {name: partial(cast_op, dtype=torch.float32, module=owner(name)) for name in widened}
@@ -81,7 +82,10 @@ def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Pro
             yield substituted(op, narrow)
 
     inputs = tuple(replace(port, value=wide.get(port.value, port.value)) for port in step.inputs)
-    return replace(map_phases(step, rewrite), inputs=inputs)
+    returned = dict.fromkeys(port.value for port in step.outputs if port.value in wide)
+    casts = (cast_op(wide[value], value.dtype, "", value) for value in returned)
+    step = map_phases(step, rewrite)
+    return replace(step, inputs=inputs, forward=(*step.forward, *casts))
 
 
 def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:

@@ -4,22 +4,27 @@ Draw an arrow from `a` to `b` when `b` may not precede `a`. A set has a valid or
 form no cycle, so this is the minimum feedback vertex set, which we solve by branch and reduce.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 # For each undecided item, a bit mask of the undecided items that must come after it if both are kept.
 Arrows = dict[int, int]
 
 
-def best_order(count: int, may_precede: Callable[[int, int], bool]) -> list[int]:
+def best_order(count: int, may_precede: Callable[[int, int], bool], pinned: Iterable[int] = ()) -> list[int]:
     """The largest subset of `range(count)`, ordered so that every earlier item may precede every later one.
 
     Among largest subsets, the one that keeps earlier items wins; among its orders, the lexicographically
-    smallest.
+    smallest. Items that are `pinned` are kept at any price, as far as they agree with one another.
     """
     items = range(count)
     arrows = {a: sum(1 << b for b in items if b != a and not may_precede(b, a)) for a in items}
-    return _smallest_order(_largest_subset(arrows), arrows)
+    kept, rest = [], arrows
+    for item in pinned:
+        if item in rest:
+            kept.append(item)
+            rest = _keep(rest, item)
+    return _smallest_order(sorted(kept + _largest_subset(rest)), arrows)
 
 
 def _largest_subset(arrows: Arrows) -> list[int]:

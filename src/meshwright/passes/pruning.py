@@ -1,12 +1,13 @@
 """Backward for a caller who used only some of the outputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
+from meshwright.rules.fused import Region
 
 
 def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:
@@ -19,9 +20,7 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
     removed = set(zero)
     ops: list[Op] = []
     for op in program.backward:
-        # The members of a bucket have nothing to do with one another.
-        is_bucket = isinstance(op.target, Reshard | Control)
-        for read, made in zip(zip(op.inputs), zip(op.outputs)) if is_bucket else [(op.inputs, op.outputs)]:
+        for read, made in _dependencies(op):
             if not live.isdisjoint(read):
                 live.update(made)
             elif not zero.isdisjoint(read):
@@ -36,6 +35,15 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
     return replace(
         program, inputs=inputs, backward=live_ops(ops, {port.value for port in outputs}), outputs=outputs
     )
+
+
+def _dependencies(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
+    """The members of a bucket, or of a region, may have nothing to do with one another."""
+    if isinstance(op.target, Reshard | Control):
+        yield from zip(zip(op.inputs), zip(op.outputs))
+    else:
+        for member in op.target.ops if isinstance(op.target, Region) else (op,):
+            yield member.inputs, member.outputs
 
 
 def _zeros(like: Value, mesh: Mesh, ops: list[Op]) -> Value:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from meshwright.errors import PassError
-from meshwright.ir.program import Control, Op, Reshard, Symbolic, Value, live_ops, map_leaves
+from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, map_phases
 from meshwright.rules.attention import attention, attention_backward
@@ -20,6 +19,8 @@ from meshwright.rules.lifetimes import may_alias
 from meshwright.torch_internals import OpOverload, schema
 
 _OPAQUE = {attention, attention_backward, *BY_FORM.values(), mask_form, projected_loss}
+# What a graph's source code can spell. Any other argument is passed in.
+_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
 Transform = Callable[[fx.GraphModule], Callable[..., Any] | None]  # None leaves the ops as they are.
 
@@ -70,7 +71,7 @@ def _graph_module(ops: Sequence[Op], results: Sequence[Value]) -> tuple[fx.Graph
     operands: list[Any] = []
 
     def node_for(leaf: Any) -> Any:
-        if not isinstance(leaf, Value | sympy.Basic | Symbolic):
+        if leaf is None or type(leaf) in _LITERALS:
             return leaf
         if leaf not in nodes:
             with graph.inserting_after(nodes[operands[-1]]) if operands else graph.inserting_before(None):

@@ -1,14 +1,14 @@
 """ZeRO with the user's own optimizer: it is handed shards, and the step gathers each weight once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from meshwright.ir.layout import Layout
-from meshwright.ir.program import Op, Reshard, Role, Value
-from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import map_phases, owner, reshard_op, with_outputs, with_setup_step
+from meshwright.ir.program import Op, Program, Reshard, Role, Value
+from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
+from meshwright.passes.editing import map_phases, owner, reshard_op, with_setup_step
 from meshwright.sharding.storage import sharded_further
 
 SCATTERED_AT_ONCE = "axes over which each microbatch's gradients are scattered"
@@ -33,41 +33,60 @@ class ShardedOptimizer(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         context.facts[SCATTERED_AT_ONCE] = ("dp",) if self.stage == 2 else ()
-        step = programs.step
+        # A frozen weight has no state to shard, and its shard would only add to its gathered copy.
+        trained = context.facts.get(TRAINED)
         homes = {
-            p.name: sharded_further(p.value.layout, p.value.shape, "dp", context.mesh)
-            for p in step.ports(Role.PARAMETER)
+            port.name: home
+            for port in programs.step.ports(Role.PARAMETER)
+            if trained is None or port.name in trained
+            if (home := sharded_further(port.value.layout, port.value.shape, "dp", context.mesh))
+            != port.value.layout
         }
-        moved = {
-            port.value: port for port in step.ports(Role.PARAMETER) if homes[port.name] != port.value.layout
-        }
-        shards = {value: replace(value, layout=homes[port.name]) for value, port in moved.items()}
-        names = {port.name for port in moved.values()}
-        slices = {
-            port.value: _slice(homes[port.name], owner(port.name), port.value)
-            for port in step.ports(Role.GRADIENT, Role.UPDATE)
-            if port.name in names
-        }
+        step = _with_results_sliced(_with_weights_gathered(programs.step, homes), homes)
+        slices = {name: partial(_slice, home, owner(name)) for name, home in homes.items()}
+        return Programs(step, with_setup_step(programs.setup, slices))
 
-        def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
-            for op in ops:
-                for value in op.inputs:
-                    if moved.pop(value, None):
-                        yield Op(
-                            Reshard.ALL_GATHER,
-                            {"x": shards[value], "axes": ("dp",), "kept": True},
-                            (value,),
-                            op.module,
-                        )
-                yield op
-                yield from (slices[value] for value in op.outputs if value in slices)
 
-        inputs = tuple(replace(port, value=shards.get(port.value, port.value)) for port in step.inputs)
-        step = with_outputs(map_phases(step, rewrite), {value: op.output for value, op in slices.items()})
-        setup = with_setup_step(
-            programs.setup, {name: partial(_slice, homes[name], owner(name)) for name in names}
-        )
-        return Programs(replace(step, inputs=inputs), setup)
+def _with_weights_gathered(step: Program, homes: dict[str, Layout]) -> Program:
+    shards = {
+        port.value: replace(port.value, layout=homes[port.name])
+        for port in step.ports(Role.PARAMETER)
+        if port.name in homes
+    }
+    waiting = dict(shards)
+
+    def gathers(values: Iterable[Value], module: str) -> Iterator[Op]:
+        for value in values:
+            if shard := waiting.pop(value, None):
+                yield Op(Reshard.ALL_GATHER, {"x": shard, "axes": ("dp",), "kept": True}, (value,), module)
+
+    def rewrite(ops: Sequence[Op]) -> list[Op]:
+        return [made for op in ops for made in (*gathers(op.inputs, op.module), op)]
+
+    forward = (*rewrite(step.forward), *gathers((port.value for port in step.outputs), ""))
+    inputs = tuple(replace(port, value=shards.get(port.value, port.value)) for port in step.inputs)
+    return replace(step, inputs=inputs, forward=forward, backward=tuple(rewrite(step.backward)))
+
+
+def _with_results_sliced(step: Program, homes: dict[str, Layout]) -> Program:
+    """By port, since a weight's new contents may be a buffer's too, which stays whole."""
+    ports = [port for port in step.ports(Role.GRADIENT, Role.UPDATE) if port.name in homes]
+    slices = {port.value: _slice(homes[port.name], owner(port.name), port.value) for port in ports}
+    results = {port: slices[port.value].output for port in ports}
+
+    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+        for op in ops:
+            yield op
+            yield from (slices.pop(value) for value in op.outputs if value in slices)
+
+    step = map_phases(step, rewrite)
+    updates = {port.value for port in step.ports(Role.UPDATE)}
+    return replace(  # The slices that are left read an input of the step.
+        step,
+        forward=(*step.forward, *(op for value, op in slices.items() if value in updates)),
+        backward=(*step.backward, *(op for value, op in slices.items() if value not in updates)),
+        outputs=tuple(replace(port, value=results.get(port, port.value)) for port in step.outputs),
+    )
 
 
 def _slice(layout: Layout, module: str, value: Value) -> Op:

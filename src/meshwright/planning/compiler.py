@@ -17,7 +17,8 @@ from meshwright.ir.layout import Layout, Spec, axes_of
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Size
 from meshwright.passes import Context, Pass, Programs
-from meshwright.passes.mixed_precision import DTYPES, TRAINED
+from meshwright.passes.base import TRAINED
+from meshwright.passes.mixed_precision import DTYPES
 from meshwright.passes.recompute import Recompute
 from meshwright.planning.optimisation import first_setup, manager_for, optimise
 from meshwright.planning.options import Options

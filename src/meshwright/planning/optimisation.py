@@ -11,32 +11,26 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.program import Port, Program, Reshard, Role, Value
 from meshwright.passes import Context, Pass, PassManager, Programs
 from meshwright.passes.editing import owner, reshard_op
-from meshwright.passes.microbatches import Microbatches
-from meshwright.passes.mixed_precision import MixedPrecision
 from meshwright.passes.recompute import Recompute, segments
-from meshwright.passes.sharded_optimizer import ShardedOptimizer
 from meshwright.planning.options import Options
-
-_RECOMPUTE = {"selective": Recompute(), "full": Recompute(full=None)}
 
 
 def manager_for(options: Options, recompute: Pass | None = None) -> PassManager:
     """The passes that other options ask for come first, and none of them may be left out."""
-    wanted = [
-        ShardedOptimizer(stage=options.zero) if options.zero else None,
-        MixedPrecision(precision=options.precision) if options.precision else None,
-        recompute or _RECOMPUTE.get(options.recompute),
-        Microbatches(count=options.microbatches) if options.microbatches > 1 else None,
-    ]
     listed = options.passes
+    wanted = {chosen.name: chosen for chosen in (*options.asked_for.values(), recompute) if chosen}
     names = [chosen.name for chosen in listed.passes]
-    required = [chosen for chosen in wanted if chosen and chosen.name not in names]
-    manager = PassManager([*required, *listed.passes], watch=listed.watch)
-    if not listed.solve:
-        listed.order()
+    added = [chosen for name, chosen in wanted.items() if name not in names]
+    manager = PassManager([*added, *listed.passes], watch=listed.watch, required={*wanted, *listed.required})
     order, left_out = manager.order()
-    for name in {chosen.name for chosen in wanted if chosen} - {chosen.name for chosen in order}:
+    for name in wanted.keys() - {chosen.name for chosen in order}:
         raise PassError(f"The options need the pass {name!r}, and {left_out[name]}. Drop that other pass.")
+    if not listed.solve and listed.order()[0] != [chosen for chosen in order if chosen.name in names]:
+        reason = "; ".join(f"{name}: {why}" for name, why in left_out.items()) or "they need another order"
+        raise PassError(
+            f"The passes cannot run as listed beside {', '.join(wanted)}, which the options need ({reason}). "
+            "Reorder them, or drop one."
+        )
     return manager
 
 
@@ -69,6 +63,10 @@ def optimise(
     is_listed = any(isinstance(chosen, Recompute) for chosen in options.passes.passes)
     if options.recompute != "auto" or is_listed or not may_choose or not programs.step.backward:
         return attempt(recompute)
+    if (reason := _bars_recomputation(options)) is not None:
+        programs, context = attempt(None)
+        context.skipped[Recompute.name] = reason
+        return programs, context
     count = len(segments(programs.step, context))
     tried: dict[int, tuple[Programs, Context]] = {}
 
@@ -82,6 +80,13 @@ def optimise(
         )
 
     return tried[_least_that_fits(excess, [0, count, 2 * count])]
+
+
+def _bars_recomputation(options: Options) -> str | None:
+    """What "auto" adds must not displace a pass that was asked for, and has prepared the program."""
+    order = manager_for(options).order()[0]
+    manager = PassManager([*order, Recompute()], required=[chosen.name for chosen in order])
+    return manager.order()[1].get(Recompute.name)
 
 
 def _least_that_fits(excess: Callable[[int], int], corners: list[int]) -> int:

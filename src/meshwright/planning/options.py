@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -11,9 +11,11 @@ from meshwright.errors import HintError, MeshError, PlanError
 from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
-from meshwright.passes import STANDARD, PassManager
-from meshwright.passes.microbatches import MAX_MICROBATCHES
+from meshwright.passes import STANDARD, Pass, PassManager
+from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.passes.mixed_precision import MixedPrecision
+from meshwright.passes.recompute import Recompute
+from meshwright.passes.sharded_optimizer import ShardedOptimizer
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "search": (True, False),
@@ -23,6 +25,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "optimizer": ("adamw", "sgd"),
     "rng": ("local", "global"),
 }
+_RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 _UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence", "ep": "splitting experts"}
 
 
@@ -70,10 +73,39 @@ class Options:
             raise PlanError(
                 "A plan that returns outputs beside the loss has one microbatch. Drop one of the two."
             )
-        for chosen in options.passes.passes:
-            if isinstance(chosen, MixedPrecision) and chosen.precision != options.precision:
-                raise PlanError(f"The pass {chosen.name} needs the option precision={chosen.precision!r}.")
-        return options
+        listed = options.passes
+        passes = [options._with_settings(chosen) for chosen in listed.passes]
+        manager = PassManager(passes, solve=listed.solve, watch=listed.watch, required=listed.required)
+        return replace(options, passes=manager)
+
+    @property
+    def asked_for(self) -> dict[str, Pass]:
+        """The passes that other options ask for, by the option's name."""
+        wanted = {
+            "zero": ShardedOptimizer(stage=self.zero) if self.zero else None,
+            "precision": MixedPrecision(precision=self.precision) if self.precision else None,
+            "recompute": _RECOMPUTE.get(self.recompute),
+            "microbatches": Microbatches(count=self.microbatches) if self.microbatches > 1 else None,
+        }
+        return {option: chosen for option, chosen in wanted.items() if chosen}
+
+    def _with_settings(self, listed: Pass) -> Pass:
+        """A listed pass takes the settings of the option that asks for it, and may not contradict them."""
+        if isinstance(listed, MixedPrecision) and not self.precision:
+            raise PlanError(f"The pass {listed.name} needs the option precision={listed.precision!r}.")
+        if isinstance(listed, Recompute) and self.recompute == "none":
+            raise PlanError(f"The pass {listed.name} contradicts recompute='none'. Drop one of the two.")
+        for option, wanted in self.asked_for.items():
+            if isinstance(listed, type(wanted)):
+                settings = wanted.model_dump(exclude_unset=True)
+                for name in settings.keys() & listed.model_fields_set:
+                    if getattr(listed, name) != settings[name]:
+                        raise PlanError(
+                            f"The pass {listed.name} has {name}={getattr(listed, name)!r}, which contradicts "
+                            f"{option}={getattr(self, option)!r}. Drop one of the two."
+                        )
+                return listed.model_copy(update=settings)
+        return listed
 
 
 def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:

@@ -1,5 +1,6 @@
 """The loss scale of `precision="fp16"`, and the skipping of a step that overflowed."""
 
+import warnings
 import weakref
 from typing import Any
 
@@ -14,7 +15,7 @@ from meshwright.training.job import gather_numbers
 
 # The scale starts low, so that no early step is lost, and climbs quickly until it first overflows.
 _STEPS_TO_DOUBLE = {False: 20, True: 2000}
-_LARGEST = 2.0**24
+_SMALLEST, _LARGEST = 2.0**-10, 2.0**24
 
 
 class LossScale:
@@ -25,12 +26,25 @@ class LossScale:
         self.value = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device=rank.device)
         self._has_overflowed, self._clean_steps = False, 0
         method = weakref.WeakMethod(self._before_step)
-        hook = register_optimizer_step_pre_hook(
-            lambda optimizer, *_: (alive := method()) and alive(optimizer)
-        )
+        hook = register_optimizer_step_pre_hook(lambda *call: (alive := method()) and alive(*call))
         weakref.finalize(self, hook.remove)
 
-    def _before_step(self, optimizer: Any) -> None:
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A step that is given a closure has no gradients until it calls that."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return self._check(optimizer)
+
+        def checked() -> Any:
+            loss = closure()
+            self._check(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], checked, *args[2:]), kwargs
+        return args, {**kwargs, "closure": checked}
+
+    def _check(self, optimizer: Any) -> None:
         trained = [parameter for parameter in self._model.parameters() if parameter.grad is not None]
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if held.isdisjoint(map(id, trained)):
@@ -41,6 +55,12 @@ class LossScale:
             if self._clean_steps % _STEPS_TO_DOUBLE[self._has_overflowed] == 0:
                 self.value = (self.value * 2).clamp(max=_LARGEST)
             return
-        self.value, self._has_overflowed, self._clean_steps = self.value / 2, True, 0
+        if self.value <= _SMALLEST:
+            warnings.warn(
+                "Steps are being skipped: gradients are not finite even at the smallest loss scale. "
+                "The model itself may overflow in fp16, so try precision='bf16'.",
+                stacklevel=1,
+            )
+        self.value, self._has_overflowed, self._clean_steps = (self.value / 2).clamp(min=_SMALLEST), True, 0
         for parameter in trained:  # Optimizers pass over a parameter with no gradient, and keep its state.
             parameter.grad = None
