@@ -19,6 +19,7 @@ Mode = Callable[[nn.Module, Batch], tuple[nn.Module, Batch]]
 
 MEGATRON = {"*.q_proj.weight": ("tp", None), "*.up_proj.weight": ("tp", None)}
 VOCABULARY = {"*.embed_tokens.weight": ("tp", None), "lm_head.weight": ("tp", None)}
+SEQUENCE = {"model.layers.?": (None, "tp", None)}
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "dp": {"mesh": mw.Mesh(dp=RANKS)},
@@ -36,6 +37,7 @@ OURS: dict[str, dict[str, Any]] = {
     "tp-plain": LAYOUTS["tp"] | {"passes": []},
     "tp": LAYOUTS["tp"],
     "tp-vocabulary": LAYOUTS["tp"] | {"hints": MEGATRON | VOCABULARY},
+    "tp-sequence": LAYOUTS["tp"] | {"hints": MEGATRON | VOCABULARY | SEQUENCE},
 }
 
 

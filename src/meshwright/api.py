@@ -1,6 +1,8 @@
 """Plan, verify and parallelize: the whole pipeline on one page."""
 
-from collections.abc import Collection
+import contextlib
+import gc
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +23,19 @@ from meshwright.training.parameters import distribute, storage_of
 from meshwright.training.variants import Variants
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of objects and few cycles, so the collector would only rescan them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     """Work out how to split a model, and predict a step. The model and the batch may be on `meta`."""
     _check_model(model)

@@ -60,6 +60,11 @@ class Schema:
         return args, {k: v for k, v in named.items() if k not in self.positional and v is not None}
 
 
+def _has_own_kernel(op: OpOverload) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+
+
 @functools.cache
 def schema(op: OpOverload) -> Schema:
     arguments = op._schema.arguments
@@ -70,7 +75,7 @@ def schema(op: OpOverload) -> Schema:
         positional=tuple(a.name for a in arguments if not a.kwarg_only),
         written=written,
         is_view=not written and any(a.alias_info for a in arguments),
-        is_composite=op._can_decompose(),
+        is_composite=op._can_decompose() and not _has_own_kernel(op),
     )
 
 

@@ -146,7 +146,44 @@ def _add(graph: Graph, args: Args, out: Value) -> Value | None:
         is_result = isinstance(x, Value) and (x.shape, x.dtype) == (out.shape, out.dtype)
         if is_result and args["alpha"] == 1 and graph.is_zero(args[zero]):
             return x
-    return None
+    return _joined_slices(graph, args, out)
+
+
+def _joined_slices(graph: Graph, args: Args, out: Value) -> Value | None:
+    """The gradients of two slices that make up a tensor are its two parts, with no zeros to add."""
+    found = [graph.made_by(args[name], aten.slice_backward.default) for name in ("self", "other")]
+    parts = [
+        op
+        for op in found
+        if op and op["step"] == 1 and (op.output.shape, op.output.dtype) == (out.shape, out.dtype)
+    ]
+    if len(parts) != 2 or args["alpha"] != 1 or (dim := parts[0]["dim"]) != parts[1]["dim"]:
+        return None
+    first, second = parts if parts[0]["start"] == 0 else parts[::-1]
+    lengths = [op["grad_output"].shape[dim] for op in (first, second)]
+    if (first["start"], second["start"], normal(sum(lengths))) != (
+        0,
+        lengths[0],
+        out.shape[dim],
+    ) or 0 in lengths:
+        return None
+    return graph.emit(aten.cat.default, out, tensors=(first["grad_output"], second["grad_output"]), dim=dim)
+
+
+@_spells(aten.pow.Tensor_Scalar)
+def _power(graph: Graph, args: Args, out: Value) -> Value | None:
+    return graph.cast(args["self"], out.dtype) if args["exponent"] == 1 else None
+
+
+@_spells(aten.div.Scalar)
+def _divide(graph: Graph, args: Args, out: Value) -> Value | None:
+    # The gradient of a mean: divide, and only then broadcast.
+    if (expand := graph.made_by(args["self"], aten.expand.default)) is None:
+        return None
+    small = Value(expand["self"].shape, out.dtype)
+    return graph.expand(
+        graph.emit(aten.div.Scalar, small, self=expand["self"], other=args["other"]), out.shape
+    )
 
 
 @_spells(aten.lt.Scalar)

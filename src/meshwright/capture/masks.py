@@ -62,7 +62,9 @@ def _formula(graph: Graph, value: Any) -> Any:
     if op is None or value.dtype not in (torch.bool, torch.int64):
         raise _Unknown
     formula = _of_op(op, functools.partial(_formula, graph))
-    return formula.xreplace({_position(dim): 0 for dim in range(-value.ndim, 0) if value.shape[dim] == 1})
+    return formula.xreplace(
+        {_position(dim): sympy.S.Zero for dim in range(-value.ndim, 0) if value.shape[dim] == 1}
+    )
 
 
 def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
@@ -92,7 +94,9 @@ def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
     elif op.target is aten.cat.default and len(op.inputs) == 2 and op.inputs[0].shape[op["dim"]] == 1:
         along = _position(op["dim"] - out.ndim)
         joined = of(op.inputs[1]).xreplace({along: along - 1})
-        if joined.xreplace({along: 0}) == of(op.inputs[0]):  # The first element continues the rest.
+        if joined.xreplace({along: sympy.S.Zero}) == of(
+            op.inputs[0]
+        ):  # The first element continues the rest.
             return joined
     elif op.target in (aten.cumsum.default, cast) and of(op.inputs[0]) in (sympy.false, sympy.S.Zero):
         return sympy.false if out.dtype == torch.bool else sympy.S.Zero

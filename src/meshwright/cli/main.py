@@ -30,7 +30,7 @@ def main() -> None:
     \b
     Examples:
       meshwright train tiny-llama --data README.md --nproc 2 --steps 20
-      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --dtype bf16
+      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --precision bf16
       meshwright verify tiny-llama --mesh dp=2,fsdp=2
       meshwright cluster show 4x8xA100@1600
     """

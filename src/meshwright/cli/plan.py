@@ -41,8 +41,8 @@ def plan(
 
     \b
     Examples:
-      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --dtype bf16
-      meshwright plan llama3-70b --cluster 8x8xH100 --mesh fsdp=8,tp=8 --dtype bf16 \\
+      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --precision bf16
+      meshwright plan llama3-70b --cluster 8x8xH100 --mesh fsdp=8,tp=8 --precision bf16 \\
           --hint '*.q_proj.weight=tp,None' --hint '*.up_proj.weight=tp,None' --out plan.json
     """
     from meshwright import api

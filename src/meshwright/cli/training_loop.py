@@ -82,7 +82,8 @@ def _steps(model: Any, recipe: Recipe, device: torch.device) -> Iterator[float]:
         loss = _loss_of(model(**batch))
         loss.backward()
         norm = mw.clip_grad_norm_(model, _MAX_NORM)
-        if not math.isfinite(loss.item() + norm.item()):
+        skips_overflows = model.plan.options.precision == "fp16"
+        if not math.isfinite(loss.item()) or not (skips_overflows or math.isfinite(norm.item())):
             raise UsageError(f"Training diverged at step {step}, so nothing was saved. Lower --lr.")
         optimizer.step()
         optimizer.zero_grad()

@@ -131,6 +131,16 @@ class Layout:
         dims = tuple(cuts_over(axes_of(entry), 1, size, mesh) for entry, size in zip(spec, shape))
         return cls(dims, tuple(sorted(partial.items())))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Layout, (self.dims, self.partial)  # A hash does not carry over to another process.
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.dims, self.partial))
+
     @functools.cached_property
     def cut_axes(self) -> tuple[str, ...]:
         return tuple(cut.axis for cuts in self.dims for cut in cuts)

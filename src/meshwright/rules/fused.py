@@ -38,8 +38,8 @@ BY_FORM: dict[Any, Any] = {attention: attention_by_form, attention_backward: att
 
 
 def loss_chunk_rows(features: int) -> int:
-    """Enough rows for an efficient product, and few enough that their logits are smaller than the weight."""
-    return min(max(features // 2, 256), 2048)
+    """Enough rows for an efficient product, and so few that their logits are about the size of the weight."""
+    return min(max(features, 512), 2048)
 
 
 def projected_loss(

@@ -15,7 +15,7 @@ Pending: TypeAlias = Callable[[], Tensor]
 Axes: TypeAlias = tuple[str, ...]
 
 COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
-_ONE_ROUND_BYTES = 1 << 16
+_ONE_ROUND_BYTES = 1 << 18
 
 
 class Transport(Protocol):
@@ -110,7 +110,9 @@ class PairwiseTransport:
         works = [world.recv([received[i]], peer, 0) for i, peer in peers if len(received[i])]
         return works + [world.send([sent[i]], peer, 0) for i, peer in peers if len(sent[i])]
 
-    def _combined(self, sent: Sequence[Tensor], reduction: str, axes: Axes) -> Pending:
+    def _combined(
+        self, sent: Sequence[Tensor], reduction: str, axes: Axes, in_place: bool = False
+    ) -> Pending:
         """Each rank's piece for this one, combined in order of rank, so that all replicas round alike."""
         own = self._members(axes).index(self._rank)
         terms = [sent[own] if i == own else torch.empty_like(sent[own]) for i in range(len(sent))]
@@ -118,18 +120,26 @@ class PairwiseTransport:
         def combine() -> Tensor:
             total, spare = terms[0], terms[1 if own == 0 else 0]
             for term in terms[1:]:
-                total = COMBINE[reduction](total, term, out=spare)
+                total = COMBINE[reduction](
+                    total, term, out=sent[own] if in_place and term is terms[-1] else spare
+                )
             return total
 
         return _after(self._exchange(sent, terms, axes), combine)
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
-        count = len(self._members(axes))
-        if count == 2 or buffer.nbytes <= _ONE_ROUND_BYTES:
+        count, own = len(self._members(axes)), self._members(axes).index(self._rank)
+        if buffer.nbytes <= _ONE_ROUND_BYTES:
             return self._combined([buffer] * count, reduction, axes)
+        # In place, since fresh memory costs a CPU more than the sum does.
         pieces = buffer.tensor_split(count)
-        reduced = self._combined(pieces, reduction, axes)
-        return lambda: self.all_gather(reduced(), [len(piece) for piece in pieces], axes)()
+        reduced = self._combined(pieces, reduction, axes, in_place=True)
+
+        def gathered() -> Tensor:
+            reduced()
+            return _after(self._exchange([pieces[own]] * count, pieces, axes), lambda: buffer)()
+
+        return gathered
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
         return self._scattered([piece] * len(counts), counts, axes)

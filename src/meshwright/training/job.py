@@ -1,7 +1,9 @@
 """This process's place in the job, and keeping the ranks in agreement."""
 
 import atexit
+import ctypes
 import os
+import platform
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,6 +45,8 @@ class Job:
             has_own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             dist.init_process_group("nccl" if has_own_gpu else "gloo")
             atexit.register(_leave)
+        if not on_gpu:
+            _keep_freed_memory()
         return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
 
     def cluster(self) -> Cluster:
@@ -88,6 +92,17 @@ def job_size() -> int:
 def local_cluster(ranks: int) -> Cluster:
     per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     return Cluster.local(ranks, per_machine if per_machine and ranks == job_size() else None)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' memory, as CUDA's allocator does.
+
+    By default it hands back each step's gradients, and the next step pays for every page again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # The most that glibc accepts.
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def _leave() -> None:
