@@ -32,6 +32,8 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
             )
     if options.precision:  # The oracle is the model as its trainable weights are kept.
         model = copy.deepcopy(model).float()
+        wide = {name: x.float() for name, x in batch.tensors.items() if x.is_floating_point()}
+        batch = replace(batch, tensors={**batch.tensors, **wide})
     if not all(tensor.is_cpu for tensor in tensors.values()):
         model = copy.deepcopy(model).cpu()
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
