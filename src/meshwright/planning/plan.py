@@ -4,6 +4,7 @@ import difflib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -45,6 +46,7 @@ class Plan:
     layouts: dict[str, Spec]
     fallbacks: list[Fallback]
     passes: list[str]  # Those that ran, in order.
+    pass_options: dict[str, dict[str, Any]]  # What each ran with, which shows what "auto" chose.
     skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
 

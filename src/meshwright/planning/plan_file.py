@@ -9,9 +9,10 @@ import pydantic
 
 from meshwright.cluster import Cluster
 from meshwright.cost.prediction import Prediction
-from meshwright.errors import MeshwrightError, PlanError
+from meshwright.errors import MeshwrightError, PassError, PlanError
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
+from meshwright.passes.base import Pass, as_pass
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Fallback, Plan, Subject
 
@@ -33,6 +34,7 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     layouts: dict[str, Spec]
     fallbacks: list[Fallback]
     passes: list[str]
+    pass_options: dict[str, dict[str, Any]] = {}
     skipped_passes: dict[str, str]
     prediction: Prediction
 
@@ -46,15 +48,29 @@ def to_json(plan: Plan) -> dict[str, Any]:
         mesh=list(zip(mesh.axes, mesh.shape)),
         ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
         cluster=plan.cluster.to_dict(),
-        options=options
-        | {"passes": [{"name": p.name, **p.model_dump(mode="json")} for p in plan.options.passes.passes]},
+        options=options | {"passes": list(map(_entry, plan.options.passes.passes))},
         subject=plan.subject,
         layouts=plan.layouts,
         fallbacks=plan.fallbacks,
         passes=plan.passes,
+        pass_options=plan.pass_options,
         skipped_passes=plan.skipped_passes,
         prediction=plan.prediction,
     ).model_dump(mode="json")
+
+
+def _entry(chosen: Pass) -> dict[str, Any]:
+    """Fail while the pass is at hand, not when the file is read."""
+    try:
+        entry = {"name": chosen.name, **chosen.model_dump(mode="json")}
+        if type(as_pass(entry)) is type(chosen):
+            return entry
+    except (PassError, ValueError):
+        pass
+    raise PlanError(
+        f"A saved plan could not bring back the pass {chosen.name!r}. Register it with mw.passes.register, "
+        "and give it only options that JSON can hold."
+    )
 
 
 def write(plan: Plan, path: Path) -> None:

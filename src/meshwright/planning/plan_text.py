@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from meshwright.cost import memory
+from meshwright.passes.recompute import Recompute
+from meshwright.passes.sharded_optimizer import ShardedOptimizer
 from meshwright.planning.plan import Plan
 
 _ROWS_SHOWN = 10
@@ -44,6 +46,7 @@ def describe(plan: Plan) -> str:
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
         ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
+        _table(_settings(plan)),
         _table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
         _titled("Ops that run replicated, for want of a rule", _fallbacks(plan)),
     ]
@@ -57,9 +60,14 @@ def remedies(plan: Plan) -> Iterator[str]:
     excess = plan.peak_memory - plan.prediction.memory_limit
     state = held[memory.WEIGHTS] + held[memory.GRADIENTS] + held[memory.OPTIMIZER]
     activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
-    if "dp" in mesh and mesh.size("dp") > 1:
-        saved = size(state - state / mesh.size("dp"))
+    is_sharded = ShardedOptimizer.name in plan.passes
+    replicas = mesh.size("dp") if "dp" in mesh and not is_sharded else 1
+    if replicas > 1:
+        saved = size(state - state / replicas)
         yield f"Name the dp axis fsdp, to shard weights and their state: up to {saved} less."
+    if is_sharded and held[memory.GATHERED]:
+        saved = size(held[memory.GATHERED])
+        yield f"Name the dp axis fsdp, to free weights between uses: up to {saved} less."
     if activations > excess:
         count = math.ceil(plan.options.microbatches * activations / (activations - excess))
         yield f"Run each step in about {count} microbatches, or pass that much fewer {plan.subject.unit}."
@@ -69,12 +77,24 @@ def remedies(plan: Plan) -> Iterator[str]:
         yield "If the model is in fp32, set precision='bf16', which about halves activations."
     room = plan.prediction.memory_limit - held[memory.GATHERED]
     if room > 0:
-        replicas = mesh.size("dp") if "dp" in mesh else 1
         devices = math.ceil(len(mesh) * (state / replicas + activations) / room)
         if devices > len(mesh):
             yield f"Use about {devices:,} devices, on fsdp while the batch has a row for each, then on tp."
     if room <= 0 or "tp" not in mesh:
         yield "Add a tp axis, which splits each layer's weights and most of its activations."
+
+
+def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
+    for name, options in plan.pass_options.items():
+        if name == Recompute.name:
+            full, selective = (options.get(kind) for kind in ("full", "selective"))
+            rest = "the rest" if selective is None else max(selective - (full or 0), 0)
+            yield (
+                name,
+                "every segment in full" if full is None else f"segments: {full} full, {rest} selective",
+            )
+        elif given := [f"{option}={value}" for option, value in options.items() if value is not None]:
+            yield name, ", ".join(given)
 
 
 def _folded(name: str) -> str:

@@ -1,5 +1,6 @@
 """Makes a plan: compiles the step, places the mesh and reads the figures off the program."""
 
+import json
 import math
 from collections import Counter
 from dataclasses import replace
@@ -30,9 +31,9 @@ def make_plan(
         step = shard_step(step.captured, options)
         prediction = _predict(step, options)
     layouts = _layouts(step, names_by_key(model, batch), options)
-    passes = [chosen.name for chosen in step.context.applied]
+    ran = {chosen.name: json.loads(json.dumps(dict(chosen), default=repr)) for chosen in step.context.applied}
     subject, skipped = _subject(model, batch), step.context.skipped
-    return Plan(options, subject, layouts, _fallbacks(step), passes, skipped, prediction), step
+    return Plan(options, subject, layouts, _fallbacks(step), list(ran), ran, skipped, prediction), step
 
 
 def _predict(step: Step, options: Options) -> Prediction:
