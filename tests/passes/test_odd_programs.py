@@ -6,8 +6,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import meshwright as mw
+from meshwright.passes.editing import is_collective
+from meshwright.rules.fused import Region
 from tests.models import Lambda
-from tests.passes.subjects import checked, count
+from tests.passes.subjects import checked, compiled, count
 
 PAIR = mw.Mesh(dp=2)
 
@@ -38,10 +40,12 @@ def test_a_loss_is_fused_whatever_becomes_of_its_scalar(function):
     assert "fuse_loss" in checked(heads(function), labelled(), mesh=PAIR).passes
 
 
-def test_a_fused_loss_does_not_undo_the_callers_own_loss_scale():
+def test_no_pass_undoes_the_callers_own_loss_scale():
     model = heads(lambda self, x, y: cross_entropy(self.a(x), y))
     with torch.autocast("cpu", torch.float16):
         assert "fuse_loss" in mw.plan(model, labelled()).skipped_passes
+        with pytest.raises(mw.MeshwrightError, match="GradScaler comes too late"):
+            mw.plan(model, labelled(), microbatches=2)
     assert "fuse_loss" in checked(model, labelled(), precision="fp16").passes
 
 
@@ -132,3 +136,26 @@ def test_the_loss_scale_survives_a_long_run_of_overflows():
             optimizer.step()
     parallel(x, y).backward()
     assert model.a.weight.grad.isfinite().all()
+
+
+def test_every_sum_over_replicas_is_in_fp32():
+    def with_positions(self, x):
+        return (self.positions(torch.arange(x.shape[1])) + x).float().square().mean()
+
+    model, batch = (
+        Lambda(with_positions, positions=nn.Embedding(40, 3)).bfloat16(),
+        (torch.randn(4, 5, 3).bfloat16(),),
+    )
+    backward = compiled(model, batch, mesh=PAIR, precision="bf16").program.backward
+    assert {op.output.dtype for op in backward if is_collective(op)} == {torch.float32}
+    checked(model, batch, mesh=PAIR, precision="bf16")
+
+
+def test_regions_of_different_widths_are_compiled_apart():
+    layers = [
+        layer for width in (3, 4, 5) for layer in (nn.Linear(width, width + 1), nn.Tanh(), nn.Dropout())
+    ]
+    program = compiled(nn.Sequential(*layers), (torch.randn(7, 3),), passes=[COMPILE]).program
+    regions = [op for op in program.forward if isinstance(op.target, Region)]
+    widths = {op.target.function: op.output.shape for op in regions}
+    assert regions and all(widths[op.target.function] == op.output.shape for op in regions)

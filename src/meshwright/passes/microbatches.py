@@ -31,9 +31,11 @@ from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, is_relabelling, ones_op, scaled_op, substituted, with_outputs
 from meshwright.passes.linearity import check_linear
 from meshwright.passes.microbatch_split import FIRST_ROW, ROWS, coupled, one_microbatch
+from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
 from meshwright.rules.pointwise import cast, over_microbatches
+from meshwright.rules.work import is_product
 
 aten = torch.ops.aten
 
@@ -79,6 +81,7 @@ class Microbatches(Pass):
         assert context.loss is not None
         step = with_only_cotangents(programs.step, [context.loss], context.mesh)
         check_linear(step, "Microbatches", "Use microbatches=1, and recompute to save memory.")
+        _check_needs_no_scale(step)
         step = _with_late_sums(_as_one_phase(step), {"fsdp", *context.facts.get(SCATTERED_AT_ONCE, ())})
         symbols = [
             tuple(sympy.Symbol(f"{s}{part}", **s.assumptions0) for s in (FIRST_ROW, ROWS))
@@ -102,6 +105,18 @@ class Microbatches(Pass):
         # The other cotangents stay as inputs that nothing reads, so that a backward through them is refused.
         unread = [port for port in programs.step.ports(Role.COTANGENT) if port.name != context.loss]
         return replace(programs, step=replace(_scaled_in_backward(step), inputs=(*step.inputs, *unread)))
+
+
+def _check_needs_no_scale(step: Program) -> None:
+    """Under fp16 autocast the caller scales the loss, but by then every part's backward has run."""
+    is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
+        is_product(op) and op.output.dtype == torch.float16 for op in step.backward
+    )
+    if is_mixed and not any(port.name == LOSS_SCALE for port in step.ports(Role.CONSTANT)):
+        raise PlanError(
+            "Under microbatches a GradScaler comes too late, and small fp16 gradients would be lost. "
+            "Use precision='fp16' in place of autocast and the scaler."
+        )
 
 
 def _as_one_phase(step: Program) -> Program:

@@ -9,6 +9,7 @@ import torch
 
 from meshwright.errors import PlanError
 from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import BATCH_AXES
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
 from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import (
@@ -52,6 +53,7 @@ class MixedPrecision(Pass):
         stored = loaded | dict.fromkeys(widened, torch.float32)
         step = _with_narrowed_weights(programs.step, stored)
         step = _with_widened_gradients(step, stored, self.reduce_in_fp32)
+        step = _with_wide_batch_sums(step) if self.reduce_in_fp32 else step
         if self.precision == "fp16" and step.backward:
             check_linear(step, "The loss scale of fp16", "Use precision='bf16'.")
             context.constants[LOSS_SCALE] = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device="cpu")
@@ -112,6 +114,18 @@ def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], befor
             chain.append(op.with_inputs([chain[-1].output], outputs=(replace(op.output, dtype=dtype),)))
         new[last], results[port.value] = [*new.get(last, [last]), *chain], chain[-1].output
     return with_ops_replaced(with_outputs(step, results), new)
+
+
+def _with_wide_batch_sums(step: Program) -> Program:
+    """Some gradients are summed over replicas before their last op, as that of a table of positions is."""
+    new = {}
+    for op in step.backward:
+        is_sum = op.target in (Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER)
+        if is_sum and op.output.dtype in DTYPES.values() and not set(op["axes"]).isdisjoint(BATCH_AXES):
+            wide = cast_op(op["x"], torch.float32, op.module)
+            total = op.with_inputs(wide.outputs, outputs=(replace(op.output, dtype=torch.float32),))
+            new[op] = [wide, total, cast_op(total.output, op.output.dtype, op.module, op.output)]
+    return with_ops_replaced(step, new) if new else step
 
 
 def _with_loss_scale(step: Program) -> Program:

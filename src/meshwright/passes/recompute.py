@@ -32,35 +32,38 @@ class Recompute(Pass):
         return None if programs.step.backward else "the step has no backward"
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        step = programs.step
-        flow, weights, forward = Flow(step), weight_ops(step), set(step.forward)
-        parts = segments(step, context)
+        parts = segments(programs.step, context)
         full = len(parts[: self.full])
-        dropped: dict[Value, Op] = {}
-        for position, ops in enumerate(parts[: max(full, len(parts[: self.selective]))]):
-            inside = set(ops)
-            for op in ops:
-                is_dear = is_product(op) or (is_collective(op) and op not in weights)
-                if op.args.get("kept") or op.target is over_microbatches or (is_dear and position >= full):
-                    continue
-                # What a later segment reads is that segment's input.
-                dropped |= {
-                    v: op for v in op.outputs if inside.issuperset(forward.intersection(flow.readers[v]))
-                }
-        dropped |= {v: op for op in weights & forward if not op.args.get("kept") for v in op.outputs}
-        position_of = {op: position for position, op in enumerate(step.forward)}
-        backward: list[Op] = []
-        remade: dict[Value, Value] = {}
-        for op in step.backward:
-            for source in sorted(_sources(op, dropped, remade), key=position_of.__getitem__):
-                backward.append(
-                    replace(substituted(source, remade), outputs=tuple(v.twin() for v in source.outputs))
-                )
-                remade.update(
-                    (v, new) for v, new in zip(source.outputs, backward[-1].outputs) if v in dropped
-                )
-            backward.append(substituted(op, remade))
-        return replace(programs, step=without_dead_ops(replace(step, backward=tuple(backward))))
+        dropped = _dropped(programs.step, parts[: max(full, len(parts[: self.selective]))], full)
+        return replace(programs, step=_remade_in_backward(programs.step, dropped))
+
+
+def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]:
+    """The values that forward does not save, and the op that makes each."""
+    flow, weights, forward = Flow(step), weight_ops(step), set(step.forward)
+    dropped = {v: op for op in weights & forward if not op.args.get("kept") for v in op.outputs}
+    for position, ops in enumerate(parts):
+        inside = set(ops)
+        for op in ops:
+            is_dear = is_product(op) or (is_collective(op) and op not in weights)
+            if op.args.get("kept") or op.target is over_microbatches or (is_dear and position >= full):
+                continue
+            # What a later segment reads is that segment's input.
+            dropped |= {v: op for v in op.outputs if inside.issuperset(forward.intersection(flow.readers[v]))}
+    return dropped
+
+
+def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:
+    position_of = {op: position for position, op in enumerate(step.forward)}
+    backward: list[Op] = []
+    remade: dict[Value, Value] = {}
+    for op in step.backward:
+        for source in sorted(_sources(op, dropped, remade), key=position_of.__getitem__):
+            copy = replace(substituted(source, remade), outputs=tuple(v.twin() for v in source.outputs))
+            remade.update((v, new) for v, new in zip(source.outputs, copy.outputs) if v in dropped)
+            backward.append(copy)
+        backward.append(substituted(op, remade))
+    return without_dead_ops(replace(step, backward=tuple(backward)))
 
 
 def _sources(op: Op, dropped: dict[Value, Op], remade: dict[Value, Value]) -> set[Op]:

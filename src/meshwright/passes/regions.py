@@ -22,7 +22,8 @@ _OPAQUE = {attention, attention_backward, *BY_FORM.values(), mask_form, projecte
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
-Transform = Callable[[fx.GraphModule], Callable[..., Any] | None]  # None leaves the ops as they are.
+# It is given a region and its operands. None leaves the ops as they are.
+Transform = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]
 
 
 def _with_regions(programs: Programs, context: Context, transform: Transform, is_compiled: bool) -> Programs:
@@ -50,7 +51,7 @@ def _region(ops: list[Op], flow: Flow, transform: Transform, is_compiled: bool) 
     results = [value for op in ops if not may_alias(op.target) for value in op.outputs if value in leaving]
     body = live_ops(ops, set(results))
     module, operands = _graph_module(body, results)
-    function = transform(module) if results else None
+    function = transform(module, operands) if results else None
     if function is None:
         return ops
     slots = tuple(range(len(results)))
@@ -104,17 +105,23 @@ class Compile(Pass):
     backend: str = "inductor"
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        compiled: dict[str, Callable[..., Any]] = {}
+        compiled: dict[object, Callable[..., Any]] = {}
 
-        def transform(module: fx.GraphModule) -> Callable[..., Any] | None:
+        def transform(module: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any] | None:
             calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
             if sum(target is not operator.getitem and not may_alias(target) for target in calls) < 2:
                 return None
-            if module.code not in compiled:
-                compiled[module.code] = torch.compile(module.forward, backend=self.backend)
-            return compiled[module.code]
+            # One function that met many fixed sizes would turn dynamic, and then run out of recompilations.
+            key = module.code, *(_fixed_type(x) for x in operands if isinstance(x, Value))
+            if key not in compiled:
+                compiled[key] = torch.compile(module.forward, backend=self.backend)
+            return compiled[key]
 
         return _with_regions(programs, context, transform, is_compiled=True)
+
+
+def _fixed_type(value: Value) -> tuple[object, ...]:
+    return value.dtype, value.layout.spec, *(size if isinstance(size, int) else None for size in value.shape)
 
 
 def from_fx(name: str, transform: Callable[[fx.GraphModule], Any], kind: Kind = Kind.FUSION) -> Pass:
@@ -123,7 +130,7 @@ def from_fx(name: str, transform: Callable[[fx.GraphModule], Any], kind: Kind = 
     It may change the module in place, or return a new one, or a `PassResult`.
     """
 
-    def apply(module: fx.GraphModule) -> Callable[..., Any] | None:
+    def apply(module: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any] | None:
         before, result = module.code, transform(module)
         module = getattr(result, "graph_module", result) or module
         if not isinstance(module, fx.GraphModule):
