@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,7 +34,7 @@ def test_the_same_program_is_right_at_other_sizes(seed):
         batch = Batch.of_example(model, {"x": x, "labels": torch.randint(width, shape)})
         if checked == 2 or (sizes := step.trace.bind(batch)) is None:
             continue
-        resized = SimpleNamespace(trace=step.trace, program=replace(step.program, sizes=sizes))
+        resized = replace(step, programs=replace(step.programs, step=replace(step.program, sizes=sizes)))
         ours = run_simulated(model, batch, resized, options.mesh, 0)
         theirs = run_eagerly(model, batch, resized, 0)
         torch.testing.assert_close(ours.outputs, theirs.outputs, rtol=1e-9, atol=1e-9)
