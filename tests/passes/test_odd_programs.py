@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import meshwright as mw
-from meshwright.passes.editing import is_collective
+from meshwright.passes.editing import is_collective, scaled_op, with_setup_step
 from meshwright.rules.fused import Region
 from tests.models import Lambda
 from tests.passes.subjects import checked, compiled, count
@@ -159,3 +159,16 @@ def test_regions_of_different_widths_are_compiled_apart():
     regions = [op for op in program.forward if isinstance(op.target, Region)]
     widths = {op.target.function: op.output.shape for op in regions}
     assert regions and all(widths[op.target.function] == op.output.shape for op in regions)
+
+
+def test_a_wrong_step_in_microbatches_is_traced_to_its_module():
+    class Doubling(mw.passes.Pass):
+        name, kind = "doubling", mw.passes.Kind.COMPUTATION
+
+        def run(self, programs, context):
+            steps = {"a.weight": lambda value: scaled_op(torch.ops.aten.mul.Tensor, value, 2, "a")}
+            return mw.passes.Programs(programs.step, with_setup_step(programs.setup, steps))
+
+    model = heads(lambda self, x, y: cross_entropy(self.a(x), y))
+    with pytest.raises(mw.MeshwrightError, match="first to differ is the output of module a"):
+        checked(model, labelled(), microbatches=2, passes=[Doubling()])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.errors import VerificationError
+from meshwright.errors import PlanError, VerificationError
 from meshwright.ir.program import Role
 from meshwright.planning.compiler import Step, compile_step
 from meshwright.planning.options import Options
@@ -39,12 +39,12 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
     options = replace(options, rng="global")
 
-    def compare(request: Request) -> tuple[dict[str, float], Step]:
+    def compare(request: Request, options: Options) -> tuple[dict[str, float], Step]:
         step = compile_step(model, batch, options, request)
         ours = run_simulated(model, batch, step, options.mesh, _SEED)
         return _errors(ours, run_eagerly(model, batch, step, _SEED), step), step
 
-    errors, step = compare(Request())
+    errors, step = compare(Request(), options)
     dtypes = {value.dtype for op in step.program.ops for value in op.inputs + op.outputs}
     tolerance = max(
         (TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=TOLERANCES[torch.float32]
@@ -52,7 +52,10 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
     failed = [name for name, error in errors.items() if not error <= tolerance]
     if not failed:
         return errors
-    probed, _ = compare(Request(probe=True))
+    try:
+        probed, _ = compare(Request(probe=True), replace(options, microbatches=1))
+    except PlanError:  # A pass may be unable to return every module's output.
+        probed = {}
     first = next((name for name, error in probed.items() if not error <= tolerance), failed[0])
     raise VerificationError(
         f"The plan does not give the results of one device. The first to differ is {_describe(first)}, by "
