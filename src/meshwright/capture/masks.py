@@ -77,6 +77,18 @@ def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
         return of(op["self"])
     if op.target is aten.bitwise_and.Tensor and all(value.dtype == torch.bool for value in op.inputs):
         return sympy.And(of(op["self"]), of(op["other"]))
+    if op.target in (aten.cumsum.default, cast) and of(op.inputs[0]) in (sympy.false, sympy.S.Zero):
+        return sympy.false if out.dtype == torch.bool else sympy.S.Zero
+    if name in _ELEMENTWISE and op.args.get("alpha", 1) == 1 and op.name.startswith("aten."):
+        operands = of(op["self"]), of(op["other"])
+        if all(isinstance(operand, sympy.Expr) for operand in operands):
+            return sympy.sympify(_ELEMENTWISE[name](*operands))
+    return _of_rearrangement(op, of)
+
+
+def _of_rearrangement(op: Op, of: Callable[[Any], Any]) -> Any:
+    """An op that only moves elements renames the positions in its operand's formula."""
+    out = op.output
     if op.target is aten.reshape.default:
         old, new = (
             {dim: v.shape[dim] for dim in range(-v.ndim, 0) if v.shape[dim] != 1} for v in (op["self"], out)
@@ -98,14 +110,8 @@ def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
             op.inputs[0]
         ):  # The first element continues the rest.
             return joined
-    elif op.target in (aten.cumsum.default, cast) and of(op.inputs[0]) in (sympy.false, sympy.S.Zero):
-        return sympy.false if out.dtype == torch.bool else sympy.S.Zero
     elif op.target is index and len(op["indices"]) == op["x"].ndim and None not in op["indices"]:
         picks = [_position(i.dim - i.ndim) if isinstance(i, Along) else of(i) for i in op["indices"]]
         if all(isinstance(pick, sympy.Symbol) or pick == 0 for pick in picks):  # Others may wrap around.
             return of(op["x"]).xreplace({_position(dim - len(picks)): pick for dim, pick in enumerate(picks)})
-    elif name in _ELEMENTWISE and op.args.get("alpha", 1) == 1 and op.name.startswith("aten."):
-        operands = of(op["self"]), of(op["other"])
-        if all(isinstance(operand, sympy.Expr) for operand in operands):
-            return sympy.sympify(_ELEMENTWISE[name](*operands))
     raise _Unknown
