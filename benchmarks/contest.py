@@ -96,15 +96,12 @@ class Trainer:
         self._update()
         self._optimizer.zero_grad()
 
-    def median_seconds(self, steps: int) -> float:
+    def timed_step(self) -> float:
         """A step lasts as long as its slower rank."""
-        times = []
-        for _ in range(steps):
-            dist.barrier()
-            start = time.perf_counter()
-            self.step()
-            times.append(time.perf_counter() - start)
-        return statistics.median(_over_ranks(times, dist.ReduceOp.MAX))
+        dist.barrier()
+        start = time.perf_counter()
+        self.step()
+        return _over_ranks([time.perf_counter() - start], dist.ReduceOp.MAX)[0]
 
 
 def check_losses(trainers: Mapping[str, Trainer], low_precision: frozenset[str] = frozenset()) -> None:
@@ -119,11 +116,12 @@ def check_losses(trainers: Mapping[str, Trainer], low_precision: frozenset[str] 
 
 
 def medians(trainers: Mapping[str, Trainer], effort: Effort) -> dict[str, list[float]]:
-    """One for each round. Rounds are interleaved, so that a noisy spell falls on all modes alike."""
+    """One for each round. The modes take turns step by step, so that a noisy spell falls on all modes alike."""
     found: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(effort.rounds):
-        for name, trainer in trainers.items():
-            found[name].append(trainer.median_seconds(effort.steps))
+        turns = [[trainer.timed_step() for trainer in trainers.values()] for _ in range(effort.steps)]
+        for name, times in zip(trainers, zip(*turns)):
+            found[name].append(statistics.median(times))
     return found
 
 

@@ -66,6 +66,11 @@ def _kinds(pricer: Pricer, roots: dict[Value, Value]) -> dict[Value, str]:
     kinds = {
         roots.get(v, v): ACTIVATIONS for op in program.backward for v in op.inputs if v in made_in_forward
     }
+    if program.derive:  # Microbatches run their backward inside the forward call.
+        trained = {port.value.shape for port in program.ports(Role.GRADIENT)}
+        for value in made_in_forward:
+            has_rows = not all(isinstance(size, int) for size in value.shape)
+            kinds[value] = ACTIVATIONS if has_rows else GRADIENTS if value.shape in trained else TEMPORARIES
     kinds |= {
         port.value: ACTIVATIONS if port.role in (Role.BATCH, Role.COTANGENT) else WEIGHTS
         for port in program.inputs

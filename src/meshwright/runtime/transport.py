@@ -129,9 +129,9 @@ class PairwiseTransport:
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         count, own = len(self._members(axes)), self._members(axes).index(self._rank)
-        if buffer.nbytes <= _ONE_ROUND_BYTES:
-            return self._combined([buffer] * count, reduction, axes)
         # In place, since fresh memory costs a CPU more than the sum does.
+        if count == 2 or buffer.nbytes <= _ONE_ROUND_BYTES:
+            return self._combined([buffer] * count, reduction, axes, in_place=True)
         pieces = buffer.tensor_split(count)
         reduced = self._combined(pieces, reduction, axes, in_place=True)
 
