@@ -15,6 +15,10 @@ from meshwright.ir.program import Program, Reshard, Role
 
 # What a device's memory must also hold: the runtime's own buffers, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
+# A CPU's optimizer runs so many ops on each parameter. On a DTensor, each costs the host as much as twelve
+# plain ones, as measured with AdamW on two gloo ranks.
+_LOOP_OPS = {"adamw": 8, "sgd": 1}
+_DTENSOR_DISPATCH = 12
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,14 @@ def _name(dtype: object) -> str:
 
 
 def _optimizer_time(pricer: Pricer, optimizer: str) -> float:
+    device, gradients = pricer.device, pricer.program.ports(Role.GRADIENT)
     sizes: dict[str, list[int]] = {}
-    for port in pricer.program.ports(Role.GRADIENT):
+    for port in gradients:
         sizes.setdefault(_name(port.value.dtype), []).append(math.prod(pricer.shape(port.value)))
-    return sum(optimizer_time(pricer.device, optimizer, dtype, sum(n), len(n)) for dtype, n in sizes.items())
+    seconds = sum(optimizer_time(device, optimizer, dtype, sum(n), len(n)) for dtype, n in sizes.items())
+    if device.type == "cpu" and any(port.value.layout.cut_axes for port in gradients):
+        seconds += len(gradients) * _LOOP_OPS[optimizer] * _DTENSOR_DISPATCH * device.host_overhead
+    return seconds
 
 
 def _ideal_time(program: Program, prices: Sequence[Price], device: Device) -> float:

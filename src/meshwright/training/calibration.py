@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +19,6 @@ from meshwright.rules.attention import attention, attention_backward
 from meshwright.runtime.rank import Rank
 from meshwright.training.job import Job, gather_numbers
 
-# Other work on a machine only ever adds time, so a kernel's time is a low quantile of its samples.
-_KERNEL_QUANTILE = 0.35
 _BURST_SECONDS = 0.004
 _LONGEST_BURST = 32
 _OPS_IN_HOST_PROBE = 6
@@ -110,11 +107,7 @@ def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
     for samples in by_rank:
         for case, times in samples.items():
             pooled[case] += times
-    kernels = {
-        case: float(np.quantile(times, _KERNEL_QUANTILE))
-        for case, times in pooled.items()
-        if isinstance(case, _Kernel)
-    }
+    kernels = {case: statistics.median(times) for case, times in pooled.items() if isinstance(case, _Kernel)}
     overhead = kernels.pop(_HOST) / _OPS_IN_HOST_PROBE
     timings = []
     for kernel, seconds in kernels.items():
