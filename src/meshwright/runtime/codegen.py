@@ -32,7 +32,6 @@ class Code:
     backward: Callable[..., Any]
     sizes: list[Size]
     moves: list[Move]
-    source: str
 
 
 def saved_values(program: Program) -> list[Value]:
@@ -78,7 +77,7 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = writer.scope()
     exec(compile(source, filename, "exec"), scope)
-    return Code(scope["forward"], scope["backward"], list(writer.sizes), list(writer.moves), source)
+    return Code(scope["forward"], scope["backward"], list(writer.sizes), list(writer.moves))
 
 
 class _Writer:

@@ -68,10 +68,6 @@ class Executable:
         self._whole = _Compiled(program, mesh, self._saved)
         self._by_cotangents = {frozenset(port.name for port in program.ports(Role.COTANGENT)): self._whole}
 
-    @property
-    def source(self) -> str:
-        return self._whole.code.source
-
     def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
         """`inputs` go by key: the rank's own shard of each parameter, and all else whole."""
         sizes = {**sizes, **self.program.derive(sizes)} if self.program.derive else sizes
