@@ -40,11 +40,11 @@ def packing_copies(kind: Reshard, source: Value, target: Value) -> tuple[bool, b
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def wire_time(kind: Reshard, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster: Cluster) -> float:
+def wire_time(kind: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster: Cluster) -> float:
     """Every group along the axes runs at once, and the slowest sets the pace."""
     groups = _groups(mesh, axes)
     return max(
-        cluster.collective_time(kind.value, nbytes, group, concurrent=groups) for group in _sample(groups)
+        cluster.collective_time(str(kind), nbytes, group, concurrent=groups) for group in _sample(groups)
     )
 
 

@@ -114,6 +114,9 @@ def _collectives(program: Program, prices: Sequence[Price]) -> tuple[Collective,
         for op, price in zip(program.ops, prices)
         if isinstance(op.target, Reshard) and op.target.communicates
     )
+    for op, price in zip(program.ops, prices):
+        for exchange, time in price.exchanges:
+            counts[exchange.op, exchange.nbytes, exchange.axes, op.module, time] += exchange.times
     return tuple(
         Collective(op, size, axes, module, count, time)
         for (op, size, axes, module, time), count in counts.items()

@@ -14,7 +14,7 @@ from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.sizes import Shape, evaluate_shape
 from meshwright.rules.fused import Region
 from meshwright.rules.strides import Extent, dense, result_strides
-from meshwright.rules.work import Attention, Product, Stream, work_of
+from meshwright.rules.work import Attention, Exchange, Product, Stream, work_of
 
 _TELLING = ("axes", "dims", "dim")
 
@@ -28,6 +28,7 @@ class Price:
     flops: float = 0.0
     scratch: int = 0  # Bytes held only while the op runs.
     is_view: bool = False  # Whether the results live in the first operand's memory.
+    exchanges: tuple[tuple[Exchange, float], ...] = ()  # A kernel's own collectives, and the seconds of one.
 
 
 class Pricer:
@@ -86,7 +87,11 @@ class Pricer:
         dtype = str((op.inputs + op.outputs)[0].dtype).removeprefix("torch.")
         seconds = sum(self._kernel_time(kernel, dtype) for kernel in work.kernels)
         flops = sum(kernel.flops for kernel in work.kernels)
-        return Price(len(work.kernels), seconds, flops=flops, scratch=work.scratch), made
+        timed = tuple((e, wire_time(e.op, e.nbytes, e.axes, self.mesh, self.cluster)) for e in work.exchanges)
+        hidden = sum(e.times * time for e, time in timed if e.is_overlapped and self.device.type != "cpu")
+        exposed = sum(e.times * time for e, time in timed) - min(hidden, seconds)
+        launches = len(work.kernels) + sum(exchange.times for exchange in work.exchanges)
+        return Price(launches, seconds, exposed, flops=flops, scratch=work.scratch, exchanges=timed), made
 
     def _kernel_time(self, kernel: Product | Attention | Stream, dtype: str) -> float:
         if isinstance(kernel, Stream):

@@ -19,6 +19,7 @@ class Symbolic(enum.Enum):
     """Arguments that only a running rank knows."""
 
     DEVICE = "device"
+    RANK = "rank"  # The argument `rank` of a kernel that communicates, along the mesh axes in `axes`.
 
 
 class Reshard(enum.StrEnum):
@@ -97,6 +98,11 @@ class Op:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def talks(self) -> bool:
+        """Whether it is a kernel that communicates, which every rank must run even on an empty shard."""
+        return self.args.get("rank") is Symbolic.RANK
 
     def with_args(self, target: Any = None, /, **args: Any) -> "Op":
         """The same op with some arguments changed, or another target with these arguments alone."""

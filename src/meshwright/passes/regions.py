@@ -31,7 +31,7 @@ def _with_regions(programs: Programs, context: Context, transform: Transform, is
 
     def group(op: Op) -> object:
         stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
-        return None if stays_out else (context.block_of(op), frozenset(op.extents))
+        return None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents))
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
         for key, run in itertools.groupby(ops, group):

@@ -8,16 +8,15 @@ from meshwright.cluster import Cluster
 from meshwright.cost.collectives import wire_time
 from meshwright.cost.prediction import Collective
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Reshard
 
 _MAX_IRREGULAR = 64  # Devices of one machine whose links are read pair by pair.
 
 
 def place(mesh: Mesh, collectives: Iterable[Collective], cluster: Cluster) -> Mesh:
     """The cheapest order of the axes, over devices in plain order or beside their best-linked peers."""
-    traffic: Counter[tuple[Reshard, int, tuple[str, ...]]] = Counter()
+    traffic: Counter[tuple[str, int, tuple[str, ...]]] = Counter()
     for collective in collectives:
-        traffic[Reshard(collective.op), collective.bytes, collective.axes] += collective.count
+        traffic[collective.op, collective.bytes, collective.axes] += collective.count
     candidates = [
         Mesh(ranks=ranks, **{axis: mesh.size(axis) for axis in axes})
         for ranks in dict.fromkeys([mesh.ranks, _neighbours_together(len(mesh), cluster)])

@@ -61,10 +61,21 @@ class Stream(NamedTuple):
         return 0
 
 
+class Exchange(NamedTuple):
+    """A collective that a kernel runs itself."""
+
+    op: str
+    nbytes: int  # As nccl-tests counts them.
+    axes: tuple[str, ...]
+    times: int = 1
+    is_overlapped: bool = False  # Whether the kernel computes meanwhile.
+
+
 @dataclass(frozen=True)
 class Work:
     kernels: tuple[Product | Attention | Stream, ...]
     scratch: int = 0  # Bytes held only while the op runs.
+    exchanges: tuple[Exchange, ...] = ()
 
 
 _LOOK_UPS = (

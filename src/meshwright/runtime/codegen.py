@@ -164,7 +164,7 @@ class _Writer:
         if op.draws:
             shard = "".join(f"rank.coordinates[{self._text(axis)}], " for axis in op.output.layout.cut_axes)
             lines = [f"with seeded(device, seed, {op.draws[0]}, ({shard})):", *_indented(lines)]
-        if op.extents:
+        if op.extents and not op.talks:
             empty = [f"{self.name(value)} = {self._neutral(value)}" for value in op.outputs]
             lines = [
                 f"if {' and '.join(map(self._text, op.extents))}:",
@@ -186,8 +186,8 @@ class _Writer:
             return f"[{', '.join(map(self._text, argument))}]"
         if argument is None or type(argument) in (int, bool):
             return str(argument)
-        if argument is Symbolic.DEVICE:
-            return "device"
+        if isinstance(argument, Symbolic):
+            return argument.value
         if isinstance(argument, sympy.Basic):
             return f"n{self.sizes.setdefault(argument, len(self.sizes))}"
         return self._objects.setdefault(id(argument), (f"k{len(self._objects)}", argument))[0]
