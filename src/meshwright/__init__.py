@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from meshwright.ir.mesh import Mesh
     from meshwright.planning.plan import Plan
     from meshwright.rules.registry import register_rule
+    from meshwright.schedules import register_schedule
     from meshwright.training.whole_model import clip_grad_norm_, full_state_dict
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "passes",
     "plan",
     "register_rule",
+    "register_schedule",
     "shard",
     "shard_call",
     "verify",
@@ -37,6 +39,7 @@ _HOMES = {
     "Mesh": "ir.mesh",
     "Plan": "planning.plan",
     "register_rule": "rules.registry",
+    "register_schedule": "schedules",
     **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
     **dict.fromkeys(("shard", "shard_call"), "capture.annotations"),
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),

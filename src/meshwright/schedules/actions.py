@@ -1,0 +1,119 @@
+"""What a schedule is: for each pipeline rank, an order of actions."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+
+class Phase(StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"  # The gradients of the inputs and of the weights together.
+    INPUTS = "I"
+    WEIGHTS = "W"
+
+
+class Action(NamedTuple):
+    phase: Phase
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.phase}(stage {self.stage}, microbatch {self.microbatch})"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    orders: tuple[tuple[Action, ...], ...]
+
+    def __repr__(self) -> str:
+        return f"<Schedule {self.name!r}: {self.stages} stages, {self.microbatches} microbatches>"
+
+    @cached_property
+    def homes(self) -> tuple[int, ...]:
+        """The pipeline rank of each stage."""
+        homes = {action.stage: rank for rank, order in enumerate(self.orders) for action in order}
+        return tuple(homes[stage] for stage in range(len(homes)))
+
+    @property
+    def stages(self) -> int:
+        return len(self.homes)
+
+    @cached_property
+    def microbatches(self) -> int:
+        return 1 + max(action.microbatch for action in self.orders[0])
+
+    @cached_property
+    def splits_backward(self) -> bool:
+        return any(action.phase is Phase.INPUTS for action in self.orders[0])
+
+    def in_flight(self, stage: int) -> int:
+        """The most microbatches whose activations the stage holds at once, each from its F to its B or W."""
+        return self._most_in_flight[stage]
+
+    @cached_property
+    def _most_in_flight(self) -> list[int]:
+        changes = {Phase.FORWARD: 1, Phase.BACKWARD: -1, Phase.INPUTS: 0, Phase.WEIGHTS: -1}
+        held, most = [0] * self.stages, [0] * self.stages
+        for phase, stage, _ in chain.from_iterable(self.orders):
+            held[stage] += changes[phase]
+            most[stage] = max(most[stage], held[stage])
+        return most
+
+    def limited(self, count: int) -> "Schedule":
+        """The first `count` microbatches. None waits for a later one, so this cannot add a deadlock."""
+        assert count >= 1
+        if count >= self.microbatches:
+            return self
+        orders = (tuple(action for action in order if action.microbatch < count) for order in self.orders)
+        return Schedule(self.name, tuple(orders))
+
+    def forward_only(self) -> "Schedule":
+        """One microbatch through every stage, with no backward."""
+        orders = (
+            tuple(Action(Phase.FORWARD, stage, 0) for stage, home in enumerate(self.homes) if home == rank)
+            for rank in range(len(self.orders))
+        )
+        return Schedule(self.name, tuple(orders))
+
+    @cached_property
+    def sequence(self) -> tuple[Action, ...]:
+        """All ranks' actions, each after those that it waits for. Those behind a deadlock are left out."""
+        neighbours: list[set[int]] = [set() for _ in self.orders]
+        for earlier, later in pairwise(self.homes):
+            neighbours[earlier].add(later)
+            neighbours[later].add(earlier)
+        # Microbatches ascend, so counts say what is done. The extra entry stands in beyond both ends.
+        forwards = [0] * self.stages + [self.microbatches]
+        backwards = forwards.copy()
+        sequence: list[Action] = []
+        positions = [0] * len(self.orders)
+        awake = set(range(len(self.orders)))
+        while awake:
+            rank = awake.pop()
+            start = positions[rank]
+            positions[rank] = _advance(self.orders[rank], start, forwards, backwards)
+            if positions[rank] > start:
+                sequence += self.orders[rank][start : positions[rank]]
+                awake |= neighbours[rank]
+        return tuple(sequence)
+
+
+def _advance(order: tuple[Action, ...], start: int, forwards: list[int], backwards: list[int]) -> int:
+    """Counts a rank's actions as done, and returns the position of the first that has to wait."""
+    for position in range(start, len(order)):
+        phase, stage, microbatch = order[position]
+        if phase is Phase.FORWARD:
+            if forwards[stage - 1] <= microbatch:
+                return position
+            forwards[stage] += 1
+        elif phase is Phase.WEIGHTS:
+            if backwards[stage] <= microbatch:
+                return position
+        else:
+            if forwards[stage] <= microbatch or backwards[stage + 1] <= microbatch:
+                return position
+            backwards[stage] += 1
+    return len(order)
