@@ -158,6 +158,8 @@ def indexing():
         (lambda x, i, y: x.scatter_reduce(1, i, y, "amax"), real(6, 5), places, real(6, 3)),
     )
     yield "index_select", (lambda x, i: x.index_select(-1, i), real(6, 4), ids(4, 5))
+    yield "histogram", (lambda i: torch.histc(i.double(), 4, 0, 4), ids(4, 6, 5))
+    yield "tally", (lambda x, i, y: x.scatter_add(0, i, y), real(4), ids(4, 9), real(9))
     yield "index_fill", (lambda x, i: x.index_fill(1, i, 2), real(6, 4), ids(4, 2))
     yield "index", (lambda x, i: x[:, i], real(6, 4), ids(4, 5, 2) - 2)
     yield "index_apart", (lambda x, i, j: x[i, :, j], real(3, 5, 4), ids(3, 6, 1), ids(4, 2))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from meshwright.ir.program import Value, map_leaves, target_name
+from meshwright.rules.experts import EXPERTS
 from meshwright.rules.registry import RULES, pointwise, rule_for
 from meshwright.rules.rule import FIRST, einsum
 from meshwright.torch_internals import OpOverload
@@ -40,7 +41,8 @@ def test_every_strategy_gives_the_whole_result(name):
 def test_every_rule_has_a_sample_that_it_can_shard():
     ops = [op for name in SAMPLES for op in recording(name).program.ops]
     sharded = {op.target for op in ops if (rule := rule_for(op)) and rule.free}
-    assert sorted(map(target_name, RULES.keys() - sharded)) == []
+    # The experts' kernels hand each other private rows, so tests/sharding checks them together.
+    assert sorted(map(target_name, RULES.keys() - sharded - set(EXPERTS))) == []
 
 
 @pytest.mark.parametrize(

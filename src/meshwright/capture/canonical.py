@@ -243,6 +243,15 @@ def _index(graph: Graph, args: Args, out: Value) -> Value | None:
     return None if indices is None else graph.emit(index, out, x=args["self"], indices=indices)
 
 
+@_spells(aten.scatter_add.default)
+def _tally(graph: Graph, args: Args, out: Value) -> Value | None:
+    """Adding into a vector, as a count of each expert's tokens does, is a sum that shards can share."""
+    if out.ndim != 1 or args["index"].ndim != 1 or args["index"].shape != args["src"].shape:
+        return None
+    named = {"self": args["self"], "indices": (args["index"],), "values": args["src"], "accumulate": True}
+    return _index_put(graph, named, out)
+
+
 @_spells(aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put.default)
 def _index_put(graph: Graph, args: Args, out: Value) -> Value:
     indices = _indices(graph, out, args["indices"])

@@ -13,6 +13,7 @@ from torch import nn
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.composites import COMPOSITES
+from meshwright.capture.experts import with_our_experts
 from meshwright.capture.failures import explain
 from meshwright.capture.hidden_state import (
     Call,
@@ -98,6 +99,7 @@ def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozense
             with contextlib.ExitStack() as stack:
                 stack.enter_context(step.scopes.following(model, step.on_result))
                 stack.enter_context(internals.overridden(COMPOSITES))
+                stack.enter_context(with_our_experts())
                 stack.enter_context(internals.plain_code_paths())
                 with internals.replayed_views(), step.recorder:
                     return step.run()
@@ -129,6 +131,8 @@ class _Step:
         paths = self.paths[module]
         spec = spec_for(filter(None, paths), self.request.hints)
         first = next(iter(result_tensors(result).values()), None)
+        if isinstance(first, TracedTensor) and first.recorder is not self.recorder:
+            return  # An activation inside experts, which is recorded apart.
         if spec is not None:
             if not isinstance(first, TracedTensor):
                 raise HintError(

@@ -29,6 +29,12 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama3-405b": _decoder("llama", 126, 16384, 53248, 128, 8, 128256),
     "mistral-7b": _decoder("mistral", 32, 4096, 14336, 32, 8, 32768, sliding_window=None),
     "qwen2.5-7b": _decoder("qwen2", 28, 3584, 18944, 28, 4, 152064),
+    "mixtral-8x7b": _decoder(
+        "mixtral", 32, 4096, 14336, 32, 8, 32000, num_local_experts=8, num_experts_per_tok=2
+    ),
+    "deepseek-v3": _decoder(
+        "deepseek_v3", 61, 7168, 18432, 128, 128, 129280, moe_intermediate_size=2048, n_routed_experts=256
+    ),
     "gpt2-small": {"model_type": "gpt2"},
     "bert-base": {"model_type": "bert"},
     "vit-base": {"model_type": "vit", "num_labels": 1000},

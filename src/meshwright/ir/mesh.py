@@ -10,7 +10,8 @@ import numpy as np
 from meshwright.errors import MeshError
 
 MAX_RANKS = 1 << 20
-BATCH_AXES = ("dp", "fsdp")
+BATCH_AXES = ("dp", "fsdp", "ep")
+DATA_AXES = (*BATCH_AXES, "cp")  # Weights are whole along these when they are used, but for experts.
 
 
 class Mesh:

@@ -9,7 +9,7 @@ import torch
 
 from meshwright.errors import PlanError
 from meshwright.ir.layout import Layout
-from meshwright.ir.mesh import BATCH_AXES
+from meshwright.ir.mesh import DATA_AXES
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
 from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import (
@@ -121,7 +121,7 @@ def _with_wide_batch_sums(step: Program) -> Program:
     new = {}
     for op in step.backward:
         is_sum = op.target in (Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER)
-        if is_sum and op.output.dtype in DTYPES.values() and not set(op["axes"]).isdisjoint(BATCH_AXES):
+        if is_sum and op.output.dtype in DTYPES.values() and not set(op["axes"]).isdisjoint(DATA_AXES):
             wide = cast_op(op["x"], torch.float32, op.module)
             total = op.with_inputs(wide.outputs, outputs=(replace(op.output, dtype=torch.float32),))
             new[op] = [wide, total, cast_op(total.output, op.output.dtype, op.module, op.output)]

@@ -26,7 +26,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "rng": ("local", "global"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
-_UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence", "ep": "splitting experts"}
+_UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence"}
 
 
 @dataclass(frozen=True)

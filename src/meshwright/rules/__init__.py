@@ -3,6 +3,7 @@
 from meshwright.rules import (
     attention,
     contractions,
+    experts,
     factories,
     indexing,
     normalization,
@@ -15,6 +16,7 @@ from meshwright.rules import (
 __all__ = [
     "attention",
     "contractions",
+    "experts",
     "factories",
     "indexing",
     "normalization",

@@ -40,6 +40,12 @@ def _combinable(op: Op) -> Rule:
     return _reduction(op, numbered(op["self"].ndim), reduction=reduction, linear=FIRST if is_linear else ())
 
 
+@rule(aten.histc.default)
+def _histogram(op: Op) -> Rule | None:
+    # With no bounds, it takes them from the whole tensor.
+    return None if op["min"] == op["max"] else factors(op, [numbered(op["self"].ndim)], [[None]])
+
+
 @rule(
     aten.argmax.default,
     aten.argmin.default,

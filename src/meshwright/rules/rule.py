@@ -61,6 +61,10 @@ class Rule:
     kind: Kind = Kind.OTHER
     dense: bool = False  # Whether its kernel may assume contiguous operands.
     lower: Callable[[Shard], Op] | None = None  # The op that a rank runs, where its arguments differ.
+    exchanged: frozenset[str] = frozenset()  # Two factors that one axis may cut together, by communicating.
+    # The positions of outputs that are a rank's own notes. They are never reduced or moved, so an op that
+    # reads one takes this op's strategy.
+    private: Sequence[int] = ()
 
     @property
     def free(self) -> list[str]:

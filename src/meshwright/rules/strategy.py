@@ -76,7 +76,9 @@ def project(rule: Rule, dims: Dims, layout: Layout) -> Iterator[tuple[str, Cut]]
 
 def with_cut(rule: Rule, strategy: Strategy, factor: str, cut: Cut, mesh: Mesh) -> Strategy | None:
     """The strategy with one more cut, if that is legal."""
-    cuts = None if cut.axis in strategy.axes else joined(strategy.cuts_of(factor), cut)
+    holders = [name for name, other in strategy.cuts if other.axis == cut.axis]
+    is_shared = len(holders) == 1 and {factor, *holders} == rule.exchanged
+    cuts = None if cut.axis in strategy.axes and not is_shared else joined(strategy.cuts_of(factor), cut)
     if cuts is None or (factor in rule.ranged and not is_one_range(cuts, mesh)):
         return None
     return replace(strategy, cuts=(*strategy.cuts, (factor, cut)))
@@ -94,7 +96,7 @@ def merge(rule: Rule, operands: Sequence[Operand], mesh: Mesh, strategy: Strateg
                 moved += operand.weight / (mesh.size(cut.axis) if stays_sharded else 1)
         return moved
 
-    taken = strategy.axes
+    taken = () if rule.exchanged else strategy.axes
     heaviest_first = sorted(zip(operands, held), key=lambda pair: -pair[0].weight)
     offers = dict.fromkeys(offer for _, own in heaviest_first for offer in own if offer[1].axis not in taken)
     for factor, cut in sorted(offers, key=lambda offer: traffic(*offer)):
@@ -143,8 +145,11 @@ def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
 
 def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     layouts = []
-    for dims in rule.outputs:
+    for position, dims in enumerate(rule.outputs):
         layout = _embed(rule, dims, strategy)
+        if position in rule.private:
+            layouts.append(layout)
+            continue
         reduced = [(cut.axis, rule.reduction) for _, cut in strategy.cuts if cut.axis not in layout.axes]
         layouts.append(layout.with_partial(reduced + [(axis, "sum") for axis, _ in strategy.passes]))
     return tuple(layouts)

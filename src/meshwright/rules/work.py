@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from meshwright.ir.program import Op
+from meshwright.ir.program import Op, Value
 from meshwright.rules.attention import attention
 from meshwright.rules.contractions import linear, matmul, outer_sum
+from meshwright.rules.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
 from meshwright.rules.fused import BY_FORM, linear_with_bias, loss_chunk_rows, projected_loss
 from meshwright.rules.indexing import embedding_shard, gather_shard, index
 from meshwright.rules.normalization import softmax_loss_backward, sum_exp
@@ -99,6 +100,7 @@ _PRODUCTS = {
     aten.bmm.default,
     aten.convolution.default,
     aten.convolution_backward.default,
+    *EXPERTS,
     *BY_FORM,
 }
 
@@ -122,6 +124,44 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
     return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide))
 
 
+def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
+    """Routing is taken to be balanced."""
+    is_sum, placement, size = (
+        op.target is experts_outer_sum,
+        op.args.get("placement"),
+        op.inputs[0].dtype.itemsize,
+    )
+    weights = (
+        [shapes[op.output]] if is_sum else [shapes[op[name]] for name in ("up", "down") if name in op.args]
+    )
+    choices, experts = math.prod(shapes[op["left" if is_sum else "index"]][:2]), weights[0][0]
+    each = -(-choices * placement.peers // placement.total) if placement else -(-choices // experts)
+    if is_sum:
+        return Work((Product(experts, weights[0][1], math.prod(weights[0][2:]), each),))
+    is_down, is_backward, gate = op.target is experts_down, op.target is experts_backward, op["gate"]
+    width, features = weights[0][1:] if is_down else (weights[0][2], weights[0][1] // gate.parts)
+    rows, hidden = (experts * each * n * size for n in (width, features))
+    axes = placement.axes if placement else ()
+    trips = 1 + is_backward
+    steps = len(gate.backward.steps) + 5 if is_backward else len(gate.forward.steps) + 1 if is_down else 0
+    kernels = [
+        *(Product(experts, each, n, k) for _, n, k in weights),
+        *[Stream(2 * rows)] * trips * (1 + bool(axes)),
+        *[Stream(rows)] * (is_down or is_backward),  # The sum over each token's choices.
+        *[Stream(5 * hidden // 2)] * steps,
+    ]
+    sent = [Exchange("all_to_all", choices * width * size, axes, trips)]
+    if not is_down:  # The tokens' weights travel too, and before them each expert's count of tokens.
+        sent.append(
+            Exchange("all_to_all", choices * op["shares" if is_backward else "weights"].dtype.itemsize, axes)
+        )
+        sent += (
+            [Exchange("all_to_all", 8 * experts * placement.peers, axes)] if axes and not is_backward else []
+        )
+    scratch = rows * (1 + bool(axes)) + hidden * min(steps, 3)
+    return Work(tuple(kernels), scratch, tuple(sent) if axes else ())
+
+
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
     """For an op on shards of these shapes. `is_strided` says that some operand is not dense."""
     read = [math.prod(shape) * value.dtype.itemsize for shape, value in zip(inputs, op.inputs)]
@@ -135,6 +175,8 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         if op.target is sum_exp:
             return Work((*passes, Stream(wide)), scratch=wide)
         return Work((*passes, passes[0]), scratch=0 if wide == written[0] else wide)
+    if op.target in EXPERTS:
+        return _experts(op, dict(zip(op.inputs + op.outputs, [*inputs, *outputs])))
     if op.target is projected_loss:
         return _projected_loss(op, *inputs[:2])
     if op.target in _UNFUSED:

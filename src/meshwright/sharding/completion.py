@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from meshwright.errors import MeshError
 from meshwright.ir.layout import Layout, Spec, cuts_over
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Op, Role, Value
@@ -11,6 +12,7 @@ from meshwright.ir.sizes import Size
 from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.rule import Kind
 from meshwright.rules.strategy import Strategy, output_layouts, pass_partials
+from meshwright.sharding.experts import expert_count, split_experts
 from meshwright.sharding.grain import best_grain, hinted_layout
 from meshwright.sharding.network import EXIT, Network, Node
 from meshwright.sharding.propagation import Propagation
@@ -46,6 +48,9 @@ def complete(
         if port.role is not Role.BATCH:
             flow.pin(port.value, hinted_layout(network, port.value, hints[port.key], mesh))
             flow.bind_users(port.value)
+    if "ep" in mesh and mesh.size("ep") > 1:
+        _check_has_experts(flow, is_first=not stored)
+        split_experts(flow)
     _split_rows(flow, rows)
     flow.run()
     for value, spec in [(p.value, hints[p.key]) for p in hinted.values() if p.role is Role.BATCH] + [
@@ -56,6 +61,15 @@ def complete(
     if fill_tp:
         _split_weights(flow, "tp")
     return _settle(flow, stored)
+
+
+def _check_has_experts(flow: Propagation, is_first: bool) -> None:
+    is_hinted = any("ep" in flow.layout(tensor).axes for tensor in flow.pinned)
+    if is_first and not is_hinted and not expert_count(flow.network):
+        raise MeshError(
+            "The axis 'ep' splits experts, and the model has no experts module of transformers that can be "
+            "split. Use dp or fsdp, or put 'ep' on the weights of your own experts with hints."
+        )
 
 
 def _split_rows(flow: Propagation, rows: Size) -> None:
@@ -82,8 +96,8 @@ def _split_weights(flow: Propagation, axis: str) -> None:
             ):
                 continue
             weight, dims = node.slots[1]
-            if ("n",) in dims and all(isinstance(size, int) for size in weight.shape):
-                dim = dims.index(("n",))
+            dim = next((dim for dim, factors in enumerate(dims) if "n" in factors), None)
+            if dim is not None and all(isinstance(size, int) for size in weight.shape):
                 grain = best_grain(network, weight, dim, mesh.size(axis))
                 if is_last_resort or not grain.is_blocked:
                     cuts = cuts_over([axis], grain.blocks, grain.extent, mesh)
@@ -103,12 +117,18 @@ def _settle(flow: Propagation, stored: Mapping[str, Layout]) -> Sharding:
             homes[tensor] = Layout.whole(tensor.ndim)
     in_use = {port.key: flow.layout(port.value) for port in network.program.inputs}
     strategies = {}
+    owners: dict[Value, Strategy] = {}  # For each private value, the strategy that made it.
     for node in network.nodes:
         op = node.op
         given = [held[network.tensor(value)] for value in op.inputs]
-        strategies[node] = pass_partials(
-            node.rule, flow.strategies[node], given, partial(_is_no_larger, flow, op)
+        owner = next((owners[t] for t in map(network.tensor, op.inputs) if t in owners), None)
+        strategies[node] = (
+            owner
+            if owner and op.target is not EXIT
+            else pass_partials(node.rule, flow.strategies[node], given, partial(_is_no_larger, flow, op))
         )
+        for position in (0,) if owner and op.target is EXIT else node.rule.private:
+            owners[network.tensor(op.outputs[position])] = owner or strategies[node]
         for value, made in zip(op.outputs, output_layouts(node.rule, strategies[node])):
             tensor = network.tensor(value)
             if op.target is store:
@@ -118,7 +138,7 @@ def _settle(flow: Propagation, stored: Mapping[str, Layout]) -> Sharding:
             elif op.target is EXIT:
                 pending = given[0].partial
                 shared = flow.layout(value).without(dict(pending)).with_partial(pending)
-                made = shared if network.producers[tensor] > 1 else given[0]
+                made = shared if network.producers[tensor] > 1 and not owner else given[0]
             elif made.partial and network.uses[value] > 1:
                 made = _reduced(made, flow.layout(value))
             held.setdefault(tensor, made)

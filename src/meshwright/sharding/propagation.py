@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 
 from meshwright.ir.layout import Layout, is_spent
-from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.mesh import DATA_AXES, Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.rules.rule import Kind, Rule
@@ -23,6 +23,7 @@ class Propagation:
         self.network, self.mesh = network, mesh
         self.strategies: dict[Node, Strategy] = dict.fromkeys(network.nodes, Strategy())
         self.pinned: set[Value] = set()
+        self.replicated = frozenset(DATA_AXES)  # The axes that do not spread to parameters.
         self._layouts: dict[Value, Layout] = {}
         self._rules: dict[Node, Rule] = {}
         self._queue: list[tuple[int, int]] = []
@@ -60,7 +61,7 @@ class Propagation:
         old = new = self.layout(tensor)
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
-                is_replicated = port and port.role is Role.PARAMETER and cut.axis in BATCH_AXES
+                is_replicated = port and port.role is Role.PARAMETER and cut.axis in self.replicated
                 if not is_replicated and not is_spent(new.dims[dim], cut, self.mesh):
                     new = new.with_cut(dim, cut) or new
         if new is not old:

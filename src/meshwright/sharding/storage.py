@@ -1,24 +1,30 @@
 """How a parameter is stored, which may differ from its layout in use."""
 
-from meshwright.ir.layout import Cuts, Layout, cuts_over
+from collections.abc import Sequence
+
+from meshwright.ir.layout import Cuts, Layout, axes_of, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import Shape
 
 
 def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
-    """The nearest layout that a DTensor can describe, sharded further by `fsdp`."""
+    """The nearest layout that a DTensor can describe, sharded further by `fsdp`.
+
+    Beside `fsdp`, the other axes that split the data shard the weights too.
+    """
     layout = Layout(tuple(_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)))
-    return sharded_further(layout, shape, "fsdp", mesh)
+    return sharded_further(layout, shape, ("fsdp", "ep", "cp") if "fsdp" in mesh else (), mesh)
 
 
-def sharded_further(layout: Layout, shape: Shape, axis: str, mesh: Mesh) -> Layout:
-    """Put an axis on a dim that has none yet, if the mesh has the axis and the tensor such a dim."""
+def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mesh: Mesh) -> Layout:
+    """Put those of the axes that the mesh has on a dim that has none yet, if the tensor has such a dim."""
     free = [dim for dim, cuts in enumerate(layout.dims) if not cuts and shape[dim] > 1]
-    if axis not in mesh or axis in layout.axes or not free:
+    axes = [axis for axis in mesh.axes if axis in axes_of(axes) and axis not in layout.axes]
+    if not axes or not free:
         return layout
     # The first dim can be gathered with no copy.
-    dim = next((dim for dim in free if shape[dim] >= mesh.size(axis)), max(free, key=shape.__getitem__))
-    return Layout((*layout.dims[:dim], cuts_over([axis], 1, shape[dim], mesh), *layout.dims[dim + 1 :]))
+    dim = next((dim for dim in free if shape[dim] >= mesh.size(*axes)), max(free, key=shape.__getitem__))
+    return Layout((*layout.dims[:dim], cuts_over(axes, 1, shape[dim], mesh), *layout.dims[dim + 1 :]))
 
 
 def _describable(cuts: Cuts, size: int, mesh: Mesh) -> Cuts:
