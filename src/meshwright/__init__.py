@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from meshwright.planning.plan import Plan
     from meshwright.rules.registry import register_rule
     from meshwright.schedules import register_schedule
+    from meshwright.training.storage.checkpoint import load, save, save_in_background
+    from meshwright.training.storage.export import export
     from meshwright.training.whole_model import clip_grad_norm_, full_state_dict
 
 __all__ = [
@@ -22,12 +24,16 @@ __all__ = [
     "MeshwrightError",
     "Plan",
     "clip_grad_norm_",
+    "export",
     "full_state_dict",
+    "load",
     "parallelize",
     "passes",
     "plan",
     "register_rule",
     "register_schedule",
+    "save",
+    "save_in_background",
     "shard",
     "shard_call",
     "verify",
@@ -43,6 +49,8 @@ _HOMES = {
     **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
     **dict.fromkeys(("shard", "shard_call"), "capture.annotations"),
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),
+    **dict.fromkeys(("load", "save", "save_in_background"), "training.storage.checkpoint"),
+    "export": "training.storage.export",
 }
 
 

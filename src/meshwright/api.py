@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from meshwright.torch_internals import local_part
 from meshwright.training.job import Job, checksum, job_size, local_cluster
 from meshwright.training.module import ParallelModule, check_same_batch
 from meshwright.training.parameters import distribute, storage_of
+from meshwright.training.storage.loading import Filling, check_has_values
 from meshwright.training.variants import Variants
 
 
@@ -55,19 +57,27 @@ def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
     return verify_step(model, Batch.of_example(model, batch), plan.options)
 
 
-def parallelize(model: nn.Module, batch: Any, plan: Plan | None = None, **options: Any) -> ParallelModule:
+def parallelize(
+    model: nn.Module,
+    batch: Any,
+    plan: Plan | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> ParallelModule:
     """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank."""
     job = Job.join(model if isinstance(model, nn.Module) else None)
     cluster = job.cluster()
     try:
         _check_model(model)
-        _check_has_weights(model)
+        filling = Filling(model, weights)
         if plan is not None:
             _check_plan(plan, model, options)
         chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
         job.check_mesh(chosen.mesh)
         example, may_place = Batch.of_example(model, batch), plan is None and _is_order_free(options)
-        made, step = make_plan(model, example, chosen, Request(device=job.device), may_place)
+        made, step = make_plan(model, example, chosen, Request(device=job.device, will_run=True), may_place)
+        check_has_values(step.trace.constants)
     except Exception as error:
         job.gather_objects(str(error))  # The others are waiting to hear from this rank.
         raise
@@ -77,7 +87,8 @@ def parallelize(model: nn.Module, batch: Any, plan: Plan | None = None, **option
     )
 
     rank = job.on(made.mesh)
-    distribute(model, step.programs.setup, job, rank)
+    shards = filling.shards(step.programs.setup, rank)
+    distribute(model, step.programs.setup, job, rank, shards)
     variants = Variants(model, made.options, step.commitments, job.device)
     variants.add(step, example, training=True)
     return ParallelModule(model, plan if made == plan else made, rank, storage, variants)
@@ -100,14 +111,6 @@ def _check_plan(plan: Any, model: nn.Module, options: Collection[str] = ()) -> N
     if not isinstance(plan, Plan):
         raise PlanError(f"The plan is a {type(plan).__name__}. Give the result of mw.plan or mw.Plan.load.")
     plan.check_model(model)
-
-
-def _check_has_weights(model: nn.Module) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta:
-            raise UsageError(
-                f"{name} is on the meta device, and has no values to train. Load the weights first."
-            )
 
 
 def _check_ranks_agree(job: Job, batch: object, plan: object) -> None:

@@ -41,6 +41,10 @@ class DataError(MeshwrightError):
     """A model or data file cannot be read."""
 
 
+class CheckpointError(DataError):
+    """A checkpoint cannot be written, or cannot be loaded into this model."""
+
+
 class ClusterError(MeshwrightError):
     """A cluster description, or a question about one, is malformed."""
 

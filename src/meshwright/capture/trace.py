@@ -44,6 +44,7 @@ class Request:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
     weight_dtype: torch.dtype | None = None  # Capture as if floating parameters had this type.
+    will_run: bool = False  # Even if the model is on meta now.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
 
 
@@ -162,7 +163,7 @@ class _Step:
         backward, inputs = graph.ops[len(first.ops) :], tuple(port for port, _ in recorder.inputs)
         stashes: list[Place] = []
         # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.
-        if first.changes or not any(tensor.is_meta for _, _, tensor in self.state):
+        if first.changes or self.request.will_run or not any(tensor.is_meta for _, _, tensor in self.state):
             stashes = check_next_call(
                 self.model, recorder, first, lambda: self._forward()[2], self._resolver()
             )

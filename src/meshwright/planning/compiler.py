@@ -36,6 +36,7 @@ class Commitments:
     storage: Mapping[str, Layout]  # Before any pass.
     trained: frozenset[str]
     recompute: Pass | None
+    dtypes: Mapping[str, torch.dtype]  # As the parameters were loaded.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Step:
             {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
             self.context.facts[TRAINED],
             next((chosen for chosen in applied if isinstance(chosen, Recompute)), None),
+            self.captured.dtypes,
         )
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from meshwright.capture.graph import run_op
 from meshwright.ir.program import Program, Reshard, Symbolic, Value, live_ops
+from meshwright.rules.pointwise import cast
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.transfers import Move, Transfer
 
@@ -23,3 +24,7 @@ def set_up(setup: Program, name: str, whole: Tensor, rank: Rank) -> Tensor:
             (stored,) = run_op(op, lambda leaf: known[leaf] if isinstance(leaf, Value | Symbolic) else leaf)
         known[op.output] = stored
     return stored if stored is whole else stored.clone(memory_format=torch.contiguous_format)
+
+
+def only_slices_and_casts(setup: Program) -> bool:
+    return all(op.target in (Reshard.SLICE, cast) for op in setup.forward)

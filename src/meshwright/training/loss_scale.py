@@ -29,6 +29,13 @@ class LossScale:
         hook = register_optimizer_step_pre_hook(lambda *call: (alive := method()) and alive(*call))
         weakref.finalize(self, hook.remove)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value.item(), "overflowed": self._has_overflowed, "steps": self._clean_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = torch.full_like(self.value, state["value"])
+        self._has_overflowed, self._clean_steps = state["overflowed"], state["steps"]
+
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A step that is given a closure has no gradients until it calls that."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

@@ -33,26 +33,28 @@ def storage_of(setup: Program) -> dict[str, Layout]:
     return {port.name: port.value.layout for port in setup.outputs}
 
 
-def distribute(model: nn.Module, setup: Program, job: Job, rank: Rank) -> None:
-    """Give every rank its share of rank 0's weights, in place."""
+def distribute(model: nn.Module, setup: Program, job: Job, rank: Rank, shards: dict[str, Tensor]) -> None:
+    """Give every rank its share of rank 0's weights, in place, but for the `shards` that it already has."""
     _check_memory_is_apart(model)
     storage = storage_of(setup)
     for buffer in model.buffers():
         buffer.data = job.from_first_rank(buffer)
-    if not any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
-        for name, parameter in model.named_parameters():
-            parameter.grad, parameter.data = None, set_up(setup, name, job.from_first_rank(parameter), rank)
-        return
-    from torch.distributed.device_mesh import DeviceMesh
+    device_mesh = None
+    if any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
+        from torch.distributed.device_mesh import DeviceMesh
 
-    grid = torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
-    device_mesh = DeviceMesh(rank.device.type, grid, mesh_dim_names=rank.mesh.axes)
+        grid = torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
+        device_mesh = DeviceMesh(rank.device.type, grid, mesh_dim_names=rank.mesh.axes)
     successors, places = {}, tensor_places(model)
-    originals = dict(model.named_parameters())
-    for name, parameter in originals.items():
-        whole = job.from_first_rank(parameter)
-        shard = set_up(setup, name, whole, rank)
-        successors[id(parameter)] = _succeed(parameter, _as_dtensor(shard, whole, storage[name], device_mesh))
+    for name, parameter in dict(model.named_parameters()).items():
+        shard = shards[name] if name in shards else set_up(setup, name, job.from_first_rank(parameter), rank)
+        if device_mesh is not None:
+            whole = torch.empty(parameter.shape, device="meta")
+            shard = _as_dtensor(shard, whole, storage[name], device_mesh)
+        if device_mesh is None and not parameter.is_meta:
+            parameter.grad, parameter.data = None, shard
+        else:
+            successors[id(parameter)] = _succeed(parameter, shard)
     for (container, key), old in places:
         container[key] = successors.get(id(old), old)
 
@@ -62,7 +64,9 @@ def _check_memory_is_apart(model: nn.Module) -> None:
     spans = sorted(
         (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name)
         for name, p in model.named_parameters()
-        if p.numel() and p.permute(sorted(range(p.ndim), key=p.stride, reverse=True)).is_contiguous()
+        if p.numel()
+        and not p.is_meta
+        and p.permute(sorted(range(p.ndim), key=p.stride, reverse=True)).is_contiguous()
     )
     for (device, _, end, name), (next_device, start, _, next_name) in itertools.pairwise(spans):
         if device == next_device and start < end:

@@ -11,7 +11,7 @@ from meshwright.training.module import ParallelModule
 from meshwright.training.parameters import gathered
 
 
-def _parallel(model: nn.Module, caller: str) -> ParallelModule:
+def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
     if not isinstance(model, ParallelModule):
         raise UsageError(
             f"mw.{caller} takes the module that mw.parallelize returned, not a {type(model).__name__}."
@@ -21,7 +21,7 @@ def _parallel(model: nn.Module, caller: str) -> ParallelModule:
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Copies of the whole tensors under their original names. Call it on every rank."""
-    model = _parallel(model, "full_state_dict")
+    model = as_parallel(model, "full_state_dict")
     wholes = {id(p): gathered(p, model._storage[name], model._rank) for name, p in model.named_parameters()}
     return {
         name: wholes[id(entry)]
@@ -36,7 +36,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale the gradients so that their global norm is at most `max_norm`, and return that norm before."""
-    model, order = _parallel(model, "clip_grad_norm_"), float(norm_type)
+    model, order = as_parallel(model, "clip_grad_norm_"), float(norm_type)
     if not order > 0:
         raise UsageError(f"norm_type={norm_type!r} must be positive, or inf.")
     rank = model._rank

@@ -1,0 +1,1 @@
+"""Weights on disk: filling a model from files, checkpoints and export."""

@@ -1,0 +1,52 @@
+"""Plain data as bytes that load without running any code."""
+
+import contextlib
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshwright.errors import CheckpointError
+from meshwright.torch_internals import pytree
+
+# Arrays of numbers, but not of objects.
+_NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.float64().__reduce__()[0],
+    *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDU"),
+]
+
+
+def packed(value: Any, name: str) -> bytes:
+    """Whatever could not be loaded again is refused now, while the run still has it."""
+    if any(
+        isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) for x in pytree.tree_leaves(value)
+    ):
+        raise CheckpointError(
+            f"{name} holds tensors that are sharded or withheld. Give whole ones, as mw.full_state_dict does."
+        )
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        unpacked(stream.getvalue())
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise CheckpointError(
+            f"{name} is not plain data, so loading it could run code. Give numbers, strings, tensors and "
+            "arrays, in lists, tuples, sets and dicts, or an object whose state_dict() returns those."
+        ) from error
+    return stream.getvalue()
+
+
+def unpacked(contents: bytes) -> Any:
+    with _allowing_numpy():
+        return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
+
+
+def _allowing_numpy() -> contextlib.AbstractContextManager[None]:
+    allowed = torch.serialization.get_safe_globals()  # Leaving the block must not withdraw the user's own.
+    return torch.serialization.safe_globals([item for item in _NUMPY if item not in allowed])

@@ -1,0 +1,211 @@
+"""A run that is saved and resumed is the run that was never stopped."""
+
+import functools
+import random
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+import meshwright as mw
+from meshwright.errors import CheckpointError, UsageError
+from meshwright.torch_internals import local_part
+from meshwright.training.storage import folder
+from tests.models import MLP, pairs
+from tests.training.decoder import assert_equal
+from tests.training.storage.runs import Run, assert_identical
+
+ALONE = {"dp": 1}
+
+
+def saving_changes_nothing(path, mesh, options):
+    run = functools.partial(Run, mesh, shape={"dropout": 0.3, "blocks": 2}, dtype=torch.float32, **options)
+    unbroken = run()
+    losses = unbroken.train(4)
+    saving = run()
+    saving.save(path / "0")
+    assert not saving.optimizer.state
+    assert saving.train(2) == losses[:2]
+    saving.save(path / "2")
+    assert saving.train(2) == losses[2:]
+    resumed = run(seed=1)
+    for step in (2, 0):  # Into a fresh optimizer, and then back to before it had any state.
+        resumed.load(path / str(step))
+        assert resumed.train(4 - step) == losses[step:]
+        assert_identical(resumed.weights(), unbroken.weights())
+
+
+@pytest.mark.parametrize(("mesh", "options"), [({"tp": 2}, {}), ({"dp": 2}, {"zero": 1})], ids=str)
+def test_resuming_is_bit_exact_with_dropout(two_ranks, tmp_path, mesh, options):
+    two_ranks.run(saving_changes_nothing, tmp_path, mesh, options)
+
+
+def leg(path, mesh, number):
+    run = Run(mesh, seed=number)
+    if number:
+        assert run.load(path) == {"leg": number - 1}
+    losses = run.train(2)
+    run.save(path, leg=number)
+    return losses, {name: tensor.tolist() for name, tensor in run.weights().items()}
+
+
+def test_a_run_moves_from_plan_to_plan(four_ranks, two_ranks, tmp_path):
+    legs = [
+        four_ranks.run(leg, tmp_path, {"fsdp": 2, "tp": 2}, 0)[0],
+        four_ranks.run(leg, tmp_path, {"tp": 4}, 1)[0],  # Three heads leave one rank an empty shard.
+        two_ranks.run(leg, tmp_path, {"dp": 2}, 2)[0],
+        leg(tmp_path, ALONE, 3),
+    ]
+    single = Run(None)
+    assert_equal([loss for losses, _ in legs for loss in losses], single.train(2 * len(legs)))
+    assert_equal(legs[-1][1], {name: tensor.tolist() for name, tensor in single.model.state_dict().items()})
+
+
+def other_optimizer(path, kind):
+    first = Run({"fsdp": 2}, optimizer=kind, shape={"blocks": 1})
+    first.train(2)
+    first.save(path)
+    losses = first.train(2)
+    first.load(path)
+    assert first.train(2) == losses
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        functools.partial(torch.optim.SGD, momentum=0.9),
+        functools.partial(torch.optim.AdamW, fused=True, amsgrad=True),
+        torch.optim.NAdam,
+    ],
+    ids=["sgd", "fused", "nadam"],
+)
+def test_other_optimizers(two_ranks, tmp_path, kind):
+    two_ranks.run(other_optimizer, tmp_path, kind)
+
+
+def test_state_of_another_shape_and_several_optimizers(tmp_path):
+    def build():
+        model = mw.parallelize(MLP(), pairs())
+        return model, [
+            torch.optim.Adafactor(model.up.parameters()),
+            torch.optim.Adam(model.down.parameters()),
+        ]
+
+    def step(model, optimizers):
+        model(**pairs()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return mw.full_state_dict(model)
+
+    first, second = build(), build()
+    step(*first)
+    mw.save(tmp_path, *first)
+    expected = step(*first)
+    second[0](**pairs()).backward()  # Loading drops gradients that belong to other weights.
+    mw.load(tmp_path, *second)
+    assert_identical(step(*second), expected)
+
+
+def test_the_loss_scale_is_restored(tmp_path):
+    first, second = (mw.parallelize(MLP(), pairs(), precision="fp16") for _ in range(2))
+    optimizer = torch.optim.SGD(first.parameters())
+    (first(**pairs()) * torch.inf).backward()
+    optimizer.step()
+    mw.save(tmp_path, first, None)
+    assert second._loss_scale.state_dict() != first._loss_scale.state_dict()
+    mw.load(tmp_path, second, None)
+    assert second._loss_scale.state_dict() == first._loss_scale.state_dict()
+
+
+class Remembering(MLP):
+    notes = None
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+
+def test_extras_and_generators_come_back(tmp_path):
+    model = mw.parallelize(Remembering(), pairs())
+    model.notes = {"seen": 3}
+    plain = {"step": 7, "best": np.float32(0.5), "tags": {"a"}, "nested": {1: (None, b"x")}, "random": "é"}
+    mw.save(tmp_path, model, None, order=np.arange(3), average=nn.Linear(2, 2, bias=False), **plain)
+    draws, model.notes = (random.random(), np.random.rand(), torch.rand(())), None
+    extra = mw.load(tmp_path, model, None)
+    assert (random.random(), np.random.rand(), torch.rand(())) == draws
+    assert extra.pop("order").tolist() == [0, 1, 2]
+    assert list(extra.pop("average")) == ["weight"]
+    assert extra == plain
+    assert model.notes == {"seen": 3}
+
+
+def extras_by_rank(path):
+    run = Run({"fsdp": 2}, shape={"blocks": 1})
+    run.save(path, position=dist.get_rank() + 10)
+    assert run.load(path) == {"position": dist.get_rank() + 10}
+    with pytest.raises(CheckpointError, match=r"'average' holds tensors that are sharded"):
+        run.save(path, average=run.model.state_dict())
+    with pytest.raises(CheckpointError, match=r"on rank 1.*'hook' is not plain data"):
+        run.save(path, hook=print if dist.get_rank() else None)
+    with pytest.raises(CheckpointError, match="same path"):
+        run.save(path / str(dist.get_rank()))
+
+
+def test_each_rank_has_its_own_extras_until_their_number_changes(two_ranks, tmp_path):
+    two_ranks.run(extras_by_rank, tmp_path)
+    assert Run(ALONE, shape={"blocks": 1}).load(tmp_path) == {"position": 10}
+
+
+def in_background(path):
+    run, may_write, write = Run({"fsdp": 2}, shape={"blocks": 1}), threading.Event(), folder.write_archive
+    run.train(1)
+    with mock.patch.object(folder, "write_archive", lambda *args: may_write.wait(60) and write(*args)):
+        pending = run.save(path / "run", mw.save_in_background)
+        losses = run.train(2)
+        assert not pending.done()
+        assert not (path / "run").exists()
+        may_write.set()
+        losses += run.train(2)
+        run.load(path / "run")
+    assert run.train(4) == losses
+    run.save(path / "run" / folder.MANIFEST, mw.save_in_background)
+    with pytest.raises(CheckpointError, match="is a file"):
+        run.save(path / "run")
+
+
+def test_a_background_save_holds_the_state_at_its_call(two_ranks, tmp_path):
+    two_ranks.run(in_background, tmp_path)
+
+
+def save_fused(path):
+    run = Run({"tp": 2}, shape={"blocks": 1})
+    assert len(local_part(run.model.blocks[0].qkv.weight)) < 36
+    run.save(path)
+    return run.weights()["blocks.0.qkv.weight"].tolist()
+
+
+def test_stock_tools_read_the_archive_in_the_original_order(two_ranks, tmp_path):
+    weight = two_ranks.run(save_fused, tmp_path)[0]
+    dcp_to_torch_save(next(tmp_path.glob("save-*")), tmp_path / "whole.pt")
+    assert (
+        torch.load(tmp_path / "whole.pt", weights_only=False)["model.blocks.0.qkv.weight"].tolist() == weight
+    )
+
+
+def test_only_a_parallel_model_and_its_own_optimizer_are_taken(tmp_path):
+    with pytest.raises(UsageError, match=r"mw\.save takes the module"):
+        mw.save(tmp_path, MLP(), None)
+    model = mw.parallelize(MLP(), pairs())
+    with pytest.raises(CheckpointError, match="no parameter of the model"):
+        mw.save(tmp_path, model, torch.optim.SGD(MLP().parameters()))
+    with pytest.raises(CheckpointError, match="optimizer is a dict"):
+        mw.save(tmp_path, model, {"step": 3})
+    assert not any(tmp_path.iterdir())
