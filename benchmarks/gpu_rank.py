@@ -1,11 +1,8 @@
 """Rank 0 of Llama-3 8B on fsdp=8 beside FSDP2, on one GPU, with communication faked."""
 
 import contextlib
-import multiprocessing
-import statistics
-import time
+import timeit
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -19,7 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
 from benchmarks import flags, memory
-from benchmarks.contest import WARM_UP_STEPS, Result
+from benchmarks.contest import Result
+from benchmarks.gpu_timing import in_new_process, measure, profile_flag, step_of
 from benchmarks.modes import fsdp2, ours
 from benchmarks.ratios import Ratio, show
 from benchmarks.workload import TINY, Batch
@@ -66,41 +64,29 @@ def parallelized(model: nn.Module, batch: Batch, is_ours: bool, compiled: bool) 
     return fsdp2(model, batch, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32))
 
 
-def measure(is_ours: bool, compiled: bool, steps: int, quick: bool) -> Result:
+def run(
+    is_ours: bool, compiled: bool, steps: int, quick: bool, profile: bool
+) -> tuple[Result, Result | None]:
+    """What was measured, and what our plan predicted, less the communication that is faked."""
     with as_first_rank():
         model, batch = parallelized(*workload(quick), is_ours, compiled)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-        def timed_step() -> float:
-            start = time.perf_counter()
-            model(**batch).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if not quick:
-                torch.cuda.synchronize()
-            return time.perf_counter() - start
-
-        for _ in range(WARM_UP_STEPS):
-            timed_step()
-        if quick:
-            return Result(timed_step(), memory.peak_of(timed_step, memory.Census([]).survivors()).nbytes)
-        torch.cuda.reset_peak_memory_stats()
-        seconds = statistics.median(timed_step() for _ in range(steps))
-        return Result(seconds, torch.cuda.max_memory_allocated())
-
-
-def in_new_process(*arguments: Any) -> Result:
-    """So that each mode has the GPU's memory to itself."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+        step, predicted = step_of(model, batch), None
+        if is_ours:
+            plan = model.plan
+            predicted = Result(plan.step_time - plan.prediction.time["communication"], plan.peak_memory)
+        if not quick:
+            return measure(step, steps, profile), predicted
+        seconds = min(timeit.repeat(step, number=1, repeat=steps))
+        return Result(seconds, memory.peak_of(step, memory.Census([]).survivors()).nbytes), predicted
 
 
 @click.command(help=f"{__doc__} --quick runs on the CPU.")
 @flags.some_of("--modes", ("eager", "compiled"))
 @flags.steps(5)
 @flags.quick
+@profile_flag
 @flags.as_json
-def main(modes: list[str], steps: int, quick: bool, as_json: bool) -> None:
+def main(modes: list[str], steps: int, quick: bool, profile: bool, as_json: bool) -> None:
     if not quick and not torch.cuda.is_available():
         raise click.ClickException(
             "This needs a CUDA GPU of 80 GB or more. --quick is a smoke test on the CPU."
@@ -109,8 +95,12 @@ def main(modes: list[str], steps: int, quick: bool, as_json: bool) -> None:
     case = f"{subject} tokens a rank, fsdp={RANKS}, on {'the CPU' if quick else torch.cuda.get_device_name()}"
     ratios = []
     for mode in modes:
-        own, peer = (in_new_process(is_ours, mode == "compiled", steps, quick) for is_ours in (True, False))
+        (own, predicted), (peer, _) = (
+            in_new_process(run, is_ours, mode == "compiled", steps, quick, profile)
+            for is_ours in (True, False)
+        )
         ratios.append(Ratio(case, mode, f"FSDP2, {mode}", own, peer))
+        ratios.append(Ratio(case, f"{mode}, predicted", mode, predicted, own))
     show(ratios, as_json)
 
 

@@ -192,6 +192,17 @@ def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return dist.all_gather_into_tensor, dist.reduce_scatter_tensor
 
 
+def attention_backend(
+    q: Any, k: Any, v: Any, bias: Any, causal: bool, dropout: float, bias_grad: bool
+) -> int:
+    """The `SDPBackend` that PyTorch would pick for a call that has a backward."""
+    with torch.enable_grad():
+        bias = bias.detach().requires_grad_() if bias_grad else bias
+        return torch._fused_sdp_choice(
+            q.detach().requires_grad_(), k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
 def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
     meta_in_tls = torch._C._meta_in_tls_dispatch_include()
     with torch._C._DisableTorchDispatch():

@@ -70,6 +70,13 @@ def test_the_fused_loss_runs_in_several_chunks():
     assert "fuse_loss" in checked(randomised(Language(layers=1)), batch, mesh=mw.Mesh(dp=2)).passes
 
 
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_the_fused_loss_takes_a_bias_and_an_odd_vocabulary(precision):
+    model = Lambda(lambda self, x, y: nn.functional.cross_entropy(self.head(x), y), head=nn.Linear(6, 9))
+    batch = torch.randn(1100, 6), torch.randint(9, (1100,)) // 2
+    assert "fuse_loss" in checked(model, batch, mesh=mw.Mesh(dp=2), precision=precision).passes
+
+
 def test_a_loss_that_is_transformed_further_is_fused_rightly():
     def root_loss(self, x, y):
         return nn.functional.cross_entropy(self.head(x), y).sqrt()

@@ -132,6 +132,8 @@ def attention():
     yield "padded", (grouped, *qkv(6, 6), flags(3, 1, 5, 4))
     yield "biased", (grouped, *qkv(6, 3), real(1, 6, 5, 4))
     yield "one_kv_head", (grouped, *qkv(6, 1, width=3))
+    yield "dropout", (lambda *operands: grouped(*operands, dropout_p=0.3), *qkv(6, 3), real(1, 6, 5, 4))
+    yield "causal_dropout", (lambda *operands: grouped(*operands, dropout_p=0.3, is_causal=True), *qkv(6, 2))
 
 
 def normalization():

@@ -16,6 +16,7 @@ from meshwright.capture.decompositions import MEAN, NO_REDUCTION
 from meshwright.capture.masks import plain_causality
 from meshwright.capture.recorder import TracedTensor
 from meshwright.rules.attention import attention, attention_backward
+from meshwright.rules.attention_dropout import dropped_attention, dropped_attention_backward
 from meshwright.rules.contractions import linear, matmul, outer_sum
 from meshwright.rules.normalization import softmax_loss_backward, sum_exp
 from meshwright.torch_internals import OpOverload, schema
@@ -87,11 +88,18 @@ def _matmul(self: Tensor, other: Tensor) -> Any:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: float
+    ) -> Tensor:
         out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:-1], v.shape[-1])
         lse = q.new_empty(q.shape[:-1], dtype=_wide(q.dtype))
         ctx.options = {"causal": causal, "scale": scale}
-        _call(attention, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options)
+        if dropout:
+            survivors = q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.bool).bernoulli_(1 - dropout)
+            ctx.options |= {"survivors": survivors, "dropout": dropout}
+        _call(
+            dropped_attention if dropout else attention, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options
+        )
         ctx.save_for_backward(q, k, v, mask, out, lse)
         return out
 
@@ -101,8 +109,9 @@ class _Attention(torch.autograd.Function):
         tensors, mask_grad = ctx.saved_tensors, ctx.needs_input_grad[3]
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
         grads = tuple(x.new_empty(x.shape) for x in tensors[: 3 + mask_grad])
-        _call(attention_backward, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad)
-        return *grads, *[None] * (6 - len(grads))
+        kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
+        _call(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad)
+        return *grads, *[None] * (7 - len(grads))
 
 
 def _covers(mask: Tensor, q: Tensor, k: Tensor) -> bool:
@@ -130,8 +139,8 @@ def _attention(
         causality = plain_causality(mask.recorder.graph, mask.recorder.value_of(mask))
         if causality is not None and mask.dtype == torch.bool:
             mask, attn_mask, is_causal = None, None, causality
-    if fits and not dropout_p and (mask is None or (not is_causal and _covers(mask, q, k))):
-        return _Attention.apply(q, k, v, mask, bool(is_causal), scale)
+    if fits and 0 <= dropout_p < 1 and (mask is None or (not is_causal and _covers(mask, q, k))):
+        return _Attention.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
     q, k, v = (x.to(_wide(x.dtype)) for x in (q, k, v))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))

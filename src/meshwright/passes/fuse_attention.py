@@ -9,8 +9,10 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Program, Value
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, map_phases, with_ops_replaced
+from meshwright.passes.fuse_dropout import with_dropout_in_kernels
 from meshwright.rules.attention import attention, attention_backward
 from meshwright.rules.fused import BY_FORM, mask_form
+from meshwright.rules.work import ATTENTIONS
 
 aten = torch.ops.aten
 
@@ -32,9 +34,15 @@ class FuseAttention(Pass):
         return with_ops_replaced(captured, new) if new else captured
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        return None if any(op.target is attention for op in programs.step.ops) else "there is no attention op"
+        return (
+            None if any(op.target in ATTENTIONS for op in programs.step.ops) else "there is no attention op"
+        )
 
     def run(self, programs: Programs, context: Context) -> Programs:
+        step = programs.step
+        # A CPU has no kernel with dropout, and would only draw twice.
+        if not context.whole_draws and context.cluster.device(context.mesh.ranks[0]).type != "cpu":
+            step = with_dropout_in_kernels(step)
         forms: dict[object, Value] = {}
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
@@ -55,7 +63,7 @@ class FuseAttention(Pass):
                     )
                 yield op.with_args(BY_FORM[op.target], **op.args, form=forms[key])
 
-        return replace(programs, step=map_phases(programs.step, rewrite))
+        return replace(programs, step=map_phases(step, rewrite))
 
 
 def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:

@@ -18,12 +18,13 @@ aten = torch.ops.aten
 
 _NEUTRAL = (cast, aten.reshape.default, aten.contiguous.default)
 _STATISTICS = (aten.amax.default, sum_exp, aten.gather.default)
-_PRODUCTS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight.
+_PRODUCTS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight,
+_GRADIENTS = (*_PRODUCTS, aten.sum.dim_IntList)  # and this one that of its bias.
 
 
 @register
 class FuseLoss(Pass):
-    """Forward makes the two gradients for a cotangent of one, and backward scales them."""
+    """Forward makes the projection's gradients for a cotangent of one, and backward scales them."""
 
     name = "fuse_loss"
     kind = Kind.FUSION
@@ -32,7 +33,7 @@ class FuseLoss(Pass):
     def why_not(self, programs: Programs, context: Context) -> str | None:
         if _fusions(programs.step):
             return None
-        return "no projection without a bias or a sharded vocabulary feeds only a plain cross-entropy"
+        return "no projection with an unsharded vocabulary feeds only a plain cross-entropy"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         new = _fusions(programs.step)
@@ -45,6 +46,7 @@ class _Head:
     """The ops that touch one loss's logits or their gradient."""
 
     projection: Op
+    bias: Value | None
     statistics: list[Op]
     backward: Op
     products: dict[object, Op]
@@ -78,7 +80,8 @@ def _head(backward: Op, flow: Flow) -> _Head | None:
     grad = backward.output
     while op := flow.only_reader(grad, *_NEUTRAL):
         grad = op.output
-    projection = flow.made_by(source, linear)
+    biased = _bias_add(source, flow)
+    projection = flow.made_by(biased["self"] if biased else source, linear)
     if projection is None or flow.returned & {logits, grad}:
         return None
     readers = {op.target: op for op in flow.readers[logits]}
@@ -95,12 +98,31 @@ def _head(backward: Op, flow: Flow) -> _Head | None:
     feeds_only_the_products = (
         len(products) == len(flow.readers[grad])
         and (grad.shape, grad.layout) == (source.shape, source.layout)
-        and all(kind in layouts and op.inputs[1].layout == layouts[kind] for kind, op in products.items())
+        and all(
+            op.inputs[1].layout == layouts[kind] if kind in layouts else biased and _sums_rows(op)
+            for kind, op in products.items()
+        )
     )
     if not (has_whole_rows and feeds_only_the_loss and feeds_only_the_products):
         return None
-    in_order: dict[object, Op] = {kind: products[kind] for kind in _PRODUCTS if kind in products}
-    return _Head(projection, [readers[target] for target in _STATISTICS], backward, in_order)
+    in_order: dict[object, Op] = {kind: products[kind] for kind in _GRADIENTS if kind in products}
+    bias = biased["other"] if biased else None
+    return _Head(projection, bias, [readers[target] for target in _STATISTICS], backward, in_order)
+
+
+def _bias_add(logits: Value, flow: Flow) -> Op | None:
+    add = flow.made_by(logits, aten.add.Tensor)
+    if add is None or len(add.inputs) != 2 or add["alpha"] != 1 or not flow.only_reader(add["self"]):
+        return None
+    product, bias = add.inputs
+    is_same = (product.shape, product.dtype, product.layout) == (logits.shape, logits.dtype, logits.layout)
+    return add if is_same and (bias.shape, bias.dtype) == (logits.shape[-1:], logits.dtype) else None
+
+
+def _sums_rows(op: Op) -> bool:
+    grad = op.inputs[0]
+    shape = (*[1] * (grad.ndim - 1), grad.shape[-1])
+    return op.target is aten.sum.dim_IntList and (op.output.shape, op.output.dtype) == (shape, grad.dtype)
 
 
 def _shares(head: _Head, step: Program, logits: set[Value]) -> _Shares | None:
@@ -142,9 +164,10 @@ def _fused(head: _Head, shares: _Shares) -> dict[Op, list[Op]]:
     projection, scalar = head.projection, shares.scalar
     wide = [replace(op.output, dtype=shares.value.dtype) for op in head.statistics]
     unscaled = [op.output.twin() if scalar else op.output for op in head.products.values()]
-    wanted = tuple(kind in head.products for kind in _PRODUCTS)
-    args = {**projection.args, "target": head.backward["target"], "grad": shares.value, "wanted": wanted}
-    slots = (0, 1, 2, *(slot for slot, is_wanted in zip((3, 4), wanted) if is_wanted))
+    wanted = tuple(kind in head.products for kind in _GRADIENTS)
+    args = {**projection.args, "target": head.backward["target"], "grad": shares.value}
+    args |= {"bias": head.bias, "wanted": wanted}
+    slots = (0, 1, 2, *(slot for slot, is_wanted in zip((3, 4, 5), wanted) if is_wanted))
     fused = Op(projected_loss, args, (*wide, *unscaled), projection.module, slots, extents=projection.extents)
     new = {projection: [projection, *shares.ops, fused]}
     for op, value in zip(head.statistics, wide):

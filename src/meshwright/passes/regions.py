@@ -13,13 +13,13 @@ from meshwright.errors import PassError
 from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, map_phases
-from meshwright.rules.attention import attention, attention_backward
 from meshwright.rules.experts import EXPERTS
-from meshwright.rules.fused import BY_FORM, Region, mask_form, projected_loss
+from meshwright.rules.fused import Region, mask_form, projected_loss
 from meshwright.rules.lifetimes import may_alias
+from meshwright.rules.work import ATTENTIONS
 from meshwright.torch_internals import OpOverload, schema
 
-_OPAQUE = {*EXPERTS, attention, attention_backward, *BY_FORM.values(), mask_form, projected_loss}
+_OPAQUE = {*EXPERTS, *ATTENTIONS, mask_form, projected_loss}
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 

@@ -2,6 +2,7 @@
 
 from meshwright.rules import (
     attention,
+    attention_dropout,
     contractions,
     experts,
     factories,
@@ -15,6 +16,7 @@ from meshwright.rules import (
 
 __all__ = [
     "attention",
+    "attention_dropout",
     "contractions",
     "experts",
     "factories",

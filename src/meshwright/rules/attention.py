@@ -4,52 +4,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from meshwright.ir.program import Op
+from meshwright.rules import attention_cuda, attention_math
+from meshwright.rules.attention_math import additive
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import Kind, Rule, factors
 
 aten = torch.ops.aten
 
 
-def _has_flash_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
-    if q.shape[-1] != v.shape[-1]:
-        return False
-    if not q.is_cuda:
-        return True
-    with torch.enable_grad():  # The backward kernel takes fewer head sizes than the forward one.
-        grouped = q.shape[1] != k.shape[1]
-        params = torch.backends.cuda.SDPAParams(q.detach().requires_grad_(), k, v, mask, 0.0, causal, grouped)
-        return q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(params)
-
-
 def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
-
-
-def _stock(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    return scaled_dot_product_attention(
-        q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-
-
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
-    """The result, and each row's log-sum-exp where the backward kernel needs it."""
-    q, k, v = _dense_rows(q, k, v)
-    if not _has_flash_kernel(q, k, v, mask, causal):
-        statistics = q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
-        return _stock(q, k, v, mask, causal, scale), statistics
-    if q.is_cuda:
-        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
-    mask = _additive(mask, q.dtype)
-    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+    """The result, and each row's log-sum-exp."""
+    if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
+        return attention_cuda.forward(call, v.shape[-1])[:2]
+    if not q.is_cpu or q.shape[-1] != v.shape[-1]:
+        return attention_math.forward(q, k, v, mask, causal, scale)
+    return aten._scaled_dot_product_flash_attention_for_cpu(
+        *_dense_rows(q, k, v), 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
+    )
 
 
 def attention_backward(
@@ -65,22 +42,13 @@ def attention_backward(
     mask_grad: bool,
 ) -> Any:
     """The gradients of `q`, `k`, `v` and, if asked, `mask`."""
-    grad, q, k, v, out = _dense_rows(grad, q, k, v, out)
-    if mask_grad or not _has_flash_kernel(q, k, v, mask, causal):
-        # Running forward again lets PyTorch pick the device's kernel for both directions.
-        leaves: list[Any] = [x.detach().requires_grad_() for x in (q, k, v)]
-        leaves.append(None if mask is None else mask.detach().requires_grad_(mask_grad))
-        with torch.enable_grad():
-            result = _stock(leaves[0], leaves[1], leaves[2], leaves[3], causal, scale)
-            return torch.autograd.grad(result, leaves[: 3 + mask_grad], grad)
-    if q.is_cuda:
-        unused = torch.zeros(2, dtype=torch.uint64, device=q.device)  # The state of dropout, which is off.
-        return aten._scaled_dot_product_flash_attention_backward(
-            grad, q, k, v, out, lse.contiguous(), None, None, q.shape[2], k.shape[2], 0.0, causal,
-            unused, unused[0], scale=scale,
-        )  # fmt: skip
+    if call := attention_cuda.prepare(q, k, v, mask, causal, scale, mask_grad):
+        inputs = [q, k, v, mask] if mask is not None and mask_grad else [q, k, v]
+        return attention_cuda.backward(call, grad, out, lse, inputs)
+    if mask_grad or not q.is_cpu or q.shape[-1] != v.shape[-1]:
+        return attention_math.backward(grad, q, k, v, mask, causal, scale, mask_grad)
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, q, k, v, out, lse, 0.0, causal, attn_mask=_additive(mask, q.dtype), scale=scale
+        *_dense_rows(grad, q, k, v, out), lse, 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
     )
 
 

@@ -54,9 +54,12 @@ def _result_strides(
             return (torch.empty_like(_blank(*like)).stride(),) * len(outputs), False
     elif target in BY_FORM or target in BY_FORM.values():
         # Fused kernels keep the heads of one position together.
-        swapped = [dense((shape[0], shape[2], shape[1], *shape[3:])) for shape in outputs]
-        return tuple((s[0], s[2], s[1], *s[3:]) for s in swapped), False
+        return tuple(_swapped(dense(_swapped(shape))) for shape in outputs), False
     return tuple(map(dense, outputs)), False
+
+
+def _swapped(dims: Extent) -> Extent:
+    return (dims[0], dims[2], dims[1], *dims[3:]) if dims else dims
 
 
 def _view_strides(target: Any, order: Any, x: torch.Tensor, shape: Extent) -> Extent | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from meshwright.ir.program import Op, Value
-from meshwright.rules.attention import attention
+from meshwright.rules.attention_dropout import dropped_attention, dropped_attention_backward
 from meshwright.rules.contractions import linear, matmul, outer_sum
 from meshwright.rules.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
 from meshwright.rules.fused import BY_FORM, linear_with_bias, loss_chunk_rows, projected_loss
@@ -89,9 +89,8 @@ _LOOK_UPS = (
 )
 
 
-_UNFUSED = {linear_with_bias: linear, aten.addmm.default: aten.mm.default} | {
-    fused: plain for plain, fused in BY_FORM.items()
-}
+_UNFUSED = {linear_with_bias: linear, aten.addmm.default: aten.mm.default}
+ATTENTIONS = {*BY_FORM, *BY_FORM.values(), dropped_attention, dropped_attention_backward}
 _PRODUCTS = {
     linear,
     matmul,
@@ -101,7 +100,7 @@ _PRODUCTS = {
     aten.convolution.default,
     aten.convolution_backward.default,
     *EXPERTS,
-    *BY_FORM,
+    *ATTENTIONS,
 }
 
 
@@ -119,8 +118,8 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
     kernels: list[Product | Stream] = [
         Product(1, *sides) for sides, wanted in zip(products, (True, *op["wanted"])) if wanted
     ]
-    kernels += [Stream(wide), Stream(2 * wide, "broadcast", chunk * classes)] * 2 + [Stream(2 * wide)]
-    kernels += [Stream(narrow + wide)] * 2 * (narrow != wide)
+    kernels += [Stream(narrow + wide, "broadcast", chunk * classes)] * 2 + [Stream(2 * wide), Stream(wide)]
+    kernels += [Stream(narrow)] * (1 + op["wanted"][2])
     return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide))
 
 
@@ -162,6 +161,18 @@ def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     return Work(tuple(kernels), scratch, tuple(sent) if axes else ())
 
 
+def _attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
+    (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = shapes[op["q"]], shapes[op["k"]]
+    is_backward = "grad" in op.args
+    if "survivors" not in op.args:
+        flags = op["causal"], op["mask"] is not None, is_backward
+        return Work((Attention(batch, heads, kv_heads, q_len, kv_len, dim, *flags),))
+    scores = batch * heads * q_len * kv_len * max(op["q"].dtype.itemsize, 4)
+    products, passes, held = (5, 11, 3) if is_backward else (2, 8, 2)  # As in attention_math.
+    product = Product(batch * heads, q_len, kv_len, dim)
+    return Work((product,) * products + (Stream(2 * scores),) * passes, scratch=held * scores)
+
+
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
     """For an op on shards of these shapes. `is_strided` says that some operand is not dense."""
     read = [math.prod(shape) * value.dtype.itemsize for shape, value in zip(inputs, op.inputs)]
@@ -179,21 +190,18 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         return _experts(op, dict(zip(op.inputs + op.outputs, [*inputs, *outputs])))
     if op.target is projected_loss:
         return _projected_loss(op, *inputs[:2])
+    if op.target in ATTENTIONS:
+        return _attention(op, dict(zip(op.inputs, inputs)))
     if op.target in _UNFUSED:
         op = replace(
             op,
             target=_UNFUSED[op.target],
-            args={k: v for k, v in op.args.items() if k not in ("bias", "self", "form")},
+            args={k: v for k, v in op.args.items() if k not in ("bias", "self")},
         )
         inputs = inputs[1:] if op.target is aten.mm.default else inputs[:-1]
     rule = rule_for(op)
     if rule and rule.kind is Kind.CONTRACTION:
         return Work(_products(op, rule, inputs, outputs))
-    if rule and rule.kind is Kind.ATTENTION:
-        shapes = dict(zip(op.inputs, inputs))
-        (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = shapes[op["q"]], shapes[op["k"]]
-        flags = op["causal"], op["mask"] is not None, op.target is not attention
-        return Work((Attention(batch, heads, kv_heads, q_len, kv_len, dim, *flags),))
     is_broadcast = any(1 < math.prod(shape) < elements for shape in inputs)
     is_rowwise = rule is not None and rule.kind is Kind.OTHER and math.prod(outputs[0]) == elements
     access = "rows" if is_rowwise else "broadcast" if is_broadcast or is_strided else "contiguous"

@@ -1,0 +1,64 @@
+"""Ranks that share the GPU over gloo, and NCCL with a world of one."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshwright as mw
+from meshwright.runtime.transport import COMBINE, NativeTransport
+from meshwright.training.job import Job
+from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
+
+# A mesh of two or four ranks, and its options. Every model trains under each.
+PLANS = [
+    ({"dp": 2}, {}),
+    ({"fsdp": 2}, {}),
+    ({"tp": 2}, {}),
+    ({"dp": 2}, {"zero": 2, "microbatches": 2, "precision": "fp16"}),
+    ({"fsdp": 2, "tp": 2}, {"precision": "bf16", "recompute": "full"}),
+]
+
+
+@pytest.fixture
+def ranks(request, mesh):
+    return request.getfixturevalue({2: "two_ranks", 4: "four_ranks"}[math.prod(mesh.values())])
+
+
+@pytest.mark.parametrize("model", BUILDERS)
+@pytest.mark.parametrize(("mesh", "options"), PLANS, ids=str)
+def test_training(ranks, mesh, options, model):
+    ranks.run(train, Case(model, mesh, options))
+
+
+@pytest.mark.parametrize("mesh", [{"dp": 2}, {"tp": 2}], ids=str)
+def test_dropout(ranks, mesh):
+    ranks.run(train, Case("gpt2", mesh, {"rng": "global"}, dropout=0.2))
+    ranks.run(slope_under_local_dropout, Case("gpt2", mesh, dropout=0.3))
+
+
+@pytest.fixture
+def nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_nccl_takes_every_call_of_the_transport(nccl):
+    transport, axes = NativeTransport(mw.Mesh(dp=1)), ("dp",)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.bool):
+        for length in (0, 1, 9001):
+            x, counts = torch.randint(-99, 50, (length,), device="cuda").to(dtype), [length]
+            results = [transport.all_gather(x, counts, axes), transport.all_to_all(x, counts, counts, axes)]
+            for reduction in COMBINE:
+                results.append(transport.all_reduce(x.clone(), reduction, axes))
+                results.append(transport.reduce_scatter(x, counts, reduction, axes))
+            assert all(torch.equal(wait(), x) for wait in results)
+
+
+def test_a_job_that_started_nccl_itself_trains_on_the_gpu(nccl):
+    assert Job.join().device.type == "cuda"
+    train(Case("llama", {"fsdp": 1}))
