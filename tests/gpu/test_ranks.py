@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import meshwright as mw
 from meshwright.runtime.transport import COMBINE, NativeTransport
-from meshwright.training.job import Job
+from meshwright.training.job import Job, checksum
 from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
 
 # A mesh of two or four ranks, and its options. Every model trains under each.
@@ -62,3 +62,8 @@ def test_nccl_takes_every_call_of_the_transport(nccl):
 def test_a_job_that_started_nccl_itself_trains_on_the_gpu(nccl):
     assert Job.join().device.type == "cuda"
     train(Case("llama", {"fsdp": 1}))
+
+
+def test_a_large_batch_has_one_checksum_on_either_device():
+    images = torch.randn(7, 3, 225, 225)
+    assert checksum("", [images]) == checksum("", [images.cuda()]) != checksum("", [images.flip(0).cuda()])

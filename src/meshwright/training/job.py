@@ -20,6 +20,8 @@ from meshwright.ir.mesh import Mesh
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.transport import NativeTransport, PairwiseTransport
 
+_DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
+
 
 @dataclass(frozen=True)
 class Job:
@@ -115,8 +117,20 @@ def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
     for tensor in tensors:
         total = zlib.crc32(str(tensor.shape).encode(), total)
         if tensor.numel() and not tensor.is_meta:
-            total = zlib.crc32(bytes_of(tensor).data, total)
+            total = zlib.crc32(bytes_of(_digest(tensor)).data, total)
     return total
+
+
+def _digest(tensor: torch.Tensor) -> torch.Tensor:
+    """A large tensor shrinks on its own device, so that a batch of images need not go to the host."""
+    if tensor.nbytes < _DIGEST_FROM:
+        return tensor
+    flat = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    padded = torch.cat([flat, flat.new_zeros(-len(flat) % (4 * _DIGEST_WORDS))])
+    words = padded.view(torch.int32).view(-1, _DIGEST_WORDS)
+    # Odd weights, so that any one change shows. Integers wrap around alike on every device.
+    weights = torch.arange(1, 2 * _DIGEST_WORDS, 2, dtype=torch.int32, device=tensor.device) ** 3
+    return words.mul_(weights).sum(1, dtype=torch.int32)
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
