@@ -76,8 +76,8 @@ def prepare(
     if kernel is None:
         kernel = attention_backend(q, k, v, bias, causal, dropout, mask_grad)
         if kernel not in (CUDNN, FLASH, EFFICIENT) and k.shape[1] != heads:
-            as_repeated = (x[:, :1].expand(-1, heads, -1, -1) for x in (k, v))
-            kernel = attention_backend(q, *as_repeated, bias, causal, dropout, mask_grad)
+            like_k, like_v = (x[:, :1].expand(-1, heads, -1, -1) for x in (k, v))
+            kernel = attention_backend(q, like_k, like_v, bias, causal, dropout, mask_grad)
     if kernel == EFFICIENT:
         k, v = repeated_heads(k, heads), repeated_heads(v, heads)
         bias = None if bias is None else bias.expand(-1, heads, -1, -1)
