@@ -32,8 +32,15 @@ def llama(heads=6, kv_heads=2, vocabulary=VOCABULARY, layers=2, tied=True, **con
     return hf.LlamaForCausalLM(config)
 
 
-def gpt2(**config):
-    sizes = {"n_embd": 24, "n_layer": 2, "n_head": 6, "n_positions": 40, "bos_token_id": 0, "eos_token_id": 0}
+def gpt2(layers=2, **config):
+    sizes = {
+        "n_embd": 24,
+        "n_layer": layers,
+        "n_head": 6,
+        "n_positions": 40,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
     return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=VOCABULARY, **sizes, **config))
 
 
@@ -48,19 +55,27 @@ def phi3(kv_heads=6):
 ENCODER = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6, "intermediate_size": 38}
 
 
-def bert():
-    return hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCABULARY, max_position_embeddings=40, **ENCODER))
+def _encoder(layers):
+    return {**ENCODER, "num_hidden_layers": layers}
 
 
-def t5():
-    sizes = {"d_model": 20, "d_kv": 4, "d_ff": 38, "num_layers": 2, "num_heads": 6}
+def bert(layers=2):
+    return hf.BertForMaskedLM(
+        hf.BertConfig(vocab_size=VOCABULARY, max_position_embeddings=40, **_encoder(layers))
+    )
+
+
+def t5(layers=2):
+    sizes = {"d_model": 20, "d_kv": 4, "d_ff": 38, "num_layers": layers, "num_heads": 6}
     return hf.T5ForConditionalGeneration(
         hf.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes)
     )
 
 
-def vit():
-    return hf.ViTForImageClassification(hf.ViTConfig(image_size=12, patch_size=4, num_labels=7, **ENCODER))
+def vit(layers=2):
+    return hf.ViTForImageClassification(
+        hf.ViTConfig(image_size=12, patch_size=4, num_labels=7, **_encoder(layers))
+    )
 
 
 def tokens(rows=5, length=7, padded=False, vocabulary=VOCABULARY):

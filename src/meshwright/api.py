@@ -81,17 +81,18 @@ def parallelize(
     except Exception as error:
         job.gather_objects(str(error))  # The others are waiting to hear from this rank.
         raise
-    storage = storage_of(step.programs.setup)
+    storage = storage_of(step.setup)
     _check_ranks_agree(
-        job, (example.signature, made.subject.batch), (made.mesh, made.subject.parameters, storage)
+        job,
+        (example.signature, made.subject.batch),
+        (made.mesh, made.subject.parameters, storage, step.homes),
     )
 
     rank = job.on(made.mesh)
-    shards = filling.shards(step.programs.setup, rank)
-    distribute(model, step.programs.setup, job, rank, shards)
+    distribute(model, step.setup, step.homes, job, rank, filling.shards(step.setup, rank))
     variants = Variants(model, made.options, step.commitments, job.device)
     variants.add(step, example, training=True)
-    return ParallelModule(model, plan if made == plan else made, rank, storage, variants)
+    return ParallelModule(model, plan if made == plan else made, rank, storage, step.homes, variants)
 
 
 def _is_order_free(options: dict[str, Any]) -> bool:

@@ -29,6 +29,10 @@ class PassError(PlanError):
     """A pass is unknown, cannot run with the others, or breaks the program."""
 
 
+class MicrobatchError(PlanError):
+    """The step cannot run in parts, or with its backward inside the forward call."""
+
+
 class BatchError(MeshwrightError):
     """A batch does not suit the model, or differs between ranks."""
 

@@ -184,6 +184,10 @@ def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     return type(like)(local, like._spec, requires_grad=False)
 
 
+def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, scalar)
+
+
 def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """All-gather and reduce-scatter on one buffer, which torch 2.13 renamed."""
     dist: Any = torch.distributed

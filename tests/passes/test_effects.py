@@ -124,7 +124,7 @@ def test_mixed_precision_gathers_narrow_weights(in_fp32, reduced):
     dtypes = {kind: {op.output.dtype for op in step.program.ops if op.target is kind} for kind in Reshard}
     assert dtypes[Reshard.ALL_GATHER] == {torch.bfloat16}
     assert dtypes[Reshard.REDUCE_SCATTER] == {reduced}
-    assert {port.value.dtype for port in step.programs.setup.outputs} == {torch.float32}
+    assert {port.value.dtype for port in step.setup.outputs} == {torch.float32}
 
 
 def test_the_fused_loss_never_holds_the_logits():

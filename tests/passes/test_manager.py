@@ -63,7 +63,7 @@ def test_a_pass_that_the_options_need_is_never_dropped():
 
 
 def test_a_context_carries_over_to_the_next_manager():
-    programs = compiled(MLP(), pairs(), passes=[]).programs
+    programs = compiled(MLP(), pairs(), passes=[]).stages[0][0]
     context = Context(mw.Mesh(dp=1), mw.Cluster.local(1), memory_limit=1 << 30)
     PassManager([idle("a"), idle("fuse", Kind.FUSION)]).run(programs, context)
     PassManager([idle("a"), idle("b"), idle("more", Kind.FUSION)]).run(programs, context)

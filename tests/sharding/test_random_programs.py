@@ -22,6 +22,11 @@ def test_a_random_program_under_random_hints(seed):
     assert max(errors.values()) < 1e-9
 
 
+def resized_to(step, sizes):
+    trace = replace(step.trace, program=replace(step.trace.program, sizes=sizes))
+    return replace(step, captured=replace(step.captured, trace=trace))
+
+
 @pytest.mark.parametrize("seed", range(14, 20))
 def test_the_same_program_is_right_at_other_sizes(seed):
     model, example, options = random_case(seed)
@@ -34,7 +39,7 @@ def test_the_same_program_is_right_at_other_sizes(seed):
         batch = Batch.of_example(model, {"x": x, "labels": torch.randint(width, shape)})
         if checked == 2 or (sizes := step.trace.bind(batch)) is None:
             continue
-        resized = replace(step, programs=replace(step.programs, step=replace(step.program, sizes=sizes)))
+        resized = resized_to(step, sizes)
         ours = run_simulated(model, batch, resized, options.mesh, 0)
         theirs = run_eagerly(model, batch, resized, 0)
         torch.testing.assert_close(ours.outputs, theirs.outputs, rtol=1e-9, atol=1e-9)

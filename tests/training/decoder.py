@@ -36,11 +36,11 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self):
+    def __init__(self, layers=1):
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCABULARY, 12), nn.Linear(12, VOCABULARY)
         self.head.weight = self.embed.weight
-        self.blocks = nn.ModuleList([Block()])
+        self.blocks = nn.ModuleList(Block() for _ in range(layers))
         self.unused = nn.Linear(3, 3)
         self.temperature = 2.0
 

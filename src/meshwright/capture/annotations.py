@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,25 +11,42 @@ from meshwright.capture.nesting import named_tensors
 from meshwright.capture.recorder import TracedTensor
 from meshwright.errors import HintError
 from meshwright.ir.hints import check_ndim, parse_spec
+from meshwright.ir.mesh import Mesh
 
 SpecLike = Sequence[str | Sequence[str] | None]
 
 
-def shard(x: torch.Tensor, *spec: str | Sequence[str] | None) -> torch.Tensor:
-    """Pin the layout of `x`, with `None`, an axis or a tuple of axes for each dim."""
-    if isinstance(x, TracedTensor):
+def shard(x: torch.Tensor, *spec: str | Sequence[str] | None, mesh: Mesh | None = None) -> torch.Tensor:
+    """Pin the layout of `x`, with `None`, an axis or a tuple of axes for each dim.
+
+    `mesh`, such as `mesh.submesh(pp=1)`, pins the stage that makes it. With no spec, it pins only that.
+    """
+    if isinstance(x, TracedTensor) and mesh is not None:
+        x.alias.value = x.recorder.graph.place(x.recorder.value_of(x), _ranks(mesh))
+    if isinstance(x, TracedTensor) and (spec or mesh is None):
         parsed = parse_spec(spec, "mw.shard")
         check_ndim(parsed, x.shape, "mw.shard")
         x.recorder.pin(x, parsed)
     return x
 
 
+def _ranks(mesh: Mesh) -> tuple[int, ...]:
+    if not isinstance(mesh, Mesh):
+        raise HintError(f"A hint has mesh={mesh!r}. Give a stage of the plan's mesh, as mesh.submesh(pp=1).")
+    return mesh.ranks
+
+
 def shard_call(
     function: Callable[..., Any],
     inputs: Sequence[SpecLike | None] | None = None,
     outputs: Sequence[SpecLike | None] | None = None,
+    *,
+    mesh: Mesh | None = None,
 ) -> Callable[..., Any]:
-    """`function`, with a spec for each tensor that it takes and returns, in order. `None` leaves one free."""
+    """`function`, with a spec for each tensor that it takes and returns, in order. `None` leaves one free.
+
+    `mesh`, such as `mesh.submesh(pp=1)`, pins the stage on which the whole call runs.
+    """
 
     def pin(side: str, specs: Sequence[SpecLike | None] | None, given: Any) -> None:
         tensors = list(named_tensors(given).values())
@@ -44,7 +62,11 @@ def shard_call(
     @functools.wraps(function, updated=())
     def pinned(*args: Any, **kwargs: Any) -> Any:
         pin("inputs", inputs, (args, kwargs))
-        result = function(*args, **kwargs)
+        traced = [x for x in named_tensors((args, kwargs)).values() if isinstance(x, TracedTensor)]
+        with (
+            traced[0].recorder.graph.placed_on(_ranks(mesh)) if traced and mesh is not None else nullcontext()
+        ):
+            result = function(*args, **kwargs)
         pin("outputs", outputs, result)
         return result
 

@@ -1,6 +1,8 @@
 """The list of ops as it grows, and what can be known of a value without running the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ class Graph:
         self.ops: list[Op] = []
         self.producers: dict[Value, Op] = {}
         self.literals: dict[Value, torch.Tensor] = {}  # Tensors that the model's code spells out.
+        self.ranks: tuple[int, ...] = ()  # The sub-mesh on which the running call was put.
         self._current_module = current_module
 
     def add(
@@ -29,7 +32,7 @@ class Graph:
         slots: tuple[int, ...] | None = None,
         draws: tuple[int, ...] = (),
     ) -> Op:
-        op = Op(target, args, tuple(outputs), self._current_module(), slots, draws)
+        op = Op(target, args, tuple(outputs), self._current_module(), slots, draws, ranks=self.ranks)
         self.ops.append(op)
         for value in outputs:
             self.producers[value] = op
@@ -38,6 +41,24 @@ class Graph:
     def emit(self, target: Any, like: Value, /, **args: Any) -> Value:
         """Add an op whose one result has the shape and dtype of `like`."""
         return self.add(target, args, [like.twin()]).output
+
+    @contextlib.contextmanager
+    def placed_on(self, ranks: tuple[int, ...]) -> Iterator[None]:
+        outer, self.ranks = self.ranks, ranks
+        try:
+            yield
+        finally:
+            self.ranks = outer
+
+    def place(self, value: Value, ranks: tuple[int, ...]) -> Value:
+        """Put the op that makes a value on a sub-mesh. An input, which none makes, gets a view."""
+        maker = self.producers.get(value)
+        if maker is None or maker.ranks:
+            with self.placed_on(ranks):
+                return self.emit(aten.reshape.default, value, self=value, shape=value.shape)
+        placed = self.ops[self.ops.index(maker)] = replace(maker, ranks=ranks)
+        self.producers.update(dict.fromkeys(placed.outputs, placed))
+        return value
 
     def made_by(self, value: Any, target: Any) -> Op | None:
         op = self.producers.get(value) if isinstance(value, Value) else None

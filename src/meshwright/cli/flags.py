@@ -62,6 +62,13 @@ def _hint_table(ctx: click.Context, flag: click.Parameter, hints: tuple[tuple[st
     return table or None
 
 
+def _stage(text: str) -> tuple[str, int]:
+    pattern, _, stage = text.rpartition("=")
+    if not pattern or not stage.strip().isdecimal():
+        raise click.BadParameter(f"{text!r} must read like model.layers.4=1.")
+    return pattern, int(stage)
+
+
 def _size(text: str) -> float:
     from meshwright.cluster.units import SIZE
 
@@ -93,6 +100,18 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": click.IntRange(0, 2), "help": "Shard over dp: 1 optimizer state, 2 gradients too."},
     ),
     "microbatches": ("--microbatches", {"type": COUNT, "metavar": "N", "help": "Run each step in N parts."}),
+    "schedule": ("--schedule", {"metavar": "NAME", "help": "A pipeline's, such as 1f1b or zero-bubble."}),
+    "chunks": ("--chunks", {"type": COUNT, "metavar": "N", "help": "Stages on each pipeline rank."}),
+    "stages": (
+        "--stage",
+        {
+            "type": _stage,
+            "multiple": True,
+            "callback": _hint_table,
+            "metavar": "PATTERN=N",
+            "help": "A module's stage, as in model.layers.4=1. May be repeated.",
+        },
+    ),
     "passes": (
         "--passes",
         {"type": _names, "metavar": "NAMES", "help": "As in bucket,overlap; '' for none."},

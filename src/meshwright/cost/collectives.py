@@ -48,6 +48,15 @@ def wire_time(kind: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster
     )
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def send_time(nbytes: int, source: Mesh, target: Mesh, cluster: Cluster) -> float:
+    """Each rank of one mesh sends so many bytes to its like in the other, all at once."""
+    if source == target:
+        return 0.0
+    pairs = tuple(zip(source.ranks, target.ranks))
+    return max(cluster.collective_time("send", nbytes, pair, concurrent=pairs) for pair in _sample(pairs))
+
+
 @functools.lru_cache(maxsize=64)
 def _groups(mesh: Mesh, axes: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(sorted(group)) for group in mesh.groups(*axes))

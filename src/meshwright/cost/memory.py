@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from meshwright.cost.pricing import Price, Pricer
-from meshwright.ir.program import Control, Op, Reshard, Role, Value
+from meshwright.ir.program import Control, Op, Port, Program, Reshard, Role, Value
 from meshwright.rules.lifetimes import last_reads
 from meshwright.rules.pointwise import cast
 
@@ -13,42 +13,93 @@ WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"
 KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES)
 
-_STATES = {"adamw": 2, "sgd": 0}
+STATES = {"adamw": 2, "sgd": 0}
 
 
 def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict[str, int]:
     """What is held, by kind, at the fullest moment of a step that follows `zero_grad`."""
     program = pricer.program
-    roots = _roots(program.ops, prices)
-    kinds = _kinds(pricer, roots)
-    trained = [pricer.nbytes(port.value) for port in program.ports(Role.GRADIENT)]
-    held = Counter({OPTIMIZER: _STATES[optimizer] * sum(trained)})
-    for port in program.inputs:
-        held[kinds[port.value]] += pricer.nbytes(port.value)
-    readers = Counter({port.value: 2 for port in program.inputs})  # The caller keeps these too.
-    total = peak = sum(held.values())
-    fullest = held.copy()
-    for op, price, dying in zip(
-        program.ops, prices, last_reads(program.ops, [p.value for p in program.outputs])
-    ):
-        for value in op.outputs:
-            readers[roots.get(value, value)] += 1
-            if not price.is_view:
-                held[kinds.get(value, TEMPORARIES)] += (size := pricer.nbytes(value))
-                total += size
-        if total + price.scratch > peak:
-            peak, fullest = total + price.scratch, held + Counter({TEMPORARIES: price.scratch})
-        for value in dying:
-            root = roots.get(value, value)
-            readers[root] -= 1
-            if not readers[root]:
-                held[kinds.get(root, TEMPORARIES)] -= (size := pricer.nbytes(root))
-                total -= size
-    # On a CPU, Adam's loop makes two temporaries of each parameter.
-    scratch = 2 * max(trained, default=0) if optimizer == "adamw" and pricer.device.type == "cpu" else 0
-    if total + scratch > peak:
-        fullest = held + Counter({TEMPORARIES: scratch})
-    return {kind: fullest[kind] for kind in KINDS}
+    start = resting_memory(pricer, program.inputs, optimizer)
+    ledger = Ledger(pricer, program.ops, prices, program.backward)
+    peak, end = ledger.follow(program.ops, prices, [port.value for port in program.outputs])
+    return by_kind(start, max(peak, end + optimizer_scratch(pricer, optimizer), key=Counter.total))
+
+
+def by_kind(*parts: Counter[str]) -> dict[str, int]:
+    return {kind: sum(part[kind] for part in parts) for kind in KINDS}
+
+
+def resting_memory(pricer: Pricer, inputs: Iterable[Port], optimizer: str) -> Counter[str]:
+    """What these inputs, and the optimizer's state for them, hold throughout a step."""
+    trained = {port.name for port in pricer.program.ports(Role.GRADIENT)}
+    held: Counter[str] = Counter()
+    for port in inputs:
+        held[_kind_of(port)] += pricer.nbytes(port.value)
+        held[OPTIMIZER] += STATES[optimizer] * pricer.nbytes(port.value) * (port.key in trained)
+    return held
+
+
+def optimizer_scratch(pricer: Pricer, optimizer: str) -> Counter[str]:
+    """On a CPU, Adam's loop makes two temporaries of each parameter."""
+    largest = max((pricer.nbytes(port.value) for port in pricer.program.ports(Role.GRADIENT)), default=0)
+    return Counter({TEMPORARIES: 2 * largest * (optimizer == "adamw" and pricer.device.type == "cpu")})
+
+
+class Ledger:
+    """Follows the values that some ops make. Those in `backward` are the ones that read saved activations."""
+
+    def __init__(
+        self, pricer: Pricer, ops: Sequence[Op], prices: Sequence[Price], backward: Sequence[Op]
+    ) -> None:
+        self._pricer, self._roots = pricer, _roots(ops, prices)
+        self.kinds = _kinds(pricer.program, ops, backward, self._roots)
+        self._readers: Counter[Value] = Counter()
+        self._live: set[Value] = set()
+
+    def adopt(self, value: Value) -> Counter[str]:
+        """Take over a value from outside, which is then freed with its last reader."""
+        self._readers[value] += 1
+        self._live.add(value)
+        return Counter({self.kind(value): self._pricer.nbytes(value)})
+
+    def kind(self, value: Value) -> str:
+        return self.kinds.get(self.root(value), TEMPORARIES)
+
+    def root(self, value: Value) -> Value:
+        return self._roots.get(value, value)
+
+    def follow(
+        self, ops: Sequence[Op], prices: Sequence[Price], kept: Iterable[Value]
+    ) -> tuple[Counter[str], Counter[str]]:
+        """How much more is held than before these ops, by kind: at the peak, and after them."""
+        held: Counter[str] = Counter()
+        total = peak = 0
+        fullest = held.copy()
+        for op, price, dying in zip(ops, prices, last_reads(ops, kept)):
+            for value in op.outputs:
+                if not price.is_view or self.root(value) in self._live:
+                    self._readers[self.root(value)] += 1
+                    self._live.add(value)
+                if not price.is_view:
+                    held[self.kind(value)] += (size := self._pricer.nbytes(value))
+                    total += size
+            if total + price.scratch > peak:
+                peak, fullest = total + price.scratch, held.copy()
+                fullest[TEMPORARIES] += price.scratch
+            total -= self.release(dying, held)
+        return fullest, held
+
+    def release(self, values: Iterable[Value], held: Counter[str]) -> int:
+        """Returns the bytes that this frees, and takes them off `held`."""
+        freed = 0
+        for value in values:
+            if value in self._live:
+                root = self.root(value)
+                self._readers[root] -= 1
+                if not self._readers[root]:
+                    held[self.kind(root)] -= (size := self._pricer.nbytes(root))
+                    freed += size
+        return freed
 
 
 def _roots(ops: Sequence[Op], prices: Sequence[Price]) -> dict[Value, Value]:
@@ -60,22 +111,17 @@ def _roots(ops: Sequence[Op], prices: Sequence[Price]) -> dict[Value, Value]:
     return roots
 
 
-def _kinds(pricer: Pricer, roots: dict[Value, Value]) -> dict[Value, str]:
-    program = pricer.program
-    made_in_forward = {value for op in program.forward for value in op.outputs}
-    kinds = {
-        roots.get(v, v): ACTIVATIONS for op in program.backward for v in op.inputs if v in made_in_forward
-    }
-    if program.derive:  # Microbatches run their backward inside the forward call.
-        trained = {port.value.shape for port in program.ports(Role.GRADIENT)}
-        for value in made_in_forward:
-            has_rows = not all(isinstance(size, int) for size in value.shape)
-            kinds[value] = ACTIVATIONS if has_rows else GRADIENTS if value.shape in trained else TEMPORARIES
-    kinds |= {
-        port.value: ACTIVATIONS if port.role in (Role.BATCH, Role.COTANGENT) else WEIGHTS
-        for port in program.inputs
-    }
-    for op in program.ops:
+def _kind_of(port: Port) -> str:
+    return WEIGHTS if port.role in (Role.PARAMETER, Role.BUFFER, Role.CONSTANT) else ACTIVATIONS
+
+
+def _kinds(
+    program: Program, ops: Sequence[Op], backward: Sequence[Op], roots: dict[Value, Value]
+) -> dict[Value, str]:
+    made_later = {value for op in backward for value in op.outputs}
+    kinds = {roots.get(v, v): ACTIVATIONS for op in backward for v in op.inputs if v not in made_later}
+    kinds |= {port.value: _kind_of(port) for port in program.inputs}
+    for op in ops:
         if op.target is cast or (isinstance(op.target, Reshard) and op.target.communicates):
             for source, result in zip(op.inputs, op.outputs):
                 if kinds.get(roots.get(source, source)) in (WEIGHTS, GATHERED):

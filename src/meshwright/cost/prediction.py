@@ -11,7 +11,7 @@ from meshwright.cost.memory import peak_memory
 from meshwright.cost.pricing import Price, Pricer
 from meshwright.cost.timeline import timeline
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Program, Reshard, Role
+from meshwright.ir.program import Op, Program, Reshard, Role
 
 # What a device's memory must also hold: the runtime's own buffers, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
@@ -19,6 +19,8 @@ RESERVED_SHARE = 0.08
 # plain ones, as measured with AdamW on two gloo ranks.
 _LOOP_OPS = {"adamw": 8, "sgd": 1}
 _DTENSOR_DISPATCH = 12
+
+Call = tuple[str, int, tuple[str, ...], str, float]  # A collective, but for its count.
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,26 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class StageFigures:
+    home: int  # Its index along `pp`.
+    parameters: tuple[str, ...]
+    time: float  # Seconds of its own work in a step.
+    memory: int  # The peak of the devices that it runs on.
+
+
+@dataclass(frozen=True)
 class Prediction:
     time: dict[str, float]  # Seconds of the slowest device, by cause.
     memory: dict[str, int]  # Bytes at the peak of the fullest device, by kind.
     memory_limit: int
     utilisation: float  # Of that device's peak rate, by matrix products and attention.
     collectives: tuple[Collective, ...]
+    stages: tuple[StageFigures, ...] = ()
+
+    @property
+    def excess(self) -> int:
+        """By how many bytes the fullest device is over its limit; not positive if the step fits."""
+        return sum(self.memory.values()) - self.memory_limit
 
 
 def predict(
@@ -51,7 +67,7 @@ def predict(
         _predict_on(Pricer(program, mesh, cluster, device), optimizer, memory_limit) for device in devices
     ]
     slowest = max(found, key=lambda prediction: sum(prediction.time.values()))
-    fullest = max(found, key=lambda prediction: sum(prediction.memory.values()) - prediction.memory_limit)
+    fullest = max(found, key=lambda prediction: prediction.excess)
     return Prediction(
         slowest.time, fullest.memory, fullest.memory_limit, slowest.utilisation, slowest.collectives
     )
@@ -61,14 +77,6 @@ def limit_of(device: Device, memory_limit: int | None) -> int:
     return memory_limit or int(device.memory * (1 - RESERVED_SHARE))
 
 
-def memory_excess(
-    program: Program, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
-) -> int:
-    """By how many bytes the fullest device is over its limit; not positive if the step fits."""
-    prediction = predict(program, mesh, cluster, optimizer, memory_limit)
-    return sum(prediction.memory.values()) - prediction.memory_limit
-
-
 def _predict_on(pricer: Pricer, optimizer: str, memory_limit: int | None) -> Prediction:
     prices, device = list(pricer.prices()), pricer.device
     spent = timeline(pricer.program.ops, prices, device)
@@ -76,20 +84,19 @@ def _predict_on(pricer: Pricer, optimizer: str, memory_limit: int | None) -> Pre
         "compute": spent.compute,
         "communication": spent.exposed_communication,
         "host": spent.waiting_for_host,
-        "optimizer": _optimizer_time(pricer, optimizer),
+        "optimizer": update_time(pricer, optimizer),
     }
     limit = limit_of(device, memory_limit)
-    utilisation = _ideal_time(pricer.program, prices, device) / (sum(time.values()) or 1)
-    return Prediction(
-        time, peak_memory(pricer, prices, optimizer), limit, utilisation, _collectives(pricer.program, prices)
-    )
+    utilisation = ideal_time(pricer.program.ops, prices, device) / (sum(time.values()) or 1)
+    collectives = listed(count_collectives(pricer.program.ops, prices))
+    return Prediction(time, peak_memory(pricer, prices, optimizer), limit, utilisation, collectives)
 
 
 def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _optimizer_time(pricer: Pricer, optimizer: str) -> float:
+def update_time(pricer: Pricer, optimizer: str) -> float:
     device, gradients = pricer.device, pricer.program.ports(Role.GRADIENT)
     sizes: dict[str, list[int]] = {}
     for port in gradients:
@@ -100,23 +107,27 @@ def _optimizer_time(pricer: Pricer, optimizer: str) -> float:
     return seconds
 
 
-def _ideal_time(program: Program, prices: Sequence[Price], device: Device) -> float:
+def ideal_time(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> float:
     flops: Counter[object] = Counter()
-    for op, price in zip(program.ops, prices):
+    for op, price in zip(ops, prices):
         if price.flops:
             flops[op.inputs[0].dtype] += price.flops  # type: ignore[assignment]
     return sum(count / device.peak_flops(_name(dtype)) for dtype, count in flops.items())
 
 
-def _collectives(program: Program, prices: Sequence[Price]) -> tuple[Collective, ...]:
-    counts = Counter(
+def count_collectives(ops: Sequence[Op], prices: Sequence[Price]) -> Counter[Call]:
+    counts: Counter[Call] = Counter(
         (op.target.value, price.wire_bytes, op["axes"], op.module, price.wire)
-        for op, price in zip(program.ops, prices)
+        for op, price in zip(ops, prices)
         if isinstance(op.target, Reshard) and op.target.communicates
     )
-    for op, price in zip(program.ops, prices):
+    for op, price in zip(ops, prices):
         for exchange, time in price.exchanges:
             counts[exchange.op, exchange.nbytes, exchange.axes, op.module, time] += exchange.times
+    return counts
+
+
+def listed(counts: Counter[Call]) -> tuple[Collective, ...]:
     return tuple(
         Collective(op, size, axes, module, count, time)
         for (op, size, axes, module, time), count in counts.items()

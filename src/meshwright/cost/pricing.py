@@ -46,9 +46,9 @@ class Pricer:
     def nbytes(self, value: Value) -> int:
         return math.prod(self.shape(value)) * value.dtype.itemsize
 
-    def prices(self) -> Iterator[Price]:
-        strides = {port.value: dense(self.shape(port.value)) for port in self.program.inputs}
-        return self._prices(self.program.ops, strides)
+    def prices(self, ops: Iterable[Op] | None = None) -> Iterator[Price]:
+        """Of the program's ops, or of others like them. What they read from outside is taken as dense."""
+        return self._prices(self.program.ops if ops is None else ops, {})
 
     def _prices(self, ops: Iterable[Op], strides: dict[Value, Extent]) -> Iterator[Price]:
         for op in ops:
@@ -60,7 +60,9 @@ class Pricer:
             types = tuple([(v.shape, v.dtype, v.layout, strides.get(v)) for v in op.inputs + op.outputs])
             known = self._known.get(key := (op.target, flags, types))
             if known is None:
-                known = self._known[key] = self._price(op, [strides[value] for value in op.inputs])
+                known = self._known[key] = self._price(
+                    op, [strides.get(v) or dense(self.shape(v)) for v in op.inputs]
+                )
             strides.update(zip(op.outputs, known[1]))
             yield known[0]
 

@@ -60,7 +60,13 @@ def _structure(scope: str, inputs: Sequence[Value], ops: list[Op], outputs: Sequ
         )
 
     body = [
-        (op.target, _relative(op.module, scope), op.slots, map_leaves(leaf_key, tuple(op.args.values())))
+        (
+            op.target,
+            _relative(op.module, scope),
+            op.slots,
+            op.ranks,
+            map_leaves(leaf_key, tuple(op.args.values())),
+        )
         for op in ops
     ]
     return tuple(body), tuple((v.shape, v.dtype) for v in values), tuple(number[v] for v in outputs)

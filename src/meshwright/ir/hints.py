@@ -30,6 +30,11 @@ def parse_spec(spec: Any, where: str) -> Spec:
 
 def check_axes(spec: Spec, mesh: Mesh, where: str) -> None:
     for axis in (axis for entry in spec for axis in axes_of(entry)):
+        if axis == "pp":
+            raise HintError(
+                f"The hint {spec!r} for {where} names axis 'pp', which splits the model, not a tensor. "
+                "Use the option `stages`, or mw.shard(x, mesh=mesh.submesh(pp=...))."
+            )
         if axis not in mesh:
             raise HintError(
                 f"The hint {spec!r} for {where} names axis {axis!r}, which {mesh} lacks. "

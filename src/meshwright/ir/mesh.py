@@ -67,6 +67,20 @@ class Mesh:
         rest = {axis: size for axis, size in self._sizes.items() if axis not in fixed}
         return Mesh(ranks=np.ravel(grid).tolist(), **rest)
 
+    def stage(self, index: int) -> "Mesh":
+        """The sub-mesh at an index along `pp`. A mesh with no such axis is its own only one."""
+        return self.submesh(pp=index) if "pp" in self else self
+
+    @property
+    def depth(self) -> int:
+        """How many sub-meshes the pipeline has."""
+        return self._sizes.get("pp", 1)
+
+    @property
+    def replicas(self) -> int:
+        """How many ways the batch is split."""
+        return math.prod(self._sizes.get(axis, 1) for axis in BATCH_AXES)
+
     def groups(self, *axes: str | int) -> list[tuple[int, ...]]:
         """Every set of ranks that differ only along the given axes."""
         along = [self.axes.index(name) for name in self._names(axes)]

@@ -3,13 +3,13 @@
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
 from meshwright.ir.layout import Layout
-from meshwright.ir.sizes import Bindings, Shape, Size
+from meshwright.ir.sizes import Shape, Size
 from meshwright.torch_internals import OpOverload
 
 SCOPE = "*"  # In a function, module paths start with this in place of the caller's path.
@@ -82,6 +82,7 @@ class Op:
     slots: tuple[int, ...] | None = None  # Where the outputs lie in a returned sequence; None for a tensor.
     draws: tuple[int, ...] = ()  # The id of a random op, or the ids of those in a called function.
     extents: tuple[Size, ...] = ()  # Local sizes; a rank on which one is zero has nothing to compute.
+    ranks: tuple[int, ...] = ()  # The sub-mesh on which a hint in the model's code puts it.
     inputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -140,9 +141,19 @@ class Role(enum.StrEnum):
     OUTPUT = "output"
     UPDATE = "update"  # The new contents of the input whose key is this port's name.
     GRADIENT = "gradient"  # The gradient of the input whose key is this port's name.
+    RECEIVED = "received"  # From the port of the same name in another stage.
+    SENT = "sent"
 
     def key(self, name: str) -> str:
         return name if self in (Role.PARAMETER, Role.BUFFER) else f"{self}:{name}"
+
+
+class Route(NamedTuple):
+    """From one stage to another: to a later one after forward, and to an earlier one after backward."""
+
+    source: int
+    target: int
+    is_once: bool = False  # With the last microbatch alone.
 
 
 @dataclass(frozen=True)
@@ -152,11 +163,17 @@ class Port:
     role: Role
     name: str
     value: Value
-    first_row: Size | None = None  # Where a microbatch's input starts in the batch's.
+    route: Route | None = None
 
     @property
     def key(self) -> str:
         return self.role.key(self.name)
+
+    @property
+    def is_backward(self) -> bool:
+        if self.route is not None:
+            return self.route.target < self.route.source
+        return self.role in (Role.COTANGENT, Role.GRADIENT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +185,6 @@ class Program:
     backward: tuple[Op, ...]
     outputs: tuple[Port, ...]
     sizes: Mapping[sympy.Symbol, int]  # The symbols, at the example batch's values.
-    derive: Callable[[Bindings], Bindings] | None = None  # The symbols that follow from the batch's.
 
     @property
     def ops(self) -> tuple[Op, ...]:

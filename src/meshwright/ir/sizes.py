@@ -19,6 +19,11 @@ def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, positive=True)
 
 
+# A microbatch's size, and where it starts in the batch.
+ROWS = symbol("b")
+FIRST_ROW = sympy.Symbol("o", integer=True, nonnegative=True)
+
+
 def coordinate_symbol(axis: str) -> sympy.Symbol:
     """A rank's position along a mesh axis."""
     return sympy.Symbol(f"@{axis}", integer=True, nonnegative=True)

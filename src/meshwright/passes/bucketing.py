@@ -12,6 +12,7 @@ from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
 from meshwright.ir.program import Op, Reshard, Value
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.cadence import Cadence
 from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
@@ -31,9 +32,7 @@ class Bucket(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        packer = _Packer(
-            context.pricer(step), self.max_bytes, weight_ops(step), gradient_tails(step, Flow(step))
-        )
+        packer = _Packer(context.pricer(step), self.max_bytes)
         return replace(
             programs, step=map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
         )
@@ -46,8 +45,10 @@ class _Open:
 
 
 class _Packer:
-    def __init__(self, pricer: Pricer, max_bytes: int | None, weights: set[Op], tails: set[Op]) -> None:
-        self._pricer, self._max_bytes, self._weights, self._tails = pricer, max_bytes, weights, tails
+    def __init__(self, pricer: Pricer, max_bytes: int | None) -> None:
+        step = pricer.program
+        self._pricer, self._max_bytes, self._cadence = pricer, max_bytes, Cadence(step)
+        self._weights, self._tails = weight_ops(step), gradient_tails(step, Flow(step))
         self._limits = functools.cache(self._find_limits)
 
     def _find_limits(self, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
@@ -71,7 +72,8 @@ class _Packer:
             return None
         if self._size(op) > self._limits(op.target, op["axes"])[0]:
             return None
-        return op.target, op["axes"], op.output.dtype, dict(op["x"].layout.partial).get(op["axes"][0])
+        reduction = dict(op["x"].layout.partial).get(op["axes"][0])
+        return op.target, op["axes"], op.output.dtype, reduction, self._cadence.of(op)
 
     def _has_room(self, bucket: _Open, op: Op) -> bool:
         return bucket.nbytes + self._size(op) <= self._limits(op.target, op["axes"])[1]
@@ -149,7 +151,7 @@ def lineage(op: Op, maker: dict[Value, Op]) -> Iterator[Op]:
 def _fused(members: Sequence[Op]) -> Op:
     if len(members) == 1:
         return members[0]
-    args = {"x": tuple(op["x"] for op in members), "axes": members[0]["axes"]}
+    args = {**members[0].args, "x": tuple(op["x"] for op in members)}
     return Op(members[0].target, args, tuple(op.output for op in members), _common_module(members))
 
 

@@ -33,10 +33,9 @@ def _faults(program: Program, context: Context) -> Iterator[str]:
 
 
 def _flow_faults(program: Program) -> Iterator[str]:
-    defined = {port.value for port in program.inputs if port.role is not Role.COTANGENT}
+    defined = {port.value for port in program.inputs if not port.is_backward}
     flying: set[Value] = set()
-    phases = (program.forward, (Role.OUTPUT, Role.UPDATE)), (program.backward, (Role.GRADIENT,))
-    for ops, roles in phases:
+    for ops, is_backward in ((program.forward, False), (program.backward, True)):
         for op in ops:
             if not defined.issuperset(op.inputs):
                 yield f"{_place(op)} reads a value before it is made"
@@ -52,10 +51,11 @@ def _flow_faults(program: Program) -> Iterator[str]:
                 flying.update(op.outputs if op.args.get("later") else ())
         if flying:
             yield "a collective is never waited for"
-        for port in program.ports(*roles):
-            if port.value not in defined or (port.value.layout and port.value.layout.partial):
+        for port in (port for port in program.outputs if port.is_backward == is_backward):
+            is_pending = port.role is not Role.SENT and port.value.layout and port.value.layout.partial
+            if port.value not in defined or is_pending:
                 yield f"the {port.role} {port.name!r} is missing, or still awaits a reduction"
-        defined.update(port.value for port in program.ports(Role.COTANGENT))
+        defined.update(port.value for port in program.inputs)
 
 
 def _type_faults(program: Program, context: Context) -> Iterator[str]:

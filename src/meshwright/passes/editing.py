@@ -10,9 +10,10 @@ import torch
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, without_dead_ops
 from meshwright.rules.lifetimes import may_alias
-from meshwright.rules.pointwise import cast
+from meshwright.rules.pointwise import cast, over_microbatches
 
 aten = torch.ops.aten
+_FINISHING = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, over_microbatches)
 
 
 class Flow:
@@ -62,7 +63,7 @@ def gradient_tails(program: Program, flow: Flow) -> set[Op]:
     gradients = {port.value for port in program.ports(Role.GRADIENT)}
     tails: set[Op] = set()
     for op in reversed(program.ops):
-        is_cheap = is_relabelling(op) or op.target in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
+        is_cheap = is_relabelling(op) or op.target in _FINISHING
         if is_cheap and all(
             (value in gradients or value not in flow.returned) and tails.issuperset(flow.readers[value])
             for value in op.outputs

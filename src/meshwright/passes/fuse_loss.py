@@ -129,7 +129,7 @@ def _shares(head: _Head, step: Program, logits: set[Value]) -> _Shares | None:
     """Leave out the first scalar after which the shares follow linearly from values that need no logits."""
     grad = head.backward["grad"]
     early = live_ops(step.backward, reached := {grad})
-    cotangents = [port.value for port in step.ports(Role.COTANGENT) if port.value in reached]
+    cotangents = [port.value for port in step.inputs if port.is_backward and port.value in reached]
     scales = {port.value for port in step.ports(Role.CONSTANT) if port.name == LOSS_SCALE}
     live = dict.fromkeys(cotangents)
     for op in early:

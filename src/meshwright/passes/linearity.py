@@ -43,9 +43,9 @@ def _bends(op: Op, live: set[Value], zero: set[Value]) -> bool:
     return op.name.startswith("aten.") and op.name.split(".")[1] in _CURVED
 
 
-def check_linear(step: Program, feature: str, remedy: str) -> None:
+def check_linear(step: Program, feature: str, remedy: str, error: type[PlanError] = PlanError) -> None:
     if op := first_nonlinear(step.ops, (port.value for port in step.ports(Role.COTANGENT))):
-        raise PlanError(
+        raise error(
             f"{feature} would change the gradients: {op.name} in the backward of {op.module or 'the model'} "
             f"is not linear in the gradient that it is given. {remedy}"
         )

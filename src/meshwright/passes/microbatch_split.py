@@ -11,12 +11,12 @@ from typing import Any
 import sympy
 import torch
 
-from meshwright.errors import PlanError
+from meshwright.errors import MicrobatchError
 from meshwright.ir.folding import fold
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Role, Value, map_leaves
-from meshwright.ir.sizes import Size, chunk, coordinate_symbol, normal, product, quotient, symbol
+from meshwright.ir.sizes import FIRST_ROW, ROWS, Size, chunk, coordinate_symbol, normal, product, quotient
 from meshwright.passes.base import Context
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.strategy import input_layouts, local_op, output_layouts
@@ -25,13 +25,11 @@ from meshwright.sharding.propagation import Propagation
 
 aten = torch.ops.aten
 
-ROWS = symbol("b")
-FIRST_ROW = sympy.Symbol("o", integer=True, nonnegative=True)
 _TIME = Mesh(dp=2)  # Its size does not matter, since the shard's bounds become symbols.
 
 
-def coupled(op: str, module: str) -> PlanError:
-    return PlanError(
+def coupled(op: str, module: str) -> MicrobatchError:
+    return MicrobatchError(
         f"The step cannot run in microbatches: {op} in {module or 'the model'} makes each example depend "
         "on the others. Use microbatches=1, and recompute to save memory."
     )
@@ -45,7 +43,7 @@ def one_microbatch(program: Program, context: Context, example_rows: int) -> Pro
     )
     for port in program.outputs:
         if splitter.layouts[port.value].cut_axes:
-            raise PlanError(
+            raise MicrobatchError(
                 f"The {port.role} {port.name!r} has a row for each example, so the step must run as one "
                 "microbatch. Use microbatches=1, or return only the loss and other scalars."
             )

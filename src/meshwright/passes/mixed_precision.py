@@ -47,8 +47,8 @@ class MixedPrecision(Pass):
         loaded = {port.name: port.value.dtype for port in programs.setup.outputs}
         widened = {
             name
-            for name in context.facts[TRAINED]
-            if loaded[name].is_floating_point and loaded[name] != torch.float32
+            for name, dtype in loaded.items()
+            if name in context.facts[TRAINED] and dtype.is_floating_point and dtype != torch.float32
         }
         stored = loaded | dict.fromkeys(widened, torch.float32)
         step = _with_narrowed_weights(programs.step, stored)

@@ -12,14 +12,16 @@ from torch import fx
 from meshwright.errors import PassError
 from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.cadence import Cadence
 from meshwright.passes.editing import Flow, map_phases
 from meshwright.rules.experts import EXPERTS
 from meshwright.rules.fused import Region, mask_form, projected_loss
 from meshwright.rules.lifetimes import may_alias
+from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import ATTENTIONS
 from meshwright.torch_internals import OpOverload, schema
 
-_OPAQUE = {*EXPERTS, *ATTENTIONS, mask_form, projected_loss}
+_OPAQUE = {*EXPERTS, *ATTENTIONS, mask_form, projected_loss, over_microbatches}
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
@@ -28,11 +30,13 @@ Transform = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]
 
 
 def _with_regions(programs: Programs, context: Context, transform: Transform, is_compiled: bool) -> Programs:
-    flow = Flow(programs.step)
+    flow, cadence = Flow(programs.step), Cadence(programs.step)
 
     def group(op: Op) -> object:
         stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
-        return None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents))
+        return (
+            None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents), cadence.of(op))
+        )
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
         for key, run in itertools.groupby(ops, group):

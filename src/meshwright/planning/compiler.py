@@ -1,8 +1,8 @@
-"""The compiler's stages in order: capture, fold, complete, partition, optimise."""
+"""The compiler's stages in order: capture, fold, complete, partition, cut into stages, optimise."""
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -13,83 +13,37 @@ from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
 from meshwright.ir.folding import fold, inline
 from meshwright.ir.hints import check_axes, check_ndim, check_patterns, matches, spec_for
-from meshwright.ir.layout import Layout, Spec, axes_of
+from meshwright.ir.layout import Spec, axes_of
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Size
-from meshwright.passes import Context, Pass, Programs
+from meshwright.passes import Context
 from meshwright.passes.base import TRAINED
 from meshwright.passes.mixed_precision import DTYPES
-from meshwright.passes.recompute import Recompute
-from meshwright.planning.optimisation import first_setup, manager_for, optimise
+from meshwright.planning.optimisation import manager_for
 from meshwright.planning.options import Options
+from meshwright.planning.stages import into_stages
+from meshwright.planning.step import Captured, Commitments, Step
 from meshwright.rules.pointwise import constrain
-from meshwright.sharding.completion import Sharding, complete
+from meshwright.sharding.completion import complete
 from meshwright.sharding.network import Network
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
 
 
-@dataclass(frozen=True)
-class Commitments:
-    """What the first program of a parallel model settled, and every later one must keep."""
-
-    storage: Mapping[str, Layout]  # Before any pass.
-    trained: frozenset[str]
-    recompute: Pass | None
-    dtypes: Mapping[str, torch.dtype]  # As the parameters were loaded.
-
-
-@dataclass(frozen=True)
-class Captured:
-    trace: Trace
-    hints: Mapping[str, Spec]  # Those on the program's inputs, by key.
-    rows: Size
-    dtypes: Mapping[str, torch.dtype]  # The parameters', as they are now.
-    trained: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Step:
-    """A model's step, compiled for one kind of batch."""
-
-    captured: Captured
-    prepared: Program  # The one-device program that was sharded.
-    network: Network
-    sharding: Sharding
-    programs: Programs
-    context: Context
-
-    @property
-    def trace(self) -> Trace:
-        return self.captured.trace
-
-    @property
-    def program(self) -> Program:
-        """What each rank runs."""
-        return self.programs.step
-
-    @property
-    def commitments(self) -> Commitments:
-        ports, applied = self.network.program.ports(Role.PARAMETER), self.context.applied
-        return Commitments(
-            {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
-            self.context.facts[TRAINED],
-            next((chosen for chosen in applied if isinstance(chosen, Recompute)), None),
-            self.captured.dtypes,
-        )
-
-
 def compile_step(
     model: nn.Module, batch: Batch, options: Options, request: Request, kept: Commitments | None = None
 ) -> Step:
-    return shard_step(_capture(model, batch, options, request, is_first=kept is None), options, kept)
+    return shard_step(capture_step(model, batch, options, request, is_first=kept is None), options, kept)
 
 
-def _capture(model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool) -> Captured:
+def capture_step(
+    model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool
+) -> Captured:
     aliases = names_by_key(model, batch)
     if is_first:
         modules = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
         check_patterns(options.hints, [name for names in aliases.values() for name in names] + modules)
+        check_patterns(options.stages, [*modules, *(name for name, _ in model.named_parameters())])
     narrow = DTYPES.get(options.precision)
     request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=narrow)
     # Autocast settles what a narrow weight does with a wide input or buffer.
@@ -111,7 +65,7 @@ def _capture(model: nn.Module, batch: Batch, options: Options, request: Request,
 
 
 def shard_step(captured: Captured, options: Options, kept: Commitments | None = None) -> Step:
-    mesh, hints, stored = options.mesh, captured.hints, kept.storage if kept else {}
+    mesh, hints, stored = options.mesh.stage(0), captured.hints, kept.storage if kept else {}
     context = _context(captured, options, kept)
     program = manager_for(options).prepare(captured.trace.program, context)
     traits = {port.value: (port.role, hints.get(port.key), stored.get(port.key)) for port in program.inputs}
@@ -119,18 +73,14 @@ def shard_step(captured: Captured, options: Options, kept: Commitments | None = 
     specs = [*options.hints.values(), *(op["spec"] for op in program.forward if op.target is constrain)]
     is_tp_free = "tp" in mesh and not any("tp" in axes_of(entry) for spec in specs for entry in spec)
     sharding = complete(network, mesh, hints, context.rows, stored, options.search and is_tp_free)
-    step = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
-    programs = Programs(step, first_setup(step, captured.dtypes))
-    optimised = optimise(
-        programs, context, options, kept.recompute if kept else None, may_choose=kept is None
-    )
-    return Step(captured, program, network, sharding, *optimised)
+    whole = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
+    return Step(captured, program, network, sharding, *into_stages(whole, captured, context, options, kept))
 
 
 def _context(captured: Captured, options: Options, kept: Commitments | None) -> Context:
     trace = captured.trace
     return Context(
-        mesh=options.mesh,
+        mesh=options.mesh.stage(0),
         cluster=options.cluster,
         memory_limit=min(
             limit_of(device, options.memory_limit) for device in options.cluster.kinds(options.mesh.ranks)

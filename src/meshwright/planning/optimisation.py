@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.cost.prediction import memory_excess
 from meshwright.errors import PassError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Port, Program, Reshard, Role, Value
@@ -49,37 +48,41 @@ def first_setup(step: Program, loaded: Mapping[str, torch.dtype]) -> Program:
     return Program(tuple(inputs), tuple(ops), (), tuple(outputs), {})
 
 
+Optimised = list[tuple[Programs, Context]]
+
+
 def optimise(
-    programs: Programs, context: Context, options: Options, recompute: Pass | None, may_choose: bool
-) -> tuple[Programs, Context]:
-    """With `may_choose`, `recompute="auto"` finds the least recomputation that fits."""
+    stages: Optimised, options: Options, recompute: Pass | None, excess: Callable[[list[Program]], int] | None
+) -> Optimised:
+    """For the stages of one sub-mesh. Given `excess`, `recompute="auto"` finds the least that fits."""
 
-    def attempt(recompute: Pass | None) -> tuple[Programs, Context]:
-        own = replace(
-            context, applied=[], skipped={}, facts=dict(context.facts), constants=dict(context.constants)
-        )
-        return manager_for(options, recompute).run(programs, own), own
+    def attempt(recompute: Pass | None) -> Optimised:
+        done = []
+        for programs, context in stages:
+            own = replace(
+                context, applied=[], skipped={}, facts=dict(context.facts), constants=dict(context.constants)
+            )
+            done.append((manager_for(options, recompute).run(programs, own), own))
+        return done
 
-    is_listed = any(isinstance(chosen, Recompute) for chosen in options.passes.passes)
-    if options.recompute != "auto" or is_listed or not may_choose or not programs.step.backward:
+    has_backward = any(programs.step.backward for programs, _ in stages)
+    if options.recompute != "auto" or options.lists(Recompute) or excess is None or not has_backward:
         return attempt(recompute)
     if (reason := _bars_recomputation(options)) is not None:
-        programs, context = attempt(None)
-        context.skipped[Recompute.name] = reason
-        return programs, context
-    count = len(segments(programs.step, context))
-    tried: dict[int, tuple[Programs, Context]] = {}
+        for _, context in (done := attempt(None)):
+            context.skipped[Recompute.name] = reason
+        return done
+    count = max(len(segments(programs.step, context)) for programs, context in stages)
+    tried: dict[int, Optimised] = {}
 
-    def excess(level: int) -> int:
+    def excess_at(level: int) -> int:
         """Levels make each segment selective in turn, and then each full."""
         tried[level] = attempt(
             Recompute(selective=min(level, count), full=max(level - count, 0)) if level else None
         )
-        return memory_excess(
-            tried[level][0].step, options.mesh, options.cluster, options.optimizer, options.memory_limit
-        )
+        return excess([programs.step for programs, _ in tried[level]])
 
-    return tried[_least_that_fits(excess, [0, count, 2 * count])]
+    return tried[_least_that_fits(excess_at, [0, count, 2 * count])]
 
 
 def _bars_recomputation(options: Options) -> str | None:

@@ -16,6 +16,9 @@ from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.passes.mixed_precision import MixedPrecision
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
+from meshwright.schedules import default_chunks
+
+MAX_CHUNKS = 128
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "search": (True, False),
@@ -26,7 +29,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "rng": ("local", "global"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
-_UNBUILT_ROLES = {"pp": "pipeline stages", "cp": "splitting the sequence"}
+_UNBUILT_ROLES = {"cp": "splitting the sequence"}
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,20 @@ class Options:
     recompute: str = "auto"
     zero: Any = 0
     microbatches: int = 1
+    schedule: str = "1f1b"
+    chunks: int = 1
+    stages: Mapping[str, int] = field(default_factory=dict)
     optimizer: str = "adamw"
     memory_limit: int | None = None
     rng: str = "local"
     passes: PassManager = field(default_factory=lambda: PassManager(STANDARD))
+    # The options that the user left out, which hold defaults until planning settles them.
+    open: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], job_size: int, job_cluster: Any = Cluster.local) -> "Options":
         """`job_cluster(ranks)` describes the machines at hand, for when no cluster is given."""
-        known = [option.name for option in fields(cls)]
+        known = [option.name for option in fields(cls) if option.compare]
         for name in given.keys() - set(known):
             near = difflib.get_close_matches(name, known, n=1)
             advice = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
@@ -59,7 +67,10 @@ class Options:
                 raise PlanError(f"{name}={values[name]!r} is not one of {', '.join(map(repr, choices))}.")
         cluster = Cluster.load(values["cluster"]) if "cluster" in values else None
         mesh = _checked_mesh(values.get("mesh"), cluster, job_size)
+        left_out = frozenset(known) - values.keys()
+        values.update(_checked_schedule(values, mesh))
         values.update(
+            open=left_out,
             mesh=mesh,
             cluster=job_cluster(max(mesh.ranks) + 1) if cluster is None else cluster,
             hints=_checked_hints(values.get("hints", {}), mesh),
@@ -69,9 +80,10 @@ class Options:
             passes=_checked_passes(values.get("passes", STANDARD)),
         )
         options = cls(**values)
-        if options.outputs and options.microbatches > 1:
+        if options.outputs and max(options.microbatches, options.chunks, mesh.depth) > 1:
             raise PlanError(
-                "A plan that returns outputs beside the loss has one microbatch. Drop one of the two."
+                "A plan that returns outputs beside the loss has one microbatch and one stage. Drop outputs, "
+                "or microbatches and the pp axis."
             )
         listed = options.passes
         passes = [options._with_settings(chosen) for chosen in listed.passes]
@@ -88,6 +100,13 @@ class Options:
             "microbatches": Microbatches(count=self.microbatches) if self.microbatches > 1 else None,
         }
         return {option: chosen for option, chosen in wanted.items() if chosen}
+
+    def in_one_piece(self) -> "Options":
+        """The same on one stage's mesh, with one microbatch."""
+        return replace(self, mesh=self.mesh.stage(0), microbatches=1, schedule="1f1b", chunks=1, stages={})
+
+    def lists(self, kind: type[Pass]) -> bool:
+        return any(isinstance(chosen, kind) for chosen in self.passes.passes)
 
     def _with_settings(self, listed: Pass) -> Pass:
         """A listed pass takes the settings of the option that asks for it, and may not contradict them."""
@@ -118,7 +137,7 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
     for axis, role in _UNBUILT_ROLES.items():
         if axis in mesh and mesh.size(axis) > 1:
             raise MeshError(
-                f"The axis name {axis!r} stands for {role}, which is not supported. Use dp, fsdp or tp."
+                f"The axis name {axis!r} stands for {role}, which is not supported. Use dp, fsdp, tp or pp."
             )
     if cluster is not None and max(mesh.ranks) >= len(cluster):
         raise MeshError(
@@ -126,6 +145,24 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
             "Shrink the mesh, or plan for a larger cluster."
         )
     return mesh
+
+
+def _checked_schedule(values: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
+    has_chunks = values.get("chunks", 1) != 1
+    schedule = values.get("schedule", "interleaved" if has_chunks else "1f1b")
+    chunks, stages = values.get("chunks", default_chunks(schedule)), values.get("stages", {})
+    if type(chunks) is not int or not 1 <= chunks <= MAX_CHUNKS:
+        raise PlanError(f"chunks={chunks!r} must be a whole number from 1 to {MAX_CHUNKS}.")
+    if not isinstance(stages, Mapping) or not all(isinstance(pattern, str) for pattern in stages):
+        raise HintError("stages must map module patterns to stage numbers, as in {'model.layers.4': 1}.")
+    count = mesh.depth * chunks
+    for pattern, stage in stages.items():
+        if type(stage) is not int or not 0 <= stage < count:
+            raise HintError(
+                f"The hint for {pattern!r} says stage {stage!r}, and pp={mesh.depth} with chunks={chunks} "
+                f"has stages 0 to {count - 1}. Name one of those, or give the mesh a longer pp axis."
+            )
+    return {"schedule": schedule, "chunks": chunks, "stages": dict(stages)}
 
 
 def _checked_hints(hints: Any, mesh: Mesh) -> dict[str, Spec]:

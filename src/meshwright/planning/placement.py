@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from meshwright.cluster import Cluster
-from meshwright.cost.collectives import wire_time
+from meshwright.cost.collectives import send_time, wire_time
 from meshwright.cost.prediction import Collective
 from meshwright.ir.mesh import Mesh
 
@@ -24,8 +24,14 @@ def place(mesh: Mesh, collectives: Iterable[Collective], cluster: Cluster) -> Me
     ]
     runnable = filter(None, map(Mesh.ascending, candidates))
     return min(
-        runnable, key=lambda option: sum(n * wire_time(*call, option, cluster) for call, n in traffic.items())
+        runnable, key=lambda option: sum(n * _time(*call, option, cluster) for call, n in traffic.items())
     )
+
+
+def _time(op: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster: Cluster) -> float:
+    if op != "send" or axes != ("pp",):
+        return wire_time(op, nbytes, axes, mesh, cluster)
+    return send_time(nbytes, mesh.stage(0), mesh.stage(1), cluster)
 
 
 def _neighbours_together(count: int, cluster: Cluster) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from meshwright.cluster import Cluster
-from meshwright.cost.prediction import Collective, Prediction
+from meshwright.cost.prediction import Collective, Prediction, StageFigures
 from meshwright.errors import PlanError
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
@@ -75,6 +75,11 @@ class Plan:
     @property
     def collectives(self) -> list[Collective]:
         return list(self.prediction.collectives)
+
+    @property
+    def stages(self) -> list[StageFigures]:
+        """Each stage's place, parameters and predicted figures. A plan with no pipeline lists none."""
+        return list(self.prediction.stages)
 
     def layout(self, name: str) -> Spec:
         """The layout in use of a parameter, an input or a module's first output, as a hint would give it."""

@@ -1,7 +1,7 @@
 """Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from meshwright.passes.base import Pass, as_pass
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Fallback, Plan, Subject
 
-VERSION = 1
+VERSION = 2  # Version 1 had no pipelines, so it lacks only fields that have defaults.
 MAX_BYTES = 256 * 2**20
 
 
@@ -41,7 +41,9 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
 
 def to_json(plan: Plan) -> dict[str, Any]:
     mesh = plan.mesh
-    options = {name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster")}
+    options = {
+        name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster", "open")
+    }
     return _Document(
         format="meshwright-plan",
         version=VERSION,
@@ -96,7 +98,7 @@ def read(path: Path) -> Plan:
             "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
             "cluster": Cluster.from_dict(document.cluster),
         }
-        options = Options.parse(document.options | places, job_size=1)
+        options = replace(Options.parse(document.options | places, job_size=1), open=frozenset())
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top"

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from meshwright.cost import memory
+from meshwright.passes.editing import owner
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
 from meshwright.planning.plan import Plan
@@ -43,6 +44,7 @@ def describe(plan: Plan) -> str:
         ],
         _table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
+        _stages(plan),
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
         ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
@@ -95,6 +97,23 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
             )
         elif given := [f"{option}={value}" for option, value in options.items() if value is not None]:
             yield name, ", ".join(given)
+
+
+def _stages(plan: Plan) -> list[str]:
+    options = plan.options
+    rows = [
+        (
+            f"stage {number}",
+            f"pp={stage.home}",
+            seconds(stage.time),
+            size(stage.memory),
+            " to ".join(
+                dict.fromkeys(owner(name) or name for name in stage.parameters[:1] + stage.parameters[-1:])
+            ),
+        )
+        for number, stage in enumerate(plan.stages)
+    ]
+    return _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", rows)
 
 
 def _folded(name: str) -> str:

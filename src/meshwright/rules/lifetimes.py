@@ -40,13 +40,13 @@ def memory_roots(ops: Iterable[Op]) -> dict[Value, Value]:
     return roots
 
 
-def overwritable(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
+def overwritable(ops: Sequence[Op], kept: Iterable[Value], owned: Iterable[Value] = ()) -> list[list[Value]]:
     """For each op, the operands whose memory nothing else needs once it has run.
 
-    A program's inputs are never among them, and neither is memory that is seen in part or broadcast.
+    Inputs are among them only if they are `owned`. Memory that is seen in part or broadcast never is.
     """
     roots = memory_roots(ops)
-    made = {value for op in ops for value in op.outputs}
+    made = {value for op in ops for value in op.outputs}.union(owned)
     needed = {roots.get(value, value) for value in kept}
     needed.update(roots[op.output] for op in ops if may_alias(op.target) and op.target not in _ONE_TO_ONE)
     free = []

@@ -1,10 +1,10 @@
-"""Writes a flat rank program as two Python functions on plain tensors.
+"""Writes a flat rank program as Python functions on plain tensors.
 
 The text holds only our own names and integers. Whatever came from the user is looked up, never spelled.
 """
 
 import linecache
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value
-from meshwright.ir.sizes import Size
+from meshwright.ir.sizes import FIRST_ROW, Size
+from meshwright.passes.cadence import mentions_rows
+from meshwright.pipeline.tasks import Task
 from meshwright.rules.lifetimes import in_place, last_reads, memory_roots, overwritable
 from meshwright.runtime.rank import neutral, seeded
 from meshwright.runtime.transfers import Move, Transfer
@@ -22,14 +24,9 @@ from meshwright.torch_internals import OpOverload, schema
 
 @dataclass(frozen=True)
 class Code:
-    """Each function takes `(rank, sizes, transfers, seed, tensors)`, and empties `tensors`.
+    """Each function takes `(rank, sizes, transfers, seed, tensors)`, and empties `tensors`."""
 
-    Forward takes the inputs, and returns the outputs and updates, and what backward needs.
-    Backward takes that and the cotangents, and returns the gradients.
-    """
-
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
+    functions: dict[str, Callable[..., Any]]
     sizes: list[Size]
     moves: list[Move]
 
@@ -45,6 +42,10 @@ def saved_values(program: Program) -> list[Value]:
 
 
 def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
+    """`forward` takes the inputs, and returns the outputs and updates, and what backward needs.
+
+    `backward` takes that and the cotangents, and returns the gradients.
+    """
     writer = _Writer(mesh)
     inputs = [port.value for port in program.inputs if port.role is not Role.COTANGENT]
     results = [port.value for port in program.ports(Role.OUTPUT, Role.UPDATE)]
@@ -55,29 +56,22 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     free = dict(zip(program.forward, overwritable(program.forward, [*results, *saved])))
     free.update(zip(program.backward, overwritable(program.backward, gradients)))
 
-    def owned(values: list[Value], taken: Iterable[Value]) -> str:
-        """The caller may write to what it gets, so no result shares memory with anything."""
-        used = {roots.get(value, value) for value in taken}
-        texts = []
-        for value in values:
-            root = roots.get(value, value)
-            is_shared = root in used or root.layout != value.layout
-            texts.append(
-                writer.name(value) + (".clone(memory_format=dense)" if is_shared else ".contiguous()")
-            )
-            used.add(root)
-        return f"[{', '.join(texts)}]"
-
     forward = writer.body(inputs, program.forward, [*results, *saved], free)
-    forward.append(f"return {owned(results, [*inputs, *saved])}, [{writer.names(saved)}]")
+    forward.append(f"return {writer.owned(results, [*inputs, *saved], roots)}, [{writer.names(saved)}]")
     backward = writer.body([*saved, *cotangents], program.backward, gradients, free)
-    backward.append(f"return {owned(gradients, [*inputs, *saved, *cotangents])}")
-    source = writer.function("forward", forward) + writer.function("backward", backward)
-    filename = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = writer.scope()
-    exec(compile(source, filename, "exec"), scope)
-    return Code(scope["forward"], scope["backward"], list(writer.sizes), list(writer.moves))
+    backward.append(f"return {writer.owned(gradients, [*inputs, *saved, *cotangents], roots)}")
+    return writer.code(forward=forward, backward=backward)
+
+
+def generate_task(task: Task, mesh: Mesh) -> Code:
+    """Its one function, `run`, returns the task's results and its outputs."""
+    writer, results = _Writer(mesh), [port.value for port in task.results]
+    kept = [*results, *task.outputs]
+    body = writer.body(
+        task.inputs, task.ops, kept, dict(zip(task.ops, overwritable(task.ops, kept, task.totals)))
+    )
+    owned = writer.owned(results, [*task.inputs, *task.outputs], memory_roots(task.ops))
+    return writer.code(run=[*body, f"return {owned}, [{writer.names(task.outputs)}]"])
 
 
 class _Writer:
@@ -88,7 +82,26 @@ class _Writer:
         self._values: dict[Value, str] = {}
         self._objects: dict[int, tuple[str, Any]] = {}
 
-    def scope(self) -> dict[str, Any]:
+    def code(self, **bodies: list[str]) -> Code:
+        source = "".join(self._function(name, body) for name, body in bodies.items())
+        filename = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        scope = self._scope()
+        exec(compile(source, filename, "exec"), scope)
+        return Code({name: scope[name] for name in bodies}, list(self.sizes), list(self.moves))
+
+    def owned(self, values: list[Value], taken: Iterable[Value], roots: Mapping[Value, Value]) -> str:
+        """The caller may write to what it gets, so no result shares memory with anything."""
+        used = {roots.get(value, value) for value in taken}
+        texts = []
+        for value in values:
+            root = roots.get(value, value)
+            is_shared = root in used or root.layout != value.layout
+            texts.append(self.name(value) + (".clone(memory_format=dense)" if is_shared else ".contiguous()"))
+            used.add(root)
+        return f"[{', '.join(texts)}]"
+
+    def _scope(self) -> dict[str, Any]:
         return {
             "seeded": seeded,
             "neutral": neutral,
@@ -97,7 +110,7 @@ class _Writer:
             **dict(self._objects.values()),
         }
 
-    def function(self, name: str, body: list[str]) -> str:
+    def _function(self, name: str, body: list[str]) -> str:
         unpack = f"[{', '.join(f'n{i}' for i in self.sizes.values())}] = sizes"
         lines = [unpack, "device, transport = rank.device, rank.transport", *body]
         return f"def {name}(rank, sizes, transfers, seed, tensors):\n" + "".join(
@@ -163,6 +176,7 @@ class _Writer:
             ]
         if op.draws:
             shard = "".join(f"rank.coordinates[{self._text(axis)}], " for axis in op.output.layout.cut_axes)
+            shard += f"{self._text(FIRST_ROW)}, " if mentions_rows(op) else ""
             lines = [f"with seeded(device, seed, {op.draws[0]}, ({shard})):", *_indented(lines)]
         if op.extents and not op.talks:
             empty = [f"{self.name(value)} = {self._neutral(value)}" for value in op.outputs]

@@ -14,10 +14,10 @@ from meshwright.capture.draws import Draws
 from meshwright.capture.results import result_tensors
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
-from meshwright.planning.compiler import Step
+from meshwright.planning.step import Step
 from meshwright.rules.factories import is_random
-from meshwright.runtime.executable import Executable, differentiable_outputs
 from meshwright.runtime.rank import Rank, seeded
+from meshwright.runtime.scheduled import executable_for
 from meshwright.runtime.setup import set_up
 from meshwright.runtime.simulator import Simulator, assemble
 from meshwright.torch_internals import TorchDispatchMode, running_autograd_id, schema
@@ -58,8 +58,8 @@ def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
         if port.name == step.trace.loss
         else torch.randn(outputs[port.name].shape, generator=generator).to(outputs[port.name].dtype)
         / math.sqrt(outputs[port.name].numel() or 1)
-        for port in step.program.ports(Role.COTANGENT)
-        if port.name in differentiable_outputs(step.program)
+        for port in step.prepared.ports(Role.COTANGENT)
+        if step.pipeline is None or port.name == step.trace.loss
     }
 
 
@@ -70,7 +70,7 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
     tensors = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
     probed: dict[str, Tensor] = {}
     for path, module in model.named_modules():
-        if any(port.name == f"@{path}" for port in step.program.outputs):
+        if any(port.name == f"@{path}" for port in step.prepared.outputs):
             module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         with (draws := SameDraws(seed)):
@@ -93,24 +93,31 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: int) -> Outcome:
-    program, sizes = step.program, step.program.sizes
-    executable = Executable(program, mesh)
+    sizes, executable, setup = step.trace.program.sizes, executable_for(step, mesh), step.setup
     whole = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
-    whole |= {Role.CONSTANT.key(name): x for name, x in step.context.constants.items()}
+    whole |= {Role.CONSTANT.key(name): x for name, x in step.constants.items()}
 
     def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
         inputs = {key: tensor.detach().clone() for key, tensor in whole.items()}
-        for port in program.ports(Role.PARAMETER):
-            inputs[port.key] = set_up(step.programs.setup, port.name, inputs[port.key], rank)
+        for name, homes in step.homes.items():
+            loaded = inputs.pop(name)
+            if rank.home in homes:
+                inputs[name] = set_up(setup, name, loaded, rank)
         run = executable.forward(rank, inputs, sizes, seed)
-        gradients = executable.backward(run, cotangents(run.outputs, step))
+        seeds = cotangents(run.outputs, step)
+        gradients = executable.backward(run, seeds) if seeds else {}
         return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}
 
     results = Simulator(mesh).run(one_step)
     outcome = Outcome(state=dict(whole))
     places = {Role.OUTPUT: outcome.outputs, Role.GRADIENT: outcome.gradients, Role.UPDATE: outcome.state}
-    for port in program.outputs:
-        shards = {number: result[port.role][port.name] for number, result in results.items()}
+    for port in step.ports(*places):
+        homes = (
+            range(mesh.depth) if port.role is Role.OUTPUT else step.homes.get(port.name, range(mesh.depth))
+        )
+        shards = {
+            number: results[number][port.role][port.name] for home in homes for number in mesh.stage(home)
+        }
         name = f"the {port.role} {port.name}".strip()
         places[port.role][port.name] = assemble(
             name, shards, port.value.shape, port.value.layout, mesh, sizes

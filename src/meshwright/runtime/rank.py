@@ -23,6 +23,16 @@ class Rank:
     def coordinates(self) -> dict[str, int]:
         return self.mesh.coordinates(self.number)
 
+    @property
+    def home(self) -> int:
+        """Its index along `pp`."""
+        return self.coordinates.get("pp", 0)
+
+    @functools.cached_property
+    def peers(self) -> tuple[int, ...]:
+        """The rank that stands in its place in each of the pipeline's sub-meshes."""
+        return self.mesh.submesh(**{axis: i for axis, i in self.coordinates.items() if axis != "pp"}).ranks
+
 
 @contextlib.contextmanager
 def seeded(device: torch.device, step_seed: int, draw: int, shard: tuple[int, ...] = ()) -> Iterator[None]:

@@ -48,6 +48,7 @@ class Simulator:
         self.mesh = mesh
         self.ranks = {number: Rank(mesh, number, _CPU, _Endpoint(self, number)) for number in mesh}
         self.log: list[tuple[str, int, Axes]] = []  # The first rank's collectives: op, bytes and axes.
+        self.sent: Counter[tuple[int, int]] = Counter()  # Bytes in messages, by sender and receiver.
         self._turn = threading.Condition()
 
     def run(self, task: Callable[[Rank], Result]) -> dict[int, Result]:
@@ -80,9 +81,8 @@ class Simulator:
             self._running -= 1
             self._turn.notify_all()
 
-    def post(self, number: int, posting: Posting) -> Callable[[], list[Tensor]]:
+    def post(self, number: int, members: tuple[int, ...], posting: Posting) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for what each member sent to this rank."""
-        members = self.mesh.group(number, posting.axes)
         key = members, self._posted[number, members]
         self._posted[number, members] += 1
         postings = self._board.setdefault(key, {})
@@ -144,8 +144,35 @@ class _Endpoint:
             count = {"all_reduce": len(first), "all_gather": sum(expected)}.get(op, sum(map(len, pieces)))
             self._simulator.log.append((op, count * first.element_size(), axes))
         posting = Posting(op, axes, (first.dtype, reduction), [piece.clone() for piece in pieces], expected)
-        collect = self._simulator.post(self._number, posting)
+        collect = self._simulator.post(self._number, self._simulator.mesh.group(self._number, axes), posting)
         return lambda: functools.reduce(COMBINE[reduction], collect()) if reduction else torch.cat(collect())
+
+    def _pair(self, sent: Tensor, count: int, peer: int) -> Callable[[], list[Tensor]]:
+        """As under NCCL, a message has no tag, and a send ends only once its receive is posted."""
+        assert sent.is_contiguous(), "a real backend would read the wrong memory"
+        members = tuple(sorted((self._number, peer)))
+        pieces = [sent.clone() if member == peer else sent[:0] for member in members]
+        expected = [count if member == peer else 0 for member in members]
+        return self._simulator.post(
+            self._number, members, Posting("send", ("pp",), sent.dtype, pieces, expected)
+        )
+
+    def send(self, buffer: Tensor, peer: int) -> Pending:
+        self._simulator.sent[self._number, peer] += buffer.nbytes
+        collect, before = self._pair(buffer.view(-1), 0, peer), buffer.clone()
+
+        def wait() -> Tensor:
+            collect()
+            assert torch.equal(*(x.view(-1).view(torch.uint8) for x in (buffer, before))), (
+                "written while in flight"
+            )
+            return buffer
+
+        return wait
+
+    def receive(self, buffer: Tensor, peer: int) -> Pending:
+        collect = self._pair(buffer.view(-1)[:0], buffer.numel(), peer)
+        return lambda: buffer.copy_(torch.cat(collect()).view(buffer.shape))
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         count = self._simulator.mesh.size(*axes)

@@ -1,6 +1,7 @@
 """Collectives on flat buffers. Each starts at once, and returns a function that waits for its result."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -34,6 +35,11 @@ class Transport(Protocol):
         self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], axes: Axes
     ) -> Pending: ...
 
+    def send(self, buffer: Tensor, peer: int) -> Pending:
+        """Two ranks' sends and receives pair up in the order in which they were posted."""
+
+    def receive(self, buffer: Tensor, peer: int) -> Pending: ...
+
 
 def _after(works: Sequence[Any], result: Pending) -> Pending:
     def wait() -> Tensor:
@@ -49,7 +55,7 @@ class NativeTransport:
 
     def __init__(self, mesh: Mesh) -> None:
         self._all_gather, self._reduce_scatter = flat_collectives()
-        # Every rank runs the same program, so all ask for each group at the same point.
+        # All ranks must ask for each group at the same point. They do, unless they run different stages.
         self._group = functools.cache(
             lambda axes: (
                 dist.group.WORLD
@@ -57,6 +63,20 @@ class NativeTransport:
                 else dist.new_subgroups_by_enumeration([sorted(group) for group in mesh.groups(*axes)])[0]
             )
         )
+        inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
+        for count in range(1, len(inner) + 1) if mesh.depth > 1 else ():
+            for axes in itertools.combinations(inner, count):
+                self._group(axes)
+
+    def send(self, buffer: Tensor, peer: int) -> Pending:
+        # Gloo's collectives take GPU memory, and its sends do not.
+        return _after(
+            [dist.isend(buffer.cpu() if dist.get_backend() == "gloo" else buffer, peer)], lambda: buffer
+        )
+
+    def receive(self, buffer: Tensor, peer: int) -> Pending:
+        landing = torch.empty_like(buffer, device="cpu") if dist.get_backend() == "gloo" else buffer
+        return _after([dist.irecv(landing, peer)], lambda: buffer.copy_(landing))
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         work = dist.all_reduce(buffer, _operator(reduction), self._group(axes), async_op=True)
@@ -103,6 +123,12 @@ class PairwiseTransport:
     def __init__(self, mesh: Mesh, rank: int) -> None:
         self._rank = rank
         self._members = functools.cache(lambda axes: mesh.group(self._rank, axes))
+
+    def send(self, buffer: Tensor, peer: int) -> Pending:
+        return _after([dist.isend(buffer, peer)], lambda: buffer)
+
+    def receive(self, buffer: Tensor, peer: int) -> Pending:
+        return _after([dist.irecv(buffer, peer)], lambda: buffer)
 
     def _exchange(self, sent: Sequence[Tensor], received: Sequence[Tensor], axes: Axes) -> list[Any]:
         world: Any = dist.group.WORLD

@@ -11,8 +11,9 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.errors import PlanError, VerificationError
 from meshwright.ir.program import Role
-from meshwright.planning.compiler import Step, compile_step
+from meshwright.planning.compiler import compile_step
 from meshwright.planning.options import Options
+from meshwright.planning.step import Step
 from meshwright.runtime.comparison import Outcome, run_eagerly, run_simulated, state_of
 
 # Relative errors, for the narrowest float type in the program.
@@ -45,7 +46,7 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         return _errors(ours, run_eagerly(model, batch, step, _SEED), step), step
 
     errors, step = compare(Request(), options)
-    dtypes = {value.dtype for op in step.program.ops for value in op.inputs + op.outputs}
+    dtypes = {value.dtype for op in step.ops for value in op.inputs + op.outputs}
     tolerance = max(
         (TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=TOLERANCES[torch.float32]
     )
@@ -53,7 +54,7 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
     if not failed:
         return errors
     try:
-        probed, _ = compare(Request(probe=True), replace(options, microbatches=1))
+        probed, _ = compare(Request(probe=True), options.in_one_piece())
     except PlanError:  # A pass may be unable to return every module's output.
         probed = {}
     first = next((name for name, error in probed.items() if not error <= tolerance), failed[0])
@@ -80,15 +81,16 @@ def _errors(ours: Outcome, theirs: Outcome, step: Step) -> dict[str, float]:
         errors[name or ("loss" if step.trace.loss == "" else "output")] = _error(
             ours.outputs[name], theirs.outputs[name]
         )
-    changed = [port.key for port in step.program.ports(Role.BUFFER)] + [
-        p.name for p in step.program.ports(Role.UPDATE)
-    ]
+    changed = [port.key for port in step.ports(Role.BUFFER)] + [p.name for p in step.ports(Role.UPDATE)]
     errors |= {key: _error(ours.state[key], theirs.state[key]) for key in changed if key in theirs.state}
     norms = [_norm(gradient.nan_to_num(0, 0, 0)) for gradient in theirs.gradients.values()]
-    position = {value: i for i, op in enumerate(step.program.backward) for value in op.outputs}
+    position = {
+        value: i
+        for i, op in enumerate(op for program in step.rank_programs[::-1] for op in program.backward)
+        for value in op.outputs
+    }
     in_order = [
-        port.name
-        for port in sorted(step.program.ports(Role.GRADIENT), key=lambda p: position.get(p.value, 0))
+        port.name for port in sorted(step.ports(Role.GRADIENT), key=lambda p: position.get(p.value, 0))
     ]
     for key in dict.fromkeys([*in_order, *theirs.gradients]):
         pair = ours.gradients.get(key), theirs.gradients.get(key)

@@ -1,16 +1,15 @@
 """The loss scale of `precision="fp16"`, and the skipping of a step that overflowed."""
 
 import warnings
-import weakref
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from meshwright.passes.mixed_precision import FIRST_LOSS_SCALE
 from meshwright.runtime.rank import Rank
 from meshwright.torch_internals import local_part
+from meshwright.training.absent import is_absent
 from meshwright.training.job import gather_numbers
 
 # The scale starts low, so that no early step is lost, and climbs quickly until it first overflows.
@@ -25,9 +24,6 @@ class LossScale:
         self._model, self._rank = model, rank
         self.value = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device=rank.device)
         self._has_overflowed, self._clean_steps = False, 0
-        method = weakref.WeakMethod(self._before_step)
-        hook = register_optimizer_step_pre_hook(lambda *call: (alive := method()) and alive(*call))
-        weakref.finalize(self, hook.remove)
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value.item(), "overflowed": self._has_overflowed, "steps": self._clean_steps}
@@ -36,13 +32,7 @@ class LossScale:
         self.value = torch.full_like(self.value, state["value"])
         self._has_overflowed, self._clean_steps = state["overflowed"], state["steps"]
 
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A step that is given a closure has no gradients until it calls that."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            return self._check(optimizer)
-
-        def checked() -> Any:
+    def checked() -> Any:
             loss = closure()
             self._check(optimizer)
             return loss
@@ -52,11 +42,13 @@ class LossScale:
         return args, {**kwargs, "closure": checked}
 
     def _check(self, optimizer: Any) -> None:
+    def check(self, optimizer: Any) -> None:
         trained = [parameter for parameter in self._model.parameters() if parameter.grad is not None]
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if held.isdisjoint(map(id, trained)):
             return
-        is_finite = torch.stack([local_part(parameter.grad).isfinite().all() for parameter in trained]).all()  # type: ignore[arg-type]
+        own = [local_part(p.grad).isfinite().all() for p in trained if not is_absent(p)]  # type: ignore[arg-type]
+        is_finite = not own or torch.stack(own).all()
         if all(numbers[0] for numbers in gather_numbers(self._rank, [int(is_finite)])):
             self._clean_steps += 1
             if self._clean_steps % _STEPS_TO_DOUBLE[self._has_overflowed] == 0:

@@ -19,9 +19,11 @@ from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.planning.plan import Plan
 from meshwright.runtime.executable import Run
 from meshwright.runtime.rank import Rank
+from meshwright.training.absent import absent_gradient, drop_absent_gradients, is_absent
 from meshwright.training.job import checksum, gather_numbers
 from meshwright.training.loss_scale import LossScale
-from meshwright.training.parameters import sharded_like
+from meshwright.training.optimizer_hook import before_each_step
+from meshwright.training.parameters import Holders, sharded_like
 from meshwright.training.variants import Variant, Variants
 
 _UNKNOWN = -1  # No checksum is negative.
@@ -34,17 +36,27 @@ class ParallelModule(nn.Module):
     _inner: nn.Module
     _rank: Rank
     _storage: Mapping[str, Layout]
+    _holders: Holders
     _variants: Variants
     _loss_scale: LossScale | None
 
     def __init__(
-        self, model: nn.Module, plan: Plan, rank: Rank, storage: Mapping[str, Layout], variants: Variants
+        self,
+        model: nn.Module,
+        plan: Plan,
+        rank: Rank,
+        storage: Mapping[str, Layout],
+        holders: Holders,
+        variants: Variants,
     ) -> None:
         super().__init__()
         vars(self).update({table: vars(model)[table] for table in internals.MODULE_TABLES})
-        vars(self).update(plan=plan, _inner=model, _rank=rank, _storage=storage, _variants=variants)
+        vars(self).update(
+            plan=plan, _inner=model, _rank=rank, _storage=storage, _holders=holders, _variants=variants
+        )
         vars(self)["_loss_scale"] = LossScale(model, rank) if plan.options.precision == "fp16" else None
         del vars(self)["training"]
+        before_each_step(self, self._before_step)
         # Trainers read the signature to learn which columns the model takes.
         vars(self)["forward"] = forward = functools.partial(ParallelModule.forward, self)
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
@@ -60,7 +72,7 @@ class ParallelModule(nn.Module):
             for key, contents in run.updates.items():
                 local[key].copy_(contents)
         outputs = run.outputs
-        if variant.executable.program.ports(Role.GRADIENT):
+        if variant.trained:
             outputs = dict(zip(outputs, _Step.apply(variant, run, list(inputs), *inputs.values())))
         return variant.trace.template.fill(outputs, sizes)
 
@@ -88,6 +100,12 @@ class ParallelModule(nn.Module):
         check_same_batch(batches)
         return programs, seeds
 
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._loss_scale is not None:
+            self._loss_scale.check(optimizer)
+        if self._rank.mesh.depth > 1:
+            drop_absent_gradients(optimizer)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner.state_dict(*args, **kwargs)
 
@@ -103,7 +121,9 @@ class ParallelModule(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModule":
         """Programs watch the model that they were captured from, so a copy captures its own."""
         model = copy.deepcopy(self._inner, memo)
-        return ParallelModule(model, self.plan, self._rank, self._storage, self._variants.empty_for(model))
+        return ParallelModule(
+            model, self.plan, self._rank, self._storage, self._holders, self._variants.empty_for(model)
+        )
 
     def train(self, mode: bool = True) -> "ParallelModule":
         self._inner.train(mode)
@@ -138,7 +158,7 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, variant: Variant, run: Run, keys: list[str], *inputs: Tensor) -> tuple[Tensor, ...]:
-        differentiable = {port.name for port in variant.executable.program.ports(Role.COTANGENT)}
+        differentiable = variant.executable.differentiable
         outputs = {name: tensor.detach() for name, tensor in run.outputs.items()}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -150,6 +170,7 @@ class _Step(torch.autograd.Function):
             list(outputs),
             dict(zip(keys, inputs)),
         )
+        ctx.trained = variant.trained
         # Autograd then refuses a backward that follows a write to them, or a first backward.
         ctx.save_for_backward(
             *(x for key, x in ctx.inputs.items() if key in variant.executable.read_by_backward)
@@ -167,7 +188,11 @@ class _Step(torch.autograd.Function):
         cotangents = {name: grad for name, grad in zip(ctx.names, grads) if grad is not None}
         found = ctx.executable.backward(ctx.run, cotangents, keep=internals.graph_is_retained())
         gradients = [
-            internals.wrap_like(found.pop(key).to(x.device), x) if key in found else None
+            internals.wrap_like(found.pop(key).to(x.device), x)
+            if key in found
+            else absent_gradient(x)
+            if key in ctx.trained and is_absent(x)
+            else None
             for key, x in ctx.inputs.items()
         ]
         return None, None, None, *gradients

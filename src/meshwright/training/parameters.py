@@ -1,6 +1,7 @@
 """Parameters as shards. Outside the step they are DTensors, so stock optimizers take them."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from meshwright.runtime.rank import Rank
 from meshwright.runtime.regions import shard_of
 from meshwright.runtime.setup import set_up
 from meshwright.runtime.transfers import Move, Transfer
+from meshwright.training.absent import absent_parameter, is_absent
 from meshwright.training.job import Job
+
+Holders = Mapping[str, tuple[int, ...]]  # For each parameter, the indices along `pp` that hold it.
 
 
 class _Replaced(nn.Parameter):
@@ -33,30 +37,38 @@ def storage_of(setup: Program) -> dict[str, Layout]:
     return {port.name: port.value.layout for port in setup.outputs}
 
 
-def distribute(model: nn.Module, setup: Program, job: Job, rank: Rank, shards: dict[str, Tensor]) -> None:
+def distribute(model: nn.Module, setup: Program, holders: Holders, job: Job, rank: Rank, shards: dict[str, Tensor]) -> None:
     """Give every rank its share of rank 0's weights, in place, but for the `shards` that it already has."""
     _check_memory_is_apart(model)
-    storage = storage_of(setup)
+    stored = {port.name: port.value for port in setup.outputs}
     for buffer in model.buffers():
         buffer.data = job.from_first_rank(buffer)
-    device_mesh = None
-    if any(layout.cut_axes for layout in storage.values()):  # Optimizers refuse a mix of kinds.
-        from torch.distributed.device_mesh import DeviceMesh
-
-        grid = torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
-        device_mesh = DeviceMesh(rank.device.type, grid, mesh_dim_names=rank.mesh.axes)
+    # Optimizers refuse a mix of kinds, so either all parameters are DTensors or none is.
+    device_mesh = _device_mesh(rank) if any(value.layout.cut_axes for value in stored.values()) else None
     successors, places = {}, tensor_places(model)
     for name, parameter in dict(model.named_parameters()).items():
-        shard = shards[name] if name in shards else set_up(setup, name, job.from_first_rank(parameter), rank)
-        if device_mesh is not None:
-            whole = torch.empty(parameter.shape, device="meta")
-            shard = _as_dtensor(shard, whole, storage[name], device_mesh)
-        if device_mesh is None and not parameter.is_meta:
+        whole = parameter if parameter.is_meta or name in shards else job.from_first_rank(parameter)
+        if rank.home not in holders[name]:
+            shard: Tensor = absent_parameter(name, parameter, stored[name].dtype, rank.device)
+        else:
+            shard = shards[name] if name in shards else set_up(setup, name, whole, rank)
+            if device_mesh is not None:
+                shard = _as_dtensor(shard, torch.empty(whole.shape, device="meta"), stored[name].layout, device_mesh)
+        if type(shard) is Tensor and not parameter.is_meta:
             parameter.grad, parameter.data = None, shard
         else:
             successors[id(parameter)] = _succeed(parameter, shard)
     for (container, key), old in places:
         container[key] = successors.get(id(old), old)
+
+
+def _device_mesh(rank: Rank) -> Any:
+    """Of the rank's own stage."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    axes, grid = rank.mesh.axes, torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
+    whole = DeviceMesh(rank.device.type, grid, mesh_dim_names=axes)
+    return whole[tuple(axis for axis in axes if axis != "pp")] if "pp" in axes else whole
 
 
 def _check_memory_is_apart(model: nn.Module) -> None:
@@ -82,7 +94,7 @@ def _succeed(old: nn.Parameter, contents: Tensor) -> nn.Parameter:
     for hooks, register in zip(
         internals.gradient_hooks(old), (new.register_hook, new.register_post_accumulate_grad_hook)
     ):
-        for hook in hooks:
+        for hook in () if is_absent(new) else hooks:
             register(hook)
     old.grad, old.data = None, old.new_empty(0)
     old.__class__ = _Replaced
@@ -109,15 +121,25 @@ def sharded_like(parameter: Tensor, tensor: Tensor, layout: Layout, rank: Rank) 
     """This rank's part of a whole tensor, placed as `parameter` is. Anything else comes back as it is."""
     if internals.local_part(tensor) is not tensor or tensor.shape != parameter.shape:
         return tensor
+    if is_absent(parameter) or is_absent(tensor):
+        return tensor
     shard = shard_of(tensor.detach(), layout, rank.mesh, rank.number, {})
     return internals.wrap_like(shard.to(rank.device, parameter.dtype).contiguous(), parameter)
 
 
-def gathered(tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:
-    """The whole of a parameter or its gradient, as a new tensor."""
+def gathered(tensor: Tensor, layout: Layout, rank: Rank, holders: Sequence[int]) -> Tensor:
+    """The whole of a parameter or its gradient, as a new tensor. Call it on every rank."""
+    if rank.home not in holders:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
+        return rank.transport.receive(whole, rank.peers[holders[0]])()
     local = internals.local_part(tensor).detach()
-    if not layout.cut_axes:
-        return local.clone()
-    axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
-    move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.whole(tensor.ndim))
-    return Transfer(move, rank.mesh, rank.number, rank.device, {}).start(local, rank.transport, False)()
+    if layout.cut_axes:
+        axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
+        move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.whole(tensor.ndim))
+        whole = Transfer(move, rank.mesh, rank.number, rank.device, {}).start(local, rank.transport, False)()
+    else:
+        whole = local.clone(memory_format=torch.contiguous_format)
+    others = [peer for home, peer in enumerate(rank.peers) if home not in holders and rank.home == holders[0]]
+    for wait in [rank.transport.send(whole, peer) for peer in others]:
+        wait()
+    return whole

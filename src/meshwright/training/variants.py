@@ -15,9 +15,11 @@ from meshwright.errors import UsageError
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Reshard, Role
 from meshwright.ir.sizes import Bindings
-from meshwright.planning.compiler import Commitments, Step, compile_step
+from meshwright.planning.compiler import compile_step
 from meshwright.planning.options import Options
+from meshwright.planning.step import Commitments, Step
 from meshwright.runtime.executable import Executable
+from meshwright.runtime.scheduled import ScheduledExecutable, executable_for
 from meshwright.training.job import checksum
 
 _KEPT = 32
@@ -29,7 +31,8 @@ class Variant:
     snapshot: Snapshot
     surroundings: Surroundings
     trace: Trace
-    executable: Executable
+    executable: Executable | ScheduledExecutable
+    trained: frozenset[str]  # The keys of the inputs that get a gradient.
     state: dict[str, Tensor]  # The model's own tensors, by key.
     shapes: Mapping[str, torch.Size]  # Of the batch that it was captured on.
     fingerprint: int
@@ -78,17 +81,18 @@ class Variants:
             if not isinstance(container.get(key), Withheld):
                 container[key] = Withheld.make(advice, (), torch.float32)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.context.constants.items()}
+        constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.constants.items()}
         variant = Variant(
             kind=self._kind(batch, training),
             snapshot=Snapshot(model),
             surroundings=Surroundings(model),
             trace=trace,
-            executable=Executable(step.program, self._options.mesh),
+            executable=executable_for(step, self._options.mesh),
+            trained=frozenset(port.name for port in step.ports(Role.GRADIENT)),
             state=self._tensors | constants,
             shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
             fingerprint=checksum(format_program(step.network.program) + _traffic(step), constants.values()),
-            is_random=any(op.draws for op in step.program.ops),
+            is_random=any(op.draws for op in step.ops),
         )
         self._variants = [*self._variants[1 - _KEPT :], variant]
         return variant
@@ -110,6 +114,4 @@ class Variants:
 
 
 def _traffic(step: Step) -> str:
-    return repr(
-        [(op.name, op["axes"], len(op.inputs)) for op in step.program.ops if isinstance(op.target, Reshard)]
-    )
+    return repr([(op.name, op["axes"], len(op.inputs)) for op in step.ops if isinstance(op.target, Reshard)])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
+from meshwright.training.absent import is_absent
 from meshwright.training.module import ParallelModule
 from meshwright.training.parameters import gathered
 
@@ -22,7 +23,10 @@ def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Copies of the whole tensors under their original names. Call it on every rank."""
     model = as_parallel(model, "full_state_dict")
-    wholes = {id(p): gathered(p, model._storage[name], model._rank) for name, p in model.named_parameters()}
+    wholes = {
+        id(p): gathered(p, model._storage[name], model._rank, model._holders[name])
+        for name, p in model.named_parameters()
+    }
     return {
         name: wholes[id(entry)]
         if id(entry) in wholes
@@ -40,13 +44,16 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     if not order > 0:
         raise UsageError(f"norm_type={norm_type!r} must be positive, or inf.")
     rank = model._rank
-    grads = {name: local_part(p.grad) for name, p in model.named_parameters() if p.grad is not None}
-    dtype = torch.float64 if any(grad.dtype == torch.float64 for grad in grads.values()) else torch.float32
+    held = {name: p for name, p in model.named_parameters() if not is_absent(p)}
+    grads = {name: local_part(p.grad) for name, p in held.items() if p.grad is not None}
+    dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
     norms = [torch.zeros((), dtype=dtype, device=rank.device)]
     for name, grad in grads.items():
         # Of the ranks that hold the same shard, only the first counts it.
-        is_first = not any(
-            index for axis, index in rank.coordinates.items() if axis not in model._storage[name].axes
+        is_first = rank.home == model._holders[name][0] and not any(
+            index
+            for axis, index in rank.coordinates.items()
+            if axis not in {"pp", *model._storage[name].axes}
         )
         if is_first and grad.numel():
             norms.append(torch.linalg.vector_norm(grad, order, dtype=torch.promote_types(grad.dtype, dtype)))

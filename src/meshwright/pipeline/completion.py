@@ -1,0 +1,106 @@
+"""From a few hints, the stage that each forward op must be on, and an order of the ops that suits them."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from meshwright.errors import HintError, UsageError
+from meshwright.ir.hints import matches
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Value
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.schedules.actions import Schedule
+
+
+class Pin(NamedTuple):
+    stages: frozenset[int]  # Those that the op may be on.
+    cause: str
+
+
+def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: Schedule) -> dict[Op, Pin]:
+    """A hint on a module holds for all inside it, but where a deeper module has its own."""
+
+    @functools.cache
+    def of_name(name: str) -> Pin | None:
+        found = {stage: pattern for pattern, stage in hints.items() if matches(name, pattern)}
+        if len(found) > 1:
+            claims = " and ".join(f"{pattern!r} on stage {stage}" for stage, pattern in found.items())
+            raise HintError(f"Two stage hints match {name}: {claims}. Drop one, or narrow its pattern.")
+        for stage in found:
+            return Pin(frozenset([stage]), f"the hint for {name} says stage {stage}")
+        return of_name(name.rpartition(".")[0]) if name else None
+
+    @functools.cache
+    def of_ranks(ranks: tuple[int, ...], module: str) -> Pin:
+        where = f"mw.shard in {module or 'the model'}"
+        for index in range(mesh.depth):
+            if set(ranks) == set(mesh.stage(index).ranks):
+                stages = frozenset(stage for stage, home in enumerate(schedule.homes) if home == index)
+                return Pin(stages, f"{where} says the sub-mesh pp={index}")
+        raise HintError(
+            f"{where} names ranks {list(ranks)}, which are no stage of {mesh}. Give mesh.submesh(pp=i)."
+        )
+
+    pins: dict[Op, Pin] = {}
+    handed_on: dict[Value, Pin] = {}  # A rebuilt value has no stage, so its hint goes to its readers.
+    for op in flow.program.forward:
+        pin = of_ranks(op.ranks, op.module) if op.ranks else None
+        if op.output not in flow.placed:
+            pin = pin or next((handed_on[value] for value in op.inputs if value in handed_on), None)
+            if pin and op.output in flow.weights:
+                handed_on.update(dict.fromkeys(op.outputs, pin))
+            continue
+        owned = [name for name in flow.parameters(op) if name.rpartition(".")[0] == op.module]
+        claims = [pin, of_name(owned[0] if owned else op.module), *map(handed_on.get, op.inputs)]
+        for claim in filter(None, claims):
+            pins[op] = _narrowed(pins.get(op, claim), claim, op)
+    return pins
+
+
+def _narrowed(first: Pin, second: Pin, op: Op) -> Pin:
+    if first.stages.isdisjoint(second.stages):
+        raise HintError(
+            f"Two hints disagree on {op.name} in {op.module or 'the model'}: {first.cause}, and "
+            f"{second.cause}. Drop one of the two."
+        )
+    return Pin(first.stages & second.stages, second.cause)
+
+
+def held_pins(flow: Dataflow, holders: Mapping[str, frozenset[int]]) -> dict[Op, Pin]:
+    """Once the weights are placed, every op goes to the weights that it reads."""
+    pins = {}
+    for op in flow.forward:
+        if names := flow.parameters(op):
+            stages = frozenset.intersection(*(holders[name] for name in names))
+            if not stages:
+                raise misplaced(names[0])
+            pins[op] = Pin(stages, f"{names[0]} lies on stage {min(stages)}")
+    return pins
+
+
+def misplaced(parameter: str) -> UsageError:
+    return UsageError(
+        f"This call uses {parameter} where its stage cannot. Give mw.parallelize a batch of this kind, "
+        "or place the module with `stages`."
+    )
+
+
+def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin]) -> list[Op]:
+    """Values only flow to later stages, so each op is at or after the latest pin that it depends on.
+
+    Sorted by that, the ops before a pin in the data flow are before it in the list, and any cuts of the list
+    that keep the pins complete them.
+    """
+    earliest: dict[Op, tuple[int, str]] = {}
+    for op in flow.forward:
+        sources = [earliest[flow.maker[value]] for value in op.inputs if value in flow.placed]
+        earliest[op] = stage, cause = max(sources, default=(0, ""))
+        if pin := pins.get(op):
+            if stage > max(pin.stages):
+                raise HintError(
+                    f"The stages contradict the data flow: {pin.cause}, and it reads what comes from a later "
+                    f"one, since {cause}. Number the stages in the order in which the modules run."
+                )
+            first = min(allowed for allowed in pin.stages if allowed >= stage)
+            earliest[op] = first, pin.cause if first > stage else cause
+    return sorted(flow.forward, key=lambda op: earliest[op][0])

@@ -1,0 +1,64 @@
+"""A step as stages' programs under a schedule. One with microbatches alone is the case of one stage."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshwright.ir.program import Port, Program, Role
+from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
+from meshwright.passes.microbatches import Parts
+from meshwright.pipeline.tasks import StageTasks
+from meshwright.schedules.actions import Schedule
+
+
+class Delivery(NamedTuple):
+    """A result of the step: the sum of the terms that some stages make, for the sub-meshes that need it."""
+
+    port: Port
+    sources: tuple[int, ...]  # Stages.
+    targets: tuple[int, ...]  # Indices along `pp`.
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    programs: tuple[Program, ...]
+    schedule: Schedule
+    parts: Parts | None
+    holders: Mapping[str, frozenset[int]]  # The stages that hold each parameter.
+
+    @functools.cached_property
+    def tasks(self) -> list[StageTasks]:
+        return [StageTasks(program, self.schedule.splits_backward) for program in self.programs]
+
+    def microbatches(self, sizes: Bindings) -> list[Bindings]:
+        """The sizes of each part of a batch. A short batch has fewer parts than the schedule."""
+        if self.parts is None:
+            return [sizes]
+        return [{**sizes, FIRST_ROW: first, ROWS: rows} for first, rows in self.parts.bounds(sizes)]
+
+    @functools.cached_property
+    def messages(self) -> dict[tuple[int, int], list[tuple[Port, Port]]]:
+        """From each stage to each other, the ports at both ends of every value that crosses."""
+        sent = {port.name: port for program in self.programs for port in program.ports(Role.SENT)}
+        found = defaultdict(list)
+        for port in (port for program in self.programs for port in program.inputs if port.route):
+            assert port.route is not None
+            found[port.route.source, port.route.target].append((sent[port.name], port))
+        return dict(found)
+
+    @functools.cached_property
+    def deliveries(self) -> list[Delivery]:
+        """Every rank gets the outputs and the buffers, and every holder of a weight its whole gradient."""
+        homes = self.schedule.homes
+        terms: dict[tuple[Role, str], dict[int, Port]] = defaultdict(dict)
+        for stage, program in enumerate(self.programs):
+            for port in program.ports(Role.OUTPUT, Role.UPDATE, Role.GRADIENT):
+                terms[port.role, port.name][stage] = port
+        found = []
+        for (role, name), ports in terms.items():
+            is_weight = role is not Role.OUTPUT and name in self.holders
+            targets = {homes[stage] for stage in self.holders[name]} if is_weight else set(homes)
+            found.append(Delivery(next(iter(ports.values())), tuple(ports), tuple(sorted(targets))))
+        return found

@@ -1,0 +1,257 @@
+"""The predicted time and memory of a scheduled step. Each kind of task is priced once."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from meshwright.cluster import Cluster, Device
+from meshwright.cost import memory
+from meshwright.cost.collectives import send_time
+from meshwright.cost.prediction import (
+    Call,
+    Prediction,
+    StageFigures,
+    count_collectives,
+    ideal_time,
+    limit_of,
+    listed,
+    update_time,
+)
+from meshwright.cost.pricing import Pricer
+from meshwright.cost.timeline import Timeline, timeline
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Program, Role
+from meshwright.pipeline.pipeline import Pipeline
+from meshwright.pipeline.tasks import StageTasks, Task
+from meshwright.schedules import Action, Phase, Schedule, Slot, simulate
+
+
+@dataclass(frozen=True, eq=False)
+class TaskCost:
+    spent: Timeline
+    ideal: float
+    collectives: Counter[Call]
+    peak: Counter[str]  # Bytes beyond those held at its start, by kind.
+    change: Counter[str]
+
+    @functools.cached_property
+    def totals(self) -> tuple[int, int]:
+        return self.peak.total(), self.change.total()
+
+
+class StageCost:
+    def __init__(self, tasks: StageTasks, mesh: Mesh, cluster: Cluster, device: Device) -> None:
+        self._tasks, self.pricer = tasks, Pricer(tasks.program, mesh, cluster, device)
+        self.of_microbatch = functools.cache(self._of_microbatch)
+
+    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase, TaskCost]:
+        tasks = self._tasks.of_microbatch(is_first, is_last)
+        return dict(zip(tasks, self._priced(list(tasks.values()))))
+
+    def of_rounds(self) -> list[TaskCost]:
+        return self._priced(self._tasks.of_rounds(False))
+
+    def _priced(self, tasks: Sequence[Task]) -> list[TaskCost]:
+        ops = [op for task in tasks for op in task.ops]
+        prices, device = list(self.pricer.prices(ops)), self.pricer.device
+        ledger = memory.Ledger(self.pricer, ops, prices, [op for task in tasks[1:] for op in task.ops])
+        costs, rest = [], iter(prices)
+        for task in tasks:
+            own = list(itertools.islice(rest, len(task.ops)))
+            sums = [*task.totals, *(value for name, value in task.lasting.items() if name is not value)]
+            ledger.kinds |= {ledger.root(value): memory.GRADIENTS for value in sums}
+            for value in task.totals:
+                ledger.adopt(value)
+            arrived = sum((ledger.adopt(port.value) for port in task.received), Counter[str]())
+            staying = {*task.saved, *task.lasting.values(), *(port.value for port in task.results)}
+            staying.update(set(task.inputs) - task.spent)
+            sent = {port.value for port in task.sent}
+            peak, change = ledger.follow(task.ops, own, staying | sent)
+            ledger.release(sent - staying, change)
+            peak.update(arrived)
+            change.update(arrived)
+            spent, ideal = timeline(task.ops, own, device), ideal_time(task.ops, own, device)
+            costs.append(TaskCost(spent, ideal, count_collectives(task.ops, own), peak, change))
+        return costs
+
+
+class SubMeshCost:
+    """Of the stages at one index along `pp`, on one kind of device."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        home: int,
+        tasks: Mapping[int, StageTasks],
+        mesh: Mesh,
+        cluster: Cluster,
+        device: Device,
+    ) -> None:
+        self.device, self._order, self._last = device, schedule.orders[home], schedule.microbatches - 1
+        self.stages = {
+            stage: StageCost(own, mesh.stage(home), cluster, device) for stage, own in tasks.items()
+        }
+
+    def of(self, action: Action) -> TaskCost:
+        phase, stage, microbatch = action
+        return self.stages[stage].of_microbatch(microbatch == 0, microbatch == self._last)[phase]
+
+    @functools.cached_property
+    def runs(self) -> Counter[TaskCost]:
+        """How often each task runs in a step."""
+        rounds = {cost: self._last + 1 for stage in self.stages.values() for cost in stage.of_rounds()}
+        return Counter(map(self.of, self._order)) + Counter(rounds)
+
+    @property
+    def busy(self) -> float:
+        return sum(cost.spent.end * count for cost, count in self.runs.items())
+
+    def memory(self, optimizer: str) -> dict[str, int]:
+        resting, seen = Counter[str](), set[str]()
+        for pricer in (stage.pricer for stage in self.stages.values()):
+            ports = [port for port in pricer.program.inputs if port.route is None and port.key not in seen]
+            resting.update(memory.resting_memory(pricer, ports, optimizer))
+            seen.update(port.key for port in ports)
+        costs = list(map(self.of, self._order))
+        before = list(itertools.accumulate((cost.totals[1] for cost in costs), initial=0))
+        fullest = max(range(len(costs)), key=lambda position: before[position] + costs[position].totals[0])
+        at_peak = memory.by_kind(resting, *_changes(costs[:fullest]), costs[fullest].peak)
+        scratch = max(
+            (memory.optimizer_scratch(s.pricer, optimizer) for s in self.stages.values()), key=Counter.total
+        )
+        at_update = memory.by_kind(resting, *_changes(costs), scratch) | {memory.GATHERED: 0}
+        return max(at_peak, at_update, key=lambda held: sum(held.values()))
+
+
+def _changes(costs: Sequence[TaskCost]) -> list[Counter[str]]:
+    return [Counter({k: n * count for k, n in cost.change.items()}) for cost, count in Counter(costs).items()]
+
+
+def memory_excess(
+    schedule: Schedule,
+    home: int,
+    mesh: Mesh,
+    cluster: Cluster,
+    optimizer: str,
+    memory_limit: int | None,
+    programs: Sequence[Program],
+) -> int:
+    """By how many bytes the stages at one index along `pp`, with these programs, are over their limit."""
+    own = [stage for stage, at in enumerate(schedule.homes) if at == home]
+    tasks = {stage: StageTasks(program, schedule.splits_backward) for stage, program in zip(own, programs)}
+    return max(
+        sum(SubMeshCost(schedule, home, tasks, mesh, cluster, device).memory(optimizer).values())
+        - limit_of(device, memory_limit)
+        for device in cluster.kinds(mesh.stage(home))
+    )
+
+
+class PipelineCost:
+    def __init__(self, pipeline: Pipeline, mesh: Mesh, cluster: Cluster) -> None:
+        self._pipeline, self._cluster = pipeline, cluster
+        self.schedule = schedule = pipeline.schedule.limited(
+            len(pipeline.microbatches(pipeline.programs[0].sizes))
+        )
+        self._meshes = [mesh.stage(home) for home in range(mesh.depth)]
+        self.kinds = []
+        for home, own_mesh in enumerate(self._meshes):
+            tasks = {stage: pipeline.tasks[stage] for stage, at in enumerate(schedule.homes) if at == home}
+            self.kinds.append(
+                [SubMeshCost(schedule, home, tasks, mesh, cluster, d) for d in cluster.kinds(own_mesh)]
+            )
+        # Ranks meet in collectives, so the slowest kind of device sets the pace of a sub-mesh.
+        self.paces = [max(kinds, key=lambda cost: cost.busy) for kinds in self.kinds]
+        self.sends: Counter[Call] = Counter()
+        self.delays = self._delays()
+        self.delivery = self._delivery()
+
+    def _send(self, stage: int, home: int, nbytes: int, cause: str, count: int) -> float:
+        seconds = send_time(
+            nbytes, self._meshes[self.schedule.homes[stage]], self._meshes[home], self._cluster
+        )
+        self.sends["send", nbytes, ("pp",), cause, seconds] += count * (home != self.schedule.homes[stage])
+        return seconds
+
+    def _delays(self) -> dict[tuple[int, int], float]:
+        delays: dict[tuple[int, int], float] = {}
+        for (source, target), pairs in self._pipeline.messages.items():
+            home, delays[source, target] = self.schedule.homes[target], 0.0
+            makers = {value: op.module for op in self._pipeline.programs[source].ops for value in op.outputs}
+            for sent, received in pairs:
+                count = 1 if sent.route and sent.route.is_once else self.schedule.microbatches
+                nbytes = self.paces[home].stages[target].pricer.nbytes(received.value)
+                seconds = self._send(source, home, nbytes, makers.get(sent.value, ""), count)
+                delays[source, target] += seconds * count / self.schedule.microbatches
+        return delays
+
+    def _delivery(self) -> float:
+        """Seconds, after the schedule, for the loss and for tied weights' gradients."""
+        seconds: Counter[tuple[int, int]] = Counter()
+        for port, sources, targets in self._pipeline.deliveries:
+            for stage, target in itertools.product(sources, targets):
+                nbytes = self.paces[self.schedule.homes[stage]].stages[stage].pricer.nbytes(port.value)
+                cause = "" if port.role is Role.OUTPUT else port.name.rpartition(".")[0]
+                seconds[stage, target] += self._send(stage, target, nbytes, cause, 1)  # type: ignore[assignment]
+        return max(seconds.values(), default=0.0)
+
+    def slots(self) -> list[list[Slot]]:
+        homes = self.schedule.homes
+        return simulate(
+            self.schedule, lambda action: self.paces[homes[action.stage]].of(action).spent.end, self.delays
+        )
+
+
+def predict_pipeline(
+    pipeline: Pipeline, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
+) -> Prediction:
+    """Time is the busiest sub-mesh's, whose waits are the bubble. Collectives are those of all stages."""
+    cost = PipelineCost(pipeline, mesh, cluster)
+    slots, busiest = cost.slots(), max(cost.paces, key=lambda pace: pace.busy)
+    working = sum(slot.end - slot.start for slot in slots[cost.paces.index(busiest)])
+    time = {
+        cause: sum(getattr(task.spent, part) * count for task, count in busiest.runs.items())
+        for cause, part in (
+            ("compute", "compute"),
+            ("communication", "exposed_communication"),
+            ("host", "waiting_for_host"),
+        )
+    }
+    time["communication"] += cost.delivery
+    time["pipeline bubble"] = max(own[-1].end for own in slots) - working if mesh.depth > 1 else 0.0
+    time["optimizer"] = max(
+        sum(update_time(s.pricer, optimizer) for s in pace.stages.values()) for pace in cost.paces
+    )
+    held = [
+        max(((kind.memory(optimizer), limit_of(kind.device, memory_limit)) for kind in kinds), key=_excess)
+        for kinds in cost.kinds
+    ]
+    collectives, ideal = Counter[Call](), 0.0
+    for task, count in (run for pace in cost.paces for run in pace.runs.items()):
+        collectives.update({call: number * count for call, number in task.collectives.items()})
+        ideal += task.ideal * count / mesh.depth
+    stages = tuple(
+        StageFigures(
+            home,
+            _parameters_in_order_of_use(pipeline.programs[stage]),
+            sum(slot.end - slot.start for slot in slots[home] if slot.action.stage == stage),
+            sum(held[home][0].values()),
+        )
+        for stage, home in enumerate(cost.schedule.homes)
+    )
+    fullest, limit = max(held, key=_excess)
+    utilisation = ideal / (sum(time.values()) or 1)
+    return Prediction(
+        time, fullest, limit, utilisation, listed(collectives + cost.sends), stages * (len(stages) > 1)
+    )
+
+
+def _parameters_in_order_of_use(program: Program) -> tuple[str, ...]:
+    names = {port.value: port.name for port in program.ports(Role.PARAMETER)}
+    used = [names[value] for op in program.forward for value in op.inputs if value in names]
+    return tuple(dict.fromkeys([*used, *names.values()]))
+
+
+def _excess(use: tuple[dict[str, int], int]) -> int:
+    return sum(use[0].values()) - use[1]

@@ -1,0 +1,117 @@
+"""Gives every placed op of a step its stage: as hinted, and else balanced by cost."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.cluster import Cluster
+from meshwright.cost.collectives import send_time
+from meshwright.cost.prediction import limit_of
+from meshwright.cost.pricing import Pricer
+from meshwright.errors import HintError, PlanError
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Value
+from meshwright.pipeline.balance import Demands, Seat, balance
+from meshwright.pipeline.completion import Pin, in_stage_order
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.pipeline.units import Units, find_units
+from meshwright.schedules.actions import Schedule
+
+_TYPICAL_MESSAGE = 1 << 24
+# Transfers run beside compute, and only the first and last of a step are waited for in full.
+_EXPOSED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What decides how dear a stage is, beside its ops."""
+
+    mesh: Mesh
+    cluster: Cluster
+    schedule: Schedule
+    memory_limit: int | None
+    state: Mapping[str, float]  # Bytes that each parameter takes on a rank, with its gradient and state.
+    may_recompute: bool
+    block_of: Callable[[Op], str]
+
+
+def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_first: bool) -> dict[Op, int]:
+    """A later program of a model, such as that of a call with no labels, may leave a stage empty."""
+    mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
+    order = in_stage_order(flow, pins)
+    sizer = Pricer(flow.program, mesh.stage(0), cluster, cluster.device(mesh.ranks[0]))
+    units = find_units(flow, order, pins, sizer.nbytes, setting.block_of)
+    if is_first and len(units) < schedule.stages:
+        chunks = schedule.stages // mesh.depth
+        raise PlanError(
+            f"The model can be cut into at most {len(units)} stages, and pp={mesh.depth}"
+            f"{f' with {chunks} chunks' if chunks > 1 else ''} asks for {schedule.stages}. "
+            f"Use a smaller pp{' or fewer chunks' if chunks > 1 else ''}, and give its ranks to another axis."
+        )
+    allowed = np.ones((schedule.stages, len(units)), dtype=bool)
+    for op, pin in pins.items():
+        allowed[:, units.of[op]] &= np.isin(range(schedule.stages), list(pin.stages))
+    stages = balance(
+        seats(setting, lambda pricer: _demands(flow, units, pricer, setting), flow), allowed, not is_first
+    )
+    if stages is None:
+        raise HintError(
+            f"The stage hints leave one of the {schedule.stages} stages with nothing to run. Use the stages "
+            "from 0 up with none left out, leave some modules free between the hints, or use a smaller pp."
+        )
+    return {op: stages[unit] for op, unit in units.of.items()}
+
+
+def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataflow) -> list[Seat]:
+    mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
+    meshes = [mesh.stage(index) for index in range(mesh.depth)]
+    known: dict[object, Demands] = {}
+    found = []
+    for stage, home in enumerate(schedule.homes):
+        devices = cluster.kinds(meshes[home].ranks)
+        slowest = min(devices, key=lambda device: max(device.flops.values()))
+        if (kind := (slowest.model, max(slowest.flops.values()), slowest.memory_bandwidth)) not in known:
+            known[kind] = demands_on(Pricer(flow.program, meshes[home], cluster, slowest))
+        memory = min(limit_of(device, setting.memory_limit) for device in devices) / schedule.homes.count(
+            home
+        )
+        link = send_time(_TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[home], cluster)
+        found.append(
+            Seat(known[kind], memory, schedule.in_flight(stage), _EXPOSED_SHARE * link / _TYPICAL_MESSAGE)
+        )
+    return found
+
+
+def _demands(flow: Dataflow, units: Units, pricer: Pricer, setting: Setting) -> Demands:
+    forward, backward, state, saved = np.zeros((4, len(units)))
+    prices = dict(zip(flow.program.ops, pricer.prices()))
+    for seconds, ops in ((forward, flow.forward), (backward, flow.backward)):
+        for op in ops:
+            price = prices[op]
+            seconds[units.of[op]] += max(price.compute, price.launches * pricer.device.host_overhead)
+            seconds[units.of[op]] += price.wire if _has_rows(op.inputs) else 0
+    users: dict[str, set[int]] = defaultdict(set)
+    for op in flow.forward:
+        for name in flow.parameters(op):
+            users[name].add(units.of[op])
+    for name, places in users.items():
+        # A weight that many units share is held once by a stage, and a tied one by each of two.
+        state[list(places)] += setting.state[name] * min(1, 2 / len(places))
+    roots: dict[Value, Value] = {}
+    for op in flow.forward:
+        roots |= (
+            dict.fromkeys(op.outputs, roots.get(op.inputs[0], op.inputs[0])) if prices[op].is_view else {}
+        )
+    made = {value: units.of[op] for op in flow.forward for value in op.outputs}
+    for value in {roots.get(value, value) for op in flow.backward for value in op.inputs} & made.keys():
+        saved[made[value]] += pricer.nbytes(value)
+    crossing = np.array(units.crossing, dtype=float)
+    least = np.minimum(saved, crossing / 2) if setting.may_recompute else saved
+    return Demands(forward, backward, state, saved, least, crossing)
+
+
+def _has_rows(values: Sequence[Value]) -> bool:
+    """Weights and their gradients travel beside compute, and activations hold it up."""
+    return not all(isinstance(size, int) for value in values for size in value.shape)

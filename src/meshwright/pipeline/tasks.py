@@ -1,0 +1,134 @@
+"""Cuts a stage's program, by reachability, into the tasks that a schedule orders."""
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from meshwright.ir.program import Op, Port, Program, Role, Value, live_ops
+from meshwright.passes.cadence import Cadence
+from meshwright.rules.lifetimes import overwritable
+from meshwright.rules.pointwise import over_microbatches
+from meshwright.schedules.actions import Phase
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Ops that run with no wait for another stage."""
+
+    ops: tuple[Op, ...]
+    received: tuple[Port, ...]
+    sent: tuple[Port, ...]
+    results: tuple[Port, ...]  # The step's own, which come with the last microbatch.
+    inputs: tuple[Value, ...]
+    saved: tuple[Value, ...]  # For this microbatch's later tasks.
+    spent: frozenset[Value]  # The inputs that those no longer need.
+    lasting: dict[Value, Value]  # For later microbatches, by the value as which they read it.
+    totals: frozenset[Value]  # The inputs that are running sums, and may be written over.
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(
+            dict.fromkeys([*self.saved, *self.lasting.values(), *(port.value for port in self.sent)])
+        )
+
+
+class StageTasks:
+    """Microbatches differ in their tasks: the first starts the sums, and the last finishes the step."""
+
+    def __init__(self, program: Program, splits_backward: bool) -> None:
+        self.program = program
+        self._cadence = cadence = Cadence(program)
+        self._running = {op: op.output.twin() for op in program.ops if op.target is over_microbatches}
+        self._early = {op for sums in cadence.rounds for op in sums}
+        self._phases = {Phase.FORWARD: program.forward, Phase.BACKWARD: program.backward}
+        if splits_backward:
+            sent = {port.value for port in program.ports(Role.SENT) if port.is_backward}
+            inputs = live_ops(program.backward, sent)
+            urgent = set(inputs)
+            weights = tuple(op for op in program.backward if op not in urgent)
+            self._phases = {Phase.FORWARD: program.forward, Phase.INPUTS: inputs, Phase.WEIGHTS: weights}
+        self.of_microbatch = functools.cache(self._of_microbatch)
+        self.of_rounds = functools.cache(self._of_rounds)
+
+    def _of_rounds(self, is_first: bool) -> list[Task]:
+        """The sums that need no weights. Each round runs for every microbatch before the next one does."""
+        tasks, done = [], set[Op]()
+        for sums in self._cadence.rounds:
+            ops = live_ops([op for op in self.program.ops if op not in done], {op.output for op in sums})
+            lasting = {name: op.output for op in sums for name in (op.output, self._running[op])}
+            tasks.append(self._task(ops, (), lasting, set(), is_first))
+            done.update(sums)
+        return tasks
+
+    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase, Task]:
+        program, cadence = self.program, self._cadence
+        ports = [
+            port
+            for port in (*program.ports(Role.RECEIVED), *program.outputs)
+            if is_last or (port.route and not port.route.is_once)
+        ]
+        lasting = {} if is_last else {self._running[op]: op.output for op in cadence.sums}
+        if is_first and not is_last:
+            read = {value for op in program.ops if op not in cadence.kept for value in op.inputs}
+            read.update(port.value for port in program.outputs)
+            lasting |= {v: v for op in program.ops if op in cadence.kept for v in op.outputs if v in read}
+        made_before = self._early if is_first else self._early | cadence.kept
+        wanted = {port.value for port in ports if port.role is not Role.RECEIVED}.union(lasting.values())
+        live = set(live_ops([op for op in program.ops if op not in made_before], wanted))
+        phases = {phase: [op for op in ops if op in live] for phase, ops in self._phases.items()}
+        made_in = {value: phase for phase, ops in phases.items() for op in ops for value in op.outputs}
+        second = list(phases)[1]
+
+        def phase_of(port: Port) -> Phase:
+            if port.role is Role.GRADIENT:
+                return max(made_in.get(port.value, second), second, key=list(phases).index)
+            return second if port.is_backward else Phase.FORWARD
+
+        tasks, later = {}, set[Value]()
+        for phase in reversed(phases):
+            own = {name: value for name, value in lasting.items() if made_in[value] is phase}
+            at_hand = [port for port in ports if phase_of(port) is phase]
+            tasks[phase] = self._task(phases[phase], at_hand, own, later, is_first)
+            later.update(tasks[phase].inputs)
+        return dict(reversed(tasks.items()))
+
+    def _task(
+        self,
+        ops: Sequence[Op],
+        ports: Collection[Port],
+        lasting: dict[Value, Value],
+        later: set[Value],
+        is_first: bool,
+    ) -> Task:
+        received = tuple(port for port in ports if port.role is Role.RECEIVED)
+        sent = tuple(port for port in ports if port.role is Role.SENT)
+        results = tuple(port for port in ports if port.route is None)
+        leaving = [port.value for port in (*sent, *results)]
+        totals = frozenset(() if is_first else (self._running[op] for op in ops if op in self._running))
+        ops = tuple(self._with_sums(ops, [*later, *leaving, *lasting.values()], is_first))
+        made = dict.fromkeys(value for op in ops for value in op.outputs)
+        read = dict.fromkeys(
+            [*(value for op in ops for value in op.inputs), *leaving, *(p.value for p in received)]
+        )
+        inputs = tuple(value for value in read if value not in made)
+        saved = tuple(value for value in made if value in later)
+        return Task(ops, received, sent, results, inputs, saved, frozenset(inputs) - later, lasting, totals)
+
+    def _with_sums(self, ops: Sequence[Op], kept: Iterable[Value], is_first: bool) -> Iterable[Op]:
+        """The first term becomes the running sum, so it is copied unless nothing else needs its memory."""
+        if not self._running:
+            yield from ops
+            return
+        for op, free in zip(ops, overwritable(ops, kept)):
+            if op.target is not over_microbatches:
+                yield op
+            elif not is_first:
+                yield op.with_args(aten.add.Tensor, self=self._running[op], other=op["x"], alpha=1)
+            elif free:
+                yield op.with_args(aten.contiguous.default, self=op["x"])
+            else:
+                yield op.with_args(aten.clone.default, self=op["x"], memory_format=torch.contiguous_format)

@@ -1,0 +1,148 @@
+"""From the partitioned program to each stage's optimised one, and the schedule that runs them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from meshwright.cost.memory import STATES
+from meshwright.cost.prediction import limit_of, predict
+from meshwright.errors import MicrobatchError
+from meshwright.ir.program import Program, Role
+from meshwright.passes import Context, Programs
+from meshwright.passes.cadence import Cadence
+from meshwright.passes.linearity import check_linear
+from meshwright.passes.microbatch_split import coupled
+from meshwright.passes.microbatches import PARTS
+from meshwright.passes.pruning import with_only_cotangents
+from meshwright.pipeline.completion import held_pins, hinted_pins, misplaced
+from meshwright.pipeline.cutting import cut
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.pipeline.pipeline import Pipeline
+from meshwright.pipeline.prediction import memory_excess
+from meshwright.pipeline.staging import Setting, assign_stages
+from meshwright.planning.optimisation import Optimised, first_setup, optimise
+from meshwright.planning.options import Options
+from meshwright.planning.step import Captured, Commitments
+from meshwright.rules.work import is_product
+from meshwright.schedules import Schedule, make_schedule
+
+
+def into_stages(
+    whole: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+) -> tuple[Optimised, Pipeline | None]:
+    mesh, parts = options.mesh, context.facts.get(PARTS)
+    setting = options.cluster, options.optimizer, options.memory_limit
+    if parts is None and mesh.depth * options.chunks == 1:
+        only = [(Programs(whole, first_setup(whole, captured.dtypes)), context)]
+        if kept:
+            return optimise(only, options, kept.recompute[0], None), None
+        return optimise(only, options, None, lambda steps: predict(steps[0], mesh, *setting).excess), None
+    schedule = make_schedule(
+        options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
+    )
+    schedule = schedule if whole.ports(Role.GRADIENT) else schedule.forward_only()
+    # The example's rows decide how many microbatches are in flight.
+    expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
+    programs = _cut(_for_a_unit_cotangent(whole, context, options), context, options, expected, kept)
+    holders = kept.holders if kept else _holders(whole, programs)
+    stages: dict[int, tuple[Programs, Context]] = {}
+    for home in range(mesh.depth):
+        own = [stage for stage, at in enumerate(schedule.homes) if at == home]
+        limit = min(
+            limit_of(device, options.memory_limit) for device in options.cluster.kinds(mesh.stage(home))
+        )
+        local = replace(context, mesh=mesh.stage(home), memory_limit=limit)
+        steps = [_with_parameters(programs[stage], whole, stage, holders) for stage in own]
+        plain = [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
+        excess = functools.partial(memory_excess, expected, home, mesh, *setting)
+        stages.update(
+            zip(
+                own,
+                optimise(plain, options, kept.recompute[own[0]] if kept else None, None if kept else excess),
+            )
+        )
+    in_order = [stages[stage] for stage in range(schedule.stages)]
+    return in_order, Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
+
+
+def _for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
+    """A schedule runs backward inside the forward call, for the loss alone, and its scale comes later."""
+    if not whole.ports(Role.GRADIENT):
+        return whole
+    is_staged = options.mesh.depth * options.chunks > 1
+    feature, remedy = (
+        ("A pipeline", "Use a mesh with no pp axis.")
+        if is_staged
+        else ("Microbatches", "Use microbatches=1, and recompute to save memory.")
+    )
+    if context.loss is None:
+        raise MicrobatchError(f"A model that returns no loss runs as one stage. {remedy}")
+    step = with_only_cotangents(whole, [context.loss], context.mesh)
+    check_linear(step, feature, remedy, MicrobatchError)
+    is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
+        is_product(op) and op.output.dtype == torch.float16 for op in step.backward
+    )
+    if is_mixed and options.precision != "fp16":
+        raise MicrobatchError(
+            "Under microbatches or stages a GradScaler comes too late, and small fp16 gradients would be "
+            "lost. Use precision='fp16' in place of autocast and the scaler."
+        )
+    if (total := Cadence(step).coupling) is not None:
+        raise coupled(total["cause"], total.module)
+    return step
+
+
+def _cut(
+    whole: Program, context: Context, options: Options, schedule: Schedule, kept: Commitments | None
+) -> list[Program]:
+    if schedule.stages == 1:
+        return [whole]
+    flow, mesh = Dataflow(whole), options.mesh
+    pins = held_pins(flow, kept.holders) if kept else hinted_pins(flow, options.stages, mesh, schedule)
+    state, may_recompute = _state_bytes(whole, context, options), options.recompute != "none"
+    setting = Setting(
+        mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
+    )
+    return cut(flow, assign_stages(flow, pins, setting, is_first=kept is None), schedule.homes, context.mesh)
+
+
+def _state_bytes(whole: Program, context: Context, options: Options) -> dict[str, float]:
+    pricer, trained = context.pricer(whole), {port.name for port in whole.ports(Role.GRADIENT)}
+    replicas = context.mesh.size("dp") if "dp" in context.mesh else 1
+    found = {}
+    for port in whole.ports(Role.PARAMETER):
+        used = pricer.nbytes(port.value)
+        stored = used * 4 / port.value.dtype.itemsize if options.precision else used
+        copies = copies_held(options.optimizer, options.zero, replicas)
+        found[port.name] = stored * copies + used * bool(options.zero) if port.name in trained else used
+    return found
+
+
+def copies_held(optimizer: str, zero: int, replicas: int) -> float:
+    """Of a trained weight as it is stored: itself, its gradient and the optimizer's state."""
+    return (1 + STATES[optimizer]) / (replicas if zero else 1) + 1 / (replicas if zero == 2 else 1)
+
+
+def _holders(whole: Program, programs: Sequence[Program]) -> dict[str, frozenset[int]]:
+    """A parameter that nothing reads stays with the one before it."""
+    readers = [{port.name for port in program.ports(Role.PARAMETER)} for program in programs]
+    holders, latest = {}, frozenset([0])
+    for port in whole.ports(Role.PARAMETER):
+        stages = frozenset(stage for stage, names in enumerate(readers) if port.name in names)
+        holders[port.name] = stages or latest
+        latest = frozenset([min(holders[port.name])])
+    return holders
+
+
+def _with_parameters(
+    program: Program, whole: Program, stage: int, holders: Mapping[str, frozenset[int]]
+) -> Program:
+    for port in program.ports(Role.PARAMETER):
+        if stage not in holders[port.name]:
+            raise misplaced(port.name)
+    held = [port for port in whole.ports(Role.PARAMETER) if stage in holders[port.name]]
+    return replace(
+        program, inputs=(*held, *(port for port in program.inputs if port.role is not Role.PARAMETER))
+    )

@@ -1,0 +1,51 @@
+"""Generated code, called at any sizes and on any rank of its mesh."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Port, Role
+from meshwright.ir.sizes import FIRST_ROW, Bindings, coordinate_symbol, evaluator
+from meshwright.runtime.codegen import Code
+from meshwright.runtime.rank import Rank
+from meshwright.runtime.regions import shard_of
+from meshwright.runtime.transfers import Transfer
+
+SHAPES_KEPT = 64
+
+
+class Compiled:
+    def __init__(self, code: Code, symbols: Iterable[sympy.Symbol], mesh: Mesh) -> None:
+        self._code, self._symbols = code, list(symbols)
+        self._shaping = [symbol for symbol in self._symbols if symbol != FIRST_ROW]
+        self._sizes = evaluator(code.sizes, [*self._symbols, *map(coordinate_symbol, mesh.axes)])
+        self._transfers = functools.lru_cache(SHAPES_KEPT)(self._make_transfers)
+
+    def _make_transfers(self, rank: Rank, sizes: tuple[int, ...]) -> list[Transfer]:
+        bound = dict(zip(self._shaping, sizes))
+        return [Transfer(move, rank.mesh, rank.number, rank.device, bound) for move in self._code.moves]
+
+    def call(self, function: str, rank: Rank, sizes: Bindings, seed: int, tensors: list[Tensor]) -> Any:
+        numbers = self._sizes(*(sizes[symbol] for symbol in self._symbols), *rank.coordinates.values())
+        transfers = self._transfers(rank, tuple(sizes[symbol] for symbol in self._shaping))
+        return self._code.functions[function](rank, numbers, transfers, seed, tensors)
+
+
+@contextlib.contextmanager
+def as_compiled(rank: Rank) -> Iterator[None]:
+    """A program holds its own backward and its own casts."""
+    with torch.no_grad(), torch.autocast(rank.device.type, enabled=False):
+        yield
+
+
+def own_input(port: Port, tensor: Tensor, rank: Rank, sizes: Bindings) -> Tensor:
+    """A parameter comes as the rank's own shard, and all else whole."""
+    if port.role is Role.PARAMETER:
+        return tensor
+    return shard_of(tensor, port.value.layout, rank.mesh, rank.number, sizes).to(rank.device)

@@ -1,0 +1,77 @@
+"""What a rank has in place of the parameters of other ranks' stages."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import torch_internals as internals
+from meshwright.capture.results import Withheld
+
+aten = torch.ops.aten
+
+_COPIES = (
+    aten.detach,
+    aten.alias,
+    aten.clone,
+    aten.zeros_like,
+    aten.full_like,
+    aten.empty_like,
+    aten._to_copy,
+)
+
+
+class Absent(Withheld):
+    """It has a name, a shape and a dtype, so parameter groups come out alike on all ranks, but no contents.
+
+    Copying it, or writing to it, does nothing. Reading it raises, since the answer would be one stage's.
+    """
+
+    @staticmethod
+    def like(tensor: Tensor, advice: str, dtype: torch.dtype | None = None, device: Any = None) -> "Absent":
+        absent = internals.stand_in(
+            Absent, tensor.shape, None, dtype or tensor.dtype, device or tensor.device
+        )
+        absent.advice = advice
+        return absent
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<tensor of shape {list(self.shape)} on another stage>"
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        copy = self.detach()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if isinstance(first := args[0], Absent):
+            if internals.schema(func).written == ("self",):
+                return first
+            if func.overloadpacket in _COPIES:
+                return cls.like(first, first.advice, *map((kwargs or {}).get, ("dtype", "device")))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def is_absent(tensor: Any) -> bool:
+    return isinstance(tensor, Absent)
+
+
+def absent_parameter(name: str, whole: Tensor, dtype: torch.dtype, device: torch.device) -> Absent:
+    advice = f"{name} lies on another rank's stage. Use mw.full_state_dict(model) to read all the weights."
+    return Absent.like(whole, advice, dtype, device)
+
+
+def absent_gradient(parameter: Tensor) -> Absent:
+    """Stands in `.grad` until the optimizer steps, so that code that needs every gradient cannot miss one."""
+    advice = (
+        "In a pipeline a rank has only its own stages' gradients. Use mw.clip_grad_norm_(model, max_norm) "
+        "for their norm, and precision='fp16' in place of a GradScaler."
+    )
+    return Absent.like(parameter, advice)
+
+
+def drop_absent_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """Optimizers pass over a parameter with no gradient, and keep no state for it."""
+    for group in optimizer.param_groups:
+        for parameter in filter(is_absent, group["params"]):
+            parameter.grad = None
