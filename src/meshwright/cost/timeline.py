@@ -22,7 +22,8 @@ def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Time
     """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does a collective that is
     waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
     """
-    host = stream = wire = compute = exposed = 0.0
+    host = stream = compute = exposed = 0.0
+    wires: dict[object, float] = {}  # Each group of ranks has its own stream.
     arrivals: dict[Value, float] = {}
     is_cpu = device.type == "cpu"
     for op, price in zip(ops, prices):
@@ -30,7 +31,8 @@ def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Time
         ready = stream = max(stream, host) + price.compute
         compute += price.compute
         if price.wire:
-            ready = wire = max(wire, stream) + price.wire
+            group = op.args.get("axes")
+            ready = wires[group] = max(wires.get(group, 0.0), stream) + price.wire
         if op.args.get("later") and not is_cpu:
             arrivals[op.output] = ready
             continue

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,12 +11,15 @@ import pydantic
 from meshwright.cost.collectives import wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
-from meshwright.ir.program import Op, Reshard, Value
+from meshwright.ir.program import Op, Reshard, Role, Value
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.cadence import Cadence
 from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
+# A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.
+_MEMORY_SHARE = 1 / 16
+_NEGLIGIBLE_BYTES = 1 << 22
 _SIZES = [1 << power for power in range(10, 29)]
 
 
@@ -60,6 +64,11 @@ class _Packer:
         full = next(
             (size for size, time in zip(_SIZES, times) if time * _LATENCY_SHARE >= times[0]), _SIZES[-1]
         )
+        weights = sum(
+            math.prod(port.value.shape) * port.value.dtype.itemsize
+            for port in pricer.program.ports(Role.PARAMETER)
+        )
+        full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
         small = max((size for size in _SIZES if memory_time(pricer.device, 2 * size) <= times[0]), default=0)
         return min(small, full // 2), full
 

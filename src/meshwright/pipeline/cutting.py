@@ -30,16 +30,16 @@ def cut(flow: Dataflow, stage_of: Mapping[Op, int], homes: tuple[int, ...], mesh
             places[op] = terms
     stages = [_Stage(number, flow, places) for number in range(len(homes))]
     for op, where in places.items():
-        for stage in where:
-            stages[stage].own.add(op)
+        for number in where:
+            stages[number].own.add(op)
     first_reader: dict[str, int] = {}
     for op in flow.forward:
         for name in flow.parameters(op):
             first_reader.setdefault(name, stage_of[op])
     for port in program.outputs:
         rebuilt_on = first_reader.get(flow.weights.get(port.value, port.name), len(homes) - 1)
-        for stage in places[flow.maker[port.value]] if port.value in flow.placed else [rebuilt_on]:
-            stages[stage].outputs.append(port)
+        for number in places[flow.maker[port.value]] if port.value in flow.placed else [rebuilt_on]:
+            stages[number].outputs.append(port)
     late = Cadence(program).late
     for stage in stages:
         for value in stage.foreign_values():

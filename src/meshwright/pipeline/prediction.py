@@ -58,6 +58,7 @@ class StageCost:
         prices, device = list(self.pricer.prices(ops)), self.pricer.device
         ledger = memory.Ledger(self.pricer, ops, prices, [op for task in tasks[1:] for op in task.ops])
         costs, rest = [], iter(prices)
+        lasting = {value for task in tasks for value in task.lasting.values()}
         for task in tasks:
             own = list(itertools.islice(rest, len(task.ops)))
             sums = [*task.totals, *(value for name, value in task.lasting.items() if name is not value)]
@@ -65,7 +66,7 @@ class StageCost:
             for value in task.totals:
                 ledger.adopt(value)
             arrived = sum((ledger.adopt(port.value) for port in task.received), Counter[str]())
-            staying = {*task.saved, *task.lasting.values(), *(port.value for port in task.results)}
+            staying = {*task.saved, *lasting, *(port.value for port in task.results)}
             staying.update(set(task.inputs) - task.spent)
             sent = {port.value for port in task.sent}
             peak, change = ledger.follow(task.ops, own, staying | sent)

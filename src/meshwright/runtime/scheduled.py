@@ -111,8 +111,7 @@ class _Step:
 
     def run(self) -> dict[Role, dict[str, Tensor]]:
         for stage in self._stages:
-            tasks = self._pipeline.tasks[stage]
-            for first, later in zip(tasks.of_rounds(True), tasks.of_rounds(False)):
+            for first, later in zip(*map(self._pipeline.tasks[stage].of_rounds, (True, False))):
                 for microbatch in range(len(self._sizes)):
                     self._run(later if microbatch else first, stage, microbatch)
         for instruction in self._executable.orders(len(self._sizes))[self._home]:

@@ -32,16 +32,6 @@ class LossScale:
         self.value = torch.full_like(self.value, state["value"])
         self._has_overflowed, self._clean_steps = state["overflowed"], state["steps"]
 
-    def checked() -> Any:
-            loss = closure()
-            self._check(optimizer)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], checked, *args[2:]), kwargs
-        return args, {**kwargs, "closure": checked}
-
-    def _check(self, optimizer: Any) -> None:
     def check(self, optimizer: Any) -> None:
         trained = [parameter for parameter in self._model.parameters() if parameter.grad is not None]
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

@@ -37,7 +37,9 @@ def storage_of(setup: Program) -> dict[str, Layout]:
     return {port.name: port.value.layout for port in setup.outputs}
 
 
-def distribute(model: nn.Module, setup: Program, holders: Holders, job: Job, rank: Rank, shards: dict[str, Tensor]) -> None:
+def distribute(
+    model: nn.Module, setup: Program, holders: Holders, job: Job, rank: Rank, shards: dict[str, Tensor]
+) -> None:
     """Give every rank its share of rank 0's weights, in place, but for the `shards` that it already has."""
     _check_memory_is_apart(model)
     stored = {port.name: port.value for port in setup.outputs}
@@ -47,13 +49,15 @@ def distribute(model: nn.Module, setup: Program, holders: Holders, job: Job, ran
     device_mesh = _device_mesh(rank) if any(value.layout.cut_axes for value in stored.values()) else None
     successors, places = {}, tensor_places(model)
     for name, parameter in dict(model.named_parameters()).items():
-        whole = parameter if parameter.is_meta or name in shards else job.from_first_rank(parameter)
+        whole = parameter if name in shards else job.from_first_rank(parameter)
         if rank.home not in holders[name]:
             shard: Tensor = absent_parameter(name, parameter, stored[name].dtype, rank.device)
         else:
             shard = shards[name] if name in shards else set_up(setup, name, whole, rank)
             if device_mesh is not None:
-                shard = _as_dtensor(shard, torch.empty(whole.shape, device="meta"), stored[name].layout, device_mesh)
+                shard = _as_dtensor(
+                    shard, torch.empty(whole.shape, device="meta"), stored[name].layout, device_mesh
+                )
         if type(shard) is Tensor and not parameter.is_meta:
             parameter.grad, parameter.data = None, shard
         else:

@@ -96,7 +96,9 @@ class _Export:
         for name in names:
             whole = self._state[name].detach()
             if stored := self._stored_as.get(id(self._state[name])):
-                whole = gathered(whole, self._model._storage[stored], self._model._rank)
+                whole = gathered(
+                    whole, self._model._storage[stored], self._model._rank, self._model._holders[stored]
+                )
             if own_rank() == 0:
                 wholes[name] = whole.to("cpu", self._outline[name].dtype)
         return wholes
