@@ -18,7 +18,7 @@ from meshwright.torch_internals import local_part
 from meshwright.training.storage import folder
 from tests.models import MLP, pairs
 from tests.training.decoder import assert_equal
-from tests.training.storage.runs import Run, assert_identical
+from tests.training.storage.runs import Run, assert_identical, on_first_rank
 
 ALONE = {"dp": 1}
 
@@ -136,13 +136,19 @@ class Remembering(MLP):
 def test_extras_and_generators_come_back(tmp_path):
     model = mw.parallelize(Remembering(), pairs())
     model.notes = {"seen": 3}
-    plain = {"step": 7, "best": np.float32(0.5), "tags": {"a"}, "nested": {1: (None, b"x")}, "random": "é"}
-    mw.save(tmp_path, model, None, order=np.arange(3), average=nn.Linear(2, 2, bias=False), **plain)
+    plain = {
+        "out": tmp_path,
+        "best": np.float32(0.5),
+        "tags": {"a"},
+        "nested": {1: (None, b"x")},
+        "random": "é",
+    }
+    mw.save(tmp_path, model, None, order=np.arange(3), average=[nn.Linear(2, 2, bias=False)], **plain)
     draws, model.notes = (random.random(), np.random.rand(), torch.rand(())), None
     extra = mw.load(tmp_path, model, None)
     assert (random.random(), np.random.rand(), torch.rand(())) == draws
     assert extra.pop("order").tolist() == [0, 1, 2]
-    assert list(extra.pop("average")) == ["weight"]
+    assert list(extra.pop("average")[0]) == ["weight"]
     assert extra == plain
     assert model.notes == {"seen": 3}
 
@@ -172,6 +178,7 @@ def in_background(path):
         losses = run.train(2)
         assert not pending.done()
         assert not (path / "run").exists()
+        on_first_rank(lambda: (path / "run" / "tokenizer").mkdir(parents=True))
         may_write.set()
         losses += run.train(2)
         run.load(path / "run")

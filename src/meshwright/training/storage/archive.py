@@ -114,7 +114,8 @@ class Archive:
         return planner.contents
 
     def fill(self, shards: Mapping[str, Shard]) -> None:
-        items, boxes = [], {}
+        items: list[dcp.ReadItem] = []
+        boxes: dict[MetadataIndex, Tensor] = {}
         for name, shard in shards.items():
             own = {offsets: box for offsets, box in shard.boxes() if box.numel()}
             chunks = [_chunk(offsets, box) for offsets, box in own.items()]

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
+from meshwright.torch_internals import pytree
 from meshwright.training.module import ParallelModule
 from meshwright.training.storage.agreement import everyones, own_rank, together
 from meshwright.training.storage.archive import Archive, Entries
@@ -83,7 +84,7 @@ def _own_values(model: ParallelModule, extra: Mapping[str, Any]) -> dict[str, by
         generators["cuda"] = torch.cuda.get_rng_state(device)
     values = {"random": packed(generators, "The random state")}
     for name, value in extra.items():
-        state = value.state_dict() if callable(getattr(value, "state_dict", None)) else value
+        state = pytree.tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, value)
         values[f"extra.{name}"] = packed(state, f"The extra {name!r}")
     return values
 

@@ -165,7 +165,8 @@ def _transformers_pieces(model: nn.Module, outline: Tensors) -> list[_Piece]:
 
     revert = functools.partial(revert_weight_conversion, model)
     renamed = {id(tensor): name for name, tensor in revert(dict(outline)).items()}
-    pieces, blocks = [], {}
+    pieces = []
+    blocks: dict[tuple[str, ...], _Piece] = {}
     for name, tensor in outline.items():
         if id(tensor) in renamed:
             pieces.append(_Piece([name], functools.partial(_under_name, renamed[id(tensor)])))

@@ -43,7 +43,7 @@ class _Fingerprint(pydantic.BaseModel):
 
 class _Manifest(pydantic.BaseModel):
     format: str = FORMAT
-    version: int = pydantic.Field(VERSION, ge=1)
+    version: int = pydantic.Field(default=VERSION, ge=1)
     folder: str = pydantic.Field(pattern=_SAVE.pattern)
     files: dict[pydantic.constr(pattern=r"^[\w.]+$"), _Fingerprint]  # type: ignore[valid-type]
 
@@ -91,6 +91,9 @@ def _check_is_shared(folder: Path) -> None:
 
 
 def _commit(path: Path, home: Path, manifest: _Manifest) -> None:
+    if home != path and path.exists():  # The user made it while we wrote in the background.
+        (home / manifest.folder).rename(path / manifest.folder)
+        home = path
     draft = home / manifest.folder / MANIFEST
     draft.write_text(manifest.model_dump_json(indent=1))
     flush(draft, draft.parent, home)

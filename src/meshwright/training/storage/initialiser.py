@@ -64,7 +64,8 @@ class Initialiser:
         # An `init_weights()` calls those of its children. That of transformers would also tie weights anew.
         ours = [module for module in chain if not is_instance(module, "transformers", "PreTrainedModel")]
         outermost = next((module for module in reversed(ours) if _method(module, 0, *_SCHEMES)), None)
-        steps, covered = [], 0
+        steps: Steps = []
+        covered = 0
         for depth, module in enumerate(chain, start=1):
             steps += filter(None, [_method(module, 0, *_RESETS)])
             if module is outermost:

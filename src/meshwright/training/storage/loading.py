@@ -31,7 +31,7 @@ class Filling:
         self._tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         self._sources: dict[str, list[Source]] = {}  # A tied weight may be stored under several names.
         self._failure = "Cannot initialise the model" if weights is None else f"Cannot load weights={weights}"
-        self._fingerprint = None
+        self._fingerprint: int | None = None
         if weights is not None:
             try:
                 self._match(WeightFiles(weights))

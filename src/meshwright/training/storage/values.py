@@ -1,8 +1,8 @@
 """Plain data as bytes that load without running any code."""
 
-import contextlib
 import io
 import pickle
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from meshwright.errors import CheckpointError
 from meshwright.torch_internals import pytree
 
-# Arrays of numbers, but not of objects.
-_NUMPY: list[Any] = [
+# Beside what torch allows: paths, and arrays of numbers, but not of objects.
+_HARMLESS: list[Any] = [
+    type(Path()),
     np.ndarray,
     np.dtype,
     np.empty(0).__reduce__()[0],
@@ -43,10 +44,6 @@ def packed(value: Any, name: str) -> bytes:
 
 
 def unpacked(contents: bytes) -> Any:
-    with _allowing_numpy():
-        return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
-
-
-def _allowing_numpy() -> contextlib.AbstractContextManager[None]:
     allowed = torch.serialization.get_safe_globals()  # Leaving the block must not withdraw the user's own.
-    return torch.serialization.safe_globals([item for item in _NUMPY if item not in allowed])
+    with torch.serialization.safe_globals([item for item in _HARMLESS if item not in allowed]):
+        return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
