@@ -166,6 +166,11 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
     return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been written in place, other than through `.data`. That counts on `meta` too."""
+    return tensor._version
+
+
 def strided_shard(dim: int, blocks: int) -> Any:
     from torch.distributed.tensor.placement_types import _StridedShard
 

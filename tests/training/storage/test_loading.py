@@ -137,7 +137,7 @@ def with_lora(base, **settings):
     return peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=targets, **settings))
 
 
-@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings", "error:Building")
 def test_adapters_start_from_their_initialiser_and_the_base_from_the_files(tmp_path):
     original, batch = models.randomised(llama()), models.tokens()
     original.save_pretrained(tmp_path)
@@ -188,6 +188,7 @@ def test_a_new_layer_keeps_its_values_and_unused_tensors_are_named(tmp_path):
         assert_identical(everything(mw.parallelize(model, models.pairs(), weights=tmp_path)), expected)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("build", [llama, models.gpt2, models.bert, models.t5, models.vit, mixtral])
 def test_values_follow_the_librarys_distributions(build):
     ours, theirs = filled(on_meta(build)), everything(build())
@@ -219,6 +220,13 @@ def test_a_models_own_scheme_runs_on_one_module_at_a_time():
     values = filled(model := on_meta(Stack))
     assert [values[f"layers.{index}.weight"].unique().item() for index in range(5)] == [0, 1, 2, 3, 4]
     assert model.most_alive == 1
+
+
+def test_initialisation_inside_a_constructor_is_reported():
+    model = on_meta(models.MLP)
+    nn.init.zeros_(model.down.weight)
+    with pytest.warns(UserWarning, match=r"wrote to down\.weight by code that is not run again"):
+        filled(model)
 
 
 class Unfilled(nn.Module):

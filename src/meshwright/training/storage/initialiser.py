@@ -30,6 +30,8 @@ class Initialiser:
         self._model, self._seed = model, seed
         self._adapters = adapter_tensors(model)
         self._places = tensor_places(model)
+        self._writes = {id(tensor): internals.writes_to(tensor) for _, tensor in self._places}
+        self.customised: list[str] = []  # Tensors that construction wrote more often than the methods do.
 
     def values(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For tensors of the module at `path`, by their full names."""
@@ -40,6 +42,8 @@ class Initialiser:
         for name, value in values.items():
             if value.is_meta or value.shape != tensors[name].shape or not _is_filled(value, again.get(name)):
                 raise UsageError(f"{name} is on the meta device, and no initialiser fills it. {_ADVICE}")
+            if 0 < internals.writes_to(value) < self._writes[id(tensors[name])]:
+                self.customised.append(name)
         return values
 
     def _run(self, path: str, tensors: Mapping[str, Tensor], blank: int) -> dict[str, Tensor]:

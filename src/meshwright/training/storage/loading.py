@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -105,13 +105,24 @@ class Filling:
 
         for name in filter(held.__contains__, self._sources):
             yield placed(name, self._read(name, regions[name]))
-        initialiser = Initialiser(self._model, seed) if self._blank else None
+        for name, whole in self._initialised(held.keys(), seed) if self._blank else ():
+            yield placed(name, part_of(whole, regions[name]))
+            del whole  # Before the next module is made.
+
+    def _initialised(self, held: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+        initialiser = Initialiser(self._model, seed)
         for path, names in self._blanks_by_module().items():
-            if initialiser and (needed := [name for name in names if name in held]):
+            if needed := [name for name in names if name in held]:
                 originals = {name: self._original_of(name) for name in names}
                 values = initialiser.values(path, {n: self._blank[n] for n in originals.values()})
-                yield from (placed(name, part_of(values[originals[name]], regions[name])) for name in needed)
+                yield from ((name, values[originals[name]]) for name in needed)
                 del values
+        if initialiser.customised:
+            warnings.warn(
+                f"Building the model wrote to {_some(initialiser.customised)} by code that is not run again "
+                "for a meta model. Move that code from __init__ to reset_parameters() or init_weights().",
+                stacklevel=1,
+            )
 
     def _read(self, name: str, own: Region) -> Tensor:
         first, *others = self._sources[name]
