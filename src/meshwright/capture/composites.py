@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright.capture.decompositions import MEAN, NO_REDUCTION
+from meshwright.capture.mask_recipes import recipe_of
 from meshwright.capture.masks import plain_causality
 from meshwright.capture.recorder import TracedTensor
 from meshwright.rules.attention import attention, attention_backward
@@ -86,6 +87,12 @@ def _matmul(self: Tensor, other: Tensor) -> Any:
     return _Product.apply(matmul, self, other)
 
 
+def _as_recipe(mask: Any) -> dict[str, Any]:
+    """The arguments that stand for a mask, so that a rank with part of the sequence builds only its tiles."""
+    found = isinstance(mask, TracedTensor) and recipe_of(mask.recorder.graph, mask.recorder.value_of(mask))
+    return dict(zip(("parts", "recipe"), found or ()))
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -97,9 +104,10 @@ class _Attention(torch.autograd.Function):
         if dropout:
             survivors = q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.bool).bernoulli_(1 - dropout)
             ctx.options |= {"survivors": survivors, "dropout": dropout}
-        _call(
-            dropped_attention if dropout else attention, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options
-        )
+        ctx.recipe = {} if dropout else _as_recipe(mask)
+        mask = None if ctx.recipe else mask
+        kernel = dropped_attention if dropout else attention
+        _call(kernel, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options, **ctx.recipe)
         ctx.save_for_backward(q, k, v, mask, out, lse)
         return out
 
@@ -110,7 +118,7 @@ class _Attention(torch.autograd.Function):
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
         grads = tuple(x.new_empty(x.shape) for x in tensors[: 3 + mask_grad])
         kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
-        _call(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad)
+        _call(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe)
         return *grads, *[None] * (7 - len(grads))
 
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 import torch
 
 from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Value
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, map_phases, with_ops_replaced
 from meshwright.passes.fuse_dropout import with_dropout_in_kernels
 from meshwright.rules.attention import attention, attention_backward
 from meshwright.rules.fused import BY_FORM, mask_form
+from meshwright.rules.mask_recipe import built_mask
 from meshwright.rules.work import ATTENTIONS
 
 aten = torch.ops.aten
@@ -39,7 +41,7 @@ class FuseAttention(Pass):
         )
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        step = programs.step
+        step = _with_masks_built(programs.step, context.mesh)
         # A CPU has no kernel with dropout, and would only draw twice.
         if not context.whole_draws and context.cluster.device(context.mesh.ranks[0]).type != "cpu":
             step = with_dropout_in_kernels(step)
@@ -64,6 +66,28 @@ class FuseAttention(Pass):
                 yield op.with_args(BY_FORM[op.target], **op.args, form=forms[key])
 
         return replace(programs, step=map_phases(step, rewrite))
+
+
+def _with_masks_built(step: Program, mesh: Mesh) -> Program:
+    """A mask that attention needs in one piece is built once for all the layers."""
+    masks: dict[object, Value] = {}
+
+    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
+        for op in ops:
+            if op.target not in BY_FORM or "recipe" not in op.args:
+                yield op
+                continue
+            q, args = op["q"], dict(op.args)
+            how = {name: args.pop(name, 0) for name in ("parts", "recipe", "first_query")}
+            scores = zip((*q.shape[:3], op["k"].shape[2]), (*q.layout.dims[:3], ()))
+            shape, dims = zip(*(pair if op["recipe"].varies_along(d) else (1, ()) for d, pair in enumerate(scores)))
+            if (key := (*how.values(), shape, dims)) not in masks:
+                masks[key] = Value(shape, torch.bool, Layout(dims))
+                queries = q.layout.local_shape(q.shape, mesh)[2]
+                yield Op(built_mask, {**how, "queries": queries}, (masks[key],), op.module)
+            yield replace(op, args={**args, "mask": masks[key]})
+
+    return map_phases(step, rewrite)
 
 
 def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:

@@ -17,11 +17,12 @@ from meshwright.passes.editing import Flow, map_phases
 from meshwright.rules.experts import EXPERTS
 from meshwright.rules.fused import Region, mask_form, projected_loss
 from meshwright.rules.lifetimes import may_alias
+from meshwright.rules.mask_recipe import built_mask
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import ATTENTIONS
 from meshwright.torch_internals import OpOverload, schema
 
-_OPAQUE = {*EXPERTS, *ATTENTIONS, mask_form, projected_loss, over_microbatches}
+_OPAQUE = {*EXPERTS, *ATTENTIONS, built_mask, mask_form, projected_loss, over_microbatches}
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 

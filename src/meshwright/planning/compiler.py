@@ -72,7 +72,8 @@ def shard_step(captured: Captured, options: Options, kept: Commitments | None = 
     network = Network(fold(program, context.block_of, traits), context.whole_draws)
     specs = [*options.hints.values(), *(op["spec"] for op in program.forward if op.target is constrain)]
     is_tp_free = "tp" in mesh and not any("tp" in axes_of(entry) for spec in specs for entry in spec)
-    sharding = complete(network, mesh, hints, context.rows, stored, options.search and is_tp_free)
+    fills_tp = options.search and is_tp_free
+    sharding = complete(network, mesh, hints, context.rows, stored, fills_tp, options.cluster)
     whole = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
     return Step(captured, program, network, sharding, *into_stages(whole, captured, context, options, kept))
 

@@ -29,7 +29,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "rng": ("local", "global"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
-_UNBUILT_ROLES = {"cp": "splitting the sequence"}
 
 
 @dataclass(frozen=True)
@@ -134,11 +133,6 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
         mesh = Mesh(**mesh)
     if not isinstance(mesh, Mesh):
         raise MeshError(f"mesh is a {type(mesh).__name__}. Give a Mesh, such as mw.Mesh(dp=2, tp=4).")
-    for axis, role in _UNBUILT_ROLES.items():
-        if axis in mesh and mesh.size(axis) > 1:
-            raise MeshError(
-                f"The axis name {axis!r} stands for {role}, which is not supported. Use dp, fsdp, tp or pp."
-            )
     if cluster is not None and max(mesh.ranks) >= len(cluster):
         raise MeshError(
             f"{mesh} needs {max(mesh.ranks) + 1} devices, and the cluster has {len(cluster)}. "

@@ -3,6 +3,7 @@
 from meshwright.rules import (
     attention,
     attention_dropout,
+    attention_rule,
     contractions,
     experts,
     factories,
@@ -17,6 +18,7 @@ from meshwright.rules import (
 __all__ = [
     "attention",
     "attention_dropout",
+    "attention_rule",
     "contractions",
     "experts",
     "factories",

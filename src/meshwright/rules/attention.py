@@ -1,15 +1,14 @@
 """Attention as one op on every device: `[batch, heads, length, dim]`, with grouped KV heads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshwright.ir.program import Op
 from meshwright.rules import attention_cuda, attention_math
 from meshwright.rules.attention_math import additive
-from meshwright.rules.registry import rule
-from meshwright.rules.rule import Kind, Rule, factors
+from meshwright.rules.mask_recipe import Recipe, built_mask
 
 aten = torch.ops.aten
 
@@ -18,8 +17,9 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
-    """The result, and each row's log-sum-exp."""
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, parts: Sequence[Tensor] = (), recipe: Recipe | None = None, first_query: int = 0) -> Any:
+    """The result, and each row's log-sum-exp. A `recipe` over `parts` may stand for the mask."""
+    mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
         return attention_cuda.forward(call, v.shape[-1])[:2]
     if not q.is_cpu or q.shape[-1] != v.shape[-1]:
@@ -40,8 +40,12 @@ def attention_backward(
     causal: bool,
     scale: float,
     mask_grad: bool,
+    parts: Sequence[Tensor] = (),
+    recipe: Recipe | None = None,
+    first_query: int = 0,
 ) -> Any:
     """The gradients of `q`, `k`, `v` and, if asked, `mask`."""
+    mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale, mask_grad):
         inputs = [q, k, v, mask] if mask is not None and mask_grad else [q, k, v]
         return attention_cuda.backward(call, grad, out, lse, inputs)
@@ -52,12 +56,20 @@ def attention_backward(
     )
 
 
-@rule(attention, attention_backward)
-def _attention(op: Op) -> Rule:
-    rows = ["batch", ("kv", "group"), "query"]
-    q, out = [*rows, "dim"], [*rows, "value_dim"]
-    k, v, mask = ["batch", "kv", "key", "dim"], ["batch", "kv", "key", "value_dim"], [*rows, "key"]
-    inputs: dict[str, Any] = {"grad": out, "q": q, "k": k, "v": v, "mask": mask, "out": out, "lse": rows}
-    outputs: list[Any] = [out, rows] if op.target is attention else [q, k, v, mask]
-    pinned = ["key", "dim", "value_dim", *(["query"] if op["causal"] else [])]
-    return factors(op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=Kind.ATTENTION)
+def attention_backward_in_part(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> Any:
+    """The terms of the gradients that come from some of the keys, given `out` and `lse` for all of them."""
+    if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
+        return attention_cuda.backward(call, grad, out, lse, [q, k, v])
+    if q.is_cpu and q.shape[-1] == v.shape[-1]:
+        return attention_backward(grad, q, k, v, mask, out, lse, causal, scale, False)
+    return attention_math.backward_in_part(grad, q, k, v, mask, out, lse, causal, scale)

@@ -75,3 +75,21 @@ def backward(
     if mask is not None and mask_grad:
         results.append(for_scores.sum_to_size(mask.shape).to(mask.dtype))
     return tuple(results)
+
+
+def backward_in_part(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    grad, queries, keys, values = _widened(q.shape[1], grad, q, k, v)
+    weights = _scores(queries, keys, mask, causal, scale).sub_(lse.unsqueeze(-1)).exp_()
+    for_scores = (grad @ values.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
+    grads = for_scores @ keys, for_scores.mT @ queries, weights.mT @ grad
+    return tuple(summed_heads(wide, x.shape[1]) for wide, x in zip(grads, (q, k, v)))

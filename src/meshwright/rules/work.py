@@ -16,6 +16,7 @@ from meshwright.rules.indexing import embedding_shard, gather_shard, index
 from meshwright.rules.normalization import softmax_loss_backward, sum_exp
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Kind, Rule
+from meshwright.rules.tiled_attention import TILED, is_balanced
 
 aten = torch.ops.aten
 
@@ -90,7 +91,7 @@ _LOOK_UPS = (
 
 
 _UNFUSED = {linear_with_bias: linear, aten.addmm.default: aten.mm.default}
-ATTENTIONS = {*BY_FORM, *BY_FORM.values(), dropped_attention, dropped_attention_backward}
+ATTENTIONS = {*BY_FORM, *BY_FORM.values(), dropped_attention, dropped_attention_backward, *TILED}
 _PRODUCTS = {
     linear,
     matmul,
@@ -165,12 +166,30 @@ def _attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = shapes[op["q"]], shapes[op["k"]]
     is_backward = "grad" in op.args
     if "survivors" not in op.args:
-        flags = op["causal"], op["mask"] is not None, is_backward
+        flags = op["causal"], op["mask"] is not None or "recipe" in op.args, is_backward
         return Work((Attention(batch, heads, kv_heads, q_len, kv_len, dim, *flags),))
     scores = batch * heads * q_len * kv_len * max(op["q"].dtype.itemsize, 4)
     products, passes, held = (5, 11, 3) if is_backward else (2, 8, 2)  # As in attention_math.
     product = Product(batch * heads, q_len, kv_len, dim)
     return Work((product,) * products + (Stream(2 * scores),) * passes, scratch=held * scores)
+
+
+def _tiled_attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
+    """Each step of a balanced ring does an equal share of the work."""
+    (batch, heads, length, dim), (_, kv_heads, _, value_dim) = shapes[op["q"]], shapes[op["v"]]
+    axes, is_backward, size = op["axes"], "grad" in op.args, op["q"].dtype.itemsize
+    steps, wide = op["pieces"] // 2 if axes else 1, max(size, 4)
+    rows, block = batch * heads * length, batch * kv_heads * length * (dim + value_dim)
+    tiles = Attention(batch, heads, kv_heads, length, length, dim, op["causal"], "recipe" in op.args, is_backward)
+    sums = (rows * dim + block if is_backward else rows * value_dim) * wide
+    moved = [rows * dim * size, block * size, rows * wide]
+    moved += [rows * (dim + 2 * value_dim) * size, block * size] if is_backward else [rows * value_dim * size]
+    exchanges = [Exchange("send", block * size, axes, steps - 1, is_overlapped=True)]
+    exchanges += [Exchange("send", block * wide, axes, steps, is_overlapped=True)] * is_backward
+    is_traded = bool(axes) and is_balanced(op["causal"], op.args.get("recipe"))
+    exchanges += [Exchange("all_to_all", nbytes, axes) for nbytes in moved] * is_traded
+    kernels = (tiles, Stream(3 * sums)) * steps + tuple(Stream(2 * nbytes) for nbytes in moved) * (1 + 2 * is_traded)
+    return Work(kernels, sum(moved) + sums + block * (size + wide * is_backward), tuple(exchanges) if axes else ())
 
 
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
@@ -190,6 +209,8 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         return _experts(op, dict(zip(op.inputs + op.outputs, [*inputs, *outputs])))
     if op.target is projected_loss:
         return _projected_loss(op, *inputs[:2])
+    if op.target in TILED:
+        return _tiled_attention(op, dict(zip(op.inputs, inputs)))
     if op.target in ATTENTIONS:
         return _attention(op, dict(zip(op.inputs, inputs)))
     if op.target in _UNFUSED:

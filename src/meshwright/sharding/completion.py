@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from meshwright.cluster import Cluster
 from meshwright.errors import MeshError
 from meshwright.ir.layout import Layout, Spec, cuts_over
 from meshwright.ir.mesh import BATCH_AXES, Mesh
@@ -16,6 +17,7 @@ from meshwright.sharding.experts import expert_count, split_experts
 from meshwright.sharding.grain import best_grain, hinted_layout
 from meshwright.sharding.network import EXIT, Network, Node
 from meshwright.sharding.propagation import Propagation
+from meshwright.sharding.sequence import settle_sequence, split_sequence
 from meshwright.sharding.storage import storage_layout
 
 
@@ -35,6 +37,7 @@ def complete(
     rows: Size,
     stored: Mapping[str, Layout],
     fill_tp: bool,
+    cluster: Cluster,
 ) -> Sharding:
     """`hints` and `stored` go by key. A parameter that `stored` lacks is stored to suit its use."""
     flow = Propagation(network, mesh)
@@ -53,6 +56,8 @@ def complete(
         split_experts(flow)
     _split_rows(flow, rows)
     flow.run()
+    if has_cp := "cp" in mesh and mesh.size("cp") > 1:
+        split_sequence(flow, is_first=not stored)
     for value, spec in [(p.value, hints[p.key]) for p in hinted.values() if p.role is Role.BATCH] + [
         (op.output, op["spec"]) for op in marks
     ]:
@@ -60,7 +65,7 @@ def complete(
     flow.run()
     if fill_tp:
         _split_weights(flow, "tp")
-    return _settle(flow, stored)
+    return _settle(flow, stored, settle_sequence(flow, cluster) if has_cp else {})
 
 
 def _check_has_experts(flow: Propagation, is_first: bool) -> None:
@@ -105,10 +110,10 @@ def _split_weights(flow: Propagation, axis: str) -> None:
                     flow.run()
 
 
-def _settle(flow: Propagation, stored: Mapping[str, Layout]) -> Sharding:
+def _settle(flow: Propagation, stored: Mapping[str, Layout], fixed: Mapping[Value, Layout]) -> Sharding:
     """In program order, decide how far each pending sum travels and how each value is held."""
     network = flow.network
-    held = {tensor: flow.layout(tensor) for tensor in network.ports}
+    held = {tensor: flow.layout(tensor) for tensor in network.ports} | dict(fixed)
     homes = {}
     for tensor, port in network.ports.items():
         if port.role is Role.PARAMETER:
