@@ -12,7 +12,11 @@ from tests.passes.subjects import compiled
 
 def attentions(model, batch):
     program = compiled(model, batch, passes=[]).program
-    return {(op["mask"] is None and "recipe" not in op.args, op["causal"]) for op in program.ops if op.target is attention}
+    return {
+        (op["mask"] is None and "recipe" not in op.args, op["causal"])
+        for op in program.ops
+        if op.target is attention
+    }
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,16 @@ def along_cp(plan):
 def packed(length=13):
     starts = torch.tensor([[5], [9]])
     positions = torch.arange(length).expand(2, -1)
-    return {**tokens(2, length), "position_ids": torch.where(positions < starts, positions, positions - starts)}
+    return {
+        **tokens(2, length),
+        "position_ids": torch.where(positions < starts, positions, positions - starts),
+    }
 
 
 def mistral():
-    config = hf.MistralConfig(**SIZES, intermediate_size=6, num_hidden_layers=1, sliding_window=4, use_cache=False)
+    config = hf.MistralConfig(
+        **SIZES, intermediate_size=6, num_hidden_layers=1, sliding_window=4, use_cache=False
+    )
     return hf.MistralForCausalLM(config)
 
 
@@ -60,7 +65,7 @@ def test_a_decoder_equals_one_device(method, build, make_batch, mesh):
     plan = verified_plan(randomised(build()), make_batch(), mesh)
     assert plan.layout("input_ids")[1] == plan.layout("lm_head")[1] == "cp"
     assert ("send" in along_cp(plan)) == (method == "by_ring")
-    assert {c.module for c in plan.collectives if c.op == "all_gather"} <= {"model"}  # The position ids.
+    assert "all_gather" not in along_cp(plan)
 
 
 class Attend(nn.Module):
@@ -72,7 +77,9 @@ class Attend(nn.Module):
         self.q, self.k, self.v = nn.Linear(3, 16), nn.Linear(3, 8), nn.Linear(3, 2 * value_dim)
 
     def forward(self, x, tags):
-        q, k, v = (f(x).unflatten(2, (n, -1)).transpose(1, 2) for f, n in ((self.q, 4), (self.k, 2), (self.v, 2)))
+        q, k, v = (
+            f(x).unflatten(2, (n, -1)).transpose(1, 2) for f, n in ((self.q, 4), (self.k, 2), (self.v, 2))
+        )
         steps = torch.arange(x.shape[1])
         mask = self.rule and self.rule(steps[:, None], steps, tags[:, None, None])
         return sdpa(q, k, v, mask, enable_gqa=True, **self.options).square().mean()
@@ -195,6 +202,11 @@ def test_a_shift_of_the_logits_gathers_nothing():
 def test_attention_that_no_ring_takes(build, make_batch):
     plan = verified_plan(randomised(build()), make_batch(2, 9), {"cp": 2})
     assert plan.layout("lm_head")[1] == "cp"
+
+
+def test_attention_that_is_written_out_never_moves_its_scores():
+    model = randomised(llama(layers=1, attn_implementation="eager"))
+    assert "all_to_all" not in along_cp(verified_plan(model, tokens(2, 40, padded=True), {"cp": 2}))
 
 
 def test_with_experts_fsdp_and_the_standard_passes(ring):

@@ -80,7 +80,9 @@ def _with_masks_built(step: Program, mesh: Mesh) -> Program:
             q, args = op["q"], dict(op.args)
             how = {name: args.pop(name, 0) for name in ("parts", "recipe", "first_query")}
             scores = zip((*q.shape[:3], op["k"].shape[2]), (*q.layout.dims[:3], ()))
-            shape, dims = zip(*(pair if op["recipe"].varies_along(d) else (1, ()) for d, pair in enumerate(scores)))
+            shape, dims = zip(
+                *(pair if op["recipe"].varies_along(d) else (1, ()) for d, pair in enumerate(scores))
+            )
             if (key := (*how.values(), shape, dims)) not in masks:
                 masks[key] = Value(shape, torch.bool, Layout(dims))
                 queries = q.layout.local_shape(q.shape, mesh)[2]

@@ -17,7 +17,17 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, parts: Sequence[Tensor] = (), recipe: Recipe | None = None, first_query: int = 0) -> Any:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    parts: Sequence[Tensor] = (),
+    recipe: Recipe | None = None,
+    first_query: int = 0,
+) -> Any:
     """The result, and each row's log-sum-exp. A `recipe` over `parts` may stand for the mask."""
     mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):

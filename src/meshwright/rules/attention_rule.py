@@ -20,7 +20,9 @@ def _attention(op: Op) -> Rule:
     inputs = [named[name] for name, given in op.args.items() if name in named and given is not None]
     recipe = op.args.get("recipe")
     # A mask's parts come last. They are small, and every rank has their whole length.
-    inputs += [[dict(enumerate(rows[:2])).get(at) for at in places] for places in recipe.places] if recipe else []
+    inputs += (
+        [[dict(enumerate(rows[:2])).get(at) for at in places] for places in recipe.places] if recipe else []
+    )
     return factors(
         op,
         inputs,

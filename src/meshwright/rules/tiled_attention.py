@@ -24,7 +24,9 @@ class _Tile(NamedTuple):
     causal: bool
 
 
-def _tiles(ring: Ring, step: int, causal: bool, parts: Sequence[Tensor], recipe: Recipe | None) -> Iterator[_Tile]:
+def _tiles(
+    ring: Ring, step: int, causal: bool, parts: Sequence[Tensor], recipe: Recipe | None
+) -> Iterator[_Tile]:
     def runs(pieces: Pieces) -> list[tuple[range, tuple[Any, ...]]]:
         longest = MASK_TILE if recipe else max(1, *map(len, pieces))
         cut = (piece[start : start + longest] for piece in pieces for start in range(0, len(piece), longest))
@@ -76,7 +78,9 @@ def tiled_attention(
     for step in range(ring.size):
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         keys, values = as_heads(block, k, v)
-        for rows, columns, mask, is_causal in _tiles(ring, step, causal, parts, recipe) if out.numel() else ():
+        for rows, columns, mask, is_causal in (
+            _tiles(ring, step, causal, parts, recipe) if out.numel() else ()
+        ):
             part, part_lse = attention(queries[rows], keys[columns], values[columns], mask, is_causal, scale)
             part_lse = part_lse.unsqueeze(-1)
             if mask is not None:
@@ -86,7 +90,9 @@ def tiled_attention(
             out[rows].mul_((lse[rows] - total).exp()).addcmul_(part, (part_lse - total).exp())
             lse[rows] = total
         block = next_block() if next_block else block
-    out, lse = (as_heads(ring.to_home(as_rows(x)), x)[0] for x in (out.to(q.dtype), lse.masked_fill(lse == lowest, 0)))
+    out, lse = (
+        as_heads(ring.to_home(as_rows(x)), x)[0] for x in (out.to(q.dtype), lse.masked_fill(lse == lowest, 0))
+    )
     return _by_position(out), lse.squeeze(-1).contiguous()
 
 
@@ -121,7 +127,9 @@ def tiled_attention_backward(
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         block_grad = torch.zeros_like(block, dtype=lse.dtype)
         (keys, values), (k_grad, v_grad) = as_heads(block, k, v), as_heads(block_grad, k, v)
-        for rows, columns, mask, is_causal in _tiles(ring, step, causal, parts, recipe) if out.numel() else ():
+        for rows, columns, mask, is_causal in (
+            _tiles(ring, step, causal, parts, recipe) if out.numel() else ()
+        ):
             operands = grad[rows], queries[rows], keys[columns], values[columns], mask, out[rows], lse[rows]
             terms = attention_backward_in_part(*operands, is_causal, scale)
             for total, term in zip((q_grad[rows], k_grad[columns], v_grad[columns]), terms):

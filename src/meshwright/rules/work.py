@@ -180,7 +180,9 @@ def _tiled_attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     axes, is_backward, size = op["axes"], "grad" in op.args, op["q"].dtype.itemsize
     steps, wide = op["pieces"] // 2 if axes else 1, max(size, 4)
     rows, block = batch * heads * length, batch * kv_heads * length * (dim + value_dim)
-    tiles = Attention(batch, heads, kv_heads, length, length, dim, op["causal"], "recipe" in op.args, is_backward)
+    tiles = Attention(
+        batch, heads, kv_heads, length, length, dim, op["causal"], "recipe" in op.args, is_backward
+    )
     sums = (rows * dim + block if is_backward else rows * value_dim) * wide
     moved = [rows * dim * size, block * size, rows * wide]
     moved += [rows * (dim + 2 * value_dim) * size, block * size] if is_backward else [rows * value_dim * size]
@@ -188,8 +190,12 @@ def _tiled_attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     exchanges += [Exchange("send", block * wide, axes, steps, is_overlapped=True)] * is_backward
     is_traded = bool(axes) and is_balanced(op["causal"], op.args.get("recipe"))
     exchanges += [Exchange("all_to_all", nbytes, axes) for nbytes in moved] * is_traded
-    kernels = (tiles, Stream(3 * sums)) * steps + tuple(Stream(2 * nbytes) for nbytes in moved) * (1 + 2 * is_traded)
-    return Work(kernels, sum(moved) + sums + block * (size + wide * is_backward), tuple(exchanges) if axes else ())
+    kernels = (tiles, Stream(3 * sums)) * steps + tuple(Stream(2 * nbytes) for nbytes in moved) * (
+        1 + 2 * is_traded
+    )
+    return Work(
+        kernels, sum(moved) + sums + block * (size + wide * is_backward), tuple(exchanges) if axes else ()
+    )
 
 
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:

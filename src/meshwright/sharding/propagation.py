@@ -24,6 +24,7 @@ class Propagation:
         self.strategies: dict[Node, Strategy] = dict.fromkeys(network.nodes, Strategy())
         self.pinned: set[Value] = set()
         self.replicated = frozenset(DATA_AXES)  # The axes that do not spread to parameters.
+        self.barred: set[tuple[Value, str]] = set()  # Other tensors to which an axis does not spread.
         self._layouts: dict[Value, Layout] = {}
         self._rules: dict[Node, Rule] = {}
         self._queue: list[tuple[int, int]] = []
@@ -62,7 +63,8 @@ class Propagation:
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
                 is_replicated = port and port.role is Role.PARAMETER and cut.axis in self.replicated
-                if not is_replicated and not is_spent(new.dims[dim], cut, self.mesh):
+                is_barred = is_replicated or (tensor, cut.axis) in self.barred
+                if not is_barred and not is_spent(new.dims[dim], cut, self.mesh):
                     new = new.with_cut(dim, cut) or new
         if new is not old:
             self._set(tensor, new)

@@ -55,7 +55,10 @@ def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
                 options = {Reshard.REDUCE_SCATTER: placed, Reshard.ALL_REDUCE: base}
             elif set(axes) <= set(layout.cut_axes) and _can_lift(layout, axes):
                 # A sequence is cut to save memory, which a gather would spend even where it is quicker.
-                options = {Reshard.ALL_TO_ALL: placed, Reshard.ALL_GATHER: None if placed and "cp" in axes else base}
+                options = {
+                    Reshard.ALL_TO_ALL: placed,
+                    Reshard.ALL_GATHER: None if placed and "cp" in axes else base,
+                }
             yield from (Hop(kind, axes, layout, to) for kind, to in options.items() if to and to != layout)
 
 

@@ -33,24 +33,43 @@ def _offer(flow: Propagation, value: Value, dim: int) -> None:
 
 
 def split_sequence(flow: Propagation, is_first: bool) -> None:
-    """The cut spreads outwards from attention, so that labels and padding, which are needed whole, stay so."""
+    """The cut spreads outwards from attention, so labels and padding, which are needed whole, stay so."""
     network = flow.network
     operands = [
         (value, 2)
         for node in _attentions(network)
         for value in (*(node.op[name] for name in "qkv"), *node.op.outputs[:3])
     ]
-    # Attention that is written out is ordinary products, and the cut then starts at the batch.
-    operands = operands or [
-        (port.value, 1)
-        for port in network.program.ports(Role.BATCH)
-        if port.value.ndim > 2 or (port.value.ndim == 2 and not port.value.dtype.is_floating_point)
-    ]
+    operands = operands or _written_out(network)
     if is_first and not operands:
         raise MeshError("The axis 'cp' splits a sequence, and the batch has none. Use dp or fsdp.")
+    flow.barred.update((tensor, "cp") for tensor in _mask_sources(network))
     for value, dim in operands:
         _offer(flow, value, dim)
     flow.run()
+
+
+def _written_out(network: Network) -> list[tuple[Value, int]]:
+    """With no attention op, the cut starts at the batch, and at the queries of whatever looks like scores."""
+    inputs = [port.value for port in network.program.ports(Role.BATCH)]
+    inputs = [x for x in inputs if x.ndim > 2 or (x.ndim == 2 and not x.dtype.is_floating_point)]
+    lengths = {x.shape[1] for x in inputs}
+    products = [n.op.output for n in network.nodes if n.is_forward and n.rule.kind is Kind.CONTRACTION]
+    scores = [x for x in products if x.ndim > 2 and lengths.issuperset(x.shape[-2:])]
+    return [(x, x.ndim - 2) for x in scores] + [(x, 1) for x in inputs]
+
+
+def _mask_sources(network: Network) -> set[Value]:
+    """The parts of masks, and the positions and padding that they come from. Every rank needs them whole."""
+    makers = {network.tensor(value): node.op for node in network.nodes for value in node.op.outputs}
+    todo = [part for node in _attentions(network) for part in node.op.args.get("parts", ())]
+    found: set[Value] = set()
+    while todo:
+        tensor = network.tensor(todo.pop())
+        if tensor not in found and not tensor.dtype.is_floating_point:
+            found.add(tensor)
+            todo += makers[tensor].inputs if tensor in makers else ()
+    return found
 
 
 def _nested(rule: Rule, strategy: Strategy, factor: str, mesh: Mesh) -> Strategy | None:
@@ -69,7 +88,12 @@ def by_heads(node: Node, strategy: Strategy, mesh: Mesh) -> Strategy | None:
 def by_ring(node: Node, strategy: Strategy, mesh: Mesh) -> Strategy | None:
     """One axis on both queries and keys is what the rule lowers to a ring."""
     op, length = node.op, node.op["q"].shape[2]
-    if node.rule.exchanged and op["mask"] is None and op["k"].shape[2] == length and not strategy.cuts_of("query"):
+    if (
+        node.rule.exchanged
+        and op["mask"] is None
+        and op["k"].shape[2] == length
+        and not strategy.cuts_of("query")
+    ):
         cuts = [(factor, cut) for factor in ("query", "key") for cut in cuts_over(["cp"], 1, length, mesh)]
         return replace(strategy, cuts=(*strategy.cuts, *cuts))
     return None
@@ -79,7 +103,7 @@ METHODS: tuple[Callable[[Node, Strategy, Mesh], Strategy | None], ...] = (by_hea
 
 
 def settle_sequence(flow: Propagation, cluster: Cluster) -> dict[Value, Layout]:
-    """Give `cp` a place in the ops that need whole sequences. Returns the tensors to hold otherwise than made.
+    """Give `cp` a place in the ops that need whole sequences. Returns the layouts of attention's operands.
 
     Where no method suits attention, its queries stay cut and its keys are gathered.
     """
@@ -97,7 +121,11 @@ def settle_sequence(flow: Propagation, cluster: Cluster) -> dict[Value, Layout]:
             chosen[key] = min(options, key=lambda option: _seconds(flow, node, option, cluster, router))
         _adopt(flow, node, chosen.get(key, strategy))
         for value, layout in zip(op.inputs[:3], input_layouts(node.rule, flow.strategies[node])):
-            if options and "grad" not in op.args and network.tensor(value) not in {*network.ports, *flow.pinned}:
+            if (
+                options
+                and "grad" not in op.args
+                and network.tensor(value) not in {*network.ports, *flow.pinned}
+            ):
                 held[network.tensor(value)] = layout  # Backward then finds them as it needs them.
     for node in network.nodes:
         _step_aside(flow, node)
