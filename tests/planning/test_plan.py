@@ -79,7 +79,6 @@ def test_an_edited_model_gets_a_new_program(saved):
         ({"microbatches": 0}, "whole number"),
         ({"memory_limit": "80GiB"}, "number of bytes"),
         ({"mesh": mw.Mesh(dp=16), "cluster": "1x8xH100"}, "needs 16 devices"),
-        ({"mesh": mw.Mesh(pp=2)}, "not supported"),
         ({"outputs": ["logits"], "microbatches": 2}, "has one microbatch"),
     ],
 )

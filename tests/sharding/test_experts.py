@@ -24,8 +24,8 @@ from tests.models import VOCABULARY, llama, plain_plan, randomised, tokens, veri
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def mixtral(layers=1, experts=4, **config):
-    sizes = {**SIZES, "intermediate_size": 12, "num_hidden_layers": layers, "num_local_experts": experts}
+def mixtral(layers=1, experts=4, inner=12, **config):
+    sizes = {**SIZES, "intermediate_size": inner, "num_hidden_layers": layers, "num_local_experts": experts}
     return hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, router_aux_loss_coef=0.5, **config))
 
 

@@ -17,7 +17,7 @@ from meshwright.sharding import sequence
 from meshwright.torch_internals import TorchDispatchMode
 from tests import models
 from tests.models import MLP, Lambda, llama, pairs, plain_plan, randomised, tokens, verified_plan
-from tests.sharding.test_experts import SIZES, compiled, deepseek
+from tests.sharding.test_experts import SIZES, compiled, deepseek, mixtral
 
 sdpa = nn.functional.scaled_dot_product_attention
 
@@ -214,6 +214,14 @@ def test_with_experts_fsdp_and_the_standard_passes(ring):
     plan = mw.plan(model, batch, mesh=mw.Mesh(fsdp=1, ep=2, cp=2), microbatches=2, recompute="full")
     assert mw.verify(model, batch, plan)
     assert {"send", "all_gather", "reduce_scatter"} <= along_cp(plan)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+def test_with_experts_in_a_pipeline(ring, schedule):
+    model, batch = randomised(mixtral(layers=2)), tokens(6, 9, padded=schedule == "1f1b")
+    plan = mw.plan(model, batch, mesh=mw.Mesh(pp=2, ep=2, cp=2), microbatches=3, schedule=schedule)
+    assert mw.verify(model, batch, plan)
+    assert {("send", ("cp",)), ("all_to_all", ("ep",))} <= {(c.op, c.axes) for c in plan.collectives}
 
 
 def test_in_bf16(method):

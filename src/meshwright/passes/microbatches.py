@@ -18,6 +18,7 @@ from meshwright.passes.editing import Flow, is_relabelling, map_phases, substitu
 from meshwright.passes.microbatch_split import one_microbatch
 from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
 from meshwright.rules.pointwise import cast, over_microbatches
+from meshwright.sharding.storage import storage_axes
 
 aten = torch.ops.aten
 
@@ -68,7 +69,8 @@ class Microbatches(Pass):
         return None if ROWS in programs.step.sizes else "the step has one part, one row or no backward"
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        flow, scattered = Flow(programs.step), {"fsdp", *context.facts.get(SCATTERED_AT_ONCE, ())}
+        flow = Flow(programs.step)
+        scattered = {*storage_axes(context.mesh), *context.facts.get(SCATTERED_AT_ONCE, ())}
         step = map_phases(programs.step, lambda ops: _with_late_sums(ops, flow, scattered))
         return replace(programs, step=step)
 

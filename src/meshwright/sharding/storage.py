@@ -7,13 +7,15 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import Shape
 
 
-def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
-    """The nearest layout that a DTensor can describe, sharded further by `fsdp`.
+def storage_axes(mesh: Mesh) -> tuple[str, ...]:
+    """Beside `fsdp`, the other axes that split the data shard the stored weights too."""
+    return ("fsdp", "ep", "cp") if "fsdp" in mesh else ()
 
-    Beside `fsdp`, the other axes that split the data shard the weights too.
-    """
+
+def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
+    """The nearest layout that a DTensor can describe, sharded further by `fsdp`."""
     layout = Layout(tuple(_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)))
-    return sharded_further(layout, shape, ("fsdp", "ep", "cp") if "fsdp" in mesh else (), mesh)
+    return sharded_further(layout, shape, storage_axes(mesh), mesh)
 
 
 def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mesh: Mesh) -> Layout:
