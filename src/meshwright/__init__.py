@@ -8,11 +8,12 @@ from meshwright.errors import MeshwrightError
 if TYPE_CHECKING:
     from meshwright import passes
     from meshwright.api import parallelize, plan, verify
-    from meshwright.capture.annotations import shard, shard_call
+    from meshwright.capture.annotations import local_map, shard, shard_call
     from meshwright.cluster import Cluster
     from meshwright.ir.mesh import Mesh
     from meshwright.planning.plan import Plan
-    from meshwright.rules.registry import register_rule
+    from meshwright.rules.user import register_rule
+    from meshwright.runtime.rule_check import check_rule
     from meshwright.schedules import register_schedule
     from meshwright.training.storage.checkpoint import load, save, save_in_background
     from meshwright.training.storage.export import export
@@ -23,10 +24,12 @@ __all__ = [
     "Mesh",
     "MeshwrightError",
     "Plan",
+    "check_rule",
     "clip_grad_norm_",
     "export",
     "full_state_dict",
     "load",
+    "local_map",
     "parallelize",
     "passes",
     "plan",
@@ -44,10 +47,11 @@ _HOMES = {
     "Cluster": "cluster",
     "Mesh": "ir.mesh",
     "Plan": "planning.plan",
-    "register_rule": "rules.registry",
+    "register_rule": "rules.user",
+    "check_rule": "runtime.rule_check",
     "register_schedule": "schedules",
     **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
-    **dict.fromkeys(("shard", "shard_call"), "capture.annotations"),
+    **dict.fromkeys(("local_map", "shard", "shard_call"), "capture.annotations"),
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),
     **dict.fromkeys(("load", "save", "save_in_background"), "training.storage.checkpoint"),
     "export": "training.storage.export",

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -36,6 +37,7 @@ __all__ = [
     "without_modes",
 ]
 
+FunctionNode: Any = torch.autograd.function.BackwardCFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PLAIN_DEVICE: Any = torch._C.TensorBase.device
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -97,6 +99,9 @@ class SymbolicShapes:
         size: Any = self._env.create_symintnode(symbol, hint=example)
         return size
 
+    def traced(self, expression: sympy.Basic, example: int) -> Any:
+        return self._env.create_symintnode(expression, hint=example)
+
     def infer(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._mode, enable_python_dispatcher():
             return op(*args, **kwargs)
@@ -157,6 +162,28 @@ def overridden(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[Non
         library._destroy()
 
 
+@contextlib.contextmanager
+def intercepted_functions(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Send each `Function.apply`, also one that was bound earlier, to `intercept(cls, native, *args)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, super(base, cls).apply, *args, **kwargs)
+
+    with mock.patch.object(base, "apply", classmethod(apply)):
+        yield
+
+
+def has_fake_kernel(op: OpOverload) -> bool:
+    return op.namespace in ("aten", "prim", "prims", "profiler") or torch._library.utils.has_fake_kernel(op)
+
+
+def has_backward(op: OpOverload) -> bool:
+    if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
+        return definition._backward_fn is not None
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
@@ -191,6 +218,12 @@ def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
 
 def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, scalar)
+
+
+def stock_decomposition(op: OpOverload) -> Callable[..., Any]:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
 
 
 def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:

@@ -4,6 +4,8 @@ A sample is a function to capture and its operands, or an op that capture would 
 A size of 6 is even on 2 and on 2x3, and leaves one of 4 ranks empty. A size of 5 is even on none.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -81,6 +83,10 @@ def factories():
     yield "rand", (lambda: (torch.rand(6, 5), torch.randn(6, 5)),)
     yield "randint", (lambda: (torch.randint(1, (6, 5)), torch.randint(3, 4, (6, 5))),)
     yield "rand_like", on_matrix(lambda x: (torch.rand_like(x), torch.randn_like(x)))
+    yield "randint_like", (lambda x: (torch.randint_like(x, 1), torch.randint_like(x, 3, 4)), ids(9, 6, 5))
+    yield "exponential", on_matrix(lambda x: torch.empty_like(x).exponential_())
+    yield "native_dropout", on_matrix(lambda x: torch.native_dropout(x, 0.5, True))
+    yield "multinomial", (lambda x: torch.multinomial(x.detach(), 1), torch.eye(6, dtype=torch.float64))
     yield "bernoulli", on_matrix(lambda x: (torch.bernoulli((x > 0).double()), F.dropout(x, 0.3)))
     yield (
         "fills",
@@ -100,6 +106,7 @@ def reductions():
     yield "any_of_no_dims", (lambda x: (x.any(dim=()), x.all(dim=())), flags(6, 5))
     yield "positions", on_cube(lambda x: (x.argmax(1), x.argmin(-1, keepdim=True), x.argmax()))
     yield "max_and_min", on_matrix(lambda x: (*x.max(1), *x.min(0, keepdim=True)))
+    yield "order_statistics", on_matrix(lambda x: (*x.median(1), *x.kthvalue(2, 0), *x.round().mode(1)))
     yield "whole_dims", on_matrix(lambda x: (x.detach().prod(1), x.logsumexp(0), x.norm(dim=1)))
     yield "softmax", on_matrix(lambda x: (x.softmax(0), x.log_softmax(-1), aten._safe_softmax(x, 1)))
     yield "scans", on_matrix(lambda x: (x.cumsum(0), x.detach().cumprod(1), x.detach().logcumsumexp(1)))
@@ -119,6 +126,30 @@ def contractions():
     yield "conv_with_bias", (F.conv2d, real(5, 3, 3, 3), real(6, 3, 2, 2), real(6))
     yield "conv_transposed", (F.conv_transpose1d, real(5, 6, 3), real(6, 4, 2))
     yield "conv_grouped", (lambda x, w, b: F.conv1d(x, w, b, groups=2), real(5, 4, 3), real(6, 2, 2), real(6))
+    yield "conv_depthwise", (lambda x, w: F.conv2d(x, w, groups=6), real(5, 6, 3, 3), real(12, 1, 2, 2))
+    yield (
+        "conv_transposed_grouped",
+        (lambda x, w, b: F.conv_transpose1d(x, w, b, groups=3), real(2, 6, 3), real(6, 5, 2), real(15)),
+    )
+    yield "bilinear", (F.bilinear, real(5, 3), real(5, 2), real(6, 3, 2), real(6))
+
+
+def matrices():
+    def squares():
+        root = real(6, 3, 3)
+        return root @ root.mT + torch.eye(3)
+
+    linalg = torch.linalg
+    for name in ("cholesky", "inv", "det", "slogdet", "eigh", "svd", "qr"):
+        yield name, (getattr(linalg, name), squares())
+    yield "matrix_exp", (lambda x: linalg.matrix_exp(x.detach()), real(6, 3, 3))
+    yield "solve", (linalg.solve, squares(), real(6, 3, 2))
+    yield "lu_solve", (aten.linalg_lu_solve.default, *linalg.lu_factor(squares()), real(6, 3, 2))
+    yield "cholesky_solve", (torch.cholesky_solve, real(6, 3, 2), linalg.cholesky(squares()))
+    yield "triangular", (lambda a, b: linalg.solve_triangular(a, b, upper=True), squares(), real(6, 3, 2))
+    yield "distances", (lambda x, y: torch.cdist(x, y, p=1), real(2, 6, 3), real(2, 5, 3))
+    yield "fourier", on_matrix(lambda x: (torch.fft.irfft(torch.fft.rfft(x)), torch.fft.fft(x, dim=0).real))
+    yield "complex", on_matrix(lambda x: torch.view_as_real(torch.polar(x.exp(), x) * torch.complex(x, x)))
 
 
 def attention():
@@ -141,6 +172,13 @@ def normalization():
     yield "plain_layer_norm", on_cube(lambda x: F.layer_norm(x, (5, 4)))
     yield "group_norm", (lambda x, w, b: F.group_norm(x, 6, w, b), real(5, 12, 3), real(12), real(12))
     yield "plain_group_norm", (lambda x: F.group_norm(x, 1), real(6, 4, 3))
+    yield (
+        "batch_norm",
+        (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), real(5, 6, 3), real(6), real(6)),
+    )
+    yield "instance_norm", (F.instance_norm, real(5, 6, 3))
+    yield "weight_norm", (lambda v, g: torch._weight_norm(v, g, 0), real(6, 5), real(6, 1))
+    yield "ctc", (F.ctc_loss, real(4, 5, 3), ids(2, 7) + 1, ids(2, 5) + 3, torch.tensor([1, 2, 0, 2, 2]))
     yield "cross_entropy", (F.cross_entropy, real(5, 6), torch.tensor([0, 5, -100, 2, 3]))
 
 
@@ -162,6 +200,13 @@ def indexing():
     yield "index_select", (lambda x, i: x.index_select(-1, i), real(6, 4), ids(4, 5))
     yield "histogram", (lambda i: torch.histc(i.double(), 4, 0, 4), ids(4, 6, 5))
     yield "tally", (lambda x, i, y: x.scatter_add(0, i, y), real(4), ids(4, 9), real(9))
+    yield "search", (torch.searchsorted, ids(9, 6, 4).sort().values, ids(9, 6, 5))
+    yield "buckets", (torch.bucketize, ids(9, 6, 5), rows(4) * 2)
+    yield "masked_scatter", (torch.masked_scatter, real(3, 5, 2), flags(3, 5, 1), real(15, 2))
+    for mode in ("sum", "mean", "max"):
+        bags = functools.partial(F.embedding_bag, mode=mode, padding_idx=1)
+        yield f"bags_{mode}", (bags, ids(6, 5, 3), real(6, 4))
+        yield f"ragged_bags_{mode}", (bags, ids(6, 7), real(6, 4), torch.tensor([0, 2, 2, 6]))
     yield "index_fill", (lambda x, i: x.index_fill(1, i, 2), real(6, 4), ids(4, 2))
     yield "index", (lambda x, i: x[:, i], real(6, 4), ids(4, 5, 2) - 2)
     yield "index_apart", (lambda x, i, j: x[i, :, j], real(3, 5, 4), ids(3, 6, 1), ids(4, 2))
@@ -170,6 +215,7 @@ def indexing():
     yield "index_of_a_diagonal", (lambda x: x[rows(6), rows(6)], real(6, 6, 5))
     order = torch.tensor([3, 0])
     yield "index_put", (lambda x, i, y: aten.index_put(x, [None, i], y), real(6, 4, 5), order, real(2, 5))
+    yield "put_by_row", (lambda x, i, y: x.index_put((rows(6), i), y), real(6, 4, 5), ids(4, 6), real(5))
     yield "index_add", (lambda x, i, y: x.index_put((i,), y, True), real(4, 5), ids(4, 6), real(1, 5))
 
 
@@ -196,6 +242,7 @@ def shapes():
     yield "reorder", on_matrix(lambda x: (x.flip(-1), x.roll(2, 0), x.roll(1)))
     yield "triangles", on_cube(lambda x: (x.tril(1), x.triu()))
     yield "diagonal", (lambda x: x.diagonal(1, 0, -2), real(3, 6, 4, 5))
+    yield "diagonal_scatter", (lambda x, y: x.diagonal_scatter(y, 0, 1, 2), real(6, 3, 3), real(6, 3))
     yield "windows", on_cube(lambda x: x.unfold(1, 3, 2))
 
 
@@ -217,6 +264,11 @@ def spatial():
     for ndim in (1, 2, 3):
         for name in (f"upsample_nearest{ndim}d", f"_upsample_nearest_exact{ndim}d"):
             yield name, (*on_images(getattr(aten, name).default, ndim), [5] * ndim)
+    for mode in ("bilinear", "bicubic"):
+        yield f"smooth_{mode}", on_images(lambda x, mode=mode: F.interpolate(x, 3, mode=mode, antialias=True))
+    sample = functools.partial(F.grid_sample, align_corners=False)
+    yield "grid2d", (sample, real(3, 5, 3, 3), real(3, 2, 6, 2))
+    yield "grid3d", (sample, real(3, 5, 2, 2, 2), real(3, 1, 2, 1, 3))
     yield "patches", on_images(lambda x: F.fold(F.unfold(x, 2), (4, 4), 2))
     yield "pixel_shuffle", (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), real(5, 24, 2, 3))
 
@@ -227,6 +279,7 @@ def _all_samples():
         factories,
         reductions,
         contractions,
+        matrices,
         attention,
         normalization,
         indexing,

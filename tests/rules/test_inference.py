@@ -15,7 +15,8 @@ from meshwright.rules.strategy import (
     pass_partials,
     strategies,
 )
-from tests.rules.checking import check_strategy, record
+from meshwright.runtime.rule_check import check_strategy
+from tests.rules.checking import record
 from tests.rules.samples import ids, real
 
 MESH = Mesh(a=2, b=3)
@@ -117,7 +118,7 @@ def test_a_pending_sum_leaves_each_rank_one_range_of_a_table():
 
 
 def test_an_op_with_no_rule_runs_whole():
-    op = only_op(torch.trace, (6, 6))
+    op = only_op(torch.median, (6, 6))
     assert rule_for(op) is None
     assert forward(op, ("a", "b")).inputs == (Layout.whole(2),)
 

@@ -5,12 +5,14 @@ import functools
 import pytest
 import torch
 
+from meshwright.errors import RuleError
 from meshwright.ir.program import Value, map_leaves, target_name
 from meshwright.rules.experts import EXPERTS
 from meshwright.rules.registry import RULES, pointwise, rule_for
 from meshwright.rules.rule import FIRST, einsum
+from meshwright.runtime.rule_check import check_every_strategy
 from meshwright.torch_internals import OpOverload
-from tests.rules.checking import check_every_strategy, record, record_call
+from tests.rules.checking import record, record_call
 from tests.rules.samples import SAMPLES, real
 
 aten = torch.ops.aten
@@ -58,5 +60,5 @@ def test_a_wrong_rule_is_caught(monkeypatch, function, target, wrong):
     recorded = record(function, real(6, 5), training=False)
     (op,) = recorded.program.ops
     monkeypatch.setitem(RULES, target, wrong)
-    with pytest.raises(AssertionError, match=op.name):
+    with pytest.raises(RuleError, match=op.name):
         check_every_strategy(op, recorded.contents)

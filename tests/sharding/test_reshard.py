@@ -9,10 +9,10 @@ import torch
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Reshard
+from meshwright.runtime.rule_check import collect, distribute
 from meshwright.runtime.simulator import Simulator
 from meshwright.runtime.transfers import Move, Transfer
 from meshwright.sharding.reshard import route
-from tests.rules.checking import collect, distribute
 
 GRID = Mesh(a=2, b=3)
 
@@ -39,7 +39,7 @@ def check_reshards(shape, pairs, mesh, price=by_count):
     for position, (source, target) in enumerate(pairs):
         where = f"{source.describe(shape)} to {target.describe(shape)} on {mesh}"
         shards = {number: result[position] for number, result in results.items()}
-        assert all(torch.equal(copy, whole) for copy in collect(shards, shape, target, mesh, where)), where
+        assert all(torch.equal(copy, whole) for copy in collect(shards, shape, target, mesh)), where
         operands = collect(jobs[position][0], shape, source, mesh)
         assert all(torch.equal(copy, whole) for copy in operands), f"the operand was overwritten: {where}"
 

@@ -7,11 +7,17 @@ from typing import Any
 
 import torch
 
+from meshwright.capture.functions import Call
 from meshwright.capture.nesting import named_tensors
 from meshwright.capture.recorder import TracedTensor
 from meshwright.errors import HintError
 from meshwright.ir.hints import check_ndim, parse_spec
+from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Symbolic
+from meshwright.rules.local_map import LocalFunction, OnShards
+from meshwright.rules.user import tensors_of
+from meshwright.torch_internals import pytree
 
 SpecLike = Sequence[str | Sequence[str] | None]
 
@@ -71,3 +77,37 @@ def shard_call(
         return result
 
     return pinned
+
+
+def local_map(
+    function: Callable[..., Any], inputs: Sequence[SpecLike], outputs: Sequence[SpecLike]
+) -> Callable[..., Any]:
+    """Call `function(ranks, *args)` on each rank's own shards, with a spec for each tensor in and out.
+
+    `ranks` has the collectives. On one device, the function gets whole tensors.
+    """
+    if not all(isinstance(specs, list | tuple) for specs in (inputs, outputs)):
+        raise HintError("mw.local_map takes a list of specs for the inputs, and one for the outputs.")
+    local = LocalFunction(
+        function, *(tuple(parse_spec(spec, "mw.local_map") for spec in specs) for specs in (inputs, outputs))
+    )
+
+    def pinned(side: str, specs: Sequence[Spec], given: Any) -> Any:
+        if len(specs) != (count := len(tensors_of(given))):
+            raise HintError(
+                f"mw.local_map has {len(specs)} specs for the {count} {side} of {local.__name__}. "
+                "Give one for each tensor."
+            )
+        remaining = iter(specs)
+        return pytree.tree_map_only(torch.Tensor, lambda x: shard(x.clone(), *next(remaining)), given)
+
+    @functools.wraps(function, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        traced = [x for x in tensors_of((args, kwargs)) if isinstance(x, TracedTensor)]
+        if not traced:
+            return local(*args, **kwargs)
+        args, kwargs = pinned("inputs", local.inputs, (args, kwargs))
+        call = Call(traced[0].recorder, OnShards(local), args, kwargs, rank=Symbolic.RANK, axes=local.axes)
+        return pinned("outputs", local.outputs, call.as_one_op(call.traced_results(local)))
+
+    return mapped

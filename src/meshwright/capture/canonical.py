@@ -8,7 +8,7 @@ import torch
 from meshwright.capture.graph import Graph
 from meshwright.ir.program import Symbolic, Value
 from meshwright.ir.sizes import normal
-from meshwright.rules.indexing import Along, index, index_sum
+from meshwright.rules.indexing import Along, index, index_put, index_sum
 
 aten = torch.ops.aten
 
@@ -216,10 +216,7 @@ SPELLINGS.update(
 )
 
 
-def _indices(graph: Graph, table: Value, indices: Sequence[Value | None]) -> tuple[Any, ...] | None:
-    if any(entry is not None and entry.dtype in (torch.bool, torch.uint8) for entry in indices):
-        return None
-
+def _indices(graph: Graph, table: Value, indices: Sequence[Value | None]) -> tuple[Any, ...]:
     def spell(entry: Value | None, size: Any) -> Any:
         source = entry
         while reshape := graph.made_by(source, aten.reshape.default):
@@ -238,15 +235,19 @@ def _indices(graph: Graph, table: Value, indices: Sequence[Value | None]) -> tup
 
 
 @_spells(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(graph: Graph, args: Args, out: Value) -> Value | None:
-    indices = _indices(graph, args["self"], args["indices"])
-    return None if indices is None else graph.emit(index, out, x=args["self"], indices=indices)
+def _index(graph: Graph, args: Args, out: Value) -> Value:
+    return graph.emit(index, out, x=args["self"], indices=_indices(graph, args["self"], args["indices"]))
 
 
 @_spells(aten.scatter_add.default)
 def _tally(graph: Graph, args: Args, out: Value) -> Value | None:
     """Adding into a vector, as a count of each expert's tokens does, is a sum that shards can share."""
-    if out.ndim != 1 or args["index"].ndim != 1 or args["index"].shape != args["src"].shape:
+    if (
+        out.ndim != 1
+        or args["index"].ndim != 1
+        or args["index"].shape != args["src"].shape
+        or 0 in args["src"].shape
+    ):
         return None
     named = {"self": args["self"], "indices": (args["index"],), "values": args["src"], "accumulate": True}
     return _index_put(graph, named, out)
@@ -255,8 +256,8 @@ def _tally(graph: Graph, args: Args, out: Value) -> Value | None:
 @_spells(aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put.default)
 def _index_put(graph: Graph, args: Args, out: Value) -> Value:
     indices = _indices(graph, out, args["indices"])
-    if indices is None or not args["accumulate"]:
-        return graph.emit(aten.index_put.default, out, **{k: v for k, v in args.items() if k != "unsafe"})
+    if not args["accumulate"]:
+        return graph.emit(index_put, out, x=args["self"], indices=indices, values=args["values"])
     added = graph.emit(
         index_sum, out, values=graph.cast(args["values"], out.dtype), indices=indices, size=out.shape
     )

@@ -16,10 +16,11 @@ from meshwright.capture.decompositions import MEAN, NO_REDUCTION
 from meshwright.capture.mask_recipes import recipe_of
 from meshwright.capture.masks import plain_causality
 from meshwright.capture.recorder import TracedTensor
+from meshwright.capture.selections import embedding_bag
 from meshwright.rules.attention import attention, attention_backward
 from meshwright.rules.attention_dropout import dropped_attention, dropped_attention_backward
 from meshwright.rules.contractions import linear, matmul, outer_sum
-from meshwright.rules.normalization import softmax_loss_backward, sum_exp
+from meshwright.rules.normalization import ctc_loss, softmax_loss_backward, sum_exp
 from meshwright.torch_internals import OpOverload, schema
 
 aten = torch.ops.aten
@@ -227,6 +228,34 @@ def _cross_entropy(self: Tensor, target: Tensor, label_smoothing: float, **optio
     return _class_loss(pick, self, target, **options)
 
 
+class _CtcLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor, args: dict[str, Any]) -> Tensor:
+        results = log_probs.new_empty(log_probs.shape[1]), log_probs.new_empty(log_probs.shape)
+        ctx.save_for_backward(_call(ctc_loss, results, log_probs=log_probs, **args)[1])
+        return results[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.saved_tensors[0] * grad.unsqueeze(-1), None
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, target_lengths: Tensor, reduction: int, **rest: Any) -> Any:
+    if log_probs.ndim != 3 or not targets.numel():
+        return NotImplemented
+    lengths = target_lengths.long()
+    if targets.ndim == 1:  # One row each. A target that is longer than the input has no alignment anyway.
+        width = log_probs.shape[0] + 1
+        places = (lengths.cumsum(0) - lengths).unsqueeze(-1) + torch.arange(width, device=targets.device)
+        targets, lengths = targets[places.clamp(max=targets.shape[0] - 1)], lengths.clamp(max=width)
+    args = {"targets": targets.long(), "input_lengths": rest.pop("input_lengths"), "target_lengths": lengths}
+    losses = _CtcLoss.apply(log_probs, args | rest)
+    if reduction == MEAN:
+        return (losses / target_lengths.clamp(min=1)).mean()
+    return losses if reduction == NO_REDUCTION else losses.sum()
+
+
 def _batch_norm(
     input: Tensor,
     weight: Any,
@@ -259,6 +288,22 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | No
     return (result if weight is None else result * weight).to(input.dtype)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
+    if dim < 0 or v.ndim < 2:
+        return NotImplemented
+    wide = v.to(_wide(v.dtype))
+    norm = wide.square().sum([d for d in range(v.ndim) if d != dim], keepdim=True).sqrt()
+    return (wide * (g / norm)).to(v.dtype)
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if input1.ndim < 2 or input1.shape[:-1] != input2.shape[:-1]:
+        return NotImplemented
+    halves = torch.nn.functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (halves * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
 def _with_wide_input(op: OpOverload, input: Tensor, weight: Any, bias: Any, **rest: Any) -> Any:
     """Narrow weights under mixed precision may meet a wide input, which the kernel does not take."""
     if weight is None or weight.dtype.itemsize >= input.dtype.itemsize:
@@ -282,7 +327,12 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.nll_loss_nd.default: _nll_loss,
+    aten.ctc_loss.Tensor: _ctc_loss,
     aten.batch_norm.default: _batch_norm,
+    aten._weight_norm.default: _weight_norm,
+    aten.bilinear.default: _bilinear,
+    aten.embedding_bag.default: embedding_bag,
+    aten.embedding_bag.padding_idx: embedding_bag,
     aten.rms_norm.default: _rms_norm,
     **{
         op: functools.partial(_with_wide_input, op)

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.capture import selections
 from meshwright.errors import CaptureError
 from meshwright.rules.pointwise import ELEMENTWISE_LOSS_GRADIENTS, ELEMENTWISE_LOSSES
-from meshwright.torch_internals import OpOverload, schema
+from meshwright.torch_internals import OpOverload, schema, stock_decomposition
 
 aten = torch.ops.aten
 
 NO_REDUCTION, MEAN = 0, 1
+_FEW = 64
 
 
 def _with_bias(
@@ -25,6 +27,20 @@ def _with_bias(
 ) -> Tensor:
     result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return result if beta == 0 else torch.add(result, bias, alpha=beta)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    if bias is None:
+        return NotImplemented
+    return aten.convolution(x, weight, None, *rest) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
+    *options, wanted = rest
+    if not wanted[2]:
+        return NotImplemented
+    grads = aten.convolution_backward(grad, *options, [*wanted[:2], False]) if any(wanted[:2]) else [None] * 2
+    return *grads[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
 def _count(x: Tensor, dims: Any) -> Any:
@@ -71,31 +87,12 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 
     )
 
 
-def _index_put(
-    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
-) -> Any:
-    mask = indices[0]
-    if len(indices) > 1 or mask.dtype != torch.bool or values.ndim > x.ndim - mask.ndim or accumulate:
-        return NotImplemented
-    return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), values.to(x.dtype), x)
-
-
 def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     if not x.is_contiguous() or (storage_offset is not None and (storage_offset != 0 or x.alias.parent)):
         raise CaptureError(
             "The model calls as_strided on a view, whose memory a program does not keep. Clone it first."
         )
     return NotImplemented if storage_offset is None else aten.as_strided(x, size, stride)
-
-
-def _hidden_update(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-) -> Any:
-    if training and mean is not None:
-        raise CaptureError(
-            "The model calls a batch-norm kernel directly. Call torch.nn.functional.batch_norm instead."
-        )
-    return NotImplemented
 
 
 def _conjugate(x: Any) -> Tensor:
@@ -105,9 +102,52 @@ def _conjugate(x: Any) -> Tensor:
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
+def _deviation_and_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _variance_and_mean(*args, **kwargs)
+    return variance.sqrt(), mean
+
+
+def _repeats(repeats: Tensor, output_size: Any = None) -> Any:
+    if output_size is not None:
+        return NotImplemented
+    return aten.repeat_interleave.Tensor(
+        repeats, output_size=selections.count(repeats, aten.repeat_interleave)
+    )
+
+
+def _is_in(x: Tensor, members: Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not isinstance(members.numel(), int) or members.numel() > _FEW:
+        return NotImplemented
+    found = (x.unsqueeze(-1) == members.reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+_AS_PYTORCH_HAS_THEM = (
+    aten.native_batch_norm.default,
+    aten.native_batch_norm_backward.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.addmv.default,
+    aten.aminmax.default,
+    aten.channel_shuffle.default,
+    aten.count_nonzero.default,
+    aten.count_nonzero.dim_IntList,
+    aten.diag_embed.default,
+    aten.index_copy.default,
+    aten.linalg_cross.default,
+    aten.nansum.default,
+    aten.rot90.default,
+    aten.soft_margin_loss.default,
+    aten.soft_margin_loss_backward.default,
+    aten.trace.default,
+)
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: functools.partial(_with_bias, torch.mm),
     aten.baddbmm.default: functools.partial(_with_bias, torch.bmm),
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
     aten._conj.default: _conjugate,
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
@@ -115,9 +155,20 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.var.correction: lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0],
     aten.std.correction: lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0].sqrt(),
     aten.index_add.default: _index_add,
-    aten.index_put.default: _index_put,
-    aten._index_put_impl.default: _index_put,
+    aten.index_put.default: selections.index_put,
+    aten._index_put_impl.default: selections.index_put,
+    aten._unsafe_index_put.default: selections.index_put,
+    aten._unsafe_index.Tensor: selections.index,
+    aten.index.Tensor: selections.index,
+    aten.nonzero.default: selections.nonzero,
+    aten.masked_select.default: selections.masked_select,
+    aten.masked_scatter.default: selections.masked_scatter,
+    aten.masked_scatter_backward.default: selections.masked_scatter_backward,
+    aten.repeat_interleave.Tensor: _repeats,
+    aten.rsub.Tensor: lambda x, other, alpha=1: torch.sub(other, x, alpha=alpha),
+    aten.std_mean.correction: _deviation_and_mean,
+    aten.isin.Tensor_Tensor: _is_in,
     aten.as_strided.default: _as_strided,
-    aten.native_batch_norm.default: _hidden_update,
+    **{op: stock_decomposition(op) for op in _AS_PYTORCH_HAS_THEM},
     **{op: functools.partial(_loss, op) for op in ELEMENTWISE_LOSSES + ELEMENTWISE_LOSS_GRADIENTS},
 }

@@ -16,6 +16,10 @@ from meshwright.torch_internals import OpOverload, schema
 aten = torch.ops.aten
 
 
+class ReadsValues(Exception):
+    """The model's Python asked for something that only running the step can tell."""
+
+
 class Graph:
     def __init__(self, current_module: Callable[[], str]) -> None:
         self.ops: list[Op] = []
@@ -89,26 +93,32 @@ class Graph:
         op = self.made_by(value, aten.full.default)
         return op["fill_value"] == 0 if op else not isinstance(value, Value) and value == 0
 
-    def evaluate(self, value: Value, concrete: Callable[[Any], Any]) -> torch.Tensor | None:
-        """The contents of a value that follows from literals and sizes alone."""
+    def evaluate(
+        self, value: Value, known: Mapping[Value, torch.Tensor], concrete: Callable[[Any], Any]
+    ) -> torch.Tensor | None:
+        """The contents of a value that follows from the known ones and sizes alone."""
         needed = {value}
         ops = live_ops(self.ops, needed)
-        if any(is_random(op.target) for op in ops) or needed - self.producers.keys() - self.literals.keys():
+        if any(is_random(op.target) for op in ops) or any(
+            v not in self.producers and v not in known for v in needed
+        ):
             return None
-        known = dict(self.literals)
+        return run_ops(ops, dict(known), concrete)[value]
 
-        def argument(leaf: Any) -> Any:
-            return (
-                known[leaf]
-                if isinstance(leaf, Value)
-                else "cpu"
-                if leaf is Symbolic.DEVICE
-                else concrete(leaf)
-            )
 
-        for op in ops:
-            known.update(zip(op.outputs, run_op(op, argument)))
-        return known[value]
+def run_ops(
+    ops: Sequence[Op], known: dict[Value, torch.Tensor], concrete: Callable[[Any], Any]
+) -> dict[Value, torch.Tensor]:
+    """On the CPU. `known` gains their results, and `concrete` gives the value of a size."""
+
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            return known[leaf]
+        return "cpu" if leaf is Symbolic.DEVICE else concrete(leaf)
+
+    for op in ops:
+        known.update(zip(op.outputs, run_op(op, argument)))
+    return known
 
 
 def run_op(op: Op, argument: Callable[[Any], Any]) -> list[torch.Tensor]:

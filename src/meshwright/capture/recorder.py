@@ -1,6 +1,7 @@
 """The dispatch mode that turns each op on stand-in tensors into IR."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from meshwright.capture.aliases import Alias, out_of_place
 from meshwright.capture.canonical import SPELLINGS
 from meshwright.capture.decompositions import DECOMPOSITIONS
 from meshwright.capture.draws import Draws
-from meshwright.capture.graph import Graph
+from meshwright.capture.graph import Graph, ReadsValues
+from meshwright.capture.selections import put_under_mask
 from meshwright.errors import CaptureError
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Op, Port, Role, Symbolic, Value, map_leaves
@@ -25,17 +27,12 @@ from meshwright.torch_internals import OpOverload, schema
 aten = torch.ops.aten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_READS = (
-    aten._local_scalar_dense.default,
-    aten.equal.default,
-    aten.allclose.default,
-    aten.is_nonzero.default,
-)
+_VERDICTS: dict[Any, Callable[..., Any]] = {
+    aten.equal.default: lambda x, y: x.shape == y.shape and (x == y).all(),
+    aten.allclose.default: lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    aten.is_nonzero.default: lambda x: (x != 0).item(),
+}
 _CPU = torch.device("cpu")
-
-
-class ReadsValues(Exception):
-    """The model's Python asked for something that only real data can tell."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -69,6 +66,19 @@ class TracedTensor(internals.FakeTensor):
             )
         self.detach().copy_(new.detach())
 
+    def tolist(self) -> Any:
+        return self.recorder.read(self).tolist()
+
+    def data_ptr(self) -> int:
+        raise ReadsValues  # A kernel that is launched by hand would get no memory, and record nothing.
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if isinstance(key, torch.Tensor) and key.dtype == torch.bool and isinstance(values, torch.Tensor):
+            # PyTorch's own gradient for `values` has a shape that depends on the mask.
+            self.copy_(put_under_mask(self, key, values))
+        else:
+            super().__setitem__(key, values)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"TracedTensor({list(self.shape)}, {self.dtype})"
 
@@ -89,6 +99,12 @@ class Recorder(internals.TorchDispatchMode):
         self.inputs: list[tuple[Port, Alias]] = []
         self.constants: dict[str, torch.Tensor] = {}
         self.symbols: dict[sympy.Basic, torch.SymInt] = {}
+        self.given: dict[Value, torch.Tensor] = {}  # The batch's integers, which Python may read.
+        self.readings: list[tuple[Value, Any]] = []  # What it read of them, and the answers.
+        self.counts: dict[int, torch.SymInt] | None = None  # Where such answers may be symbols: by value.
+        self.draw_count = 0
+        self.tries_ops_out = True  # Those with no fake kernel.
+        self._examples: dict[sympy.Basic, int] = {}
         self._draws = Draws()
         self._drawn: dict[int, Sequence[Value]] = {}
         self._forms: dict[Hashable, Form] = {}
@@ -98,7 +114,19 @@ class Recorder(internals.TorchDispatchMode):
     def new_size(self, name: str, example: int) -> torch.SymInt:
         size = self.shapes.new_size(name, example)
         self.symbols[internals.expression_of(size)] = size
+        self._examples[internals.expression_of(size)] = example
         return size
+
+    def example_size(self, size: Any, at_most: float = math.inf) -> Any:
+        """Its value for the example batch, with no guard."""
+        return _substituted(size, lambda symbol: min(self._examples[symbol], at_most))
+
+    def fixed_size(self, size: Any) -> Any:
+        """Its value for the example batch, which the program then assumes."""
+        return _substituted(size, lambda symbol: int(self.symbols[symbol]))
+
+    def traced_size(self, size: Any) -> Any:
+        return self.shapes.traced(size, self.example_size(size)) if isinstance(size, sympy.Basic) else size
 
     def new_input(self, role: Role, name: str, shape: Sequence[Any], dtype: torch.dtype) -> TracedTensor:
         with internals.without_modes():
@@ -112,11 +140,12 @@ class Recorder(internals.TorchDispatchMode):
     def value_of(self, tensor: torch.Tensor) -> Value:
         return self._traced(tensor).alias.read(self.graph)
 
-    def define(self, results: Sequence[Any], kernel: Callable[..., Any], **args: Any) -> None:
+    def define(self, results: Sequence[Any], kernel: Any, in_sequence: bool = False, **args: Any) -> None:
         """Say that some empty tensors hold what one of our kernels returns."""
-        named = {name: map_leaves(self._argument, argument) for name, argument in args.items()}
+        named = {name: map_leaves(self.argument, argument) for name, argument in args.items()}
         values = [result.form.type.twin() for result in results]
-        self.graph.add(kernel, named, values, tuple(range(len(values))) if len(values) > 1 else None)
+        slots = tuple(range(len(values))) if in_sequence or len(values) > 1 else None
+        self.graph.add(kernel, named, values, slots)
         for result, value in zip(results, values):
             result.alias.value = value
 
@@ -136,7 +165,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = schema(func), kwargs or {}
-        if func in _READS:
+        if func in _VERDICTS or func is aten._local_scalar_dense.default:
             return self._read(func, args, kwargs)
         if func in DECOMPOSITIONS or signature.is_composite:
             with self:
@@ -157,7 +186,7 @@ class Recorder(internals.TorchDispatchMode):
             return forms
         slots = None if is_single else tuple(i for i, form in enumerate(forms) if isinstance(form, Form))
         kept = [forms] if slots is None else [forms[slot] for slot in slots]
-        args = {name: map_leaves(self._argument, argument) for name, argument in named.items()}
+        args = {name: map_leaves(self.argument, argument) for name, argument in named.items()}
         values = self._emit(func, args, [form.type.twin() for form in kept], slots)
         parent = next(iter(named.values())).alias if schema(func).is_view else None
         tensors = [self._tensor(form, self._alias(value, parent)) for form, value in zip(kept, values)]
@@ -172,6 +201,7 @@ class Recorder(internals.TorchDispatchMode):
         if is_random(func):
             if args.get("generator") is not None:
                 raise CaptureError("The model draws from a generator of its own. Let it use the global one.")
+            self.draw_count += 1
             draw = self._draws.next_id(may_replay=internals.running_autograd_id() is not None)
             if draw not in self._drawn:  # Else the model's own checkpointing replays it.
                 self._drawn[draw] = self.graph.add(func, args, outs, slots, (draw,)).outputs
@@ -204,35 +234,65 @@ class Recorder(internals.TorchDispatchMode):
         return given
 
     def _read(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        def concrete(leaf: Any) -> Any:
-            if not isinstance(leaf, sympy.Basic):
-                return leaf
-            fixed = leaf.xreplace({s: int(self.symbols[s]) for s in leaf.free_symbols})  # `int` adds a guard.
-            return int(fixed) if sympy.sympify(fixed).is_integer else float(fixed)
+        if func is not aten._local_scalar_dense.default:
+            with self:  # Read the verdict, not the operands, which may differ in each batch.
+                return bool(_VERDICTS[func](*args, **kwargs))
+        before, answer = len(self.readings), self.read(args[0]).item()
+        if self.counts is None or len(self.readings) == before or type(answer) is not int or answer < 2:
+            return answer
+        # A count, as of the labels, differs in each batch. As a symbol it needs no new capture.
+        if answer not in self.counts:
+            self.counts[answer] = self.new_size(f"N{len(self.counts) or ''}", answer)
+        self.readings[-1] = self.readings[-1][0], self.counts[answer]
+        return self.counts[answer]
 
-        def contents(leaf: Any) -> Any:
-            known = (
-                self.graph.evaluate(self.value_of(leaf), concrete) if isinstance(leaf, torch.Tensor) else leaf
-            )
-            if known is None:
-                raise ReadsValues
-            return known
-
-        return func(*map(contents, args), **kwargs)
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its contents, if they follow from literals, sizes and the batch's integers."""
+        value, literals = self.value_of(tensor), self.graph.literals
+        with internals.without_modes():
+            if (contents := self.graph.evaluate(value, literals, self.fixed_size)) is not None:
+                return contents
+            contents = self.graph.evaluate(value, literals | self.given, self.example_size)
+        if contents is None:
+            raise ReadsValues
+        self.readings.append((value, contents))
+        return contents
 
     def _infer(self, func: OpOverload, named: dict[str, Any]) -> Any:
         key = (func, map_leaves(_memo_key, tuple(named.values())))
         if key not in self._inferred:
             args, kwargs = schema(func).unbind({k: map_leaves(_fake, v) for k, v in named.items()})
-            self._inferred[key] = map_leaves(self._form, self.shapes.infer(func, *args, **kwargs))
+            if self.tries_ops_out and not internals.has_fake_kernel(func):
+                fakes = self._tried_out(func, args, kwargs)
+            else:
+                fakes = self.shapes.infer(func, *args, **kwargs)
+            self._inferred[key] = map_leaves(self._form, fakes)
         return self._inferred[key]
+
+    def _tried_out(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The results of a custom op with no fake kernel, from a call on zeros. That fixes their sizes."""
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return torch.zeros(list(map(int, leaf.shape)), dtype=leaf.dtype, device=self.device)
+            return self.fixed_size(self.argument(leaf))
+
+        def fake(x: torch.Tensor) -> torch.Tensor:
+            return self.shapes.infer(torch.empty, x.shape, dtype=x.dtype)
+
+        args, kwargs = internals.pytree.tree_map(real, (args, kwargs))
+        before = torch.get_rng_state()
+        results = func(*args, **kwargs)
+        if not torch.equal(before, torch.get_rng_state()):
+            raise CaptureError(f"{func} draws random numbers. Draw them outside it, and pass them in.")
+        return internals.pytree.tree_map_only(torch.Tensor, fake, results)
 
     def _form(self, fake: Any) -> Any:
         if not isinstance(fake, torch.Tensor):
             return fake
         if fake.layout != torch.strided:
             raise CaptureError("The model makes a sparse tensor. Use dense ones, as with `sparse=False`.")
-        shape, strides = (map_leaves(self._argument, sizes) for sizes in (fake.shape, fake.stride()))
+        shape, strides = (map_leaves(self.argument, sizes) for sizes in (fake.shape, fake.stride()))
         form = Form(fake, fake.shape, fake.stride(), Value(shape, fake.dtype))
         return self._forms.setdefault((shape, strides, fake.dtype), form)
 
@@ -242,7 +302,7 @@ class Recorder(internals.TorchDispatchMode):
         tensor.recorder, tensor.form, tensor.alias = self, form, alias
         return tensor
 
-    def _argument(self, leaf: Any) -> Any:
+    def argument(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return self.value_of(leaf)
         if not isinstance(leaf, SYMBOLIC):
@@ -287,6 +347,13 @@ def divided_out(size: Any) -> Any:
         if all(side.is_polynomial() for side in division.args) and (whole := quotient(*division.args))
     }
     return divided_out(size.xreplace(exact)) if exact else size
+
+
+def _substituted(size: Any, value_of: Callable[[sympy.Basic], Any]) -> Any:
+    if not isinstance(size, sympy.Basic):
+        return size
+    number = size.xreplace({symbol: value_of(symbol) for symbol in size.free_symbols})
+    return int(number) if sympy.sympify(number).is_integer else float(number)
 
 
 def _memo_key(leaf: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.composites import COMPOSITES
 from meshwright.capture.experts import with_our_experts
 from meshwright.capture.failures import explain
+from meshwright.capture.functions import apply_function, check_batch_only
+from meshwright.capture.graph import ReadsValues
 from meshwright.capture.hidden_state import (
     Call,
     check_next_call,
@@ -22,7 +25,8 @@ from meshwright.capture.hidden_state import (
     tensors_in,
     without_mirrors,
 )
-from meshwright.capture.recorder import SYMBOLIC, ReadsValues, Recorder, TracedTensor, divided_out
+from meshwright.capture.readings import Readings
+from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
 from meshwright.capture.state import Place, Snapshot, tensor_places
@@ -30,7 +34,7 @@ from meshwright.capture.tidy import check_rules_fit, tidy
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
 from meshwright.ir.hints import check_ndim, spec_for
 from meshwright.ir.layout import Spec
-from meshwright.ir.program import Port, Program, Role, Value
+from meshwright.ir.program import Port, Program, Role, Value, live_ops
 from meshwright.ir.sizes import Bindings, Size, evaluate, normal, symbol
 
 
@@ -58,6 +62,7 @@ class Trace:
     guards: tuple[sympy.Basic, ...]  # What the program assumes of its sizes.
     marks: Mapping[str, Value]  # The first output of each module that ran.
     stashes: tuple[Place, ...]  # Attributes in which forward leaves a tensor.
+    readings: Readings | None = None
 
     def bind(self, batch: Batch) -> Bindings | None:
         """The symbols' values for a batch of the same signature, or None if this program does not suit it."""
@@ -70,7 +75,13 @@ class Trace:
         fits = all(actual > 1 for actual in sizes.values()) and all(
             evaluate(s, sizes) == actual for s, actual in pairs
         )
-        return sizes if fits and all(evaluate(guard, sizes) for guard in self.guards) else None
+        # A guard on sizes alone comes first: the readings may rely on it.
+        if not fits or not all(evaluate(g, sizes) for g in self.guards if g.free_symbols <= sizes.keys()):
+            return None
+        if self.readings is None:
+            return sizes
+        bound = self.readings.bind(batch.tensors, sizes)
+        return bound if bound is not None and all(evaluate(g, bound) for g in self.guards) else None
 
 
 def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
@@ -79,16 +90,29 @@ def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
     rows = frozenset((name, dim) for name, dim in varying if dim == 0)
     # Some code takes only plain integers. A dim that is fixed costs a capture for each new size.
     for attempt in dict.fromkeys((varying, rows, frozenset[DimOf]())):
+        counts: dict[int, torch.SymInt] = {}
         try:
-            return _capture(model, batch, request, attempt)
+            try:
+                return _capture(model, batch, request, attempt, counts)
+            except Exception as error:
+                if _is_final(error) or not counts:
+                    raise
+            return _capture(model, batch, request, attempt, None)
         except Exception as error:
-            is_final = isinstance(error, MeshwrightError | ReadsValues) and not isinstance(error, RuleError)
-            if is_final or not attempt:
+            if _is_final(error) or not attempt:
                 raise explain(error) from error
     raise AssertionError("The last attempt returns or raises.")
 
 
-def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf]) -> Trace:
+def _is_final(error: Exception) -> bool:
+    """Whether fixing sizes could not help."""
+    is_about_values = isinstance(error, ReadsValues | internals.DynamicOutputShapeException)
+    return is_about_values or (isinstance(error, MeshwrightError) and not isinstance(error, RuleError))
+
+
+def _capture(
+    model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf], counts: dict[int, Any] | None
+) -> Trace:
     original = Snapshot(model)
     with (
         torch.random.fork_rng(devices=[]),
@@ -96,11 +120,13 @@ def _capture(model: nn.Module, batch: Batch, request: Request, varying: frozense
         torch.set_grad_enabled(request.training),
     ):
         step = _Step(model, batch, request, varying)
+        step.recorder.counts = counts
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(step.scopes.following(model, step.on_result))
                 stack.enter_context(internals.overridden(COMPOSITES))
                 stack.enter_context(with_our_experts())
+                stack.enter_context(internals.intercepted_functions(apply_function))
                 stack.enter_context(internals.plain_code_paths())
                 with internals.replayed_views(), step.recorder:
                     return step.run()
@@ -161,6 +187,7 @@ class _Step:
         outputs += self._updates()
         outputs += self._backward(returned, leaves)
         backward, inputs = graph.ops[len(first.ops) :], tuple(port for port, _ in recorder.inputs)
+        readings = list(recorder.readings)
         stashes: list[Place] = []
         # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.
         if first.changes or self.request.will_run or not any(tensor.is_meta for _, _, tensor in self.state):
@@ -168,19 +195,42 @@ class _Step:
                 self.model, recorder, first, lambda: self._forward()[2], self._resolver()
             )
         sizes = {
-            symbol(name): self.examples[name]
-            for name, size in self.sizes.items()
-            if self.size_of(size) == symbol(name)
+            ours: recorder.example_size(traced)
+            for traced, ours in self._symbols().items()
+            if self.size_of(traced) == ours
         }
         program = Program(inputs, tuple(first.ops), tuple(backward), tuple(outputs), sizes)
         program, marks = tidy(program, self.marks, self._resolver())
         check_rules_fit(program)
+        check_batch_only(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
         template = Template.of(result, self.size_of)
         blocks, loss = blocks_of(self.model), loss_name(tensors)
-        return Trace(
-            program, blocks, recorder.constants, template, loss, tuple(guards), marks, tuple(stashes)
+        facts = template, loss, tuple(guards), marks, tuple(stashes), self._readings(readings, inputs, sizes)
+        return Trace(program, blocks, recorder.constants, *facts)
+
+    def _readings(
+        self, read: list[tuple[Value, Any]], inputs: tuple[Port, ...], sizes: Any
+    ) -> Readings | None:
+        if not read:
+            return None
+        graph, needed = self.recorder.graph, {value for value, _ in read}
+        ops, outputs = live_ops(graph.ops, needed), tuple(Port(Role.OUTPUT, "", value) for value, _ in read)
+        used = tuple(port for port in inputs if port.value in needed)
+        literals = {port.name: graph.literals[port.value] for port in used if port.role is Role.CONSTANT}
+        answers = tuple(x if isinstance(x, torch.Tensor) else self.size_of(x) for _, x in read)
+        shapes = [self.size_of(n) for port in inputs if port.role is Role.BATCH for n in port.value.shape]
+        counts = set(self._symbols().values()) - set(map(symbol, self.sizes))
+        if sympy.Tuple(*shapes).free_symbols & counts:
+            raise RuleError("A size of the batch has been expressed by a count that is read from it.")
+        return Readings(
+            tidy(Program(used, ops, (), outputs, sizes), {}, self._resolver())[0], literals, answers
         )
+
+    def _symbols(self) -> dict[sympy.Basic, sympy.Symbol]:
+        """Our name for each traced one. Those past the batch's sizes are counts that the model read."""
+        names = itertools.chain(self.sizes, (f"N{number or ''}" for number in itertools.count()))
+        return {traced: symbol(name) for traced, name in zip(self.recorder.symbols, names)}
 
     def _resolver(self) -> Callable[[Any], Any]:
         size_of = functools.lru_cache(maxsize=None, typed=True)(self.size_of)
@@ -191,8 +241,7 @@ class _Step:
         size = internals.expression_of(size) if isinstance(size, SYMBOLIC) else size
         if not isinstance(size, sympy.Basic):
             return size
-        ours = {traced: symbol(name) for name, traced in zip(self.sizes, self.recorder.symbols)}
-        return normal(divided_out(self.recorder.shapes.resolve(size).xreplace(ours)))
+        return normal(divided_out(self.recorder.shapes.resolve(size).xreplace(self._symbols())))
 
     def _forward(self) -> tuple[dict[str, torch.Tensor], Any, Call]:
         """Returns the inputs by key, the result, and what the call did."""
@@ -209,6 +258,11 @@ class _Step:
             is_weight = role is Role.PARAMETER and tensor.is_floating_point()
             dtype = (self.request.weight_dtype if is_weight else None) or tensor.dtype
             leaf = self.recorder.new_input(role, name, shape if role is Role.BATCH else tensor.shape, dtype)
+            if role is Role.BATCH and not (
+                tensor.is_meta or tensor.is_floating_point() or tensor.is_complex()
+            ):
+                with internals.without_modes():
+                    recorder.given[leaf.alias.value] = tensor.cpu()
             internals.mark_parameter(leaf, role is Role.PARAMETER)
             leaves[role.key(name)] = leaf.requires_grad_(tensor.requires_grad)
             return leaf

@@ -121,7 +121,9 @@ class Op:
 def target_name(target: Any) -> str:
     if isinstance(target, Function):
         return target.name
-    return str(target) if isinstance(target, OpOverload | enum.StrEnum) else f"mw.{target.__name__}"
+    if isinstance(target, OpOverload | enum.StrEnum):
+        return str(target)
+    return getattr(target, "label", None) or f"mw.{target.__name__}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import torch
 
 from meshwright.errors import PlanError
 from meshwright.ir.program import Op, Program, Role, Value
+from meshwright.rules.user import Opaque
 
 aten = torch.ops.aten
 
@@ -40,6 +41,8 @@ def _bends(op: Op, live: set[Value], zero: set[Value]) -> bool:
         return op["self"] in live and op["other"] in live
     if op.target is aten.div.Tensor:
         return op["other"] in live
+    if isinstance(op.target, Opaque):
+        return not (op.target.is_backward and op.target.is_linear)
     return op.name.startswith("aten.") and op.name.split(".")[1] in _CURVED
 
 

@@ -1,9 +1,12 @@
 """Matrix products and convolutions. A bias is its own add, so that it meets a pending sum once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from meshwright.ir.program import Op
+from meshwright.ir.program import Op, Value
+from meshwright.ir.sizes import quotient
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import Kind, Rule, Shard, each, einsum, factors
 
@@ -43,30 +46,30 @@ def _times_vector(op: Op) -> Rule:
     return einsum(op, "... k, k -> ...", linear=each(op), kind=Kind.CONTRACTION)
 
 
-def _convolution_dims(op: Op, has_bias: bool) -> tuple[list[str | None], ...]:
-    """The dims of the input, the weight and the output."""
+def _convolution_rule(op: Op, result: Value, is_forward: bool) -> Rule | None:
+    """Channels are `(group k)` going in and `(group n)` coming out. Capture splits the bias off."""
+    if op["bias"] is not None if is_forward else op["output_mask"][2]:
+        return None
     space = [None] * (op["input"].ndim - 2)
-    out = "n" if op["groups"] == 1 else None
-    # The bias, and its gradient, would be counted once for each shard of the input channels.
-    into = "k" if op["groups"] == 1 and not has_bias else None
-    return (
-        ["m", into, *space],
-        [into, out, *space] if op["transposed"] else [out, into, *space],
-        ["m", out, *space],
-    )
+    x, out = ["m", ("group", "k"), *space], ["m", ("group", "n"), *space]
+    weight = [("group", "k"), "n", *space] if op["transposed"] else [("group", "n"), "k", *space]
+    grouped = result if op["transposed"] else op["input"]
+    groups = quotient(grouped.shape[1], op["weight"].shape[1]) or 1
+
+    def lower(shard: Shard) -> Op:
+        return op.with_args(groups=shard.size("group"))
+
+    facts: dict[str, Any] = {"sizes": {"group": groups}, "kind": Kind.CONTRACTION, "lower": lower}
+    if is_forward:
+        return factors(op, [x, weight], [out], linear=each(op), **facts)
+    return factors(op, [out, x, weight], [x, weight, []], **facts)
 
 
 @rule(aten.convolution.default)
-def _convolution(op: Op) -> Rule:
-    x, weight, out = _convolution_dims(op, op["bias"] is not None)
-    return factors(op, {"input": x, "weight": weight, "bias": out[1:2]}, [out], kind=Kind.CONTRACTION)
+def _convolution(op: Op) -> Rule | None:
+    return _convolution_rule(op, op.output, is_forward=True)
 
 
 @rule(aten.convolution_backward.default)
-def _convolution_backward(op: Op) -> Rule:
-    x, weight, out = _convolution_dims(op, op["output_mask"][2])
-
-    def lower(shard: Shard) -> Op:
-        return op.with_args(bias_sizes=(shard.size("n"),)) if shard.is_cut("n") else op
-
-    return factors(op, [out, x, weight], [x, weight, out[1:2]], kind=Kind.CONTRACTION, lower=lower)
+def _convolution_backward(op: Op) -> Rule | None:
+    return _convolution_rule(op, op["grad_output"], is_forward=False)

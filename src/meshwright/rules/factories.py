@@ -8,7 +8,7 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import is_whole, normal
 from meshwright.rules.registry import pointwise, rule
-from meshwright.rules.rule import Kind, Rule, Shard, factors, numbered
+from meshwright.rules.rule import Kind, Rule, Shard, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -43,8 +43,17 @@ def _arange(op: Op) -> Rule:
     aten.bernoulli.default,
     aten.uniform.default,
     aten.normal_functional.default,
+    aten.exponential.default,
+    aten.native_dropout.default,
+    aten.randint_like.default,
+    aten.randint_like.low_dtype,
     aten.rand_like.default,
     aten.randn_like.default,
 )
 def _random_like(op: Op) -> Rule:
     return pointwise(op)
+
+
+@rule(aten.multinomial.default)
+def _multinomial(op: Op) -> Rule:
+    return einsum(op, "... _ -> ... _")

@@ -94,7 +94,9 @@ def _gather(op: Op) -> Rule | None:
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
-def _scatter(op: Op) -> Rule:
+def _scatter(op: Op) -> Rule | None:
+    if any(value.ndim != op.output.ndim for value in op.inputs):
+        return None
     dims = _shared_dims(op)
     return factors(op, [dims] * len(op.inputs), [dims])
 
@@ -140,6 +142,10 @@ def index_sum(values: Tensor, indices: Sequence[Any], size: Sequence[int]) -> Te
     return aten.index_put_(result, _resolve(indices, result), values, True)
 
 
+def index_put(x: Tensor, indices: Sequence[Any], values: Tensor) -> Tensor:
+    return aten.index_put(x, _resolve(indices, x), values)
+
+
 def _index_dims(ndim: int, indices: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """The dims of the table, of each index tensor, and of the picked elements."""
     indexed = [dim for dim, entry in enumerate(indices) if entry is not None]
@@ -163,12 +169,24 @@ def _index(op: Op) -> Rule:
 @rule(index_sum)
 def _index_sum(op: Op) -> Rule:
     table, tensors, picked = _index_dims(op.output.ndim, op["indices"])
-    return factors(op, [picked, *tensors], [table], lower=lambda shard: op.with_args(size=shard.shape))
+    return factors(
+        op, [picked, *tensors], [table], linear=FIRST, lower=lambda shard: op.with_args(size=shard.shape)
+    )
 
 
-@rule(aten.index_put.default)
-def _index_put(op: Op) -> Rule | None:
-    if any(isinstance(entry, Value) and entry.dtype in (torch.bool, torch.uint8) for entry in op["indices"]):
-        return None
+@rule(index_put)
+def _index_put(op: Op) -> Rule:
     table, tensors, picked = _index_dims(op.output.ndim, op["indices"])
-    return factors(op, [table, *tensors, picked], [table], pinned=tensors[0])
+    return factors(op, [table, *tensors, picked], [table], pinned=set(picked) - set(table))
+
+
+@rule(aten.searchsorted.Tensor)
+def _search_sorted(op: Op) -> Rule:
+    picks = numbered(op.output.ndim)
+    table = [*picks[:-1], None] if op["sorted_sequence"].ndim > 1 else [None]
+    return factors(op, {"sorted_sequence": table, "self": picks, "sorter": table}, [picks], dense=True)
+
+
+@rule(aten.bucketize.Tensor)
+def _bucketize(op: Op) -> Rule:
+    return einsum(op, "..., _ -> ...", dense=True)

@@ -1,8 +1,9 @@
-"""Layer and group norm, and the two halves of a softmax loss whose classes may be sharded."""
+"""Layer and group norm, and the halves of a softmax loss whose classes may be sharded, and the CTC loss."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.ir.program import Op
@@ -74,3 +75,18 @@ def _softmax_loss_backward(op: Op) -> Rule:
     return einsum(
         op, notation, ranged=["class"], lower=lambda shard: op.with_args(start=shard.start("class"))
     )
+
+
+def ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient. PyTorch's own op saves a tensor whose shape depends on the data."""
+    with torch.enable_grad():
+        source = log_probs.detach().requires_grad_()
+        losses = F.ctc_loss(source, targets, input_lengths, target_lengths, reduction="none", **options)
+        return losses.detach(), torch.autograd.grad(losses.sum(), source)[0]
+
+
+@rule(ctc_loss)
+def _ctc_loss(op: Op) -> Rule:
+    return einsum(op, "_ b _, b _, b, b -> b, _ b _", dense=True)

@@ -78,6 +78,8 @@ def _divide(op: Op) -> Rule:
     aten.hardshrink_backward.default,
     aten.softshrink_backward.default,
     aten.mish_backward.default,
+    aten.complex.default,
+    aten.polar.default,
     aten._prelu_kernel.default,
     aten._prelu_kernel_backward.default,
 )

@@ -206,6 +206,12 @@ def _diagonal(op: Op) -> Rule:
     return _view_or_gradient(op, whole, [*filter(None, whole), None])
 
 
+@rule(aten.diagonal_scatter.default)
+def _diagonal_scatter(op: Op) -> Rule:
+    whole = numbered(op.output.ndim, without=[op["dim1"], op["dim2"]])
+    return factors(op, [whole, [*filter(None, whole), None]], [whole], linear=together(op))
+
+
 @rule(aten.unfold.default, aten.unfold_backward.default)
 def _windows(op: Op) -> Rule:
     is_view = op.target is aten.unfold.default

@@ -7,7 +7,7 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import magnitude
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import FIRST, Rule, Shard, einsum, factors, numbered
+from meshwright.rules.rule import FIRST, LooseDims, Rule, Shard, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -15,7 +15,8 @@ aten = torch.ops.aten
 _BY_SPATIAL_DIMS = {
     1: "upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d reflection_pad1d replication_pad1d",
     2: "upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d reflection_pad2d "
-    "replication_pad2d max_pool2d_with_indices avg_pool2d adaptive_max_pool2d _adaptive_avg_pool2d",
+    "replication_pad2d max_pool2d_with_indices avg_pool2d adaptive_max_pool2d _adaptive_avg_pool2d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
     3: "upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d reflection_pad3d replication_pad3d "
     "max_pool3d_with_indices avg_pool3d adaptive_max_pool3d _adaptive_avg_pool3d",
 }
@@ -36,7 +37,8 @@ for _count, _names in _BY_SPATIAL_DIMS.items():
 
 @rule(aten.im2col.default)
 def _to_patches(op: Op) -> Rule:
-    return einsum(op, "... c _ _ -> ... (c patch) _", pinned=["patch"], linear=FIRST)
+    sizes = {"c": op["self"].shape[-3]}
+    return einsum(op, "... c _ _ -> ... (c patch) _", sizes=sizes, pinned=["patch"], linear=FIRST)
 
 
 @rule(aten.col2im.default)
@@ -51,3 +53,23 @@ def _shuffle_pixels(op: Op) -> Rule:
     notation = " -> ".join(sides if op.target is aten.pixel_shuffle.default else reversed(sides))
     sizes = {"c": min(op["self"].shape[-3], op.output.shape[-3], key=magnitude)}
     return einsum(op, notation, sizes=sizes, pinned=["patch"], linear=FIRST)
+
+
+@rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def _sample_grid(op: Op) -> Rule:
+    return factors(op, (dims := _grid_dims(op))[1:], dims[:1], dense=True)
+
+
+@rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
+def _sample_grid_backward(op: Op) -> Rule:
+    return factors(op, dims := _grid_dims(op), dims[1:], dense=True)
+
+
+def _grid_dims(op: Op) -> list[LooseDims]:
+    """Those of the samples, the image and the grid."""
+    points = numbered(op["input"].ndim - 2)
+    return [
+        ["batch", "channel", *points],
+        ["batch", "channel", *[None] * len(points)],
+        ["batch", *points, None],
+    ]

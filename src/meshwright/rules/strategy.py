@@ -10,6 +10,7 @@ from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, is_
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
+from meshwright.rules.local_map import OnShards
 from meshwright.rules.registry import replicated, rule_for
 from meshwright.rules.rule import Dim, Dims, Rule, Shard
 
@@ -155,8 +156,19 @@ def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     return tuple(layouts)
 
 
+def layouts_under(
+    op: Op, rule: Rule, strategy: Strategy, mesh: Mesh
+) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+    """Those in which the op takes its operands, and gives its results."""
+    if isinstance(op.target, OnShards):
+        return op.target.layouts(op, mesh)
+    return input_layouts(rule, strategy), output_layouts(rule, strategy)
+
+
 def local_op(op: Op, strategy: Strategy, mesh: Mesh) -> Op:
     """What a rank runs on its shards."""
+    if isinstance(op.target, OnShards):
+        return op.with_args(shapes=tuple(v.layout.local_shape(v.shape, mesh) for v in op.outputs))
     rule = rule_for(op) if strategy.cuts else None
     if rule is None:
         return op

@@ -241,7 +241,8 @@ def _products(
     if op.target in (aten.convolution.default, aten.convolution_backward.default):
         is_forward = op.target is aten.convolution.default
         x, weight, out = (*inputs[:2], outputs[0]) if is_forward else (*inputs[1:3], inputs[0])
-        image, groups = x if op["transposed"] else out, op["groups"]
+        image, grouped = (x, out) if op["transposed"] else (out, x)
+        groups = max(grouped[1] // max(weight[1], 1), 1)
         pixels, depth = image[0] * math.prod(image[2:]), math.prod(weight[1:])
         count = 1 if is_forward else sum(op["output_mask"][:2])
         return (Product(groups, pixels, max(weight[0] // groups, 1), depth),) * count

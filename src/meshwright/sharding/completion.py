@@ -12,7 +12,7 @@ from meshwright.ir.program import Op, Role, Value
 from meshwright.ir.sizes import Size
 from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.rule import Kind
-from meshwright.rules.strategy import Strategy, output_layouts, pass_partials
+from meshwright.rules.strategy import Strategy, layouts_under, pass_partials
 from meshwright.sharding.experts import expert_count, split_experts
 from meshwright.sharding.grain import best_grain, hinted_layout
 from meshwright.sharding.network import EXIT, Network, Node
@@ -134,7 +134,7 @@ def _settle(flow: Propagation, stored: Mapping[str, Layout], fixed: Mapping[Valu
         )
         for position in (0,) if owner and op.target is EXIT else node.rule.private:
             owners[network.tensor(op.outputs[position])] = owner or strategies[node]
-        for value, made in zip(op.outputs, output_layouts(node.rule, strategies[node])):
+        for value, made in zip(op.outputs, layouts_under(op, node.rule, strategies[node], flow.mesh)[1]):
             tensor = network.tensor(value)
             if op.target is store:
                 made = homes.get(network.tensor(op["like"])) or Layout.whole(value.ndim)

@@ -9,7 +9,7 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Function, Op, Program, Role, Value
 from meshwright.rules.pointwise import constrain, store
-from meshwright.rules.strategy import input_layouts, local_op, output_layouts
+from meshwright.rules.strategy import layouts_under, local_op
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.network import EXIT, Network, Node
 from meshwright.sharding.reshard import Hop
@@ -83,15 +83,13 @@ def _write_node(writer: _Writer, node: Node, sharding: Sharding, mesh: Mesh, hel
     if op.target in (EXIT, constrain, store):
         writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)
         return
+    taken, given = layouts_under(op, rule, strategy, mesh)
     operands = [
-        writer.laid_out(writer.values[value], layout, op.module)
-        for value, layout in zip(op.inputs, input_layouts(rule, strategy))
+        writer.laid_out(writer.values[value], layout, op.module) for value, layout in zip(op.inputs, taken)
     ]
     if rule.dense or op.draws:  # Random numbers land in memory order.
         operands = [writer.contiguous(value, op.module) for value in operands]
-    results = tuple(
-        replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
-    )
+    results = tuple(replace(v, layout=layout) for v, layout in zip(op.outputs, given))
     writer.ops.append(local_op(op.with_inputs(operands, outputs=results), strategy, mesh))
     debtor = next(
         (writer.debtors[v] for v in operands if v.layout.partial and v in writer.debtors), op.module

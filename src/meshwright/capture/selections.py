@@ -1,0 +1,158 @@
+"""Reads and writes through boolean masks, and bags of embeddings, in ops of fixed shapes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.capture.graph import ReadsValues
+from meshwright.torch_internals import DynamicOutputShapeException
+
+aten = torch.ops.aten
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def count(x: Tensor, op: Any) -> Any:
+    """The sum of `x`, which sets the shape of the result of `op`."""
+    try:
+        return x.sum().item()
+    except ReadsValues:
+        raise DynamicOutputShapeException(op) from None
+
+
+def nonzero(x: Tensor) -> Tensor:
+    return aten.nonzero_static(x, size=count(x != 0, aten.nonzero.default))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def positions(indices: Any) -> list[Any]:
+    """Indices, with each mask replaced by the places that it selects."""
+    return [part for i in indices for part in (nonzero(i).unbind(1) if _is_mask(i) else [i])]
+
+
+def index(x: Tensor, indices: Any) -> Any:
+    return aten.index(x, positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
+
+
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return aten.index(x.reshape(-1), positions([mask.reshape(-1)]))
+
+
+def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    if len(indices) > 1 or accumulate:
+        return aten.index_put(x, positions(indices), values, accumulate)
+    return put_under_mask(x, indices[0].bool(), values)
+
+
+def put_under_mask(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    """`x` after `x[mask] = values`."""
+    rest = x.ndim - mask.ndim
+    while values.ndim > rest and values.shape[0] == 1:
+        values = values[0]
+    if values.ndim > rest:
+        values = values[_turns(mask)] if values.shape[0] else values.sum(0)
+    return torch.where(mask.reshape(*mask.shape, *[1] * rest), values.to(x.dtype), x)
+
+
+def _turns(mask: Tensor) -> Tensor:
+    """For each place that a mask selects, how many it selects before it."""
+    return (mask.reshape(-1).cumsum(0) - 1).clamp(min=0).reshape(mask.shape)
+
+
+def _by_rows(mask: Tensor, shape: Any, size: Any) -> tuple[Tensor, Any]:
+    """A mask that is broadcast over features selects whole rows, as that of an image's tokens does."""
+    mask = mask.expand(shape)
+    if mask.ndim > 1 and mask.stride(-1) == 0 and shape[-1] and size % shape[-1] == 0:
+        return mask[..., 0], shape[-1:]
+    return mask, ()
+
+
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
+    if source.numel() == 0:
+        return x.clone()
+    mask, row = _by_rows(mask, x.shape, source.numel())
+    picked = source.reshape(-1, *row)[_turns(mask)]
+    return torch.where(mask.unsqueeze(-1) if row else mask, picked, x)
+
+
+def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
+    size = math.prod(sizes)
+    if size == 0:
+        return grad.new_zeros(sizes)
+    mask, row = _by_rows(mask, grad.shape, size)
+    kept = torch.where(mask.unsqueeze(-1) if row else mask, grad, 0)
+    total = grad.new_zeros(size // math.prod(row), *row)
+    return aten.index_put(total, [_turns(mask)], kept, True).reshape(sizes)
+
+
+def embedding_bag(
+    weight: Tensor,
+    indices: Any,
+    offsets: Any,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Any,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> Any:
+    """Look up each id, and then reduce, so that the table may be split by rows or by features."""
+    if scale_grad_by_freq or indices.ndim != 1 or not indices.numel() or not offsets.numel():
+        return NotImplemented
+    length = None if include_last_offset else _common_length(offsets, indices.shape[0])
+    ids = indices if length is None else indices.reshape(-1, length)
+    rows = torch.embedding(weight, ids.long(), sparse=sparse)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(*ids.shape, 1)
+    counted = None if padding_idx is None else ids != padding_idx % weight.shape[0]
+    if length is not None:
+        result = _reduce_even_bags(rows, counted, mode)
+    else:
+        result = _reduce_ragged_bags(rows, counted, mode, offsets, include_last_offset)
+    return result, offsets, offsets, offsets  # The others are PyTorch's own notes for its backward.
+
+
+def _common_length(offsets: Any, total: Any) -> Any:
+    """PyTorch turns a matrix of ids into a range of offsets."""
+    recorder = getattr(offsets, "recorder", None)
+    steps = recorder and recorder.graph.made_by(recorder.value_of(offsets), aten.arange.start_step)
+    if not steps or steps["start"] != 0:
+        return None
+    length = recorder.traced_size(steps["step"])
+    return length if offsets.shape[0] * length == total else None
+
+
+def _reduce_even_bags(rows: Tensor, counted: Tensor | None, mode: int) -> Tensor:
+    if counted is None:
+        return rows.sum(1) if mode == _SUM else rows.mean(1) if mode == _MEAN else rows.max(1).values
+    skipped, counts = ~counted.unsqueeze(-1), counted.sum(1, keepdim=True)
+    if mode == _MAX:
+        return rows.masked_fill(skipped, -math.inf).max(1).values.masked_fill(counts == 0, 0)
+    total = rows.masked_fill(skipped, 0).sum(1)
+    return total if mode == _SUM else total / counts.clamp(min=1)
+
+
+def _reduce_ragged_bags(rows: Tensor, counted: Any, mode: int, offsets: Tensor, has_end: bool) -> Tensor:
+    places, bags = torch.arange(rows.shape[0], device=rows.device), offsets.shape[0] - has_end
+    bag = torch.searchsorted(offsets[:bags].long(), places, right=True) - 1
+    counted = torch.ones_like(places, dtype=torch.bool) if counted is None else counted
+    counts = bag.new_zeros(bags).index_add(0, bag, counted.long()).unsqueeze(-1)
+    skipped, zeros = ~counted.unsqueeze(-1), rows.new_zeros(bags, rows.shape[1])
+    if mode != _MAX:
+        total = zeros.index_add(0, bag, rows.masked_fill(skipped, 0))
+        return total if mode == _SUM else total / counts.clamp(min=1)
+    # As in PyTorch's kernel, the first of equal rows gets all the gradient.
+    owner, scores = bag.unsqueeze(-1).expand(rows.shape), rows.detach().masked_fill(skipped, -math.inf)
+    best = zeros.scatter_reduce(0, owner, scores, "amax", include_self=False)
+    candidates = torch.where(scores == best[bag], places.unsqueeze(-1), rows.shape[0] - 1)
+    first = zeros.long().scatter_reduce(0, owner, candidates, "amin", include_self=False)
+    return rows.gather(0, first).masked_fill(counts == 0, 0)
