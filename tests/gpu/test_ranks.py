@@ -38,6 +38,34 @@ def test_dropout(ranks, mesh):
     ranks.run(slope_under_local_dropout, Case("gpt2", mesh, dropout=0.3))
 
 
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_experts(two_ranks, precision):
+    two_ranks.run(train, Case("mixtral", {"ep": 2}, {"precision": precision}))
+
+
+def resuming(folder):
+    losses = []
+    for mesh in ({"fsdp": 2}, {"tp": 2}):
+        case = Case("llama", mesh)
+        model, batch = case.parallelize(case.build()), case.batch(4, 9)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
+        if losses:
+            mw.load(folder, model, optimizer)
+        for _ in range(2 if losses else 4):
+            (loss := model(**batch).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if len(losses) == 2:
+                mw.save(folder, model, optimizer)
+    return losses
+
+
+def test_a_checkpoint_resumes_under_another_mesh(two_ranks, tmp_path):
+    losses, _ = two_ranks.run(resuming, tmp_path / "checkpoint")
+    assert losses[4:] == pytest.approx(losses[2:4], rel=1e-4)
+
+
 @pytest.fixture
 def nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")

@@ -47,6 +47,14 @@ BUILDERS = {
         )
     ),
 }  # fmt: skip
+# Each token takes both experts, so that rounding cannot change its route.
+EXPERTS = {
+    "mixtral": lambda p: hf.MixtralForCausalLM(
+        hf.MixtralConfig(
+            **_WORDS, **_ENCODER, num_key_value_heads=2, num_local_experts=2, attention_dropout=p
+        )
+    )
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +68,11 @@ class Case:
 
     def build(self):
         torch.manual_seed(0)
-        return models.randomised(BUILDERS[self.model](self.dropout)).to(DEVICE, self.weights)
+        return models.randomised((BUILDERS | EXPERTS)[self.model](self.dropout)).to(DEVICE, self.weights)
 
     def batch(self, *sizes):
-        return converted(models.TRANSFORMERS[self.model][1](*sizes), self.weights)
+        make = models.tokens if self.model in EXPERTS else models.TRANSFORMERS[self.model][1]
+        return converted(make(*sizes), self.weights)
 
     def parallelize(self, model):
         hints = models.TRANSFORMERS[self.model][2] if "tp" in self.mesh else None
