@@ -16,7 +16,8 @@ PLANS = [
     ({"dp": 2}, {}),
     ({"fsdp": 2}, {}),
     ({"tp": 2}, {}),
-    ({"dp": 2}, {"zero": 2, "microbatches": 2, "precision": "fp16"}),
+    ({"dp": 2}, {"zero": 2, "microbatches": 2}),
+    ({"fsdp": 2}, {"precision": "fp16"}),
     ({"fsdp": 2, "tp": 2}, {"precision": "bf16", "recompute": "full"}),
 ]
 
