@@ -39,6 +39,11 @@ def test_dropout(ranks, mesh):
     ranks.run(slope_under_local_dropout, Case("gpt2", mesh, dropout=0.3))
 
 
+@pytest.mark.parametrize(("model", "precision"), [("llama", None), ("gpt2", "bf16")])
+def test_pipelines(two_ranks, model, precision):
+    two_ranks.run(train, Case(model, {"pp": 2}, {"precision": precision}))
+
+
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_experts(two_ranks, precision):
     two_ranks.run(train, Case("mixtral", {"ep": 2}, {"precision": precision}))
