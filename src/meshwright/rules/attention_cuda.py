@@ -37,16 +37,11 @@ class Call(NamedTuple):
     dropout: float
 
 
-def _padded(x: Tensor, multiple: int = _ALIGNMENT) -> Tensor:
-    if missing := -x.shape[-1] % multiple:
-        return pad(x, (0, missing))
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
-
-
 def _aligned(x: Tensor) -> Tensor:
     """Kernels load 16 bytes at a time, which a slice of a wider tensor may not allow."""
-    x = _padded(x)
-    is_aligned = not any(offset % _ALIGNMENT for offset in (x.storage_offset(), *x.stride()[:-1]))
+    if missing := -x.shape[-1] % _ALIGNMENT:
+        x = pad(x, (0, missing))
+    is_aligned = x.stride(-1) == 1 and not any(n % _ALIGNMENT for n in (x.storage_offset(), *x.stride()[:-1]))
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -66,7 +61,7 @@ def prepare(
     kernel: int | None = None,
 ) -> Call | None:
     """For `kernel`, or else for the one that PyTorch would pick. None if there is no fused one."""
-    if not q.is_cuda:
+    if q.is_cpu:
         return None
     q, k, v = map(_aligned, (q, k, v))
     heads, keys, bias = q.shape[1], k.shape[2], additive(mask, q.dtype)
@@ -122,10 +117,10 @@ def backward(
         )
     else:
         out, wanted = out.transpose(1, 2).contiguous().transpose(1, 2), [True, True, True, len(inputs) > 3]
+        lse = pad(lse, (0, -lse.shape[-1] % _EFFICIENT_ROWS), value=torch.inf)
         grads = aten._scaled_dot_product_efficient_attention_backward.default(
-            grad, q, k, v, bias, out, _padded(lse, _EFFICIENT_ROWS), seed, offset, dropout, wanted, causal,
-            scale=scale,
-        )  # fmt: skip
+            grad, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal, scale=scale
+        )
     results = [summed_heads(_cut(made, x.shape[-1]), x.shape[1]) for made, x in zip(grads, inputs[:3])]
     return *results, *(grads[3].sum_to_size(mask.shape).to(mask.dtype) for mask in inputs[3:])
 
