@@ -89,7 +89,7 @@ def parallelize(
     )
 
     rank = job.on(made.mesh)
-    distribute(model, step.setup, step.homes, job, rank, filling.shards(step.setup, rank))
+    distribute(model, step.setup, step.homes, job, rank, filling.shards(step.setup, step.homes, rank))
     variants = Variants(model, made.options, step.commitments, job.device)
     variants.add(step, example, training=True)
     return ParallelModule(model, plan if made == plan else made, rank, storage, step.homes, variants)

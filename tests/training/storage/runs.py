@@ -1,4 +1,4 @@
-"""A small run that uses every kind of state, on any plan."""
+"""A small run that uses every kind of state, on any plan. Ranks need no transformers for it."""
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,19 @@ class Model(Decoder):
     def forward(self, ids, labels):
         self.calls += 1
         return super().forward(ids, labels).loss * self.gain
+
+
+class Small(nn.Module):
+    def __init__(self, features=6, hidden=10):
+        super().__init__()
+        self.up, self.down = nn.Linear(features, hidden), nn.Linear(hidden, features)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh()).square().mean()
+
+
+def rows(count=5, features=6):
+    return {"x": torch.randn(count, features)}
 
 
 def parallel(model, mesh, **options):

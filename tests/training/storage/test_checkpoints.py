@@ -1,5 +1,6 @@
 """A run that is saved and resumed is the run that was never stopped."""
 
+import contextlib
 import functools
 import random
 import threading
@@ -16,9 +17,10 @@ import meshwright as mw
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.torch_internals import local_part
 from meshwright.training.storage import folder
-from tests.models import MLP, pairs
+from tests.ranks import Ranks
 from tests.training.decoder import assert_equal
-from tests.training.storage.runs import Run, assert_identical, on_first_rank
+from tests.training.storage.on_ranks import listed
+from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
 
 ALONE = {"dp": 1}
 
@@ -40,7 +42,7 @@ def saving_changes_nothing(path, mesh, options):
         assert_identical(resumed.weights(), unbroken.weights())
 
 
-@pytest.mark.parametrize(("mesh", "options"), [({"tp": 2}, {}), ({"dp": 2}, {"zero": 1})], ids=str)
+@pytest.mark.parametrize(("mesh", "options"), [({"tp": 2}, {}), ({"pp": 2}, {})], ids=str)
 def test_resuming_is_bit_exact_with_dropout(two_ranks, tmp_path, mesh, options):
     two_ranks.run(saving_changes_nothing, tmp_path, mesh, options)
 
@@ -51,23 +53,38 @@ def leg(path, mesh, number):
         assert run.load(path) == {"leg": number - 1}
     losses = run.train(2)
     run.save(path, leg=number)
-    return losses, {name: tensor.tolist() for name, tensor in run.weights().items()}
+    return losses, listed(run.weights())
 
 
-def test_a_run_moves_from_plan_to_plan(four_ranks, two_ranks, tmp_path):
-    legs = [
-        four_ranks.run(leg, tmp_path, {"fsdp": 2, "tp": 2}, 0)[0],
-        four_ranks.run(leg, tmp_path, {"tp": 4}, 1)[0],  # Three heads leave one rank an empty shard.
-        two_ranks.run(leg, tmp_path, {"dp": 2}, 2)[0],
-        leg(tmp_path, ALONE, 3),
-    ]
+def test_a_run_moves_from_plan_to_plan(four_ranks, tmp_path):
+    with contextlib.closing(Ranks(3, tmp_path)) as three_ranks:
+        legs = [
+            four_ranks.run(leg, tmp_path, {"fsdp": 2, "tp": 2}, 0)[0],
+            three_ranks.run(leg, tmp_path, {"pp": 3}, 1)[0],
+            leg(tmp_path, ALONE, 2),
+            four_ranks.run(leg, tmp_path, {"pp": 2, "fsdp": 2}, 3)[0],
+        ]
     single = Run(None)
     assert_equal([loss for losses, _ in legs for loss in losses], single.train(2 * len(legs)))
-    assert_equal(legs[-1][1], {name: tensor.tolist() for name, tensor in single.model.state_dict().items()})
+    assert_equal(legs[-1][1], listed(single.model.state_dict()))
+
+
+def with_empty_shards(path, is_saving):
+    torch.manual_seed(is_saving)
+    hints = {"up.weight": ("tp", None)} if is_saving else {"down.weight": ("tp", None)}
+    model = mw.parallelize(Small(5, 3), rows(4, 5), mesh=mw.Mesh(tp=4), hints=hints)
+    (mw.save if is_saving else mw.load)(path, model, None)
+    return local_part(model.up.weight).numel(), listed(mw.full_state_dict(model))
+
+
+def test_an_empty_shard_shadows_no_real_one(four_ranks, tmp_path):
+    elements, weights = four_ranks.run(with_empty_shards, tmp_path, True)[3]
+    assert elements == 0
+    assert four_ranks.run(with_empty_shards, tmp_path, False)[0][1] == weights
 
 
 def other_optimizer(path, kind):
-    first = Run({"fsdp": 2}, optimizer=kind, shape={"blocks": 1})
+    first = Run({"dp": 2}, optimizer=kind, shape={"blocks": 1}, zero=1)
     first.train(2)
     first.save(path)
     losses = first.train(2)
@@ -90,14 +107,14 @@ def test_other_optimizers(two_ranks, tmp_path, kind):
 
 def test_state_of_another_shape_and_several_optimizers(tmp_path):
     def build():
-        model = mw.parallelize(MLP(), pairs())
+        model = mw.parallelize(Small(), rows())
         return model, [
             torch.optim.Adafactor(model.up.parameters()),
             torch.optim.Adam(model.down.parameters()),
         ]
 
     def step(model, optimizers):
-        model(**pairs()).backward()
+        model(**rows()).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -107,15 +124,15 @@ def test_state_of_another_shape_and_several_optimizers(tmp_path):
     step(*first)
     mw.save(tmp_path, *first)
     expected = step(*first)
-    second[0](**pairs()).backward()  # Loading drops gradients that belong to other weights.
+    second[0](**rows()).backward()  # Loading drops gradients that belong to other weights.
     mw.load(tmp_path, *second)
     assert_identical(step(*second), expected)
 
 
 def test_the_loss_scale_is_restored(tmp_path):
-    first, second = (mw.parallelize(MLP(), pairs(), precision="fp16") for _ in range(2))
+    first, second = (mw.parallelize(Small(), rows(), precision="fp16") for _ in range(2))
     optimizer = torch.optim.SGD(first.parameters())
-    (first(**pairs()) * torch.inf).backward()
+    (first(**rows()) * torch.inf).backward()
     optimizer.step()
     mw.save(tmp_path, first, None)
     assert second._loss_scale.state_dict() != first._loss_scale.state_dict()
@@ -123,7 +140,7 @@ def test_the_loss_scale_is_restored(tmp_path):
     assert second._loss_scale.state_dict() == first._loss_scale.state_dict()
 
 
-class Remembering(MLP):
+class Remembering(Small):
     notes = None
 
     def get_extra_state(self):
@@ -134,7 +151,7 @@ class Remembering(MLP):
 
 
 def test_extras_and_generators_come_back(tmp_path):
-    model = mw.parallelize(Remembering(), pairs())
+    model = mw.parallelize(Remembering(), rows())
     model.notes = {"seen": 3}
     plain = {
         "out": tmp_path,
@@ -209,10 +226,10 @@ def test_stock_tools_read_the_archive_in_the_original_order(two_ranks, tmp_path)
 
 def test_only_a_parallel_model_and_its_own_optimizer_are_taken(tmp_path):
     with pytest.raises(UsageError, match=r"mw\.save takes the module"):
-        mw.save(tmp_path, MLP(), None)
-    model = mw.parallelize(MLP(), pairs())
+        mw.save(tmp_path, Small(), None)
+    model = mw.parallelize(Small(), rows())
     with pytest.raises(CheckpointError, match="no parameter of the model"):
-        mw.save(tmp_path, model, torch.optim.SGD(MLP().parameters()))
+        mw.save(tmp_path, model, torch.optim.SGD(Small().parameters()))
     with pytest.raises(CheckpointError, match="optimizer is a dict"):
         mw.save(tmp_path, model, {"step": 3})
     assert not any(tmp_path.iterdir())

@@ -17,8 +17,7 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.errors import CheckpointError
 from meshwright.training.storage.folder import MANIFEST
-from tests.models import MLP, pairs
-from tests.training.storage.runs import Run, assert_identical, on_first_rank
+from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
 
 SMALL = {"blocks": 1}
 
@@ -79,9 +78,9 @@ def test_foreign_and_newer_checkpoints_are_refused(tmp_path):
     assert_refused(run, tmp_path, "is damaged")
     edit_manifest(tmp_path, version=2)
     assert_refused(run, tmp_path, "version 2 of the format")
-    mw.save(tmp_path / "wide", mw.parallelize(MLP(hidden=11), pairs()), None)
+    mw.save(tmp_path / "wide", mw.parallelize(Small(hidden=11), rows()), None)
     with pytest.raises(CheckpointError, match=r"up\.weight is of shape \[11, 6\] there"):
-        mw.load(tmp_path / "wide", mw.parallelize(MLP(), pairs()), None)
+        mw.load(tmp_path / "wide", mw.parallelize(Small(), rows()), None)
 
 
 class MakesFolder:
@@ -93,7 +92,7 @@ class MakesFolder:
 
 
 def test_the_index_cannot_run_code(tmp_path):
-    model = mw.parallelize(MLP(), pairs())
+    model = mw.parallelize(Small(), rows())
     mw.save(tmp_path, model, None)
     contents = pickle.dumps(MakesFolder(tmp_path / "ran"))
     next(tmp_path.glob("*/.metadata")).write_bytes(contents)
@@ -148,7 +147,7 @@ def save_until_killed(path, model, fatal):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("is_first", [True, False], ids=["first", "again"])
 def test_a_kill_at_any_point_leaves_the_old_save_or_the_new(tmp_path, is_first):
-    models = {label: mw.parallelize(MLP(), pairs()) for label in ("old", "new", "loaded")}
+    models = {label: mw.parallelize(Small(), rows()) for label in ("old", "new", "loaded")}
     path, found = tmp_path / "run", []
     for fatal in itertools.count():
         mw.save(path, models["old"], None, label="old")  # It also clears what the last kill left.

@@ -36,7 +36,7 @@ def assert_same_logits(ours, theirs, batch):
 
 
 def test_shards_are_exported_in_the_original_order(four_ranks, tmp_path):
-    expected = four_ranks.run(export_after_a_step, tmp_path, {"fsdp": 2, "tp": 2})[0]
+    expected = four_ranks.run(export_after_a_step, tmp_path, {"pp": 2, "tp": 2})[0]
     model = Model(blocks=2)
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert {name: tensor.tolist() for name, tensor in model.state_dict().items()} == expected

@@ -36,7 +36,7 @@ def everything(model):
     return {name: x.detach() for name, x in (*model.named_parameters(), *model.named_buffers())}
 
 
-def filled(model, weights=None, specs=(), number=0, **mesh):
+def filled(model, weights=None, specs=(), number=0, holders=(), **mesh):
     """A rank's tensors by name, with no capture."""
     mesh, specs = mw.Mesh(**mesh or {"dp": 1}), dict(specs)
     ports = tuple(
@@ -48,7 +48,7 @@ def filled(model, weights=None, specs=(), number=0, **mesh):
         for name, p in model.named_parameters()
     )
     shards = Filling(model, weights).shards(
-        Program((), (), (), ports, {}), Rank(mesh, number, torch.device("cpu"), None)
+        Program((), (), (), ports, {}), dict(holders), Rank(mesh, number, torch.device("cpu"), None)
     )
     return everything(model) | shards
 
@@ -60,14 +60,14 @@ def save(state, folder):
 def test_each_rank_loads_its_shards(four_ranks, two_ranks, tmp_path):
     state = Model(blocks=2).bfloat16().state_dict()
     save({name: tensor for name, tensor in state.items() if name != "embed.weight"}, tmp_path)
-    assert four_ranks.run(from_meta, {"fsdp": 2, "tp": 2}, {"weights": tmp_path})[0] == listed(state)
+    assert four_ranks.run(from_meta, {"pp": 2, "tp": 2}, {"weights": tmp_path})[0] == listed(state)
     assert two_ranks.run(from_meta, {"dp": 2}, {"weights": str(tmp_path), "zero": 1})[1] == listed(state)
 
 
 def test_the_first_values_are_the_same_under_every_plan(four_ranks, two_ranks):
     alone = from_meta({"dp": 1}, {})
     assert four_ranks.run(from_meta, {"fsdp": 2, "tp": 2}, {}) == [alone] * 4
-    assert two_ranks.run(from_meta, {"dp": 2}, {}) == [alone] * 2
+    assert two_ranks.run(from_meta, {"pp": 2}, {}) == [alone] * 2
     assert alone["blocks.0.qkv.weight"] != alone["blocks.1.qkv.weight"]
     assert alone["blocks.0.up.bias"] != alone["blocks.0.up.weight"][0][:7]
 
@@ -130,6 +130,13 @@ def test_a_rank_reads_only_its_own_experts(tmp_path):
     assert_identical(shard, shard_of(whole, Layout.of(spec, whole.shape, mesh), mesh, 3, {}))
     read = [call.args[1].split(".")[-3] for call in mapped.call_args_list if ".w1." in call.args[1]]
     assert read == ["6", "7", "8", "9", "10"]
+
+
+def test_a_rank_neither_reads_nor_draws_another_stages_weights(tmp_path):
+    save(models.MLP().state_dict(), tmp_path)
+    for weights in (tmp_path, None):
+        tensors = filled(on_meta(models.MLP), weights, holders={"up.weight": (1,), "up.bias": (0, 1)}, pp=2)
+        assert [name for name, tensor in tensors.items() if tensor.is_meta] == ["up.weight"]
 
 
 def with_lora(base, **settings):

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.torch_internals import pytree
+from meshwright.training.absent import is_absent
 from meshwright.training.module import ParallelModule
 from meshwright.training.storage.agreement import everyones, own_rank, together
 from meshwright.training.storage.archive import Archive, Entries
@@ -110,6 +111,7 @@ class _Run:
         self._shards = {
             name: Shard.of(tensor, model._storage.get(name) or Layout.whole(tensor.ndim), rank)
             for name, tensor in tensors.items()
+            if not is_absent(tensor)
         }
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._optimizers = [

@@ -14,6 +14,7 @@ from meshwright.ir.program import Program, Value
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.regions import Region, region
 from meshwright.runtime.setup import only_slices_and_casts, set_up
+from meshwright.training.parameters import Holders
 from meshwright.training.storage import adapters
 from meshwright.training.storage.agreement import everyones, together
 from meshwright.training.storage.initialiser import Initialiser
@@ -72,8 +73,11 @@ class Filling:
             warnings.warn(f"The model has no place for {_some(unused)} of weights=.", stacklevel=4)
         self._fingerprint = files.fingerprint
 
-    def shards(self, setup: Program, rank: Rank) -> dict[str, Tensor]:
-        """What this rank stores of each parameter that has no values yet. Buffers are filled in place."""
+    def shards(self, setup: Program, holders: Holders, rank: Rank) -> dict[str, Tensor]:
+        """What this rank stores of each parameter that has no values yet. Buffers are filled in place.
+
+        A parameter of another stage gets an empty entry, so that no rank waits for rank 0's values of it.
+        """
         needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._blank.values())
         with torch.random.fork_rng(devices=[], enabled=not needs_seed):
             seed = int(torch.randint(1 << 32, (), device="cpu"))
@@ -81,20 +85,26 @@ class Filling:
         if any(each != kind[0] for kind in origins for each in kind):
             raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
         kind = UsageError if self._fingerprint is None else DataError
-        shards = together(lambda: dict(self._shards(setup, rank, seeds[0])), self._failure, kind)
+        elsewhere = {name for name, homes in holders.items() if rank.home not in homes}
+        shards = together(lambda: dict(self._shards(setup, elsewhere, rank, seeds[0])), self._failure, kind)
         buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
         for (container, key), tensor in tensor_places(self._model) if buffers else ():
             container[key] = buffers.get(id(tensor), tensor)
-        return shards
+        filled = elsewhere & {*self._sources, *self._blank}
+        return shards | {name: torch.empty(0, device="meta") for name in filled}
 
-    def _shards(self, setup: Program, rank: Rank, seed: int) -> Iterator[tuple[str, Tensor]]:
+    def _shards(
+        self, setup: Program, elsewhere: Collection[str], rank: Rank, seed: int
+    ) -> Iterator[tuple[str, Tensor]]:
         stored = {port.name: port.value for port in setup.outputs}
         held = {
             name: Value(tuple(x.shape), x.dtype, Layout.whole(x.ndim)) for name, x in self._tensors.items()
         }
         # The standard passes only slice and widen, which reading can do. Any other setup gets whole tensors.
         is_direct = only_slices_and_casts(setup)
-        held |= stored if is_direct else {}
+        held = {
+            name: x for name, x in (held | stored if is_direct else held).items() if name not in elsewhere
+        }
         regions = {n: region(x.shape, x.layout, rank.mesh, rank.coordinates, {}) for n, x in held.items()}
 
         def placed(name: str, part: Tensor) -> tuple[str, Tensor]:
