@@ -67,19 +67,6 @@ def test_one_process_alone():
     three_steps({"dp": 1})
 
 
-def whole_matrix_optimizer(mesh):
-    parallel, single = twins(mesh)
-    try:
-        train(parallel, single, lambda model: torch.optim.Adafactor(model.parameters()))
-    except RuntimeError as refusal:
-        assert "placement" in str(refusal)
-
-
-@pytest.mark.parametrize("mesh", [DP, FSDP], ids=str)
-def test_an_optimizer_that_needs_whole_matrices_matches_or_refuses(two_ranks, mesh):
-    two_ranks.run(whole_matrix_optimizer, mesh)
-
-
 def changing_shapes(mesh):
     parallel, single = twins(mesh)
     # Size 1 and a new argument each need a capture, once.

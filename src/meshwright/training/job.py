@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import platform
 import zlib
@@ -131,6 +132,19 @@ def _digest(tensor: torch.Tensor) -> torch.Tensor:
     # Odd weights, so that any one change shows. Integers wrap around alike on every device.
     weights = torch.arange(1, 2 * _DIGEST_WORDS, 2, dtype=torch.int32, device=tensor.device) ** 3
     return words.mul_(weights).sum(1, dtype=torch.int32)
+
+
+def gather_on_hosts(own: Any) -> list[Any]:
+    """Each rank's object, in order of rank, without waiting for a GPU."""
+    gathered = [own] * job_size()
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, own, _host_group(dist.group.WORLD))
+    return gathered
+
+
+@functools.cache
+def _host_group(world: Any) -> Any:
+    return world if "gloo" in str(dist.get_backend()) else dist.new_group(backend="gloo")
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:

@@ -3,8 +3,10 @@
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +21,32 @@ from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.planning.plan import Plan
 from meshwright.runtime.executable import Run
 from meshwright.runtime.rank import Rank
-from meshwright.training.absent import absent_gradient, drop_absent_gradients, is_absent
+from meshwright.training.absent import drop_absent_gradients
+from meshwright.training.backward import Link
 from meshwright.training.job import checksum, gather_numbers
+from meshwright.training.loader import Loader
 from meshwright.training.loss_scale import LossScale
 from meshwright.training.optimizer_hook import before_each_step
+from meshwright.training.optimizers import check_optimizer
 from meshwright.training.parameters import Holders, sharded_like
+from meshwright.training.rows import for_runtime, is_unread
 from meshwright.training.variants import Variant, Variants
 
 _UNKNOWN = -1  # No checksum is negative.
+
+
+class _Call(NamedTuple):
+    batch: Batch
+    variant: Variant
+    sizes: Bindings
+    deferred: tuple[Variant, Bindings] | str | None = None  # The program for a backward, or why it has none.
+    seed: int = 0
+
+    @property
+    def fingerprint(self) -> int:
+        return self.variant.fingerprint + (
+            self.deferred[0].fingerprint if isinstance(self.deferred, tuple) else 0
+        )
 
 
 class ParallelModule(nn.Module):
@@ -39,6 +59,8 @@ class ParallelModule(nn.Module):
     _holders: Holders
     _variants: Variants
     _loss_scale: LossScale | None
+    _trains_in_eval_mode: bool
+    _optimizers: weakref.WeakSet[torch.optim.Optimizer]  # Those that were found to suit the plan.
 
     def __init__(
         self,
@@ -55,6 +77,7 @@ class ParallelModule(nn.Module):
             plan=plan, _inner=model, _rank=rank, _storage=storage, _holders=holders, _variants=variants
         )
         vars(self)["_loss_scale"] = LossScale(model, rank) if plan.options.precision == "fp16" else None
+        vars(self).update(_trains_in_eval_mode=False, _optimizers=weakref.WeakSet())
         del vars(self)["training"]
         before_each_step(self, self._before_step)
         # Trainers read the signature to learn which columns the model takes.
@@ -62,38 +85,103 @@ class ParallelModule(nn.Module):
         forward.__signature__ = inspect.signature(model.forward)  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batch, variant, sizes, seed = self._agree(args, kwargs)
+        call = self._agree(args, kwargs)
+        variant, inputs = call.variant, self._inputs(call.variant, call.batch)
+        run = self._run(variant, inputs, call.sizes, call.seed)
+        outputs, updates = run.outputs, run.updates
+        run.outputs, run.updates = {}, {}
+        with torch.no_grad():
+            for key, contents in updates.items():
+                internals.local_part(inputs[key]).copy_(contents)
+        if call.deferred is not None:
+            outputs = self._tie_to_deferred(outputs, call)
+        elif variant.trained:
+            link = Link.of_run(variant, run)
+            outputs = (link if self.training else self._noting_backward(link)).tie(outputs, inputs)
+        return variant.trace.template.fill(outputs, call.sizes)
+
+    def loader(self, dataloader: Iterable[Any]) -> Loader:
+        """The same batches, with each rank reading only a part of the dataset. It can resume mid-epoch."""
+        return Loader(dataloader, self._rank, self._variants.demand)
+
+    def _inputs(self, variant: Variant, batch: Batch) -> dict[str, Tensor]:
         inputs = variant.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
         if self._loss_scale is not None:
             inputs[Role.CONSTANT.key(LOSS_SCALE)] = self._loss_scale.value
-        local = {key: internals.local_part(tensor) for key, tensor in inputs.items()}
-        run = variant.executable.forward(self._rank, local, sizes, seed)
-        with torch.no_grad():
-            for key, contents in run.updates.items():
-                local[key].copy_(contents)
-        outputs = run.outputs
-        if variant.trained:
-            outputs = dict(zip(outputs, _Step.apply(variant, run, list(inputs), *inputs.values())))
-        return variant.trace.template.fill(outputs, sizes)
+        return inputs
 
-    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Batch, Variant, Bindings, int]:
+    def _run(self, variant: Variant, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
+        local = {key: for_runtime(tensor) for key, tensor in inputs.items()}
+        return variant.executable.forward(self._rank, local, sizes, seed)
+
+    def _tie_to_deferred(self, outputs: dict[str, Tensor], call: _Call) -> dict[str, Tensor]:
+        """An evaluation saves nothing. Should a backward come after all, the training program runs then."""
+        deferred = call.deferred
+        inputs = self._inputs(deferred[0] if isinstance(deferred, tuple) else call.variant, call.batch)
+
+        def gradients(cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+            if not isinstance(deferred, tuple):
+                raise UsageError(f"This call in eval() mode has no backward. {deferred}")
+            variant, sizes = deferred
+            for name in cotangents.keys() - variant.returned:
+                raise UsageError(
+                    f"Backward came through {name!r}, which has a gradient only if it is among the outputs. "
+                    f"Pass outputs=[{name.split('.')[0]!r}] to mw.parallelize or mw.plan."
+                )
+            used = {name: x for name, x in cotangents.items() if name in variant.executable.differentiable}
+            return variant.executable.backward(self._run(variant, inputs, sizes, 0), used) if used else {}
+
+        differentiable = frozenset(
+            name for name, x in outputs.items() if x.is_floating_point() or x.is_complex()
+        )
+        trained = frozenset(key for key, x in inputs.items() if x.requires_grad)
+        if isinstance(deferred, tuple):
+            trained = deferred[0].trained
+            differentiable -= deferred[0].returned - deferred[0].executable.differentiable
+        link = Link(differentiable, trained, frozenset(inputs), gradients)
+        return self._noting_backward(link).tie(outputs, inputs)
+
+    def _noting_backward(self, link: Link) -> Link:
+        def gradients(cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+            found = link.gradients(cotangents, keep)
+            self._trains_in_eval_mode = True
+            return found
+
+        return replace(link, gradients=gradients)
+
+    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         """Find the program, once sure that all ranks make the same call. Rank 0's seed is the step's."""
         contents = _UNKNOWN
         try:
             batch = Batch.of_call(self._inner, args, kwargs)
-            contents = checksum(batch.signature, batch.tensors.values()) if len(self._rank.mesh) > 1 else 0
-            variant, sizes = self._variants.find(batch)
+            contents = _checksum_of(batch) if len(self._rank.mesh) > 1 else 0
+            call = self._choose(batch)
         except Exception:
             self._compare(contents, _UNKNOWN, 0)  # The others are waiting to hear from this rank.
             raise
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if variant.is_random else 0
-        programs, seeds = self._compare(contents, variant.fingerprint, seed)
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if call.variant.is_random else 0
+        programs, seeds = self._compare(contents, call.fingerprint, seed)
         if odd := _odd_ones(programs):
             raise UsageError(
                 f"Ranks 0 and {odd[0]} run different programs. Build the model alike on every rank, "
                 "unregistered tensors included, and change its mode or attributes on all of them."
             )
-        return batch, variant, sizes, seeds[0]
+        return call._replace(seed=seeds[0])
+
+    def _choose(self, batch: Batch) -> _Call:
+        """In eval mode a call is an evaluation, unless a backward followed the one before it."""
+        has_grad, find = torch.is_grad_enabled(), self._variants.find
+        if self.training or not has_grad:
+            return _Call(batch, *find(batch, has_grad))
+        trains, self._trains_in_eval_mode = self._trains_in_eval_mode, False
+        if not trains:
+            variant, sizes = find(batch, False)
+            if not any(x.requires_grad for x in self._inputs(variant, batch).values()):
+                return _Call(batch, variant, sizes)
+            # A second run would draw other numbers, or see the buffers that the first one wrote.
+            if not (variant.is_random or variant.writes):
+                return _Call(batch, variant, sizes, self._variants.find_backward(variant, batch))
+        return _Call(batch, *find(batch, True))
 
     def _compare(self, contents: int, program: int, seed: int) -> tuple[list[int], list[int]]:
         batches, programs, seeds = map(list, zip(*gather_numbers(self._rank, [contents, program, seed])))
@@ -101,10 +189,18 @@ class ParallelModule(nn.Module):
         return programs, seeds
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._check_optimizer(optimizer)
         if self._loss_scale is not None:
             self._loss_scale.check(optimizer)
         if self._rank.mesh.depth > 1:
             drop_absent_gradients(optimizer)
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            own = set(map(id, self._inner.parameters()))
+            if held := [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]:
+                check_optimizer(optimizer, held, self._rank.mesh.depth > 1)
+                self._optimizers.add(optimizer)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner.state_dict(*args, **kwargs)
@@ -127,6 +223,7 @@ class ParallelModule(nn.Module):
 
     def train(self, mode: bool = True) -> "ParallelModule":
         self._inner.train(mode)
+        self._trains_in_eval_mode = False
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -141,6 +238,14 @@ class ParallelModule(nn.Module):
             super().__setattr__(name, value)
 
 
+def _checksum_of(batch: Batch) -> int:
+    """The loader has compared the rows of a tensor that no rank has whole."""
+    tensors: list[Any] = list(batch.tensors.values())
+    unread = [(x.reading.identity, x.field, x.casts) for x in tensors if is_unread(x)]
+    text = batch.signature + repr(unread) if unread else batch.signature
+    return checksum(text, (for_runtime(x) for x in tensors if not is_unread(x)))
+
+
 def _odd_ones(numbers: list[int]) -> list[int]:
     return [rank for rank, number in enumerate(numbers) if number != numbers[0]]
 
@@ -151,48 +256,3 @@ def check_same_batch(checksums: list[int]) -> None:
             f"Ranks 0 and {odd[0]} passed different batches. Every rank must pass the whole batch, and "
             "takes its own rows from it: drop any DistributedSampler, and seed shuffling alike on all ranks."
         )
-
-
-class _Step(torch.autograd.Function):
-    """Ties a forward run's outputs to its inputs, so that `backward()` runs the program's backward."""
-
-    @staticmethod
-    def forward(ctx: Any, variant: Variant, run: Run, keys: list[str], *inputs: Tensor) -> tuple[Tensor, ...]:
-        differentiable = variant.executable.differentiable
-        outputs = {name: tensor.detach() for name, tensor in run.outputs.items()}
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(tensor for name, tensor in outputs.items() if name not in differentiable)
-        )
-        ctx.executable, ctx.run, ctx.names, ctx.inputs = (
-            variant.executable,
-            run,
-            list(outputs),
-            dict(zip(keys, inputs)),
-        )
-        ctx.trained = variant.trained
-        # Autograd then refuses a backward that follows a write to them, or a first backward.
-        ctx.save_for_backward(
-            *(x for key, x in ctx.inputs.items() if key in variant.executable.read_by_backward)
-        )
-        run.outputs, run.updates = {}, {}
-        return tuple(outputs.values())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "A parallel model has no second derivatives. Call backward without create_graph."
-            )
-        _ = ctx.saved_tensors
-        cotangents = {name: grad for name, grad in zip(ctx.names, grads) if grad is not None}
-        found = ctx.executable.backward(ctx.run, cotangents, keep=internals.graph_is_retained())
-        gradients = [
-            internals.wrap_like(found.pop(key).to(x.device), x)
-            if key in found
-            else absent_gradient(x)
-            if key in ctx.trained and is_absent(x)
-            else None
-            for key, x in ctx.inputs.items()
-        ]
-        return None, None, None, *gradients

@@ -1,17 +1,21 @@
 """The programs of one parallel model: one for each kind of call, each good for many sizes."""
 
+import warnings
+import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.capture.batch import Batch, DimOf
+from meshwright.capture.nesting import map_nested
 from meshwright.capture.results import Withheld
 from meshwright.capture.state import Snapshot
 from meshwright.capture.surroundings import Surroundings
 from meshwright.capture.trace import Request, Trace
-from meshwright.errors import UsageError
+from meshwright.errors import MeshwrightError, UsageError
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Reshard, Role
 from meshwright.ir.sizes import Bindings
@@ -21,8 +25,10 @@ from meshwright.planning.step import Commitments, Step
 from meshwright.runtime.executable import Executable
 from meshwright.runtime.scheduled import ScheduledExecutable, executable_for
 from meshwright.training.job import checksum
+from meshwright.training.rows import Demand
 
 _KEPT = 32
+_MANY_VALUES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,9 @@ class Variant:
     shapes: Mapping[str, torch.Size]  # Of the batch that it was captured on.
     fingerprint: int
     is_random: bool
+    writes: bool  # To a buffer or the batch.
+    returned: frozenset[str]
+    demand: Demand
 
 
 class Variants:
@@ -45,13 +54,15 @@ class Variants:
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         self._variants: list[Variant] = []
         self._varying: set[DimOf] = set()
+        self._numbers: dict[str, set[Real]] = {}
+        self._refusals: weakref.WeakKeyDictionary[Variant, str] = weakref.WeakKeyDictionary()
 
     def empty_for(self, model: nn.Module) -> "Variants":
         return Variants(model, self._options, self._kept, self._device)
 
-    def find(self, batch: Batch) -> tuple[Variant, Bindings]:
+    def find(self, batch: Batch, training: bool) -> tuple[Variant, Bindings]:
         """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
-        kind = self._kind(batch, torch.is_grad_enabled())
+        kind = self._kind(batch, training)
         for variant in reversed(self._variants):
             if variant.kind != kind or not (
                 variant.snapshot.is_current() and variant.surroundings.is_current()
@@ -68,11 +79,36 @@ class Variants:
                 if size != batch.tensors[name].shape[dim]
             )
         self._check_parameters()
-        request = Request(
-            training=torch.is_grad_enabled(), device=self._device, varying=frozenset(self._varying)
-        )
+        self._note_numbers(batch)
+        request = Request(training=training, device=self._device, varying=frozenset(self._varying))
         step = compile_step(self._model, batch, self._options, request, self._kept)
         return self.add(step, batch, request.training), step.trace.program.sizes
+
+    def find_backward(self, evaluation: Variant, batch: Batch) -> tuple[Variant, Bindings] | str:
+        """The training program for the same call, or why there is none."""
+        if evaluation not in self._refusals:
+            try:
+                return self.find(batch, True)
+            except MeshwrightError as error:
+                self._refusals[evaluation] = str(error)
+        return self._refusals[evaluation]
+
+    def demand(self, rows: int) -> Demand | None:
+        """That of the program that is likeliest to get the next batch."""
+        return next((each.demand for each in reversed(self._variants) if each.demand.suits(rows)), None)
+
+    def _note_numbers(self, batch: Batch) -> None:
+        def note(name: str, leaf: object) -> None:
+            if isinstance(leaf, Real) and len(seen := self._numbers.setdefault(name, set())) < _MANY_VALUES:
+                seen.add(leaf)
+                if len(seen) == _MANY_VALUES:
+                    warnings.warn(
+                        f"Each new value of the number {name!r} in the batch costs a capture of the model. "
+                        "Pass it as a tensor.",
+                        stacklevel=1,
+                    )
+
+        map_nested(note, {**dict(zip(batch.names, batch.args)), **batch.kwargs})
 
     def add(self, step: Step, batch: Batch, training: bool) -> Variant:
         model, trace = self._model, step.trace
@@ -93,6 +129,9 @@ class Variants:
             shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
             fingerprint=checksum(format_program(step.network.program) + _traffic(step), constants.values()),
             is_random=any(op.draws for op in step.ops),
+            writes=bool(step.ports(Role.UPDATE)),
+            returned=frozenset(port.name for port in step.ports(Role.OUTPUT)),
+            demand=Demand.of(step),
         )
         self._variants = [*self._variants[1 - _KEPT :], variant]
         return variant

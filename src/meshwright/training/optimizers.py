@@ -1,0 +1,75 @@
+"""Refuses an optimizer that would take another step on shards or stages than on one device."""
+
+import collections
+import copy
+import inspect
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from meshwright.errors import UsageError
+from meshwright.torch_internals import local_part
+
+# On shards Muon rounds each rank's part of a product to bf16, which changes its step by several percent.
+_NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_TRIAL_STEPS, _TRIAL_SIDE, _TRIAL_RATE = 4, 3, 0.1
+
+
+def check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_stages: bool) -> None:
+    """`parameters` are those of the parallel model that it trains."""
+    name, is_sharded = type(optimizer).__name__, any(local_part(p) is not p for p in parameters)
+    if is_sharded and isinstance(optimizer, _NEED_WHOLE_TENSORS):
+        raise UsageError(
+            f"{name} needs whole tensors, and this plan shards the parameters. Use an element-wise "
+            "optimizer, such as AdamW, or mesh=mw.Mesh(dp=N) with zero=0, which keeps them whole."
+        )
+    if has_stages and _couples_parameters(optimizer):
+        raise UsageError(
+            f"{name}'s step for one parameter depends on the others, and in a pipeline a rank has only "
+            "its own stages'. Use an element-wise optimizer, with mw.clip_grad_norm_ for clipping, or a "
+            "mesh with no pp axis."
+        )
+
+
+def _couples_parameters(optimizer: Optimizer) -> bool:
+    """Another library's optimizer is tried on tiny tensors, with and without the others' gradients."""
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return isinstance(optimizer, torch.optim.LBFGS)
+    try:
+        return not torch.equal(_trial(optimizer, alone=True), _trial(optimizer, alone=False))
+    except Exception as error:
+        warnings.warn(
+            f"Cannot tell whether {type(optimizer).__name__} treats each parameter apart ({error!r}). In a "
+            "pipeline it must: a norm or a sum over all parameters would cover only one rank's stages.",
+            stacklevel=1,
+        )
+        return False
+
+
+@torch.no_grad()
+def _trial(optimizer: Optimizer, alone: bool) -> Tensor:
+    """The first trained parameter's stand-in, after some steps of a copy of the optimizer."""
+    held = [p for group in optimizer.param_groups for p in group["params"]]
+    stand_ins = {id(p): nn.Parameter(_noise([_TRIAL_SIDE] * p.ndim, 0, p), p.requires_grad) for p in held}
+    memo: dict[int, Any] = {id(optimizer.state): collections.defaultdict(dict), **stand_ins}
+    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    vars(twin).update(copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo))
+    for group in twin.param_groups:
+        if "lr" in group:
+            group["lr"] = group["lr"] or _TRIAL_RATE  # A warm-up starts from zero.
+    trained = [p for p in stand_ins.values() if p.requires_grad]
+    for step in range(1, _TRIAL_STEPS + 1):
+        for place, parameter in enumerate(trained[: 1 if alone else None]):
+            # Large enough to be clipped, and steady enough for a learning rate to adapt to.
+            parameter.grad = 10.0 * step * (2 + _noise(parameter.shape, step + place, parameter))
+        with torch.random.fork_rng(devices=[]):
+            inspect.unwrap(type(twin).step)(twin)  # Past the hooks.
+    return trained[0].nan_to_num()
+
+
+def _noise(shape: Any, seed: int, like: Tensor) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like.device)

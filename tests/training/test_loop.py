@@ -1,0 +1,200 @@
+"""What a user's own loop may do, under each kind of plan."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import meshwright as mw
+from meshwright.errors import UsageError
+from meshwright.training.absent import is_absent
+from tests.training.decoder import Decoder, assert_equal, counting_captures, text, twins
+
+DP, FSDP, PP = {"dp": 2}, {"fsdp": 2}, {"pp": 2}
+
+
+def pair(mesh, model=None, **options):
+    return twins(mesh, model or Decoder(layers=2), text(), search=False, **options)
+
+
+def train(parallel, single, make_optimizer, tolerance=1e-8):
+    for model in (parallel, single):
+        torch.manual_seed(1)
+        optimizer = make_optimizer(model)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+        for batch in [text() for _ in range(3)]:
+            model(**batch).loss.backward()
+            optimizer.step()
+            schedule.step()
+            model.zero_grad()
+    torch.testing.assert_close(
+        mw.full_state_dict(parallel), dict(single.state_dict()), rtol=tolerance, atol=tolerance
+    )
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def evaluation(mesh):
+    parallel, single = pair(mesh)
+    for _ in range(2):
+        for batch in (text(), text(3, 4)):
+            assert_equal(vars(parallel.eval()(**batch)), vars(single.eval()(**batch)))
+        with pytest.raises(UsageError, match=r"outputs=\['logits'\]"):
+            parallel(**batch).logits.sum().backward()
+        train(parallel, single, sgd)
+        # A loop that trains in eval mode runs forward once a step, from its second step on.
+        with pytest.raises(UsageError, match="does not gather"):
+            parallel(**batch).logits.sum()
+    loss = parallel.eval()(**batch).loss
+    with torch.no_grad():
+        parallel.embed.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
+def test_eval_mode_returns_logits_and_still_trains(two_ranks, mesh):
+    two_ranks.run(evaluation, mesh)
+
+
+class MaybeLabelled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 4))
+
+    def forward(self, x, y=None):
+        return self.layers(x) if y is None else (self.layers(x) - y).square().mean()
+
+
+def test_an_evaluation_that_could_not_be_trained_says_so_in_backward():
+    x = torch.randn(4, 4, dtype=torch.float64)
+    parallel, single = twins({"dp": 1}, MaybeLabelled(), (x, x), microbatches=2, search=False)
+    assert_equal(parallel.eval()(x), single(x))
+    with counting_captures() as capture, pytest.raises(UsageError, match="returns no loss"):
+        parallel(x).sum().backward()
+    assert not capture.called
+
+
+def test_noise_in_eval_mode_is_the_same_in_backward():
+    model = nn.Sequential(nn.Dropout(0.5), nn.Identity())
+    x = torch.ones(4, 50, requires_grad=True)
+    parallel = mw.parallelize(model, (x,)).eval()
+    model[0].train()
+    (y := parallel(x)).sum().backward()
+    assert_equal(x.grad, y.detach())
+
+
+class Signs(torch.optim.Optimizer):
+    """Element-wise, unless it is told to scale by the norm of all gradients."""
+
+    def __init__(self, parameters, is_global):
+        super().__init__(parameters, {"lr": 0.01})
+        self.is_global = is_global
+
+    @torch.no_grad()
+    def step(self):
+        trained = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        scale = sum(p.grad.square().sum() for p in trained).sqrt().clamp(min=1) if self.is_global else 1
+        for p in trained:
+            p.sub_(self.param_groups[0]["lr"] * p.grad.tanh() / scale)
+
+
+def by_name(model):
+    biases = [p for name, p in model.named_parameters() if name.endswith("bias")]
+    others = [p for name, p in model.named_parameters() if not name.endswith("bias")]
+    return torch.optim.RMSprop(
+        [{"params": biases, "lr": 0.02}, {"params": others, "weight_decay": 0.1}], 1e-3
+    )
+
+
+def muon(model):
+    return torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.02)
+
+
+def optimizers(mesh):
+    parallel, single = pair(mesh)
+    cases = [
+        (by_name, None),
+        (lambda model: Signs(model.parameters(), False), None),
+        (lambda model: Signs(model.parameters(), True), "depends on the others" if mesh == PP else None),
+        (lambda model: torch.optim.Adafactor(model.parameters()), "whole" if mesh == FSDP else None),
+        (muon, "whole" if mesh == FSDP else None),
+    ]
+    for make_optimizer, refusal in cases:
+        if refusal:
+            with pytest.raises(UsageError, match=refusal):
+                train(parallel, single, make_optimizer)
+            parallel.zero_grad()
+        else:
+            with warnings.catch_warnings(action="error"):
+                train(parallel, single, make_optimizer)
+    batch = text()
+
+    def search(model):
+        def closure():
+            model.zero_grad()
+            (loss := model(**batch).loss).backward()
+            return loss
+
+        torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3).step(closure)
+
+    if mesh == DP:
+        search(parallel), search(single)
+        assert_equal(mw.full_state_dict(parallel), dict(single.state_dict()))
+    else:
+        with pytest.raises(UsageError, match="LBFGS"):
+            search(parallel)
+
+
+@pytest.mark.parametrize("mesh", [DP, FSDP, PP], ids=str)
+def test_an_optimizer_matches_or_is_refused(two_ranks, mesh):
+    two_ranks.run(optimizers, mesh)
+
+
+def frozen(mesh):
+    model = Decoder(layers=2).requires_grad_(False)
+    for block in model.blocks:
+        block.norm.requires_grad_(True)
+    parallel, _ = pair(mesh, model)
+    before, optimizer = mw.full_state_dict(parallel), torch.optim.AdamW(parallel.parameters())
+    parallel(**text()).loss.backward()
+    optimizer.step()
+    for name, parameter in parallel.named_parameters():
+        is_trained = "norm" in name and not is_absent(parameter)
+        assert (parameter.grad is not None) == (parameter in optimizer.state) == is_trained
+    after = mw.full_state_dict(parallel)
+    assert all(torch.equal(before[name], after[name]) != ("norm" in name) for name in before)
+
+
+@pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
+def test_frozen_weights_have_no_gradient_and_no_state(two_ranks, mesh):
+    two_ranks.run(frozen, mesh)
+
+
+def autocast(mesh):
+    torch.manual_seed(0)
+    single = Decoder(layers=2)
+    torch.manual_seed(0)
+    parallel, batch = mw.parallelize(Decoder(layers=2), text(), mesh=mw.Mesh(**mesh), search=False), text()
+    for model in (parallel, single):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch).loss
+            assert model.eval()(**batch).logits.dtype == torch.bfloat16
+        loss.backward()
+    norms = mw.clip_grad_norm_(parallel, 1.0), nn.utils.clip_grad_norm_(single.parameters(), 1.0)
+    torch.testing.assert_close(*norms, rtol=0.05, atol=0)
+
+
+def test_autocast_around_a_pipeline(two_ranks):
+    two_ranks.run(autocast, PP)
+
+
+def test_a_number_that_keeps_changing_takes_effect_and_is_named():
+    x = torch.randn(4, 4, dtype=torch.float64)
+    parallel, single = twins({"dp": 1}, MaybeLabelled(), (x, 0.5), search=False)
+    with pytest.warns(UserWarning, match="number 'y'.*as a tensor"):
+        for y in (1.5, 2.5, 3.5):
+            assert_equal(parallel(x, y), single(x, y))
