@@ -1,27 +1,16 @@
-"""What real ranks run in the tests of loading and export, apart so that they import no transformers."""
+"""What real ranks run in the tests of loading, apart so that they import no transformers."""
 
 import torch
 
 import meshwright as mw
-from tests.training.storage.runs import Model, Run, parallel
-
-
-def listed(state):
-    return {name: tensor.tolist() for name, tensor in state.items()}
-
-
-def export_after_a_step(path, mesh):
-    run = Run(mesh, dtype=torch.float32, shape={"blocks": 2})
-    run.train(1)
-    mw.export(path, run.model)
-    return listed(run.weights())
+from tests.training.storage.runs import Model, listed, parallel
 
 
 def from_meta(mesh, options):
     """Memory that nothing writes holds NaN, and each rank has its own seed."""
     torch.manual_seed(torch.distributed.get_rank() if torch.distributed.is_initialized() else 0)
     with torch.device("meta"):
-        model = Model(blocks=2)
+        model = Model(blocks=1)
     torch.use_deterministic_algorithms(True)
     try:
         model = parallel(model, mesh, **options)

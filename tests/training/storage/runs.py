@@ -29,28 +29,38 @@ class Small(nn.Module):
     def __init__(self, features=6, hidden=10):
         super().__init__()
         self.up, self.down = nn.Linear(features, hidden), nn.Linear(hidden, features)
+        self.gain = nn.Parameter(torch.tensor(1.0))
 
     def forward(self, x):
-        return self.down(self.up(x).tanh()).square().mean()
+        return self.down(self.up(x).tanh()).square().mean() * self.gain
 
 
 def rows(count=5, features=6):
     return {"x": torch.randn(count, features)}
 
 
+def batch_for(model):
+    if hasattr(model, "embed"):
+        return text(6)
+    return {"x": torch.randn(6, 6, dtype=model.up.weight.dtype)}
+
+
 def parallel(model, mesh, **options):
-    hints = HINTS if "tp" in mesh else None
     with torch.random.fork_rng(devices=[]):
-        example = text(6)
-    return mw.parallelize(model, example, mesh=mw.Mesh(**mesh), hints=hints, **options)
+        example = batch_for(model)
+    return mw.parallelize(
+        model, example, mesh=mw.Mesh(**mesh), hints=HINTS if "tp" in mesh else None, **options
+    )
 
 
 class Run:
-    def __init__(self, mesh, seed=0, optimizer=torch.optim.AdamW, dtype=torch.float64, shape=(), **options):
+    def __init__(self, mesh, build=Small, seed=0, **options):
         """With no mesh, it is the unmodified model."""
         torch.manual_seed(seed)
-        model = Model(**dict(shape)).to(dtype)
-        self.model = model if mesh is None else parallel(model, mesh, **options)
+        self.model = build() if mesh is None else parallel(build(), mesh, **options)
+        self.start(torch.optim.AdamW)
+
+    def start(self, optimizer):
         groups = [[p for p in self.model.parameters() if (p.ndim > 1) == is_matrix] for is_matrix in (1, 0)]
         self.optimizer = optimizer([{"params": groups[0]}, {"params": groups[1], "lr": 0.02}], lr=0.01)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
@@ -59,7 +69,7 @@ class Run:
         """Batches come from the global generator, so they too depend on what is restored."""
         losses = []
         for _ in range(steps):
-            loss = self.model(**text(6))
+            loss = self.model(**batch_for(self.model))
             loss.backward()
             self.optimizer.step()
             self.schedule.step()
@@ -77,6 +87,10 @@ class Run:
 
     def weights(self):
         return mw.full_state_dict(self.model)
+
+
+def listed(state):
+    return {name: tensor.tolist() for name, tensor in state.items()}
 
 
 def assert_identical(ours, theirs):

@@ -10,63 +10,78 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import meshwright as mw
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.torch_internals import local_part
+from meshwright.training.absent import is_absent
 from meshwright.training.storage import folder
 from tests.ranks import Ranks
 from tests.training.decoder import assert_equal
-from tests.training.storage.on_ranks import listed
-from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
+from tests.training.storage.runs import Model, Run, Small, assert_identical, listed, on_first_rank, rows
 
 ALONE = {"dp": 1}
 
 
-def saving_changes_nothing(path, mesh, options):
-    run = functools.partial(Run, mesh, shape={"dropout": 0.3, "blocks": 2}, dtype=torch.float32, **options)
-    unbroken = run()
-    losses = unbroken.train(4)
-    saving = run()
+def saving_changes_nothing(path, mesh):
+    saving = Run(mesh, lambda: Model(dropout=0.3, blocks=1))
     saving.save(path / "0")
     assert not saving.optimizer.state
-    assert saving.train(2) == losses[:2]
+    losses = saving.train(2)
     saving.save(path / "2")
-    assert saving.train(2) == losses[2:]
-    resumed = run(seed=1)
+    losses += saving.train(2)
+    run = Run(mesh, lambda: Model(dropout=0.3, blocks=1))
+    assert run.train(4) == losses
+    unbroken = run.weights()
+    run.start(torch.optim.AdamW)
     for step in (2, 0):  # Into a fresh optimizer, and then back to before it had any state.
-        resumed.load(path / str(step))
-        assert resumed.train(4 - step) == losses[step:]
-        assert_identical(resumed.weights(), unbroken.weights())
+        run.load(path / str(step))
+        assert run.train(4 - step) == losses[step:]
+        assert_identical(run.weights(), unbroken)
 
 
-@pytest.mark.parametrize(("mesh", "options"), [({"tp": 2}, {}), ({"pp": 2}, {})], ids=str)
-def test_resuming_is_bit_exact_with_dropout(two_ranks, tmp_path, mesh, options):
-    two_ranks.run(saving_changes_nothing, tmp_path, mesh, options)
+@pytest.mark.parametrize("mesh", [{"tp": 2}, {"pp": 2}], ids=str)
+def test_resuming_is_bit_exact_with_dropout(two_ranks, tmp_path, mesh):
+    two_ranks.run(saving_changes_nothing, tmp_path, mesh)
+
+
+def decoder():
+    return Model(blocks=2).double()
 
 
 def leg(path, mesh, number):
-    run = Run(mesh, seed=number)
+    run = Run(mesh, decoder, seed=number, microbatches=2 if "pp" in mesh else 1, passes=[])
+    assert ("pp" in mesh) == any(map(is_absent, run.model.parameters()))
     if number:
-        assert run.load(path) == {"leg": number - 1}
+        assert run.load(path / "run") == {"leg": number - 1}
     losses = run.train(2)
-    run.save(path, leg=number)
-    return losses, listed(run.weights())
+    run.save(path / "run", leg=number)
+    mw.export(path / "export", run.model)
+    return losses
 
 
-def test_a_run_moves_from_plan_to_plan(four_ranks, tmp_path):
+def test_a_run_moves_from_plan_to_plan_and_exports_from_each(four_ranks, tmp_path):
+    single = Run(None, decoder)
+
+    def check(losses):
+        """Stock readers see fused QKV in its original order."""
+        assert_equal(losses, single.train(2))
+        expected = dict(single.model.state_dict())
+        assert_equal(load_file(tmp_path / "export" / "model.safetensors"), expected)
+        dcp_to_torch_save(next(tmp_path.glob("run/save-*")), tmp_path / "whole.pt")
+        whole = torch.load(tmp_path / "whole.pt", weights_only=False)
+        assert_equal(whole["model.blocks.0.qkv.weight"], expected["blocks.0.qkv.weight"])
+
+    check(four_ranks.run(leg, tmp_path, {"fsdp": 2, "tp": 2}, 0)[0])
     with contextlib.closing(Ranks(3, tmp_path)) as three_ranks:
-        legs = [
-            four_ranks.run(leg, tmp_path, {"fsdp": 2, "tp": 2}, 0)[0],
-            three_ranks.run(leg, tmp_path, {"pp": 3}, 1)[0],
-            leg(tmp_path, ALONE, 2),
-            four_ranks.run(leg, tmp_path, {"pp": 2, "fsdp": 2}, 3)[0],
-        ]
-    single = Run(None)
-    assert_equal([loss for losses, _ in legs for loss in losses], single.train(2 * len(legs)))
-    assert_equal(legs[-1][1], listed(single.model.state_dict()))
+        check(three_ranks.run(leg, tmp_path, {"pp": 3}, 1)[0])
+    with torch.random.fork_rng(devices=[]):
+        losses = leg(tmp_path, ALONE, 2)
+    check(losses)
+    check(four_ranks.run(leg, tmp_path, {"pp": 2, "fsdp": 2}, 3)[0])
 
 
 def with_empty_shards(path, is_saving):
@@ -83,26 +98,24 @@ def test_an_empty_shard_shadows_no_real_one(four_ranks, tmp_path):
     assert four_ranks.run(with_empty_shards, tmp_path, False)[0][1] == weights
 
 
-def other_optimizer(path, kind):
-    first = Run({"dp": 2}, optimizer=kind, shape={"blocks": 1}, zero=1)
-    first.train(2)
-    first.save(path)
-    losses = first.train(2)
-    first.load(path)
-    assert first.train(2) == losses
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [
+def other_optimizers(path):
+    run = Run({"dp": 2}, zero=1)
+    for kind in (
         functools.partial(torch.optim.SGD, momentum=0.9),
         functools.partial(torch.optim.AdamW, fused=True, amsgrad=True),
         torch.optim.NAdam,
-    ],
-    ids=["sgd", "fused", "nadam"],
-)
-def test_other_optimizers(two_ranks, tmp_path, kind):
-    two_ranks.run(other_optimizer, tmp_path, kind)
+    ):
+        run.start(kind)
+        run.train(2)
+        run.save(path)
+        losses = run.train(2)
+        run.start(kind)
+        run.load(path)
+        assert run.train(2) == losses
+
+
+def test_other_optimizers(two_ranks, tmp_path):
+    two_ranks.run(other_optimizers, tmp_path)
 
 
 def test_state_of_another_shape_and_several_optimizers(tmp_path):
@@ -171,7 +184,7 @@ def test_extras_and_generators_come_back(tmp_path):
 
 
 def extras_by_rank(path):
-    run = Run({"fsdp": 2}, shape={"blocks": 1})
+    run = Run({"fsdp": 2})
     run.save(path, position=dist.get_rank() + 10)
     assert run.load(path) == {"position": dist.get_rank() + 10}
     with pytest.raises(CheckpointError, match=r"'average' holds tensors that are sharded"):
@@ -184,11 +197,11 @@ def extras_by_rank(path):
 
 def test_each_rank_has_its_own_extras_until_their_number_changes(two_ranks, tmp_path):
     two_ranks.run(extras_by_rank, tmp_path)
-    assert Run(ALONE, shape={"blocks": 1}).load(tmp_path) == {"position": 10}
+    assert Run(ALONE).load(tmp_path) == {"position": 10}
 
 
 def in_background(path):
-    run, may_write, write = Run({"fsdp": 2}, shape={"blocks": 1}), threading.Event(), folder.write_archive
+    run, may_write, write = Run({"fsdp": 2}), threading.Event(), folder.write_archive
     run.train(1)
     with mock.patch.object(folder, "write_archive", lambda *args: may_write.wait(60) and write(*args)):
         pending = run.save(path / "run", mw.save_in_background)
@@ -207,21 +220,6 @@ def in_background(path):
 
 def test_a_background_save_holds_the_state_at_its_call(two_ranks, tmp_path):
     two_ranks.run(in_background, tmp_path)
-
-
-def save_fused(path):
-    run = Run({"tp": 2}, shape={"blocks": 1})
-    assert len(local_part(run.model.blocks[0].qkv.weight)) < 36
-    run.save(path)
-    return run.weights()["blocks.0.qkv.weight"].tolist()
-
-
-def test_stock_tools_read_the_archive_in_the_original_order(two_ranks, tmp_path):
-    weight = two_ranks.run(save_fused, tmp_path)[0]
-    dcp_to_torch_save(next(tmp_path.glob("save-*")), tmp_path / "whole.pt")
-    assert (
-        torch.load(tmp_path / "whole.pt", weights_only=False)["model.blocks.0.qkv.weight"].tolist() == weight
-    )
 
 
 def test_only_a_parallel_model_and_its_own_optimizer_are_taken(tmp_path):

@@ -19,8 +19,6 @@ from meshwright.errors import CheckpointError
 from meshwright.training.storage.folder import MANIFEST
 from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
 
-SMALL = {"blocks": 1}
-
 
 def assert_refused(run, path, message):
     weights, generator = run.weights(), torch.get_rng_state()
@@ -36,7 +34,7 @@ def flipped(contents):
 
 
 def damage_each_file(path):
-    saved, run = Run({"fsdp": 2}, shape=SMALL), Run({"fsdp": 2}, seed=1, shape=SMALL)
+    saved, run = Run({"fsdp": 2}), Run({"fsdp": 2}, seed=1)
     saved.train(1)
     saved.save(path)
     files = sorted(file for file in path.rglob("*") if file.is_file())
@@ -60,12 +58,15 @@ def edit_manifest(path, **fields):
 
 
 def test_foreign_and_newer_checkpoints_are_refused(tmp_path):
-    run = Run({"dp": 1}, shape=SMALL)
+    run = Run({"dp": 1})
     assert_refused(run, tmp_path / "absent", "absent: there is no such folder")
     assert_refused(run, tmp_path, "mw.save did not write it")
-    Run({"dp": 1}, seed=1, shape={"blocks": 2}).save(tmp_path)
-    assert_refused(run, tmp_path, r"blocks\.1\.\S+ is of shape .* there, and absent here")
-    other = Run({"dp": 1}, seed=1, shape=SMALL, optimizer=torch.optim.SGD)
+    larger = Small()
+    larger.register_buffer("table", torch.ones(2))
+    Run({"dp": 1}, lambda: larger).save(tmp_path)
+    assert_refused(run, tmp_path, r"table is of shape \[2\] there, and absent here")
+    other = Run({"dp": 1}, seed=1)
+    other.start(torch.optim.SGD)
     other.save(tmp_path)
     assert_refused(run, tmp_path, "saved with SGD, and this optimizer is AdamW")
     mw.save(tmp_path, other.model, torch.optim.AdamW(other.model.parameters()))
@@ -103,13 +104,13 @@ def test_the_index_cannot_run_code(tmp_path):
 
 
 def disk_fills_on_one_rank(path):
-    run = Run({"fsdp": 2}, shape=SMALL)
+    run = Run({"fsdp": 2})
     run.save(path / "run", step=0)
     before = sorted(path.rglob("*"))
     run.train(1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for rank, name in itertools.product(range(2), ("run", "new")):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]) if dist.get_rank() == rank else limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if dist.get_rank() == rank else limits)
         try:
             with pytest.raises(CheckpointError, match=f"rank {rank} could not write.*File too large"):
                 run.save(path / name, step=1)
@@ -120,7 +121,7 @@ def disk_fills_on_one_rank(path):
     assert run.load(path / "run") == {"step": 0}
 
 
-def test_a_full_disk_leaves_the_last_save(two_ranks, tmp_path, capfd):
+def test_a_full_disk_leaves_the_last_save(two_ranks, tmp_path):
     two_ranks.run(disk_fills_on_one_rank, tmp_path)
 
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 import meshwright as mw
 from meshwright.errors import DataError, UsageError
 from tests import models
-from tests.training.storage.on_ranks import export_after_a_step
-from tests.training.storage.runs import Model, assert_identical
+from tests.training.storage.runs import assert_identical
 
 
 def mixtral():
@@ -33,13 +32,6 @@ def trained(model, batch, **options):
 @torch.no_grad()
 def assert_same_logits(ours, theirs, batch):
     torch.testing.assert_close(ours.eval()(**batch).logits, theirs.eval()(**batch).logits)
-
-
-def test_shards_are_exported_in_the_original_order(four_ranks, tmp_path):
-    expected = four_ranks.run(export_after_a_step, tmp_path, {"pp": 2, "tp": 2})[0]
-    model = Model(blocks=2)
-    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    assert {name: tensor.tolist() for name, tensor in model.state_dict().items()} == expected
 
 
 def test_transformers_loads_the_same_logits(tmp_path):

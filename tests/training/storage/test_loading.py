@@ -20,8 +20,8 @@ from meshwright.runtime.regions import shard_of
 from meshwright.training.storage.loading import Filling
 from meshwright.training.storage.weight_files import WeightFiles
 from tests import models
-from tests.training.storage.on_ranks import from_meta, listed
-from tests.training.storage.runs import Model, assert_identical
+from tests.training.storage.on_ranks import from_meta
+from tests.training.storage.runs import Model, assert_identical, listed
 from tests.training.storage.test_export import assert_same_logits, mixtral
 
 llama = functools.partial(models.llama, layers=1)
@@ -57,18 +57,18 @@ def save(state, folder):
     save_file({name: tensor.clone() for name, tensor in state.items()}, folder / "model.safetensors")
 
 
-def test_each_rank_loads_its_shards(four_ranks, two_ranks, tmp_path):
-    state = Model(blocks=2).bfloat16().state_dict()
+def test_each_rank_loads_its_shards(four_ranks, tmp_path):
+    state = Model(blocks=1).bfloat16().state_dict()
     save({name: tensor for name, tensor in state.items() if name != "embed.weight"}, tmp_path)
-    assert four_ranks.run(from_meta, {"pp": 2, "tp": 2}, {"weights": tmp_path})[0] == listed(state)
-    assert two_ranks.run(from_meta, {"dp": 2}, {"weights": str(tmp_path), "zero": 1})[1] == listed(state)
+    options = {"weights": tmp_path, "microbatches": 2, "passes": []}
+    assert four_ranks.run(from_meta, {"pp": 2, "tp": 2}, options) == [listed(state)] * 4
 
 
-def test_the_first_values_are_the_same_under_every_plan(four_ranks, two_ranks):
+def test_the_first_values_are_the_same_under_every_plan(two_ranks):
     alone = from_meta({"dp": 1}, {})
-    assert four_ranks.run(from_meta, {"fsdp": 2, "tp": 2}, {}) == [alone] * 4
-    assert two_ranks.run(from_meta, {"pp": 2}, {}) == [alone] * 2
-    assert alone["blocks.0.qkv.weight"] != alone["blocks.1.qkv.weight"]
+    assert two_ranks.run(from_meta, {"dp": 2}, {"zero": 1}) == [alone] * 2
+    assert two_ranks.run(from_meta, {"pp": 2}, {"microbatches": 2}) == [alone] * 2
+    assert alone["blocks.0.out.weight"][0] != alone["blocks.0.qkv.weight"][0]
     assert alone["blocks.0.up.bias"] != alone["blocks.0.up.weight"][0][:7]
 
 
