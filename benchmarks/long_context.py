@@ -30,14 +30,13 @@ CONFIG = {
 
 
 def activation_bytes(is_padded: bool, mesh: mw.Mesh | None) -> int:
-    """The peak of what a step allocates, less the gradients. With no mesh, of the unmodified model."""
+    """The peak of what a step allocates, gradients included. With no mesh, of the unmodified model."""
     torch.manual_seed(0)
     model: Any = hf.LlamaForCausalLM(hf.LlamaConfig(**CONFIG))
     ids = torch.randint(CONFIG["vocab_size"], (1, LENGTH))
     batch = {"input_ids": ids, "labels": ids}
     if is_padded:
         batch["attention_mask"] = (torch.arange(LENGTH) < LENGTH - 100).long()[None]
-    gradients = sum(parameter.nbytes for parameter in model.parameters())
     if mesh:
         model = mw.parallelize(model, batch, mesh=mesh, recompute="none")
 
@@ -46,7 +45,7 @@ def activation_bytes(is_padded: bool, mesh: mw.Mesh | None) -> int:
         model.zero_grad()
 
     step()
-    return peak_of(step, {}).nbytes - gradients
+    return peak_of(step, {}).nbytes
 
 
 def fullest_ranks() -> dict[tuple[bool, str], int]:

@@ -214,6 +214,8 @@ def train_on_real_ranks(mesh):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(mw.full_state_dict(parallel), dict(single.state_dict()))
+    with torch.no_grad():
+        torch.testing.assert_close(parallel(*batch), single(*batch))
     return {name: p.to_local().numel() / p.numel() for name, p in parallel.named_parameters()}
 
 

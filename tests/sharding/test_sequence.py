@@ -247,6 +247,8 @@ def train_on_real_ranks(name, mesh):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(mw.full_state_dict(parallel), dict(single.state_dict()))
+    with torch.no_grad():
+        torch.testing.assert_close(parallel(*batch), single(*batch))
     return along_cp(parallel.plan)
 
 
