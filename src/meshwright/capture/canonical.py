@@ -240,7 +240,7 @@ def _index(graph: Graph, args: Args, out: Value) -> Value:
 
 
 @_spells(aten.scatter_add.default)
-def _tally(graph: Graph, args: Args, out: Value) -> Value | None:
+def _tally(graph: Graph, args: Args, out: Value) -> Value | Sequence[Value] | None:
     """Adding into a vector, as a count of each expert's tokens does, is a sum that shards can share."""
     if (
         out.ndim != 1

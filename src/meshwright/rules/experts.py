@@ -77,7 +77,7 @@ def experts_down(
 ) -> Tensor:
     """Rows are weighted before the second product, so that backward does not need its result."""
     routes = Routes(*routes)
-    features = _scaled(*gate.forward(*gate.split(hidden)), shares, down.dtype)
+    features = _scaled(gate.forward(*gate.split(hidden))[0], shares, down.dtype)
     rows = grouped_product(features, down.mT, routes.ends)
     return Courier(routes, index.shape, placement, rank).home(rows).sum(1)
 

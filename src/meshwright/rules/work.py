@@ -126,40 +126,32 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
 
 def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     """Routing is taken to be balanced."""
-    is_sum, placement, size = (
-        op.target is experts_outer_sum,
-        op.args.get("placement"),
-        op.inputs[0].dtype.itemsize,
-    )
-    weights = (
-        [shapes[op.output]] if is_sum else [shapes[op[name]] for name in ("up", "down") if name in op.args]
-    )
+    placement, size = op.args.get("placement"), op.inputs[0].dtype.itemsize
+    is_sum, is_down, is_backward = (op.target is t for t in (experts_outer_sum, experts_down, experts_backward))
+    weights = [shapes[op.output]] if is_sum else [shapes[op[n]] for n in ("up", "down") if n in op.args]
     choices, experts = math.prod(shapes[op["left" if is_sum else "index"]][:2]), weights[0][0]
     each = -(-choices * placement.peers // placement.total) if placement else -(-choices // experts)
     if is_sum:
         return Work((Product(experts, weights[0][1], math.prod(weights[0][2:]), each),))
-    is_down, is_backward, gate = op.target is experts_down, op.target is experts_backward, op["gate"]
+    gate, travels = op["gate"], bool(placement and placement.axes)
     width, features = weights[0][1:] if is_down else (weights[0][2], weights[0][1] // gate.parts)
     rows, hidden = (experts * each * n * size for n in (width, features))
-    axes = placement.axes if placement else ()
-    trips = 1 + is_backward
     steps = len(gate.backward.steps) + 5 if is_backward else len(gate.forward.steps) + 1 if is_down else 0
-    kernels = [
-        *(Product(experts, each, n, k) for _, n, k in weights),
-        *[Stream(2 * rows)] * trips * (1 + bool(axes)),
-        *[Stream(rows)] * (is_down or is_backward),  # The sum over each token's choices.
-        *[Stream(5 * hidden // 2)] * steps,
-    ]
-    sent = [Exchange("all_to_all", choices * width * size, axes, trips)]
-    if not is_down:  # The tokens' weights travel too, and before them each expert's count of tokens.
-        sent.append(
-            Exchange("all_to_all", choices * op["shares" if is_backward else "weights"].dtype.itemsize, axes)
-        )
-        sent += (
-            [Exchange("all_to_all", 8 * experts * placement.peers, axes)] if axes and not is_backward else []
-        )
-    scratch = rows * (1 + bool(axes)) + hidden * min(steps, 3)
-    return Work(tuple(kernels), scratch, tuple(sent) if axes else ())
+    kernels: list[Product | Stream] = [Product(experts, each, n, k) for _, n, k in weights]
+    kernels += [Stream(2 * rows)] * (1 + is_backward) * (1 + travels)  # Sorting the rows, on each side.
+    kernels += [Stream(rows)] * (is_down or is_backward)  # The sum over each token's choices.
+    kernels += [Stream(5 * hidden // 2)] * steps
+    exchanges = _token_exchanges(op, choices, width * size, experts) if travels else ()
+    return Work(tuple(kernels), rows * (1 + travels) + hidden * min(steps, 3), exchanges)
+
+
+def _token_exchanges(op: Op, rows: int, row_bytes: int, experts: int) -> tuple[Exchange, ...]:
+    sizes = [rows * row_bytes]
+    if op.target is experts_backward:  # Gradients go both ways, and those of the tokens' weights come back.
+        sizes += [rows * row_bytes, rows * op["shares"].dtype.itemsize]
+    elif op.target is not experts_down:  # The tokens' weights, and before them each expert's count of tokens.
+        sizes += [rows * op["weights"].dtype.itemsize, experts * op["placement"].peers * torch.int64.itemsize]
+    return tuple(Exchange("all_to_all", nbytes, op["placement"].axes) for nbytes in sizes)
 
 
 def _attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
