@@ -127,7 +127,9 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
 def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     """Routing is taken to be balanced."""
     placement, size = op.args.get("placement"), op.inputs[0].dtype.itemsize
-    is_sum, is_down, is_backward = (op.target is t for t in (experts_outer_sum, experts_down, experts_backward))
+    is_sum, is_down, is_backward = (
+        op.target is t for t in (experts_outer_sum, experts_down, experts_backward)
+    )
     weights = [shapes[op.output]] if is_sum else [shapes[op[n]] for n in ("up", "down") if n in op.args]
     choices, experts = math.prod(shapes[op["left" if is_sum else "index"]][:2]), weights[0][0]
     each = -(-choices * placement.peers // placement.total) if placement else -(-choices // experts)
