@@ -49,6 +49,10 @@ class CheckpointError(DataError):
     """A checkpoint cannot be written, or cannot be loaded into this model."""
 
 
+class JobError(MeshwrightError):
+    """Another rank has failed, has stalled or is out of reach."""
+
+
 class ClusterError(MeshwrightError):
     """A cluster description, or a question about one, is malformed."""
 

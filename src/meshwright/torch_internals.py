@@ -226,6 +226,10 @@ def stock_decomposition(op: OpOverload) -> Callable[..., Any]:
     return decomposition_table[op]
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:
     """All-gather and reduce-scatter on one buffer, which torch 2.13 renamed."""
     dist: Any = torch.distributed

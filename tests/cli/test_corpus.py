@@ -36,6 +36,27 @@ def test_chats_go_through_the_template(tmp_path):
         read(tmp_path / "a.jsonl", '{"messages": ["Hi"]}', template)
 
 
+def test_other_spellings_of_the_same_records(tmp_path):
+    template, chat = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}", json.loads(CHAT)
+    for content in (
+        json.dumps([chat], indent=2),
+        json.dumps(chat, indent=2),
+        json.dumps({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}),
+        json.dumps({"prompt": chat["messages"][:1], "completion": chat["messages"][1:]}),
+    ):
+        assert read(tmp_path / "a.json", content, template) == b"<user>Hi<assistant>Yes"
+    assert read(tmp_path / "a.jsonl", '{"prompt": "Hi", "completion": " you"}') == b"Hi you\n"
+    with pytest.raises(DataError, match="line 5: no"):
+        read(tmp_path / "a.json", json.dumps([{"text": "fine"}, {"body": "x"}], indent=1))
+
+
+def test_a_longer_run_starts_with_the_same_batches():
+    short, long = (np.arange(corpus.tokens_for(rows, 2**16)) for rows in (3, 30))
+    assert len(short) < len(long)
+    third = [next(corpus.batches(tokens, 1, 2**16, seed=0, skipped=2)) for tokens in (short, long)]
+    assert third[0].tolist() == third[1].tolist()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -1,12 +1,15 @@
 import json
+import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 from meshwright.cli import hub, launch
 from meshwright.cli.models import find_model
+from meshwright.cli.training_loop import Rates
 
 
 def test_two_ranks_train_as_one_does_and_transformers_loads_the_result(cli, start, notes):
@@ -41,6 +44,36 @@ def test_a_bf16_checkpoint_is_tuned_in_fp32_with_its_tokenizer(cli, notes):
     assert hf.AutoTokenizer.from_pretrained("model").chat_template == "{{ messages }}"
 
 
+def test_lora_with_evaluation_a_schedule_and_resuming(cli, notes):
+    base, _ = find_model("tiny-llama", layers=1).build()
+    base.save_pretrained("model")
+    run = ("train", "model", "--data", notes, "--lora", 2, "--lr", 0.02, "--warmup", 2, "--no-search")
+    run += ("--eval-data", notes, "--eval-every", 2)
+    kept = ("--checkpoint", "tuned/run", "--out", "tuned")
+    unbroken = cli.json(*run, "--steps", 5)
+    log = cli(*run, *kept, "--steps", 3).stderr
+    assert re.search(r"step 1  loss \S+  lr 1.00e-02  \S+ tokens/s \(predicted .*memory .*\(predicted", log)
+    assert "--seed was 0, and is now 1" in cli.error(*run, *kept, "--seed", 1)
+    assert "--overwrite" in cli.error(*run, "--checkpoint", "tuned/run", "--out", "model")
+    resumed = cli.json(*run, *kept, "--steps", 5)
+    assert resumed["resumed_from"] == 3 and resumed["losses"] == unbroken["losses"]
+    assert [each["step"] for each in unbroken["evaluations"]] == [0, 2, 4, 5]
+
+    ids = torch.tensor(list(notes.read_bytes()[:384])).view(6, 64)
+    before = base(ids, labels=ids).loss.item()
+    after = peft.PeftModel.from_pretrained(base, "tuned")(ids, labels=ids).loss.item()
+    losses = [each["loss"] for each in resumed["evaluations"]]
+    assert [losses[0], losses[-1]] == pytest.approx([before, after], rel=1e-5) and after < before
+
+
+def test_the_rate_rises_and_then_falls():
+    rates = {
+        shape: [Rates(1, shape, 2).at(step, 6) for step in range(1, 7)] for shape in ("linear", "cosine")
+    }
+    assert rates["linear"] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert rates["cosine"] == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
@@ -56,6 +89,10 @@ def test_a_bf16_checkpoint_is_tuned_in_fp32_with_its_tokenizer(cli, notes):
         (["--cluster", "1x8xH100"], "--nproc 8"),
         (["--hint", "*.up_prj.weight=None,None"], "up_proj"),
         (["--lr", "nan"], "--lr"),
+        (["--eval-data", "absent.txt"], "Check --eval-data"),
+        (["--save-every", 5], "--save-every needs --checkpoint"),
+        (["--checkpoint", "notes.txt/run"], "Choose another --checkpoint"),
+        (["--lora", 2, "--lora-targets", "q_proj,v_prj"], "v_proj"),
     ],
 )
 def test_bad_input_is_refused_before_any_rank_starts(cli, notes, monkeypatch, args, cause):

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ MAX_BYTES = 256 * 2**20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 # A long text is cut up, so that a short run need not tokenise all of it.
 _PASSAGE_CHARACTERS = 2**16
+_SHUFFLED_TOKENS = 2**18
+_SPACE = re.compile(r"\s*")
+_ROLES = {"human": "user", "gpt": "assistant"}  # As ShareGPT spells them.
 _RECORD = 'Write one object a line, as in {"text": "..."} or {"messages": [...]}.'
 
 
@@ -27,15 +31,15 @@ class Passage(NamedTuple):
     needs_end: bool
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, flag: str = "--data") -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise DataError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Train on a part of it.")
         if not path.is_file():
-            raise DataError(f"{path} is not a file. Give --data one text or JSON Lines file.")
+            raise DataError(f"{path} is not a file. Give {flag} one text or JSON Lines file.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check --data.") from None
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
@@ -43,7 +47,7 @@ def read_text(path: Path) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path}, line {line}: a NUL character, which is not text. Save the file as UTF-8.")
     if not text or text.isspace():
-        raise DataError(f"{path} is empty. Give --data a file with some text.")
+        raise DataError(f"{path} is empty. Give {flag} a file with some text.")
     return text
 
 
@@ -52,14 +56,41 @@ def passages_of(text: str, path: Path, tokenizer: Any) -> list[Passage]:
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return _cut(text)
     passages = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    for start, record in _values(text, path):
         try:
-            passages += _record(line, tokenizer) if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise DataError(f"{path}, line {number}, column {error.colno}: {error.msg}. {_RECORD}") from None
+            passages += _record(record, tokenizer)
         except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}, line {number}: {error}") from None
+            raise DataError(f"{path}, line {_line_of(text, start)}: {error}") from None
     return passages
+
+
+def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each record and where it starts. They stand one after another, or in one array, on any lines."""
+    decoder, at = json.JSONDecoder(), _skip(text, 0)
+    in_array = re.match(r"\[\s*\{", text[at : at + 1024]) and text.rstrip().endswith("]")
+    at, end = (_skip(text, at + 1), text.rindex("]")) if in_array else (at, len(text))
+    while at < end:
+        try:
+            record, after = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # A record that is cut short shows only on the next line.
+            line = _line_of(text, at)
+            place = f"column {error.colno}" if error.lineno == line else f"or up to line {error.lineno}"
+            raise DataError(f"{path}, line {line}, {place}: {error.msg}. {_RECORD}") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path}, line {_line_of(text, at)}: {error}") from None
+        yield at, record
+        at = _skip(text, after)
+        at = _skip(text, at + 1) if text.startswith(",", at) else at
+
+
+def _skip(text: str, at: int) -> int:
+    space = _SPACE.match(text, at)
+    return space.end() if space else at
+
+
+def _line_of(text: str, at: int) -> int:
+    return text.count("\n", 0, at) + 1
 
 
 def _cut(text: str) -> list[Passage]:
@@ -69,14 +100,18 @@ def _cut(text: str) -> list[Passage]:
     ]
 
 
-def _record(line: str, tokenizer: Any) -> list[Passage]:
-    record = json.loads(line)
+def _record(record: Any, tokenizer: Any) -> list[Passage]:
     if not isinstance(record, dict):
         raise ValueError(f"not a JSON object. {_RECORD}")
     if isinstance(record.get("text"), str):
         passages = _cut(record["text"])
-    elif "messages" in record:
-        passages = [Passage(_chat(record["messages"], tokenizer), needs_start=False, needs_end=False)]
+    elif "messages" in record or "conversations" in record:
+        messages = record["messages"] if "messages" in record else record["conversations"]
+        passages = [_chat(messages, record.get("tools"), tokenizer)]
+    elif {type(record.get("prompt")), type(record.get("completion"))} == {str}:
+        passages = _cut(record["prompt"] + record["completion"])
+    elif {type(record.get("prompt")), type(record.get("completion"))} == {list}:
+        passages = [_chat(record["prompt"] + record["completion"], record.get("tools"), tokenizer)]
     elif "text" in record:
         raise ValueError(f'"text" is not a string. {_RECORD}')
     else:
@@ -86,17 +121,25 @@ def _record(line: str, tokenizer: Any) -> list[Passage]:
     return passages
 
 
-def _chat(messages: Any, tokenizer: Any) -> str:
+def _chat(messages: Any, tools: Any, tokenizer: Any) -> Passage:
     if not tokenizer.chat_template:
         raise ValueError(
             'this model has no chat template for "messages". Use an instruction-tuned model, or give "text".'
         )
-    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+    messages = list(map(_standard, messages)) if isinstance(messages, list) else []
+    if not messages or not all(map(_is_message, messages)):
         raise ValueError('"messages" must list objects such as {"role": "user", "content": "..."}.')
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
+        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except Exception as error:  # A template is a program, and may raise anything.
         raise ValueError(f"the chat template refuses these messages: {error}") from None
+    return Passage(text, needs_start=False, needs_end=False)
+
+
+def _standard(message: Any) -> Any:
+    if isinstance(message, dict) and isinstance(message.get("from"), str) and "role" not in message:
+        return {"role": _ROLES.get(message["from"], message["from"]), "content": message.get("value")}
+    return message
 
 
 def _is_message(message: Any) -> bool:
@@ -121,10 +164,21 @@ def tokenise(passages: list[Passage], tokenizer: Any, wanted: int, seed: int) ->
     return np.concatenate(pieces)
 
 
-def batches(tokens: np.ndarray, rows: int, length: int, seed: int) -> Iterator[np.ndarray]:
-    """Endless, and the same on every rank. Each pass shuffles the rows; the last row wraps around."""
-    generator, count = np.random.default_rng(seed), math.ceil(len(tokens) / length)
-    order = itertools.chain.from_iterable(generator.permutation(count) for _ in itertools.count())
+def tokens_for(rows: int, length: int) -> int:
+    """How many to tokenise for a run. Whole windows, so that a longer run starts with the same batches."""
+    return math.ceil(rows / _window(length)) * _window(length) * length
+
+
+def _window(length: int) -> int:
+    return max(1, _SHUFFLED_TOKENS // length)
+
+
+def batches(tokens: np.ndarray, rows: int, length: int, seed: int, skipped: int = 0) -> Iterator[np.ndarray]:
+    """Endless, and the same on every rank. Rows are shuffled in windows, and the last one wraps around."""
+    generator, count, window = np.random.default_rng(seed), math.ceil(len(tokens) / length), _window(length)
+    windows = itertools.cycle(range(0, count, window))
+    shuffled = (first + generator.permutation(min(window, count - first)) for first in windows)
+    order = itertools.islice(itertools.chain.from_iterable(shuffled), skipped * rows, None)
     while True:
         starts = np.fromiter(order, np.int64, rows) * length
         yield tokens.take(starts[:, None] + np.arange(length), mode="wrap").astype(np.int64)

@@ -23,6 +23,12 @@ MODEL_HELP = (
     "MODEL is a hub id, a folder, a config.json, file.py:function (which returns a model, or a model and a "
     f"batch), or a built-in shape: {', '.join(SHAPES)}."
 )
+USUAL_RATE = "0.15 / the hidden size, at most 0.001"
+
+
+def usual_rate(width: int) -> float:
+    """Adam's stable learning rate falls as a model widens."""
+    return min(0.15 / width, 1e-3)
 
 
 def _mesh(text: str) -> Mesh:

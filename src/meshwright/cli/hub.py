@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -105,6 +106,18 @@ def load_tokenizer(home: str | None) -> Any:
         if home and any(_holds(home, name) for name in _TOKENIZER_FILES):
             return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
     return None
+
+
+def has_safetensors(place: str) -> bool:
+    names = "model.safetensors", "model.safetensors.index.json"
+    return any(Path(place).glob("*.safetensors")) or any(_holds(place, name) for name in names)
+
+
+def add_generation_config(model: Any, home: str | None) -> None:
+    """As `from_pretrained` would, so that an export still knows the tokens that end a turn."""
+    with _reporting(f"read the generation config of {home}") as transformers:
+        if home and _holds(home, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(home)
 
 
 def _holds(home: str, name: str) -> bool:

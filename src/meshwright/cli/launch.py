@@ -20,6 +20,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from meshwright.cli.output import chatter_to_stderr
 from meshwright.errors import MeshwrightError, UsageError
+from meshwright.training.faults import announce
 
 Result = TypeVar("Result")
 
@@ -47,8 +48,7 @@ def rank_count(nproc: int | None, default: int) -> int:
 def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
     """Returns rank 0's result, or under torchrun this rank's. `work` and its result must pickle."""
     if ranks == 1 or is_under_torchrun():
-        with chatter_to_stderr():
-            return work()
+        return _announcing(work)
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder, _store() as port, _without_logs():
@@ -70,6 +70,16 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
             raise click.Abort from None
         except ChildFailedError as error:
             raise _explained(error, Path(folder)) from None
+
+
+def _announcing(work: Callable[[], Result]) -> Result:
+    try:
+        with chatter_to_stderr():
+            return work()
+    except Exception as error:
+        if (cause := announce(error)) is error:
+            raise
+        raise cause from None
 
 
 @contextlib.contextmanager
@@ -99,8 +109,7 @@ def _be_rank(work: Callable[[], Result], threads: int, folder: Path) -> Result:
     # Stop at once, even inside a collective. A rank also gets this signal if the launcher dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        with chatter_to_stderr():
-            result = work()
+        result = _announcing(work)
     except MeshwrightError as error:
         draft = folder / os.environ["RANK"]
         draft.write_text(str(error), encoding="utf-8", errors="backslashreplace")

@@ -39,6 +39,19 @@ class Configured:
     def build(self) -> tuple[nn.Module, Any]:
         return hub.build(self.config, self.dtype, self.weights), None
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether each rank can read or draw just its own share of the weights."""
+        return self.weights is None or hub.has_safetensors(self.weights)
+
+    def for_training(self) -> tuple[nn.Module, str | None]:
+        """The model, and the `weights=` that fill it."""
+        if not self.is_lazy:
+            return self.build()[0], None
+        model, _ = self.outline()
+        hub.add_generation_config(model, self.home)
+        return model, self.weights
+
 
 @dataclass(frozen=True)
 class Scripted:
@@ -48,6 +61,10 @@ class Scripted:
     function: str
     dtype: torch.dtype | None
     weights = home = None
+    is_lazy = False
+
+    def for_training(self) -> tuple[nn.Module, str | None]:
+        return self.build()[0], None
 
     def outline(self) -> tuple[nn.Module, Any]:
         self._builder()

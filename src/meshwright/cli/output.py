@@ -27,9 +27,9 @@ def show(text: str, document: dict[str, Any], as_json: bool) -> None:
     click.echo(json.dumps(document, indent=1) if as_json else text)
 
 
-def check_writable(out: Path, folder: Path) -> None:
+def check_writable(out: Path, folder: Path, flag: str = "--out") -> None:
     """Find out before the work, not after it."""
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise DataError(f"Cannot write {out} in {folder}: {error.strerror}. Choose another --out.") from None
+        raise DataError(f"Cannot write {out} in {folder}: {error.strerror}. Choose another {flag}.") from None

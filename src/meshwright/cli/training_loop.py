@@ -1,30 +1,46 @@
 """What each rank does for `meshwright train`."""
 
 import math
-import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-from rich import progress
-from rich.console import Console
 from torch import nn
 
 import meshwright as mw
 from meshwright.cli import corpus
-from meshwright.cli.models import Source
+from meshwright.cli.lora import Lora
+from meshwright.cli.models import Source, weight_bytes
+from meshwright.cli.resuming import RunRecord, has_state, state_in
+from meshwright.cli.training_log import Log, resident_bytes
 from meshwright.errors import DataError, UsageError
 from meshwright.planning.plan_text import size
 from meshwright.training.job import Job
+from meshwright.training.storage.agreement import together
 
 _MAX_NORM = 1.0
-_LINES_SHOWN = 20
 _OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The learning rate follows from the step alone, so there is nothing of it to resume."""
+
+    peak: float
+    shape: str
+    warmup: int
+
+    def at(self, step: int, steps: int) -> float:
+        """Steps count from 1. A decay would reach zero one step after the last."""
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        gone = (step - 1 - self.warmup) / (steps - self.warmup)
+        shares = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
+        return self.peak * shares[self.shape]
 
 
 @dataclass(frozen=True)
@@ -32,97 +48,124 @@ class Recipe:
     """A run, already checked."""
 
     source: Source
+    lora: Lora | None
     tokenizer: Any
     tokens: np.ndarray
-    rows: int
-    length: int
+    held_out: np.ndarray | None  # Rows of tokens.
+    record: RunRecord
     steps: int
-    rate: float
+    rates: Rates
     seed: int
     options: dict[str, Any]
     plan: mw.Plan | None
     out: Path | None
+    checkpoint: Path | None
+    save_every: int
+    eval_every: int
 
 
 def run_training(recipe: Recipe) -> dict[str, Any]:
-    job = Job.join()
-    torch.manual_seed(recipe.seed)
-    original = recipe.source.build()[0].train()
-    model = mw.parallelize(original, next(_batches(recipe, job.device)), recipe.plan, **recipe.options)
-    mesh, start = model.plan.mesh, time.perf_counter()
-    console = Console(stderr=True, quiet=job.rank != 0, markup=False, emoji=False, highlight=False)
-    console.print(
-        f"Training {model.plan.subject.name} on {mesh}, {recipe.rows} x {recipe.length} tokens a step"
-    )
-    if not model.plan.fits:
-        console.print(f"Warning: a step is predicted to take {size(model.plan.peak_memory)}, over the limit.")
-    losses = list(_with_progress(_steps(model, recipe, job.device), recipe.steps, console))
-    seconds = time.perf_counter() - start
-    if recipe.out:
-        state = mw.full_state_dict(model)
-        if job.rank == 0:
-            _save(original, state, recipe.tokenizer, recipe.out)
-    return {
-        "mesh": dict(zip(mesh.axes, mesh.shape)),
-        "losses": losses,
-        "step_time": seconds / recipe.steps,
-        "tokens_per_second": recipe.steps * recipe.rows * recipe.length / seconds,
-        "out": str(recipe.out) if recipe.out else None,
-    }
+    return _Training(recipe, Job.join()).run()
 
 
-def _batches(recipe: Recipe, device: torch.device) -> Iterator[dict[str, torch.Tensor]]:
-    for rows in corpus.batches(recipe.tokens, recipe.rows, recipe.length, recipe.seed):
-        yield {name: torch.tensor(rows, device=device) for name in ("input_ids", "labels")}
+class _Training:
+    def __init__(self, recipe: Recipe, job: Job) -> None:
+        self._recipe, self._job = recipe, job
+        rows, length = recipe.record.rows, recipe.record.length
+        torch.manual_seed(recipe.seed)
+        original, weights = recipe.source.for_training()
+        original = (recipe.lora.added_to(original) if recipe.lora else original).train()
+        original.register_forward_hook(_only_the_loss)
+        idle_bytes = resident_bytes() - (0 if next(original.parameters()).is_meta else weight_bytes(original))
+        example = self._batch(next(corpus.batches(recipe.tokens, rows, length, recipe.seed)))
+        self._model = model = mw.parallelize(
+            original, example, recipe.plan, weights=weights, **recipe.options
+        )
+        self._optimizer = _OPTIMIZERS[model.plan.options.optimizer](
+            [parameter for parameter in model.parameters() if parameter.requires_grad], fused=True
+        )
+        self._log = Log(job, model.plan, recipe.steps, rows * length, idle_bytes)
+        self._losses: list[float] = []
+        self._evaluations: list[dict[str, float]] = []
 
+    def run(self) -> dict[str, Any]:
+        recipe, plan, log = self._recipe, self._model.plan, self._log
+        rows, length = recipe.record.rows, recipe.record.length
+        log.say(f"Training {plan.subject.name} on {plan.mesh}, {rows} x {length} tokens a step")
+        if not plan.fits:
+            log.say(f"Warning: a step is predicted to take {size(plan.peak_memory)}, over the limit.")
+        done = self._resume(recipe.checkpoint) if recipe.checkpoint else 0
+        if recipe.held_out is not None and not done:
+            self._evaluate(recipe.held_out, 0)
+        batches = corpus.batches(recipe.tokens, rows, length, recipe.seed, skipped=done)
+        with log.running(done):
+            for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
+                self._step(step, batch)
+                is_last = step == recipe.steps
+                if recipe.held_out is not None and (is_last or step % recipe.eval_every == 0):
+                    self._evaluate(recipe.held_out, step)
+                if recipe.checkpoint and (is_last or step % recipe.save_every == 0):
+                    history = {"losses": self._losses, "evaluations": self._evaluations}
+                    mw.save(state_in(recipe.checkpoint), self._model, self._optimizer, **history)
+        if out := recipe.out:
+            mw.export(out, self._model)
+            self._on_first_rank(lambda: recipe.tokenizer.save_pretrained(out), f"Cannot save to {out}")
+        return {
+            "mesh": dict(zip(plan.mesh.axes, plan.mesh.shape)),
+            "losses": self._losses,
+            "evaluations": self._evaluations,
+            "resumed_from": done or None,
+            **log.figures(),
+            "out": str(out) if out else None,
+        }
 
-def _steps(model: Any, recipe: Recipe, device: torch.device) -> Iterator[float]:
-    optimizer = _OPTIMIZERS[model.plan.options.optimizer](model.parameters(), lr=recipe.rate, fused=True)
-    for step, batch in zip(range(1, recipe.steps + 1), _batches(recipe, device)):
-        loss = _loss_of(model(**batch))
+    def _resume(self, folder: Path) -> int:
+        """Returns how many steps are done."""
+        if self._job.gather_objects(has_state(folder))[0]:
+            history = mw.load(state_in(folder), self._model, self._optimizer)
+            self._losses, self._evaluations = history["losses"], history["evaluations"]
+            if (done := len(self._losses)) > self._recipe.steps:
+                raise UsageError(
+                    f"{folder} is at step {done}. Raise --steps, or choose another --checkpoint."
+                )
+            self._log.say(f"Resuming after step {done}, from {folder}")
+        self._on_first_rank(lambda: self._recipe.record.write(folder), "Cannot keep a checkpoint")
+        return len(self._losses)
+
+    def _step(self, step: int, rows: np.ndarray) -> None:
+        start, rate = time.perf_counter(), self._recipe.rates.at(step, self._recipe.steps)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        loss = self._model(**self._batch(rows))
         loss.backward()
-        norm = mw.clip_grad_norm_(model, _MAX_NORM)
-        skips_overflows = model.plan.options.precision == "fp16"
+        norm = mw.clip_grad_norm_(self._model, _MAX_NORM)
+        skips_overflows = self._model.plan.options.precision == "fp16"
         if not math.isfinite(loss.item()) or not (skips_overflows or math.isfinite(norm.item())):
-            raise UsageError(f"Training diverged at step {step}, so nothing was saved. Lower --lr.")
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss.item()
+            raise UsageError(f"Training diverged at step {step}, so that step was not saved. Lower --lr.")
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._losses.append(loss.item())
+        self._log.step(step, self._losses[-1], rate, time.perf_counter() - start)
+
+    @torch.no_grad()
+    def _evaluate(self, held_out: np.ndarray, step: int) -> None:
+        parts = np.array_split(held_out, math.ceil(len(held_out) / self._recipe.record.rows))
+        self._model.eval()
+        loss = sum(self._model(**self._batch(part)).item() * len(part) for part in parts) / len(held_out)
+        self._model.train()
+        self._evaluations.append({"step": step, "loss": loss})
+        self._log.evaluation(step, loss)
+
+    def _batch(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(rows, device=self._job.device) for name in ("input_ids", "labels")}
+
+    def _on_first_rank(self, action: Any, failure: str) -> None:
+        together(lambda: action() if self._job.rank == 0 else None, failure, DataError)
 
 
-def _loss_of(result: Any) -> torch.Tensor:
+def _only_the_loss(model: nn.Module, args: Any, result: Any) -> torch.Tensor:
+    """An evaluation would otherwise gather the logits on every rank."""
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     if not isinstance(loss, torch.Tensor) or loss.ndim:
         raise UsageError("The model returns no loss. Return a scalar, or a result with a `loss` in it.")
     return loss
-
-
-def _with_progress(losses: Iterator[float], steps: int, console: Console) -> Iterator[float]:
-    """A bar, and above it some lines that also stay in a log."""
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(True, True)
-    with progress.Progress(*columns, "{task.description}", console=console, refresh_per_second=2) as bar:
-        task = bar.add_task("", total=steps)
-        for step, loss in enumerate(losses, start=1):
-            bar.update(task, advance=1, description=f"loss {loss:.4f}")
-            if step in (1, steps) or step % math.ceil(steps / _LINES_SHOWN) == 0:
-                console.print(f"step {step:>{len(str(steps))}}  loss {loss:.4f}")
-            yield loss
-
-
-def _save(model: nn.Module, state: dict[str, Any], tokenizer: Any, out: Path) -> None:
-    """Files take their places only once all are whole, so a full disk spoils no earlier model."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as draft:
-            if save_pretrained := getattr(model, "save_pretrained", None):
-                save_pretrained(draft, state_dict=state)
-            else:
-                unshared = {name: tensor.contiguous().clone() for name, tensor in state.items()}
-                safetensors.torch.save_file(unshared, Path(draft, "model.safetensors"))
-            tokenizer.save_pretrained(draft)
-            for file in sorted(path for path in Path(draft).rglob("*") if path.is_file()):
-                place = out / file.relative_to(draft)
-                place.parent.mkdir(exist_ok=True)
-                file.replace(place)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DataError(f"Cannot save the model to {out}: {error}.") from error

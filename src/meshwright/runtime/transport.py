@@ -1,7 +1,10 @@
 """Collectives on flat buffers. Each starts at once, and returns a function that waits for its result."""
 
+import contextlib
+import datetime
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshwright.errors import UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.torch_internals import flat_collectives
 
@@ -16,7 +20,17 @@ Pending: TypeAlias = Callable[[], Tensor]
 Axes: TypeAlias = tuple[str, ...]
 
 COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+TIMEOUT_VARIABLE = "MESHWRIGHT_TIMEOUT"
 _ONE_ROUND_BYTES = 1 << 18
+
+
+def time_limit() -> datetime.timedelta:
+    """How long a rank waits for the others, in every process group that we make."""
+    text = os.environ.get(TIMEOUT_VARIABLE) or "600"
+    with contextlib.suppress(ValueError):
+        if 1 <= float(text) <= 1e6:
+            return datetime.timedelta(seconds=float(text))
+    raise UsageError(f"{TIMEOUT_VARIABLE} is {text!r}. Give a number of seconds, from 1 to 1000000.")
 
 
 class Transport(Protocol):
@@ -60,7 +74,9 @@ class NativeTransport:
             lambda axes: (
                 dist.group.WORLD
                 if mesh.size(*axes) == len(mesh)
-                else dist.new_subgroups_by_enumeration([sorted(group) for group in mesh.groups(*axes)])[0]
+                else dist.new_subgroups_by_enumeration(
+                    [sorted(group) for group in mesh.groups(*axes)], time_limit()
+                )[0]
             )
         )
         inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import platform
+import secrets
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from meshwright.cluster import Cluster
 from meshwright.errors import MeshError
 from meshwright.ir.mesh import Mesh
 from meshwright.runtime.rank import Rank
-from meshwright.runtime.transport import NativeTransport, PairwiseTransport
+from meshwright.runtime.transport import NativeTransport, PairwiseTransport, time_limit
+from meshwright.torch_internals import default_store
+from meshwright.training import faults
 
 _DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
 
@@ -46,8 +49,10 @@ class Job:
         if not dist.is_initialized() and job_size() > 1:
             # NCCL refuses two ranks on one GPU.
             has_own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            dist.init_process_group("nccl" if has_own_gpu else "gloo")
+            faults.start_process_group("nccl" if has_own_gpu else "gloo")
             atexit.register(_leave)
+        elif dist.is_torchelastic_launched() and job_size() > 1 and not faults.is_watched():
+            faults.watch(dist.PrefixStore(gather_on_hosts(secrets.token_hex(8))[0], default_store()))
         if not on_gpu:
             _keep_freed_memory()
         return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
@@ -144,7 +149,9 @@ def gather_on_hosts(own: Any) -> list[Any]:
 
 @functools.cache
 def _host_group(world: Any) -> Any:
-    return world if "gloo" in str(dist.get_backend()) else dist.new_group(backend="gloo")
+    return (
+        world if "gloo" in str(dist.get_backend()) else dist.new_group(backend="gloo", timeout=time_limit())
+    )
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:

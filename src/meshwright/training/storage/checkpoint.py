@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
+from meshwright.runtime.transport import time_limit
 from meshwright.torch_internals import pytree
 from meshwright.training.absent import is_absent
 from meshwright.training.module import ParallelModule
@@ -203,7 +204,7 @@ def _copied(entries: Entries) -> Entries:
 @functools.cache
 def _side_group(world: object) -> Any:
     """A thread's collectives must not mix with those of the steps that run meanwhile."""
-    return dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", timeout=time_limit())
 
 
 def _wait_for_background() -> None:

@@ -1,0 +1,42 @@
+"""LoRA adapters from PEFT, which is optional."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from meshwright.errors import DataError, UsageError
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # With none, every linear layer but the head.
+
+    def added_to(self, model: Any) -> nn.Module:
+        try:
+            import peft
+        except ImportError:
+            raise DataError("--lora needs peft. Run: pip install 'meshwright[hf]'.") from None
+        paths = [path for path, _ in model.named_modules()]
+        for target in self.targets:
+            # PEFT passes over a name that matches nothing, so long as another matches.
+            if not any(f".{path}".endswith(f".{target}") for path in paths):
+                names = {
+                    name.split(".")[-2] for name, p in model.named_parameters() if p.ndim == 2 and "." in name
+                }
+                raise UsageError(
+                    f"--lora-targets names {target!r}, and the model has no such module. "
+                    f"It has {', '.join(sorted(names))}."
+                )
+        settings: dict[str, Any] = {
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "target_modules": list(self.targets) or "all-linear",
+            "task_type": "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None,
+        }
+        try:
+            return peft.get_peft_model(model, peft.LoraConfig(**settings))
+        except ValueError as error:
+            raise UsageError(f"Cannot add LoRA: {error} Check --lora-targets.") from error

@@ -1,0 +1,61 @@
+"""The folder of `train --checkpoint`: a checkpoint, and a record of the run that it belongs to."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from meshwright.errors import CheckpointError
+
+_RECORD, _STATE = "run.json", "latest"
+
+
+class RunRecord(pydantic.BaseModel):
+    version: Literal[1] = 1
+    ranks: int
+    rows: int
+    length: int
+    out: str | None
+    fixed: dict[str, Any]  # What a resumed run may not change, by its flag.
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord | None":
+        try:
+            return cls.model_validate_json((folder / _RECORD).read_bytes())
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError | NotADirectoryError) and not has_state(folder):
+                return None
+            raise CheckpointError(
+                f"{folder / _RECORD} is missing, damaged or of a newer release. Choose another --checkpoint."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f".{_RECORD}.partial"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(self.model_dump_json(indent=1))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(folder / _RECORD)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to {folder}: {error.strerror}.") from error
+
+    def check_continues(self, earlier: "RunRecord", folder: Path) -> None:
+        now, then = ({**x.fixed, "--batch": x.rows, "--seq": x.length} for x in (self, earlier))
+        for flag in now:
+            if now[flag] != then.get(flag):
+                raise CheckpointError(
+                    f"{folder} holds another run: {flag} was {then.get(flag)}, and is now {now[flag]}. "
+                    "Give the same to resume it, or choose another --checkpoint to start afresh."
+                )
+
+
+def state_in(folder: Path) -> Path:
+    return folder / _STATE
+
+
+def has_state(folder: Path) -> bool:
+    """`mw.save` makes the path only once it can be loaded."""
+    return state_in(folder).exists()

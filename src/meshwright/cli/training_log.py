@@ -1,0 +1,94 @@
+"""What `meshwright train` measures and prints, beside the plan's predictions."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from rich import progress
+from rich.console import Console
+
+from meshwright.planning.plan import Plan
+from meshwright.planning.plan_text import size
+from meshwright.training.job import Job, gather_on_hosts
+
+_LINES_SHOWN, _LONGEST_GAP = 20, 100
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class Log:
+    """Every rank makes each call, and rank 0 prints."""
+
+    def __init__(self, job: Job, plan: Plan, steps: int, tokens: int, idle_bytes: int) -> None:
+        self._device, self._plan, self._steps, self._tokens = job.device, plan, steps, tokens
+        self._console = Console(
+            stderr=True, quiet=job.rank != 0, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+        columns = (
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(True, True),
+        )
+        self._bar = progress.Progress(
+            *columns, "{task.description}", console=self._console, refresh_per_second=2
+        )
+        self._task = self._bar.add_task("", total=steps)
+        self._idle_bytes, self._peak = idle_bytes, 0
+        self._seconds: list[float] = []
+        self._shown = 0  # How many of them earlier lines covered.
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextlib.contextmanager
+    def running(self, done: int) -> Iterator[None]:
+        self._bar.reset(self._task, completed=done)
+        with self._bar:
+            yield
+
+    def step(self, step: int, loss: float, rate: float, seconds: float) -> None:
+        """A bar, and above it some lines that also stay in a file."""
+        self._seconds.append(seconds)
+        self._bar.update(self._task, advance=1, description=f"loss {loss:.4f}")
+        gap = min(math.ceil(self._steps / _LINES_SHOWN), _LONGEST_GAP)
+        if self._shown and step != self._steps and step % gap:
+            return
+        speed = self._tokens / statistics.fmean(self._seconds[self._shown :])
+        self._shown, self._peak = len(self._seconds), max(self._peak, *gather_on_hosts(self._memory()))
+        self.say(
+            f"{self._label(step)}  loss {loss:.4f}  lr {rate:.2e}  "
+            f"{speed:,.0f} tokens/s (predicted {self._tokens / self._plan.step_time:,.0f})  "
+            f"memory {size(self._peak)} (predicted {size(self._plan.peak_memory)})"
+        )
+
+    def evaluation(self, step: int, loss: float) -> None:
+        self.say(f"{self._label(step)}  evaluation loss {loss:.4f}")
+
+    def figures(self) -> dict[str, Any]:
+        """The first step warms up, and counts only if it is alone. A run that had no steps left has none."""
+        seconds = statistics.fmean(self._seconds[1:] or self._seconds) if self._seconds else None
+        predicted = self._plan.step_time
+        return {
+            "step_time": seconds,
+            "tokens_per_second": seconds and self._tokens / seconds,
+            "peak_memory": self._peak if seconds else None,
+            "predicted": {
+                "step_time": predicted,
+                "tokens_per_second": self._tokens / predicted,
+                "peak_memory": self._plan.peak_memory,
+            },
+        }
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}"
+
+    def _memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return resident_bytes() - self._idle_bytes  # The allocator keeps what is freed, so this is a peak.

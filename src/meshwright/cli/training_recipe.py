@@ -1,0 +1,214 @@
+"""From the flags of `meshwright train` to a recipe, with everything checked that needs no ranks."""
+
+import math
+import os
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from meshwright import api
+from meshwright.cli import corpus, flags, hub, output
+from meshwright.cli.examples import BatchSize, example_batch, task_of, token_table
+from meshwright.cli.lora import Lora
+from meshwright.cli.models import Source, find_model, weight_bytes
+from meshwright.cli.resuming import RunRecord, has_state
+from meshwright.cli.training_loop import Rates, Recipe
+from meshwright.errors import DataError, MeshError, UsageError
+from meshwright.ir.mesh import Mesh
+from meshwright.planning.plan import Plan
+from meshwright.planning.plan_text import size
+
+_SHORTEST = 16
+_EVALUATED_BATCHES = 50
+_COPIES_HELD = {"adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
+_FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The flags, as they were given."""
+
+    name: str
+    data: Path
+    eval_data: Path | None
+    eval_every: int
+    steps: int
+    size: BatchSize
+    rate: float | None
+    lr_schedule: str
+    warmup: int
+    lora: Lora | None
+    seed: int
+    out: Path | None
+    overwrite: bool
+    checkpoint: Path | None
+    save_every: int
+    options: dict[str, Any]
+    plan_file: Path | None
+    layers: int | None
+
+
+def prepare(wishes: Wishes, ranks: int) -> Recipe:
+    earlier = _check_folders(wishes)
+    text, options = corpus.read_text(wishes.data), wishes.options
+    saved = flags.saved_plan(wishes.plan_file, options)
+    if earlier and not _fits(options, saved, ranks) and _fits(options, saved, earlier.ranks):
+        output.note(f"The run began on {earlier.ranks} ranks and now has {ranks}, so it is planned again.")
+        settled = vars(saved.options) if saved else options
+        options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
+    mesh = _checked_mesh(options, saved, ranks)
+    source = find_model(wishes.name, wishes.layers, "fp32")
+    base, _ = source.outline()
+    tokenizer, (vocabulary, width) = _tokenizer_for(base, source.home), token_table(base)
+    asked = wishes.size
+    rows, longest = asked.rows_on(mesh), asked.length_for(base)
+    if earlier and wishes.checkpoint and has_state(wishes.checkpoint):
+        rows = asked.rows or earlier.rows  # The default depends on the number of ranks.
+    example = example_batch(base, None, replace(asked, rows=rows), mesh)
+    outline = wishes.lora.added_to(base) if wishes.lora else base
+    if saved:
+        saved.check_model(outline)
+    _check_room(source, outline, mesh, "mesh" in options or bool(saved), _optimizer_of(options, saved))
+    wanted = corpus.tokens_for(wishes.steps * rows, longest)
+    tokens = corpus.tokenise(corpus.passages_of(text, wishes.data, tokenizer), tokenizer, wanted, wishes.seed)
+    _check_tokens(tokens, wishes.data, asked.length or min(_SHORTEST, longest), vocabulary)
+    record = _record(wishes, text, earlier, ranks, rows, min(longest, len(tokens)))
+    held_out = wishes.eval_data and _held_out(wishes.eval_data, tokenizer, record, vocabulary)
+    if "hints" in options:  # Only planning finds a bad one. It takes seconds, so other runs are spared it.
+        api.plan(outline, example, **{"mesh": mesh} | options)
+    if source.weights is None and hasattr(source, "config"):
+        output.note(f"{wishes.name} has no weights, so training starts from random ones.")
+    return Recipe(
+        source=source,
+        lora=wishes.lora,
+        tokenizer=tokenizer,
+        tokens=tokens,
+        held_out=held_out,
+        record=record,
+        steps=wishes.steps,
+        rates=Rates(wishes.rate or flags.usual_rate(width), wishes.lr_schedule, wishes.warmup),
+        seed=wishes.seed,
+        options=options,
+        plan=saved,
+        out=wishes.out,
+        checkpoint=wishes.checkpoint,
+        save_every=wishes.save_every,
+        eval_every=wishes.eval_every,
+    )
+
+
+def _check_folders(wishes: Wishes) -> RunRecord | None:
+    """Returns the record of an earlier attempt, which may have begun to fill --out."""
+    out, checkpoint = wishes.out, wishes.checkpoint
+    for flag, folder in (("--out", out), ("--checkpoint", checkpoint)):
+        if folder:
+            nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+            output.check_writable(folder, nearest, flag)
+    earlier = RunRecord.read(checkpoint) if checkpoint else None
+    is_ours = out and earlier and earlier.out == str(out.resolve())
+    if out and out.is_dir() and not (wishes.overwrite or is_ours):
+        others = (entry.resolve() for entry in out.iterdir())
+        if any(not (checkpoint and checkpoint.resolve() == entry) for entry in others):
+            raise DataError(f"{out} already holds files. Choose another --out, or pass --overwrite.")
+    return earlier
+
+
+def _record(
+    wishes: Wishes, text: str, earlier: RunRecord | None, ranks: int, rows: int, length: int
+) -> RunRecord:
+    lora, contents = wishes.lora, text.encode()
+    fixed = {
+        "MODEL": os.path.normpath(wishes.name),
+        "--layers": wishes.layers,
+        "--data": f"{len(contents)} bytes with the checksum {zlib.crc32(contents):08x}",
+        "--seed": wishes.seed,
+        "--lora": lora and lora.rank,
+        "--lora-alpha": lora and lora.alpha,
+        "--lora-targets": lora and ",".join(sorted(lora.targets)),
+    }
+    # The number of ranks that the flags were written for, however often the job has been planned again.
+    saved = flags.saved_plan(wishes.plan_file, wishes.options)
+    written_for = earlier.ranks if earlier and not _fits(wishes.options, saved, ranks) else ranks
+    out = str(wishes.out.resolve()) if wishes.out else None
+    record = RunRecord(ranks=written_for, rows=rows, length=length, out=out, fixed=fixed)
+    if earlier and wishes.checkpoint and has_state(wishes.checkpoint):
+        record.check_continues(earlier, wishes.checkpoint)
+    return record
+
+
+def _held_out(path: Path, tokenizer: Any, record: RunRecord, vocabulary: int) -> np.ndarray:
+    """Rows of one length, so that each counts alike. They are the same whatever the seed."""
+    wanted = _EVALUATED_BATCHES * record.rows * record.length
+    passages = corpus.passages_of(corpus.read_text(path, "--eval-data"), path, tokenizer)
+    tokens = corpus.tokenise(passages, tokenizer, wanted, seed=0)[:wanted]
+    _check_tokens(tokens, path, 2, vocabulary)
+    length = min(record.length, len(tokens))
+    return tokens[: len(tokens) // length * length].reshape(-1, length).astype(np.int64)
+
+
+def _check_tokens(tokens: np.ndarray, data: Path, needed: int, vocabulary: int) -> None:
+    if len(tokens) < needed:
+        raise DataError(
+            f"{data} is too short: it has {len(tokens)} tokens, and a row needs {needed}. "
+            "Add text, or lower --seq."
+        )
+    if tokens.max() >= vocabulary:
+        raise DataError(
+            f"The tokenizer gives token {tokens.max()}, and the model has only {vocabulary}. "
+            "Use the tokenizer that the model was made with, or raise its vocab_size."
+        )
+
+
+def _fits(options: dict[str, Any], saved: Plan | None, ranks: int) -> bool:
+    return sorted(flags.mesh_of(options, saved, ranks).ranks) == list(range(ranks))
+
+
+def _checked_mesh(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:
+    mesh = flags.mesh_of(options, saved, ranks)
+    if not _fits(options, saved, ranks):
+        raise MeshError(
+            f"{mesh} has {len(mesh)} ranks, and this job has {ranks}. "
+            f"Start that many, as with --nproc {len(mesh)}, or use a mesh of {ranks}."
+        )
+    return mesh
+
+
+def _optimizer_of(options: dict[str, Any], saved: Plan | None) -> str:
+    return saved.options.optimizer if saved else options.get("optimizer", "adamw")
+
+
+def _tokenizer_for(model: nn.Module, home: str | None) -> Any:
+    if task_of(model) is not hub.Task.CAUSAL:
+        raise UsageError(
+            f"`train` takes causal language models, with input_ids and labels, and {type(model).__name__} is "
+            "not one. Train it in your own loop, with mw.parallelize."
+        )
+    tokenizer = hub.load_tokenizer(home)
+    if tokenizer is None:
+        output.note("The model has no tokenizer, so each UTF-8 byte is a token.")
+        return hub.byte_tokenizer()
+    return tokenizer
+
+
+def _check_room(source: Source, outline: nn.Module, mesh: Mesh, is_given: bool, optimizer: str) -> None:
+    """A lower bound on what this machine's ranks hold."""
+    shards = len(mesh) // (mesh.size("dp") if is_given and "dp" in mesh else 1)
+    # A frozen weight may be kept in 16 bits.
+    state = sum(
+        p.nbytes * (_COPIES_HELD[optimizer] if p.requires_grad else 0.5) for p in outline.parameters()
+    )
+    each = max(
+        0 if torch.cuda.is_available() else state / shards, 0 if source.is_lazy else weight_bytes(outline)
+    )
+    needed = math.ceil(int(os.environ.get("LOCAL_WORLD_SIZE", len(mesh))) * each)
+    if needed > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"Training takes at least {size(needed)} of this machine's memory, and it has {size(total)}. "
+            "Use more machines, fsdp in place of dp in --mesh, --lora, or a smaller model."
+        )
