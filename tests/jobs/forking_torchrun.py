@@ -9,12 +9,16 @@ from pathlib import Path
 import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.run
-import transformers.models.llama.modeling_llama  # noqa: F401
 
-import meshwright.cli.training_recipe  # noqa: F401
+import meshwright as mw
+import meshwright.cli.training_recipe
 from meshwright.cli import hub, launch
+from meshwright.cli.models import find_model
 
 hub.byte_tokenizer()
+# Whatever a first capture imports and works out, the ranks inherit too.
+ids = torch.zeros(4, 16, dtype=torch.long)
+mw.plan(find_model("model").outline()[0], {"input_ids": ids, "labels": ids}, search=False)
 for name, (variables, restarts, args) in json.load(sys.stdin).items():
     os.environ.update(variables)
     with open(f"{name}.log", "w") as log, launch._store() as port:

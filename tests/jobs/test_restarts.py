@@ -29,8 +29,8 @@ def run_jobs(jobs):
     return {name: Path(f"{name}.log").read_text() for name in jobs}
 
 
-def recipe(steps, *more):
-    llama(vocabulary=256, attention_dropout=0.2).config.save_pretrained("model")
+def recipe(steps, *more, layers=1):
+    llama(vocabulary=256, layers=layers, attention_dropout=0.2).config.save_pretrained("model")
     sizes = ["--batch", "4", "--seq", "16", "--steps", str(steps)]
     return ["train", "model", "--data", "notes.txt", "--no-search", *sizes, *more]
 
@@ -78,4 +78,4 @@ def test_kills_an_exception_a_stall_and_a_change_of_ranks(cli, notes):  # noqa: 
 @pytest.mark.full
 @pytest.mark.timeout(3000)
 def test_twenty_kills_of_a_pipeline(cli, notes):  # noqa: F811
-    assert_same_weights(20, run_jobs(killed_and_unbroken(20, recipe(70, "--mesh", "pp=2"))))
+    assert_same_weights(20, run_jobs(killed_and_unbroken(20, recipe(70, "--mesh", "pp=2", layers=2))))

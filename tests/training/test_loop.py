@@ -174,6 +174,23 @@ def test_frozen_weights_have_no_gradient_and_no_state(two_ranks, mesh):
     two_ranks.run(frozen, mesh)
 
 
+def noisy_steps(mesh):
+    model = Decoder(layers=2)
+    for block in model.blocks:
+        block.up = nn.Sequential(block.up, nn.Dropout(0.3))
+    parallel, _ = pair(mesh, model, rng="global")
+    optimizer = sgd(parallel)
+    for batch in [text() for _ in range(3)]:
+        parallel(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: tensor.numpy() for name, tensor in mw.full_state_dict(parallel).items()}
+
+
+def test_global_dropout_is_the_same_with_stages_as_on_one_rank(two_ranks):
+    assert_equal(two_ranks.run(noisy_steps, PP)[0], noisy_steps({"dp": 1}))
+
+
 def autocast(mesh):
     torch.manual_seed(0)
     single = Decoder(layers=2)
