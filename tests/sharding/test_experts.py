@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import use_experts_implementation
 
 import meshwright as mw
@@ -19,7 +20,7 @@ from meshwright.rules.experts import EXPERTS
 from meshwright.runtime import comparison
 from meshwright.runtime.simulator import Simulator
 from meshwright.sharding.experts import expert_count
-from tests.models import VOCABULARY, llama, plain_plan, randomised, tokens, verified_plan
+from tests.models import MLP, VOCABULARY, Lambda, pairs, plain_plan, randomised, tokens, verified_plan
 
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -163,16 +164,15 @@ def test_a_token_costs_the_arithmetic_of_its_own_experts():
     ids=str,
 )
 def test_with_fsdp_and_the_standard_passes(options):
-    model, batch = randomised(mixtral(experts=2)), tokens(7)
+    model, batch = Layer(), routed(13, dtype=torch.float32)
     mesh = mw.Mesh(dp=2, ep=2) if "zero" in options else mw.Mesh(fsdp=2, ep=2)
     assert mw.verify(model, batch, mw.plan(model, batch, mesh=mesh, **options))
 
 
 def test_the_models_own_checkpointing_with_frozen_experts():
-    model = randomised(mixtral())
-    model.gradient_checkpointing_enable()
-    model.model.layers[0].mlp.experts.gate_up_proj.requires_grad_(False)
-    assert verified_plan(model, tokens(), {"ep": 2}).layout("model.layers.0.mlp.experts.down_proj")[0] == "ep"
+    model = Lambda(lambda m, *batch: checkpoint(m.layer, *batch, use_reentrant=False), layer=Layer().double())
+    model.layer.experts.gate_up_proj.requires_grad_(False)
+    assert verified_plan(model, routed(), {"ep": 2}).layout("layer.experts.down_proj")[0] == "ep"
 
 
 def test_a_balancing_loss_refuses_microbatches():
@@ -201,7 +201,7 @@ def test_experts_that_mix_features_or_learn_their_gate_run_their_own_code(activa
 
 def test_ep_is_refused_for_a_dense_model():
     with pytest.raises(MeshError, match="no experts module"):
-        plain_plan(llama(layers=1), tokens(), {"ep": 2})
+        plain_plan(MLP(), pairs(), {"ep": 2})
 
 
 def train_on_real_ranks(mesh):

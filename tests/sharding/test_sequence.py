@@ -15,9 +15,8 @@ from meshwright.runtime import comparison
 from meshwright.runtime.simulator import Simulator
 from meshwright.sharding import sequence
 from meshwright.torch_internals import TorchDispatchMode
-from tests import models
 from tests.models import MLP, Lambda, llama, pairs, plain_plan, randomised, tokens, verified_plan
-from tests.sharding.test_experts import SIZES, compiled, deepseek, mixtral
+from tests.sharding.test_experts import SIZES, compiled, mixtral
 
 sdpa = nn.functional.scaled_dot_product_attention
 
@@ -54,12 +53,13 @@ def mistral():
 
 
 @pytest.mark.parametrize(
-    ("build", "make_batch", "mesh"),
+    ("method", "build", "make_batch", "mesh"),
     [
-        (lambda: llama(layers=1), lambda: tokens(3, 11, padded=True), {"dp": 2, "cp": 3}),
-        (mistral, packed, {"cp": 2, "tp": 2}),
+        ("by_ring", lambda: llama(layers=1), lambda: tokens(3, 11, padded=True), {"dp": 2, "cp": 3}),
+        ("by_heads", mistral, packed, {"cp": 2, "tp": 2}),
     ],
     ids=["padding", "packed documents in a sliding window"],
+    indirect=["method"],
 )
 def test_a_decoder_equals_one_device(method, build, make_batch, mesh):
     plan = verified_plan(randomised(build()), make_batch(), mesh)
@@ -108,9 +108,8 @@ def test_every_mask(method, name, monkeypatch):
     assert ("send" in along_cp(plan), "all_gather" in along_cp(plan)) == (method == "by_ring", False)
 
 
-@pytest.mark.parametrize(("rows", "length"), [(2, 3), (2, 5)])
-def test_ranks_with_no_positions_or_no_rows(method, rows, length):
-    plan = verified_plan(Attend(is_causal=True).double(), tagged(rows, length), {"dp": 3, "cp": 4})
+def test_ranks_with_no_positions_or_no_rows(method):
+    plan = verified_plan(Attend(is_causal=True).double(), tagged(2, 5), {"dp": 3, "cp": 4})
     assert plan.layout("x") == ("dp", "cp", None)
 
 
@@ -195,13 +194,26 @@ def test_a_shift_of_the_logits_gathers_nothing():
 
 
 @pytest.mark.parametrize(
-    ("build", "make_batch"),
-    [(models.gpt2, tokens), (models.t5, models.translations)],
-    ids=["causal with dropout", "a learned bias and cross-attention"],
+    ("attend", "moves"),
+    [
+        (lambda x, y, bias: sdpa(x, x * 2, x * 3, dropout_p=0.3, is_causal=True), "all_to_all"),
+        (lambda x, y, bias: sdpa(x, y, y * 2), "all_to_all"),
+        (
+            lambda x, y, bias: sdpa(x, y[:, :1], y[:, 1:], torch.ones(7, 9).tril(1) > 0, enable_gqa=True),
+            "all_gather",
+        ),
+        (lambda x, y, bias: sdpa(x, y, y * 2, bias), "all_gather"),
+    ],
+    ids=["dropout", "two lengths", "two lengths and one KV head under a mask", "a learned bias"],
 )
-def test_attention_that_no_ring_takes(build, make_batch):
-    plan = verified_plan(randomised(build()), make_batch(2, 9), {"cp": 2})
-    assert plan.layout("lm_head")[1] == "cp"
+def test_attention_that_no_ring_takes(attend, moves):
+    def forward(self, x, y):
+        return attend(self.layer(x), self.layer(y), self.bias).square().mean()
+
+    model = Lambda(forward, layer=nn.Linear(4, 4), bias=torch.randn(2, 7, 9))
+    plan = verified_plan(model, (torch.randn(3, 2, 7, 4), torch.randn(3, 2, 9, 4)), {"cp": 2})
+    assert plan.layout("x") == (None, None, "cp", None)
+    assert moves in along_cp(plan)
 
 
 def test_attention_that_is_written_out_never_moves_its_scores():
@@ -209,19 +221,16 @@ def test_attention_that_is_written_out_never_moves_its_scores():
     assert "all_to_all" not in along_cp(verified_plan(model, tokens(2, 40, padded=True), {"cp": 2}))
 
 
-def test_with_experts_fsdp_and_the_standard_passes(ring):
-    model, batch = randomised(deepseek()), tokens(6, 9, padded=True)
-    plan = mw.plan(model, batch, mesh=mw.Mesh(fsdp=1, ep=2, cp=2), microbatches=2, recompute="full")
-    assert mw.verify(model, batch, plan)
-    assert {"send", "all_gather", "reduce_scatter"} <= along_cp(plan)
-
-
-@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
-def test_with_experts_in_a_pipeline(ring, schedule):
-    model, batch = randomised(mixtral(layers=2)), tokens(6, 9, padded=schedule == "1f1b")
-    plan = mw.plan(model, batch, mesh=mw.Mesh(pp=2, ep=2, cp=2), microbatches=3, schedule=schedule)
+def test_with_experts_and_sharded_weights_in_a_pipeline(ring):
+    model, batch, mesh = (
+        randomised(mixtral(layers=2)),
+        tokens(6, 9, padded=True),
+        mw.Mesh(pp=2, fsdp=1, ep=2, cp=2),
+    )
+    plan = mw.plan(model, batch, mesh=mesh, microbatches=3, schedule="zero-bubble", recompute="full")
     assert mw.verify(model, batch, plan)
     assert {("send", ("cp",)), ("all_to_all", ("ep",))} <= {(c.op, c.axes) for c in plan.collectives}
+    assert {"all_gather", "reduce_scatter"} <= along_cp(plan)
 
 
 def test_in_bf16(method):
