@@ -27,6 +27,7 @@ from meshwright.runtime.rule_check import check_every_strategy, record
 MESHES = (Mesh(a=2), Mesh(a=3))
 # Their results are uninitialised memory, or the memory around their operand.
 UNDEFINED = ("empty", "resize", "partial_views", "jiterator")
+DTENSOR_CORE_OPS = 160
 _CALLS_KEPT = 6
 # OpInfos that reach a core op of another name.
 _REACH_OTHERS = (
@@ -135,12 +136,24 @@ class _Calls(TorchDispatchMode):
 
 
 def _direct_calls():
-    """Of the core ops that no OpInfo reaches: overloads that Python does not pick, and composite ops."""
+    """Of the core ops that the samples miss, such as composite ops and overloads that Python does not pick."""
     x, n, images = torch.randn(6, 4, dtype=torch.float64), torch.randint(9, (6, 4)), torch.randn(6, 2, 3, 3)
-    calls = {f"{name}.Scalar": (x, 2) for name in ("add", "sub", "mul", "div", "fill")}
+    calls = {
+        f"{name}.Scalar": (x, 2)
+        for name in ["add", "sub", "mul", "div", "fmod", "remainder", "gt", "le", "lt", "ne", "fill"]
+    }
     calls |= {f"bitwise_{name}.Scalar": (n, 3) for name in ("and", "or", "xor")}
     calls |= {f"{name}.default": (x, [2]) for name in ("avg_pool1d", "adaptive_avg_pool1d")}
     calls |= {
+        "pow.Scalar": (2, x),
+        "clamp.default": (x, 0, 1),
+        "sort.default": (x,),
+        "alias.default": (x,),
+        "reflection_pad3d.default": (images, [1] * 6),
+        "replication_pad3d.default": (images, [1] * 6),
+        "_native_batch_norm_legit.default": (x, x[2], x[3], x[0], x[1].exp(), True, 0.1, 1e-5),
+        "_native_batch_norm_legit.no_stats": (x, x[2], x[3], True, 0.1, 1e-5),
+        "native_group_norm_backward.default": (x, x.cos(), x[:, :2], x[:, 2:], x[0], 6, 4, 1, 2, [True] * 3),
         "var.dim": (x, [1]),
         "copy.default": (x, x[0]),
         "index_put.default": (x, [n[0] % 6], x[0], True),
@@ -195,7 +208,7 @@ def main():
         verdicts = core_ops_that_shard()
         others = " ".join(str(op) for op, shards in verdicts.items() if not shards)
         print(f"{sum(verdicts.values())} of {len(verdicts)} core ops shard. The others: {others}")
-        return 0
+        return int(sum(verdicts.values()) <= DTENSOR_CORE_OPS)
     totals, unruled = Counter(), defaultdict(set)
     for info in op_db:
         if options.names and info.name not in options.names:

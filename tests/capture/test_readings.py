@@ -25,7 +25,9 @@ def ragged_sums(m, h, mask):
 MODELS = {
     "branch": (lambda m, h, mask: h.sum() if mask.all() else (h * mask[..., None]).square().sum(), [0, 1]),
     "count": (lambda m, h, mask: h.square().sum() / mask.sum().item(), [0, 0]),
-    "selection": (lambda m, h, mask: h[mask].square().mean(), [0, 0]),
+    "selection": (lambda m, h, mask: h[mask].cumsum(0).square().mean(), [0, 0]),
+    "rows": (lambda m, h, mask: h[mask[:, 1]].cumsum(0).square().mean(), [0, 0]),
+    "nonzero": (lambda m, h, mask: (h[mask.nonzero(as_tuple=True)].cumsum(0) ** 2).sum(), [0, 0]),
     "masked_select": (lambda m, h, mask: h.masked_select(mask[..., None]).square().mean(), [0, 0]),
     "write": (write_rows, [0, 1]),
     "lengths": (ragged_sums, [1, 1]),

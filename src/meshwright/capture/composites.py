@@ -288,6 +288,34 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | No
     return (result if weight is None else result * weight).to(input.dtype)
 
 
+def _global_pool(self: Tensor, output_size: Any) -> Any:
+    # PyTorch's own mean is followed by `as_strided`, to keep a memory format.
+    is_global = all(size == 1 for size in output_size)
+    return self.mean(list(range(-len(output_size), 0)), keepdim=True) if is_global else NotImplemented
+
+
+def _resize(op: OpOverload, input: Tensor, output_size: Any, scale_factors: Any, **rest: Any) -> Any:
+    """PyTorch's own form takes only fixed sizes, the batch's too."""
+    if (output_size is None) == (scale_factors is None):
+        return NotImplemented
+    scales = scale_factors or [None] * len(output_size)
+    size = output_size or [
+        n * int(scale) if scale == int(scale) else torch.sym_int(n * scale)
+        for n, scale in zip(input.shape[2:], scales)
+    ]
+    return op(input, size, *rest.values(), *scales)
+
+
+_RESIZING = [
+    getattr(aten, name)
+    for name in (
+        *(f"{kind}{ndim}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for ndim in (1, 2, 3)),
+        *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+        *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    )
+]
+
+
 def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     if dim < 0 or v.ndim < 2:
         return NotImplemented
@@ -329,6 +357,9 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.nll_loss_nd.default: _nll_loss,
     aten.ctc_loss.Tensor: _ctc_loss,
     aten.batch_norm.default: _batch_norm,
+    aten.adaptive_avg_pool2d.default: _global_pool,
+    aten.adaptive_avg_pool3d.default: _global_pool,
+    **{packet.vec: functools.partial(_resize, packet.default) for packet in _RESIZING},
     aten._weight_norm.default: _weight_norm,
     aten.bilinear.default: _bilinear,
     aten.embedding_bag.default: embedding_bag,

@@ -88,6 +88,9 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 
 
 
 def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    in_memory_order = x.permute(sorted(range(x.ndim), key=lambda dim: -x.stride(dim)))
+    if not x.is_contiguous() and in_memory_order.is_contiguous():
+        return aten.as_strided(in_memory_order, size, stride, storage_offset)
     if not x.is_contiguous() or (storage_offset is not None and (storage_offset != 0 or x.alias.parent)):
         raise CaptureError(
             "The model calls as_strided on a view, whose memory a program does not keep. Clone it first."
@@ -140,7 +143,6 @@ _AS_PYTORCH_HAS_THEM = (
     aten.rot90.default,
     aten.soft_margin_loss.default,
     aten.soft_margin_loss_backward.default,
-    aten.trace.default,
 )
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
@@ -165,6 +167,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.masked_scatter.default: selections.masked_scatter,
     aten.masked_scatter_backward.default: selections.masked_scatter_backward,
     aten.repeat_interleave.Tensor: _repeats,
+    aten.trace.default: lambda x: x.diagonal().sum(),
     aten.rsub.Tensor: lambda x, other, alpha=1: torch.sub(other, x, alpha=alpha),
     aten.std_mean.correction: _deviation_and_mean,
     aten.isin.Tensor_Tensor: _is_in,

@@ -27,7 +27,8 @@ def explain(error: Exception) -> MeshwrightError:
     if isinstance(error, ReadsValues | DataDependentOutputException):
         return CaptureError(
             "The model branches on the values in a tensor, or reads them into Python, so no one program "
-            f"suits every batch. Keep the choice inside tensors, for example with torch.where.{place}"
+            "suits every batch. Keep the choice inside tensors, for example with torch.where. If it skips "
+            f"layers by chance, set its LayerDrop rate to 0.{place}"
         )
     if isinstance(error, DynamicOutputShapeException):
         return CaptureError(

@@ -73,7 +73,8 @@ class TracedTensor(internals.FakeTensor):
         raise ReadsValues  # A kernel that is launched by hand would get no memory, and record nothing.
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        if isinstance(key, torch.Tensor) and key.dtype == torch.bool and isinstance(values, torch.Tensor):
+        is_mask = isinstance(key, torch.Tensor) and key.dtype == torch.bool
+        if is_mask and isinstance(values, torch.Tensor) and key.shape == self.shape[: key.ndim]:
             # PyTorch's own gradient for `values` has a shape that depends on the mask.
             self.copy_(put_under_mask(self, key, values))
         else:

@@ -22,8 +22,31 @@ def count(x: Tensor, op: Any) -> Any:
         raise DynamicOutputShapeException(op) from None
 
 
+def _turns(mask: Tensor) -> Tensor:
+    """For each place that a mask selects, how many it selects before it. Rows share only their counts."""
+    within = (mask.flatten(1) if mask.ndim > 1 else mask).cumsum(-1)
+    if mask.ndim > 1:
+        within = within + (within[:, -1].cumsum(0) - within[:, -1]).unsqueeze(-1)
+    return (within - 1).clamp(min=0).reshape(mask.shape)
+
+
+def _widened(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))
+
+
+def _packed(x: Tensor, mask: Tensor, rows: Any) -> Tensor:
+    """`x[mask]`, in so many rows. It is a sum into zeros, so that `x` need not be gathered."""
+    zeros = x.new_zeros(rows, *x.shape[mask.ndim :])
+    if rows == 0 or x.numel() == 0:
+        return zeros
+    return aten.index_put(zeros, [_turns(mask)], x.masked_fill(~_widened(mask, x), 0), True)
+
+
 def nonzero(x: Tensor) -> Tensor:
-    return aten.nonzero_static(x, size=count(x != 0, aten.nonzero.default))
+    mask = x != 0
+    rows = count(mask, aten.nonzero.default)
+    places = torch.meshgrid(*(torch.arange(n, device=x.device) for n in x.shape or (1,)), indexing="ij")
+    return _packed(torch.stack(places, -1), torch.atleast_1d(mask), rows)[:, : x.ndim]
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -35,36 +58,40 @@ def positions(indices: Any) -> list[Any]:
     return [part for i in indices for part in (nonzero(i).unbind(1) if _is_mask(i) else [i])]
 
 
+def _is_one_mask(x: Tensor, indices: Any) -> bool:
+    """Comparing the sizes also makes their equality a guard."""
+    return len(indices) == 1 and indices[0].ndim > 0 and indices[0].shape == x.shape[: indices[0].ndim]
+
+
 def index(x: Tensor, indices: Any) -> Any:
-    return aten.index(x, positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    if not _is_one_mask(x, indices):
+        return aten.index(x, positions(indices))
+    return _packed(x, mask := indices[0].bool(), count(mask, aten.index.Tensor))
 
 
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return aten.index(x.reshape(-1), positions([mask.reshape(-1)]))
+    x, mask = torch.atleast_1d(torch.broadcast_tensors(x, mask))
+    return _packed(x, mask, count(mask, aten.masked_select.default))
 
 
 def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
     if not any(map(_is_mask, indices)):
         return NotImplemented
-    if len(indices) > 1 or accumulate:
+    if not _is_one_mask(x, indices):
         return aten.index_put(x, positions(indices), values, accumulate)
-    return put_under_mask(x, indices[0].bool(), values)
+    return put_under_mask(x, indices[0].bool(), values, accumulate)
 
 
-def put_under_mask(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+def put_under_mask(x: Tensor, mask: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
     """`x` after `x[mask] = values`."""
     rest = x.ndim - mask.ndim
     while values.ndim > rest and values.shape[0] == 1:
         values = values[0]
     if values.ndim > rest:
         values = values[_turns(mask)] if values.shape[0] else values.sum(0)
-    return torch.where(mask.reshape(*mask.shape, *[1] * rest), values.to(x.dtype), x)
-
-
-def _turns(mask: Tensor) -> Tensor:
-    """For each place that a mask selects, how many it selects before it."""
-    return (mask.reshape(-1).cumsum(0) - 1).clamp(min=0).reshape(mask.shape)
+    return torch.where(_widened(mask, x), (x + values if accumulate else values).to(x.dtype), x)
 
 
 def _by_rows(mask: Tensor, shape: Any, size: Any) -> tuple[Tensor, Any]:
@@ -77,11 +104,11 @@ def _by_rows(mask: Tensor, shape: Any, size: Any) -> tuple[Tensor, Any]:
 
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
-    if source.numel() == 0:
+    if source.numel() == 0 or x.numel() == 0:
         return x.clone()
     mask, row = _by_rows(mask, x.shape, source.numel())
     picked = source.reshape(-1, *row)[_turns(mask)]
-    return torch.where(mask.unsqueeze(-1) if row else mask, picked, x)
+    return torch.where(_widened(mask, x), picked, x)
 
 
 def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
@@ -89,9 +116,7 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
     if size == 0:
         return grad.new_zeros(sizes)
     mask, row = _by_rows(mask, grad.shape, size)
-    kept = torch.where(mask.unsqueeze(-1) if row else mask, grad, 0)
-    total = grad.new_zeros(size // math.prod(row), *row)
-    return aten.index_put(total, [_turns(mask)], kept, True).reshape(sizes)
+    return _packed(grad, mask, size // math.prod(row)).reshape(sizes)
 
 
 def embedding_bag(

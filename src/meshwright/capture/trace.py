@@ -276,7 +276,7 @@ class _Step:
         if python_randomness() != randomness:
             raise CaptureError(
                 "The model draws from Python's or NumPy's random generator, which a program would freeze. "
-                "Draw with torch instead."
+                "Draw with torch instead. If it is SpecAugment that draws, turn it off or pass its mask in."
             )
         self._take_assignments(state)
         changes = without_mirrors(before.changes())
