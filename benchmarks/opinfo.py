@@ -136,7 +136,7 @@ class _Calls(TorchDispatchMode):
 
 
 def _direct_calls():
-    """Of the core ops that the samples miss, such as composite ops and overloads that Python does not pick."""
+    """Of the core ops that the samples miss, such as overloads that Python does not pick."""
     x, n, images = torch.randn(6, 4, dtype=torch.float64), torch.randint(9, (6, 4)), torch.randn(6, 2, 3, 3)
     calls = {
         f"{name}.Scalar": (x, 2)

@@ -28,6 +28,7 @@ _SIZES = {
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 SMALL |= {"pad_token_id": 0, "eos_token_id": 2}
+_ALWAYS_SET = ("pad_token_id", "vocab_size", "num_experts_per_tok")
 
 
 def settings(config_class, own):
@@ -37,7 +38,7 @@ def settings(config_class, own):
         now = getattr(default, name, parameter.default)
         if isinstance(now, hf.PreTrainedConfig):
             chosen[name] = {"model_type": now.model_type, **settings(type(now), own.get(name, {}))}
-        elif name in SMALL and (type(now) is int or (now is None and name == "pad_token_id")):
+        elif name in SMALL and (type(now) is int or (now is None and name in _ALWAYS_SET)):
             # A size that follows from others is left to do so.
             chosen[name] = None if parameter.default is None and name == "head_dim" else SMALL[name]
     if "num_key_value_heads" in chosen and "kv_lora_rank" in chosen:

@@ -54,7 +54,7 @@ def try_plan(model, batch, kind):
 def _choices(plan, kind):
     if kind == "searched":
         return " ".join(f"{axis}={plan.mesh.size(axis)}" for axis in plan.mesh.axes)
-    return ""
+    return "1 microbatch" if kind == "pp" and plan.options.microbatches == 1 else ""
 
 
 def _first_sentence(error):

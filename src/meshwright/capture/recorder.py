@@ -20,7 +20,7 @@ from meshwright.errors import CaptureError
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Op, Port, Role, Symbolic, Value, map_leaves
 from meshwright.ir.sizes import normal, quotient
-from meshwright.rules.factories import is_random
+from meshwright.rules.factories import FILLED_BY_CHANCE, is_random
 from meshwright.rules.pointwise import constrain
 from meshwright.torch_internals import OpOverload, schema
 
@@ -68,6 +68,14 @@ class TracedTensor(internals.FakeTensor):
 
     def tolist(self) -> Any:
         return self.recorder.read(self).tolist()
+
+    # `torch.tensor([x, y])` calls these two with dispatch turned off.
+    def __index__(self) -> int:
+        is_number = self.numel() == 1 and not self.is_floating_point()
+        return int(self.recorder.read(self)) if is_number else super().__index__()
+
+    def __float__(self) -> float:
+        return float(self.recorder.read(self))
 
     def data_ptr(self) -> int:
         raise ReadsValues  # A kernel that is launched by hand would get no memory, and record nothing.
@@ -202,6 +210,8 @@ class Recorder(internals.TorchDispatchMode):
         if is_random(func):
             if args.get("generator") is not None:
                 raise CaptureError("The model draws from a generator of its own. Let it use the global one.")
+            if func in FILLED_BY_CHANCE and not self.graph.is_zero(args["self"]):
+                args["self"] = self.graph.full(args["self"], 0)  # Only its shape matters.
             self.draw_count += 1
             draw = self._draws.next_id(may_replay=internals.running_autograd_id() is not None)
             if draw not in self._drawn:  # Else the model's own checkpointing replays it.

@@ -117,12 +117,12 @@ class Snapshot:
 
 
 def _is_same(now: Any, then: Any) -> bool:
+    if now is not then and torch.SymInt in (type(now), type(then)):
+        return {type(now), type(then)} <= {int, torch.SymInt} and str(now) == str(then)
     if now is then or type(now) is not type(then):
         return now is then
     if isinstance(now, tuple | list):
         return len(now) == len(then) and all(map(_is_same, now, then))
-    if isinstance(now, torch.SymInt):
-        return str(now) == str(then)
     return type(now) in _PLAIN and now == then
 
 

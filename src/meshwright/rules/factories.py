@@ -38,18 +38,19 @@ def _arange(op: Op) -> Rule:
     return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=Kind.POINTWISE, lower=lower)
 
 
-@rule(
+FILLED_BY_CHANCE = (
     aten.bernoulli.p,
-    aten.bernoulli.default,
     aten.uniform.default,
     aten.normal_functional.default,
     aten.exponential.default,
-    aten.native_dropout.default,
     aten.randint_like.default,
     aten.randint_like.low_dtype,
     aten.rand_like.default,
     aten.randn_like.default,
 )
+
+
+@rule(*FILLED_BY_CHANCE, aten.bernoulli.default, aten.native_dropout.default)
 def _random_like(op: Op) -> Rule:
     return pointwise(op)
 
