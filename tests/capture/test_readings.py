@@ -62,3 +62,13 @@ def test_each_batch_gets_the_path_and_the_counts_that_it_would_get_on_one_device
 def test_a_batch_on_meta_has_nothing_to_read():
     with pytest.raises(CaptureError, match="branches on the values"):
         plain_plan(model_of(MODELS["branch"][0]), tuple(x.to("meta") for x in batch(1, 4)), {"dp": 2})
+
+
+def test_a_batch_that_is_refilled_in_place_is_read_again():
+    single = Lambda(lambda m, x, powers: sum(x * m.w**n for n in powers.tolist()).sum(), w=torch.randn(2))
+    given = torch.randn(3, 2), torch.tensor([1, 2])
+    parallel = mw.parallelize(copy.deepcopy(single), given)
+    with pytest.warns(UserWarning, match="each new answer costs a capture"):
+        for _ in range(3):
+            given[1].add_(1)
+            torch.testing.assert_close(parallel(*given), single(*given))

@@ -84,7 +84,9 @@ class Probe:
                     for scale in (1.0, *_SCALES)
                 )
                 is_linear = all(
-                    x is None or torch.allclose(y / scale, x, rtol=1e-2, atol=1e-3, equal_nan=True)
+                    x is None
+                    or y is None
+                    or torch.allclose(y / scale, x, rtol=1e-2, atol=1e-3, equal_nan=True)
                     for scale, found in zip(_SCALES, scaled)
                     for x, y in zip(plain, found)
                 )

@@ -264,9 +264,9 @@ class Recorder(internals.TorchDispatchMode):
             if (contents := self.graph.evaluate(value, literals, self.fixed_size)) is not None:
                 return contents
             contents = self.graph.evaluate(value, literals | self.given, self.example_size)
-        if contents is None:
-            raise ReadsValues
-        self.readings.append((value, contents))
+            if contents is None:
+                raise ReadsValues
+            self.readings.append((value, contents.clone()))  # It may be the batch's own tensor.
         return contents
 
     def _infer(self, func: OpOverload, named: dict[str, Any]) -> Any:

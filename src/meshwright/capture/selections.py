@@ -152,7 +152,7 @@ def _common_length(offsets: Any, total: Any) -> Any:
     steps = recorder and recorder.graph.made_by(recorder.value_of(offsets), aten.arange.start_step)
     if not steps or steps["start"] != 0:
         return None
-    length = recorder.traced_size(steps["step"])
+    length = offsets.recorder.traced_size(steps["step"])
     return length if offsets.shape[0] * length == total else None
 
 

@@ -1,6 +1,5 @@
 """Users' own ops: the rules that they declare, and the kernel that runs one as a single op."""
 
-import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -73,7 +72,9 @@ def register_rule(op: Any, notation: str, *, pinned: str = "", linear: Iterable[
 def user_op(op: Any) -> Any:
     """The overload, or the subclass of `autograd.Function`, that `op` stands for."""
     if isinstance(op, str):
-        op = functools.reduce(lambda at, part: getattr(at, part, None), re.split(r"::|\.", op), torch.ops)
+        parts, op = re.split(r"::|\.", op), torch.ops
+        for part in parts:
+            op = getattr(op, part, None)
     function = getattr(op, "__self__", op)  # As in `MyFunction.apply`.
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         return function
@@ -146,7 +147,7 @@ class Opaque:
 
     def forward(self, leaves: Sequence[Any], structure: Any, autocast: torch.dtype | None) -> Any:
         args, kwargs = pytree.tree_unflatten(list(leaves), structure)
-        call = self.function.apply if isinstance(self.function, type) else self.function
+        call = getattr(self.function, "apply", self.function)
         with torch.autocast(tensors_of(leaves)[0].device.type, autocast, enabled=autocast is not None):
             return call(*args, **kwargs)
 

@@ -80,6 +80,12 @@ class Variants:
             )
         self._check_parameters()
         self._note_numbers(batch)
+        if sum(each.kind == kind and bool(each.trace.readings) for each in self._variants) == _MANY_VALUES:
+            warnings.warn(
+                "The model reads values of the batch into Python, and each new answer costs a capture. "
+                "Keep that choice inside tensors, or make the batches alike.",
+                stacklevel=1,
+            )
         request = Request(training=training, device=self._device, varying=frozenset(self._varying))
         step = compile_step(self._model, batch, self._options, request, self._kept)
         return self.add(step, batch, request.training), step.trace.program.sizes
