@@ -254,6 +254,7 @@ def spatial():
         for name in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
             pool = getattr(F, f"{name}{ndim}d")
             yield f"{name}{ndim}d", on_images(lambda x, pool=pool: pool(x, 3), ndim)
+    yield "unpool", on_images(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2))
     yield "pool_without_batch", on_cube(lambda x: F.max_pool2d(x, 2))
     smooth = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}
     for ndim in (1, 2, 3):

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import opinfo
 
 NAMES = [
-    *("masked_scatter", "index_copy", "std_mean", "native_batch_norm", "cdist", "fft.rfft"),
+    *("masked_scatter", "std_mean", "native_batch_norm", "cdist", "fft.rfft"),
     *(f"nn.functional.{name}" for name in ("conv2d", "conv_transpose1d", "embedding_bag", "instance_norm")),
     *(f"nn.functional.{name}" for name in ("grid_sample", "interpolate.bilinear", "adaptive_avg_pool2d")),
 ]

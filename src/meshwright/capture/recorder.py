@@ -275,6 +275,8 @@ class Recorder(internals.TorchDispatchMode):
             args, kwargs = schema(func).unbind({k: map_leaves(_fake, v) for k, v in named.items()})
             if self.tries_ops_out and not internals.has_fake_kernel(func):
                 fakes = self._tried_out(func, args, kwargs)
+            elif "upsample" in func.name() and "input_size" in named:  # Their own take only fixed sizes.
+                fakes = self.shapes.infer(args[0].new_empty, named["input_size"])
             else:
                 fakes = self.shapes.infer(func, *args, **kwargs)
             self._inferred[key] = map_leaves(self._form, fakes)
