@@ -7,6 +7,8 @@ from torch import nn
 import meshwright as mw
 
 VOCABULARY = 53
+# A search with no time stops at its start: the hints and roles completed, and an unhinted `tp` as Megatron's.
+UNSEARCHED = {"time_budget": 0}
 COLUMN, ROW = ("tp", None), (None, "tp")
 
 
@@ -136,7 +138,7 @@ class Lambda(nn.Module):
 
 def plain_plan(model, batch, mesh, hints=None, **options):
     """A plan whose collectives are those that the layouts call for, one by one."""
-    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **{"passes": [], **options})
+    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **{"passes": [], **UNSEARCHED, **options})
 
 
 def verified_plan(model, batch, mesh, hints=None, **options):

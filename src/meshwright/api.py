@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from torch import nn
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.errors import PlanError, UsageError
-from meshwright.ir.mesh import Mesh
+from meshwright.ir.mesh import ROLES, Mesh
+from meshwright.planning.compiler import capture_step
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Plan
-from meshwright.planning.planner import make_plan
+from meshwright.planning.summary import plan_of
 from meshwright.runtime.verification import verify_step
+from meshwright.search.planner import settle
 from meshwright.torch_internals import local_part
+from meshwright.training.calibration import measured_cluster
 from meshwright.training.job import Job, checksum, job_size, local_cluster
 from meshwright.training.module import ParallelModule, check_same_batch
 from meshwright.training.parameters import distribute, storage_of
@@ -43,7 +46,10 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     _check_model(model)
     chosen = Options.parse(options, job_size(), local_cluster)
     request = Request(device=torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu"))
-    return make_plan(model, Batch.of_example(model, batch), chosen, request, _is_order_free(options))[0]
+    example = Batch.of_example(model, batch)
+    captured = capture_step(model, example, chosen, request, is_first=True)
+    compiled, decision = settle(captured, chosen, _is_order_free(options))
+    return plan_of(model, example, compiled, decision.rivals)
 
 
 def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
@@ -67,25 +73,31 @@ def parallelize(
 ) -> ParallelModule:
     """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank."""
     job = Job.join(model if isinstance(model, nn.Module) else None)
-    cluster = job.cluster()
-    try:
+    is_searched = plan is None and options.get("cluster") is None and _searches_mesh(options)
+    cluster = (
+        measured_cluster(job) if all(job.gather_objects(is_searched)) and job.size > 1 else job.cluster()
+    )
+    with _telling_others(job):
         _check_model(model)
         filling = Filling(model, weights)
         if plan is not None:
             _check_plan(plan, model, options)
         chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
         job.check_mesh(chosen.mesh)
-        example, may_place = Batch.of_example(model, batch), plan is None and _is_order_free(options)
-        made, step = make_plan(model, example, chosen, Request(device=job.device, will_run=True), may_place)
-        check_has_values(step.trace.constants)
-    except Exception as error:
-        job.gather_objects(str(error))  # The others are waiting to hear from this rank.
-        raise
+        example, request = Batch.of_example(model, batch), Request(device=job.device, will_run=True)
+        captured = capture_step(model, example, chosen, request, is_first=True)
+        check_has_values(captured.trace.constants)
+        # Rank 0 searches, and the others compile what it has decided.
+        found = settle(captured, chosen, plan is None and _is_order_free(options)) if job.rank == 0 else None
+    decision = _heard(job, found and found[1])[0]
+    with _telling_others(job):
+        compiled = found[0] if found else decision.compile(captured, chosen)
+        made, step = plan_of(model, example, compiled, decision.rivals), compiled.step
     storage = storage_of(step.setup)
     _check_ranks_agree(
         job,
         (example.signature, made.subject.batch),
-        (made.mesh, made.subject.parameters, storage, step.homes),
+        (chosen.mesh, made.subject.parameters, storage, step.homes),
     )
 
     rank = job.on(made.mesh)
@@ -114,11 +126,32 @@ def _check_plan(plan: Any, model: nn.Module, options: Collection[str] = ()) -> N
     plan.check_model(model)
 
 
+def _searches_mesh(options: dict[str, Any]) -> bool:
+    """Whether the mesh or its axes' roles are open, so that the plan rests on the machines' speeds."""
+    mesh = options.get("mesh")
+    axes = mesh.axes if isinstance(mesh, Mesh) else mesh if isinstance(mesh, Mapping) else [None]
+    return options.get("search") is not False and not set(axes) <= set(ROLES)
+
+
+@contextlib.contextmanager
+def _telling_others(job: Job) -> Iterator[None]:
+    """The others go on to `_heard`, where they would wait for a rank that has failed."""
+    try:
+        yield
+    except Exception as error:
+        job.gather_objects(str(error))
+        raise
+
+
+def _heard(job: Job, own: Any) -> list[Any]:
+    for rank, word in enumerate(words := job.gather_objects(own)):
+        if isinstance(word, str):
+            raise UsageError(f"Rank {rank} could not plan: {word}")
+    return words
+
+
 def _check_ranks_agree(job: Job, batch: object, plan: object) -> None:
-    verdicts = job.gather_objects((checksum(repr(batch)), checksum(repr(plan))))
-    for rank, verdict in enumerate(verdicts):
-        if isinstance(verdict, str):
-            raise UsageError(f"Rank {rank} could not plan: {verdict}")
+    verdicts = _heard(job, (checksum(repr(batch)), checksum(repr(plan))))
     check_same_batch([verdict[0] for verdict in verdicts])
     if len(set(verdicts)) > 1:
         raise UsageError("The ranks made different plans. Give every rank the same model and options.")

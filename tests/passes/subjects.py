@@ -59,7 +59,7 @@ def compiled(model, batch, **options):
 
 
 def checked(model, batch, **options):
-    plan = mw.plan(model, batch, **options)
+    plan = mw.plan(model, batch, **{"time_budget": 0, **options})
     assert mw.verify(model, batch, plan)
     return plan
 
@@ -69,7 +69,11 @@ def large(layers=4, rows=16, length=512, **options):
     with torch.device("meta"):
         model = Language(layers, width=1024, vocabulary=4096, dropout=0).bfloat16()
         ids = torch.zeros(rows, length, dtype=torch.long)
-    return mw.plan(model, {"ids": ids, "labels": ids}, **{"cluster": "2x4xA100", **options})
+    return mw.plan(
+        model,
+        {"ids": ids, "labels": ids},
+        **{"cluster": "2x4xA100", "mesh": {"dp": 8}, "time_budget": 0, **options},
+    )
 
 
 def count(plan, op):

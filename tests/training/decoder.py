@@ -66,7 +66,7 @@ def twins(mesh, model=None, batch=None, **options):
         model, batch = Decoder(), text()
         options.setdefault("hints", HINTS if "tp" in mesh else None)
     single = copy.deepcopy(model.double())
-    return mw.parallelize(model, batch, mesh=mw.Mesh(**mesh), **options), single
+    return mw.parallelize(model, batch, mesh=mw.Mesh(**mesh), **{"time_budget": 0, **options}), single
 
 
 def assert_equal(ours, theirs):

@@ -96,6 +96,14 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "search": ("--search/--no-search", {"help": "With --no-search, only complete hints and axis roles."}),
+    "time_budget": (
+        "--time-budget",
+        {
+            "type": click.FloatRange(min=0),
+            "metavar": "SECONDS",
+            "help": "End the search with its best so far.",
+        },
+    ),
     "precision": ("--precision", {"type": click.Choice(["bf16", "fp16"]), "help": "Compute in this type."}),
     "recompute": (
         "--recompute",

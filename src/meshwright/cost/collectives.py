@@ -57,6 +57,14 @@ def send_time(nbytes: int, source: Mesh, target: Mesh, cluster: Cluster) -> floa
     return max(cluster.collective_time("send", nbytes, pair, concurrent=pairs) for pair in _sample(pairs))
 
 
+def like_mesh(mesh: Mesh, home: int, cluster: Cluster) -> Mesh:
+    """A stage's sub-mesh, or the first if that lies alike on like machines, and so costs the same."""
+    own, first, topology = mesh.stage(home), mesh.stage(0), cluster.topology
+    shifts = {ours - theirs for ours, theirs in zip(own.ranks, first.ranks)}
+    is_uniform = len(topology.groups) == 1 and not topology.links and len(shifts) == 1
+    return first if is_uniform and shifts.pop() % len(topology.groups[0].devices) == 0 else own
+
+
 @functools.lru_cache(maxsize=64)
 def _groups(mesh: Mesh, axes: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(sorted(group)) for group in mesh.groups(*axes))

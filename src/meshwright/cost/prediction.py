@@ -97,14 +97,24 @@ def _name(dtype: object) -> str:
 
 
 def update_time(pricer: Pricer, optimizer: str) -> float:
-    device, gradients = pricer.device, pricer.program.ports(Role.GRADIENT)
-    sizes: dict[str, list[int]] = {}
+    gradients = pricer.program.ports(Role.GRADIENT)
+    is_sharded = any(port.value.layout.cut_axes for port in gradients)
+    sizes: dict[object, list[int]] = {}
     for port in gradients:
-        sizes.setdefault(_name(port.value.dtype), []).append(math.prod(pricer.shape(port.value)))
-    seconds = sum(optimizer_time(device, optimizer, dtype, sum(n), len(n)) for dtype, n in sizes.items())
-    if device.type == "cpu" and any(port.value.layout.cut_axes for port in gradients):
-        seconds += len(gradients) * _LOOP_OPS[optimizer] * _DTENSOR_DISPATCH * device.host_overhead
-    return seconds
+        sizes.setdefault(port.value.dtype, []).append(math.prod(pricer.shape(port.value)))
+    return sum(
+        stepping_time(pricer.device, optimizer, dtype, sum(n), len(n), is_sharded)
+        for dtype, n in sizes.items()
+    )
+
+
+def stepping_time(
+    device: Device, optimizer: str, dtype: object, elements: int, tensors: int, is_sharded: bool
+) -> float:
+    dispatches = tensors * _LOOP_OPS[optimizer] * _DTENSOR_DISPATCH * (device.type == "cpu" and is_sharded)
+    return (
+        optimizer_time(device, optimizer, _name(dtype), elements, tensors) + dispatches * device.host_overhead
+    )
 
 
 def ideal_time(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> float:

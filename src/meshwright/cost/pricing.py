@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from meshwright.cluster import Cluster, Device
@@ -31,14 +31,22 @@ class Price:
     exchanges: tuple[tuple[Exchange, float], ...] = ()  # A kernel's own collectives, and the seconds of one.
 
 
+@functools.lru_cache(maxsize=64)
+def _memory(
+    mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]]
+) -> tuple[Callable[[Shape, Layout], Extent], dict[object, tuple[Price, tuple[Extent, ...]]]]:
+    """Local shapes and prices, which every pass and every attempt at a program would find again."""
+    bound = dict(sizes)
+    return functools.cache(lambda shape, layout: evaluate_shape(layout.local_shape(shape, mesh), bound)), {}
+
+
 class Pricer:
     """Prices at the example's sizes, for the rank with the largest shards."""
 
     def __init__(self, program: Program, mesh: Mesh, cluster: Cluster, device: Device) -> None:
         self.program, self.mesh, self.cluster, self.device = program, mesh, cluster, device
         self._sizes = first_rank_sizes(program.sizes, mesh)
-        self._shape = functools.cache(self._local_shape)
-        self._known: dict[object, tuple[Price, tuple[Extent, ...]]] = {}
+        self._shape, self._known = _memory(mesh, cluster, device, frozenset(self._sizes.items()))
 
     def shape(self, value: Value) -> Extent:
         return self._shape(value.shape, value.layout)
@@ -74,9 +82,6 @@ class Pricer:
         made = (value for inside in op.target.ops for value in inside.outputs if value not in op.outputs)
         scratch = max(map(self.nbytes, made), default=0)
         return Price(len(kept) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
-
-    def _local_shape(self, shape: Shape, layout: Layout) -> Extent:
-        return evaluate_shape(layout.local_shape(shape, self.mesh), self._sizes)
 
     def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
         inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]

@@ -10,6 +10,7 @@ import numpy as np
 from meshwright.errors import MeshError
 
 MAX_RANKS = 1 << 20
+ROLES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # As they suit a cluster, from slow links to fast ones.
 BATCH_AXES = ("dp", "fsdp", "ep")
 DATA_AXES = (*BATCH_AXES, "cp")  # Weights are whole along these when they are used, but for experts.
 
@@ -69,7 +70,11 @@ class Mesh:
 
     def stage(self, index: int) -> "Mesh":
         """The sub-mesh at an index along `pp`. A mesh with no such axis is its own only one."""
-        return self.submesh(pp=index) if "pp" in self else self
+        return self._stages[index]
+
+    @functools.cached_property
+    def _stages(self) -> list["Mesh"]:
+        return [self.submesh(pp=index) for index in range(self.depth)] if "pp" in self else [self]
 
     @property
     def depth(self) -> int:

@@ -79,16 +79,20 @@ class PassManager:
     def run(self, programs: Programs, context: Context) -> Programs:
         order, left_out = self.order(context.applied)
         context.skipped.update(left_out)
+        checked = programs
         for chosen in order:
             if (reason := chosen.why_not(programs, context)) is not None:
                 context.skipped[chosen.name] = reason
                 continue
             before, programs = programs, chosen.run(programs, context)
-            if programs is not before:
-                check_programs(before, programs, context, chosen.name)
+            # Checking costs as much as a pass does, so ours are checked together.
+            if programs is not before and not _is_ours(chosen):
+                check_programs(checked, checked := programs, context, chosen.name)
             context.applied.append(chosen)
             if self.watch is not None:
                 self.watch(chosen.name, before, programs)
+        if programs is not checked:
+            check_programs(checked, programs, context, context.applied[-1].name)
         return programs
 
     def __eq__(self, other: object) -> bool:
@@ -96,6 +100,12 @@ class PassManager:
 
     def __repr__(self) -> str:
         return f"PassManager({[chosen.name for chosen in self.passes]})"
+
+
+def _is_ours(chosen: Pass) -> bool:
+    return (
+        type(chosen).__module__.startswith(f"{__package__}.") and "<locals>" not in type(chosen).__qualname__
+    )
 
 
 def _why_left_out(left: Pass, done: Sequence[Pass], chosen: Sequence[Pass]) -> str:

@@ -47,6 +47,7 @@ def _dependencies(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
 
 
 def _zeros(like: Value, mesh: Mesh, ops: list[Op]) -> Value:
-    args = {"size": like.layout.local_shape(like.shape, mesh), "fill_value": 0, "dtype": like.dtype}
+    size = like.layout.local_shape(like.shape, mesh) if like.layout else like.shape
+    args = {"size": size, "fill_value": 0, "dtype": like.dtype}
     ops.append(Op(torch.ops.aten.full.default, {**args, "device": Symbolic.DEVICE}, (like.twin(),)))
     return ops[-1].output

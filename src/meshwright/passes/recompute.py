@@ -9,6 +9,7 @@ import pydantic
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.editing import Flow, is_collective, substituted, weight_ops
+from meshwright.rules.lifetimes import memory_roots
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import is_product
 
@@ -51,6 +52,26 @@ def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]
             # What a later segment reads is that segment's input.
             dropped |= {v: op for v in op.outputs if inside.issuperset(forward.intersection(flow.readers[v]))}
     return dropped
+
+
+def savings(step: Program, context: Context) -> list[int]:
+    """About how many bytes of a microbatch each level frees: every segment's selective, and then its full."""
+    parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
+    read, weights = {value for op in step.backward for value in op.inputs}, weight_ops(step)
+
+    def held(dropped: dict[Value, Op]) -> list[int]:
+        needed = set(read)
+        for op in reversed(step.forward):
+            if any(value in needed and value in dropped for value in op.outputs):
+                needed.update(op.inputs)
+        kept = {roots.get(value, value) for value in needed - dropped.keys()}
+        return [
+            sum(pricer.nbytes(v) for op in ops if op not in weights for v in op.outputs if v in kept)
+            for ops in parts
+        ]
+
+    levels = [held(dropped) for dropped in ({}, _dropped(step, parts, 0), _dropped(step, parts, len(parts)))]
+    return [more - less for pair in itertools.pairwise(levels) for more, less in zip(*pair)]
 
 
 def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:

@@ -30,7 +30,7 @@ class Pipeline:
 
     @functools.cached_property
     def tasks(self) -> list[StageTasks]:
-        return [StageTasks(program, self.schedule.splits_backward) for program in self.programs]
+        return [StageTasks(program, self.schedule, stage) for stage, program in enumerate(self.programs)]
 
     def microbatches(self, sizes: Bindings) -> list[Bindings]:
         """The sizes of each part of a batch. A short batch has fewer parts than the schedule."""

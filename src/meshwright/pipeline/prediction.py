@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from meshwright.cluster import Cluster, Device
 from meshwright.cost import memory
-from meshwright.cost.collectives import send_time
+from meshwright.cost.collectives import like_mesh, send_time
 from meshwright.cost.prediction import (
     Call,
     Prediction,
@@ -24,7 +24,7 @@ from meshwright.cost.timeline import Timeline, timeline
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.tasks import StageTasks, Task
+from meshwright.pipeline.tasks import CLOSING, StageTasks, Task
 from meshwright.schedules import Action, Phase, Schedule, Slot, simulate
 
 
@@ -43,15 +43,19 @@ class TaskCost:
 
 class StageCost:
     def __init__(self, tasks: StageTasks, mesh: Mesh, cluster: Cluster, device: Device) -> None:
-        self._tasks, self.pricer = tasks, Pricer(tasks.program, mesh, cluster, device)
+        self.tasks, self.pricer = tasks, Pricer(tasks.program, mesh, cluster, device)
         self.of_microbatch = functools.cache(self._of_microbatch)
 
-    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase, TaskCost]:
-        tasks = self._tasks.of_microbatch(is_first, is_last)
+    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, TaskCost]:
+        tasks = self.tasks.of_microbatch(is_first, is_last)
         return dict(zip(tasks, self._priced(list(tasks.values()))))
 
     def of_rounds(self) -> list[TaskCost]:
-        return self._priced(self._tasks.of_rounds(False))
+        return self._priced(self.tasks.of_rounds(False))
+
+    @functools.cached_property
+    def opening(self) -> TaskCost:
+        return self._priced([self.tasks.opening])[0]
 
     def _priced(self, tasks: Sequence[Task]) -> list[TaskCost]:
         ops = [op for task in tasks for op in task.ops]
@@ -63,7 +67,7 @@ class StageCost:
             own = list(itertools.islice(rest, len(task.ops)))
             sums = [*task.totals, *(value for name, value in task.lasting.items() if name is not value)]
             ledger.kinds |= {ledger.root(value): memory.GRADIENTS for value in sums}
-            for value in task.totals:
+            for value in task.totals.difference(*(earlier.saved for earlier in tasks)):
                 ledger.adopt(value)
             arrived = sum((ledger.adopt(port.value) for port in task.received), Counter[str]())
             staying = {*task.saved, *lasting, *(port.value for port in task.results)}
@@ -92,18 +96,31 @@ class SubMeshCost:
     ) -> None:
         self.device, self._order, self._last = device, schedule.orders[home], schedule.microbatches - 1
         self.stages = {
-            stage: StageCost(own, mesh.stage(home), cluster, device) for stage, own in tasks.items()
+            stage: StageCost(own, like_mesh(mesh, home, cluster), cluster, device)
+            for stage, own in tasks.items()
         }
 
     def of(self, action: Action) -> TaskCost:
         phase, stage, microbatch = action
         return self.stages[stage].of_microbatch(microbatch == 0, microbatch == self._last)[phase]
 
+    @property
+    def openings(self) -> list[TaskCost]:
+        return [stage.opening for stage in self.stages.values()]
+
+    @property
+    def closings(self) -> list[TaskCost]:
+        return [stage.of_microbatch(self._last == 0, True)[CLOSING] for stage in self.stages.values()]
+
+    @functools.cached_property
+    def in_order(self) -> list[TaskCost]:
+        return [*self.openings, *map(self.of, self._order), *self.closings]
+
     @functools.cached_property
     def runs(self) -> Counter[TaskCost]:
         """How often each task runs in a step."""
         rounds = {cost: self._last + 1 for stage in self.stages.values() for cost in stage.of_rounds()}
-        return Counter(map(self.of, self._order)) + Counter(rounds)
+        return Counter(self.in_order) + Counter(rounds)
 
     @property
     def busy(self) -> float:
@@ -115,7 +132,7 @@ class SubMeshCost:
             ports = [port for port in pricer.program.inputs if port.route is None and port.key not in seen]
             resting.update(memory.resting_memory(pricer, ports, optimizer))
             seen.update(port.key for port in ports)
-        costs = list(map(self.of, self._order))
+        costs = self.in_order
         before = list(itertools.accumulate((cost.totals[1] for cost in costs), initial=0))
         fullest = max(range(len(costs)), key=lambda position: before[position] + costs[position].totals[0])
         at_peak = memory.by_kind(resting, *_changes(costs[:fullest]), costs[fullest].peak)
@@ -141,7 +158,7 @@ def memory_excess(
 ) -> int:
     """By how many bytes the stages at one index along `pp`, with these programs, are over their limit."""
     own = [stage for stage, at in enumerate(schedule.homes) if at == home]
-    tasks = {stage: StageTasks(program, schedule.splits_backward) for stage, program in zip(own, programs)}
+    tasks = {stage: StageTasks(program, schedule, stage) for stage, program in zip(own, programs)}
     return max(
         sum(SubMeshCost(schedule, home, tasks, mesh, cluster, device).memory(optimizer).values())
         - limit_of(device, memory_limit)
@@ -203,6 +220,17 @@ class PipelineCost:
             self.schedule, lambda action: self.paces[homes[action.stage]].of(action).spent.end, self.delays
         )
 
+    def span(self, slots: list[list[Slot]]) -> float:
+        """A rank opens while it waits for its first input, and closes after its last action."""
+        late = max(_seconds(pace.openings) - own[0].start for pace, own in zip(self.paces, slots))
+        return max(late, 0) + max(
+            own[-1].end + _seconds(pace.closings) for pace, own in zip(self.paces, slots)
+        )
+
+
+def _seconds(tasks: Sequence[TaskCost]) -> float:
+    return sum(task.spent.end for task in tasks)
+
 
 def predict_pipeline(
     pipeline: Pipeline, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
@@ -210,7 +238,6 @@ def predict_pipeline(
     """Time is the busiest sub-mesh's, whose waits are the bubble. Collectives are those of all stages."""
     cost = PipelineCost(pipeline, mesh, cluster)
     slots, busiest = cost.slots(), max(cost.paces, key=lambda pace: pace.busy)
-    working = sum(slot.end - slot.start for slot in slots[cost.paces.index(busiest)])
     time = {
         cause: sum(getattr(task.spent, part) * count for task, count in busiest.runs.items())
         for cause, part in (
@@ -220,7 +247,7 @@ def predict_pipeline(
         )
     }
     time["communication"] += cost.delivery
-    time["pipeline bubble"] = max(own[-1].end for own in slots) - working if mesh.depth > 1 else 0.0
+    time["pipeline bubble"] = cost.span(slots) - _seconds(busiest.in_order) if mesh.depth > 1 else 0.0
     time["optimizer"] = max(
         sum(update_time(s.pricer, optimizer) for s in pace.stages.values()) for pace in cost.paces
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,9 +10,11 @@ from meshwright.ir.program import Op, Port, Program, Role, Value, live_ops
 from meshwright.passes.cadence import Cadence
 from meshwright.rules.lifetimes import overwritable
 from meshwright.rules.pointwise import over_microbatches
-from meshwright.schedules.actions import Phase
+from meshwright.schedules.actions import Phase, Schedule
 
 aten = torch.ops.aten
+
+CLOSING = None  # In place of a phase.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,22 +39,44 @@ class Task:
 
 
 class StageTasks:
-    """Microbatches differ in their tasks: the first starts the sums, and the last finishes the step."""
+    """Microbatches differ in their tasks: the first starts the sums, and the last finishes the step.
 
-    def __init__(self, program: Program, splits_backward: bool) -> None:
+    What is done once in a step, such as gathering weights and reducing gradients, runs inside those two,
+    beside their compute. But where other stages would wait for it, it has tasks of its own: an *opening*
+    before the schedule, and a *closing* after it.
+    """
+
+    def __init__(self, program: Program, schedule: Schedule, stage: int) -> None:
         self.program = program
         self._cadence = cadence = Cadence(program)
         self._running = {op: op.output.twin() for op in program.ops if op.target is over_microbatches}
         self._early = {op for sums in cadence.rounds for op in sums}
-        self._phases = {Phase.FORWARD: program.forward, Phase.BACKWARD: program.backward}
-        if splits_backward:
-            sent = {port.value for port in program.ports(Role.SENT) if port.is_backward}
-            inputs = live_ops(program.backward, sent)
-            urgent = set(inputs)
-            weights = tuple(op for op in program.backward if op not in urgent)
-            self._phases = {Phase.FORWARD: program.forward, Phase.INPUTS: inputs, Phase.WEIGHTS: weights}
+        self._phases: dict[Phase | None, Sequence[Op]] = {Phase.FORWARD: program.forward}
+        sent = {port.value for port in program.ports(Role.SENT)}
+        urgent = set(live_ops(program.ops, sent))
+        if schedule.splits_backward:
+            self._phases[Phase.INPUTS] = [op for op in program.backward if op in urgent]
+            self._phases[Phase.WEIGHTS] = [op for op in program.backward if op not in urgent]
+        else:
+            self._phases[Phase.BACKWARD] = program.backward
+        ends_its_rank = schedule.orders[schedule.homes[stage]][-1].stage == stage
+        is_awaited = not ends_its_rank or (stage > 0 and not schedule.splits_backward)
+        closing = {op for op in program.ops if is_awaited and op.output in cadence.late and op not in urgent}
+        closing -= self._running.keys() | set(live_ops(program.ops, {op["x"] for op in self._running}))
+        self._phases = {phase: [op for op in ops if op not in closing] for phase, ops in self._phases.items()}
+        self._phases[CLOSING] = [op for op in program.ops if op in closing]
+        read = {value for op in program.ops if op not in cadence.kept for value in op.inputs}
+        read.update(port.value for port in program.outputs)
+        self._kept = {v: v for op in program.ops if op in cadence.kept for v in op.outputs if v in read}
+        self._opens_early = stage > 0
         self.of_microbatch = functools.cache(self._of_microbatch)
         self.of_rounds = functools.cache(self._of_rounds)
+
+    @functools.cached_property
+    def opening(self) -> Task:
+        lasting = self._kept if self._opens_early else {}
+        ops = live_ops([op for op in self.program.ops if op not in self._early], set(lasting))
+        return self._task(ops, (), lasting, set(), is_first=True)
 
     def _of_rounds(self, is_first: bool) -> list[Task]:
         """The sums that need no weights. Each round runs for every microbatch before the next one does."""
@@ -64,7 +88,7 @@ class StageTasks:
             done.update(sums)
         return tasks
 
-    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase, Task]:
+    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, Task]:
         program, cadence = self.program, self._cadence
         ports = [
             port
@@ -72,21 +96,18 @@ class StageTasks:
             if is_last or (port.route and not port.route.is_once)
         ]
         lasting = {} if is_last else {self._running[op]: op.output for op in cadence.sums}
-        if is_first and not is_last:
-            read = {value for op in program.ops if op not in cadence.kept for value in op.inputs}
-            read.update(port.value for port in program.outputs)
-            lasting |= {v: v for op in program.ops if op in cadence.kept for v in op.outputs if v in read}
-        made_before = self._early if is_first else self._early | cadence.kept
+        opens = is_first and not self._opens_early
+        lasting |= self._kept if opens and not is_last else {}
+        made_before = self._early if opens else self._early | cadence.kept
         wanted = {port.value for port in ports if port.role is not Role.RECEIVED}.union(lasting.values())
         live = set(live_ops([op for op in program.ops if op not in made_before], wanted))
         phases = {phase: [op for op in ops if op in live] for phase, ops in self._phases.items()}
         made_in = {value: phase for phase, ops in phases.items() for op in ops for value in op.outputs}
         second = list(phases)[1]
 
-        def phase_of(port: Port) -> Phase:
-            if port.role is Role.GRADIENT:
-                return max(made_in.get(port.value, second), second, key=list(phases).index)
-            return second if port.is_backward else Phase.FORWARD
+        def phase_of(port: Port) -> Phase | None:
+            first = second if port.is_backward else Phase.FORWARD
+            return first if port.route else max(made_in.get(port.value, first), first, key=list(phases).index)
 
         tasks, later = {}, set[Value]()
         for phase in reversed(phases):
@@ -94,6 +115,9 @@ class StageTasks:
             at_hand = [port for port in ports if phase_of(port) is phase]
             tasks[phase] = self._task(phases[phase], at_hand, own, later, is_first)
             later.update(tasks[phase].inputs)
+        # The sums are the closing's own, unless they are also on their way to another stage.
+        sums = {op.output for op in cadence.sums} - {port.value for port in ports if port.route}
+        tasks[CLOSING] = replace(tasks[CLOSING], totals=frozenset(sums.intersection(tasks[CLOSING].inputs)))
         return dict(reversed(tasks.items()))
 
     def _task(

@@ -13,7 +13,7 @@ from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
 from meshwright.ir.folding import fold, inline
 from meshwright.ir.hints import check_axes, check_ndim, check_patterns, matches, spec_for
-from meshwright.ir.layout import Spec, axes_of
+from meshwright.ir.layout import Layout, Spec, axes_of
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Size
 from meshwright.passes import Context
@@ -24,7 +24,8 @@ from meshwright.planning.options import Options
 from meshwright.planning.stages import into_stages
 from meshwright.planning.step import Captured, Commitments, Step
 from meshwright.rules.pointwise import constrain
-from meshwright.sharding.completion import complete
+from meshwright.sharding.choices import follow
+from meshwright.sharding.completion import Sharding, complete
 from meshwright.sharding.network import Network
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
@@ -53,7 +54,7 @@ def capture_step(
         _check_modules_ran(options, aliases, trace)
     for op in trace.program.forward:
         if op.target is constrain:
-            check_axes(op["spec"], options.mesh, f"mw.shard in {op.module or 'the model'}")
+            check_axes(op["spec"], options.known_axes, f"mw.shard in {op.module or 'the model'}")
     parameters = dict(model.named_parameters())
     return Captured(
         trace,
@@ -65,17 +66,39 @@ def capture_step(
 
 
 def shard_step(captured: Captured, options: Options, kept: Commitments | None = None) -> Step:
-    mesh, hints, stored = options.mesh.stage(0), captured.hints, kept.storage if kept else {}
-    context = _context(captured, options, kept)
-    program = manager_for(options).prepare(captured.trace.program, context)
-    traits = {port.value: (port.role, hints.get(port.key), stored.get(port.key)) for port in program.inputs}
-    network = Network(fold(program, context.block_of, traits), context.whole_draws)
-    specs = [*options.hints.values(), *(op["spec"] for op in program.forward if op.target is constrain)]
-    is_tp_free = "tp" in mesh and not any("tp" in axes_of(entry) for spec in specs for entry in spec)
-    fills_tp = options.search and is_tp_free
-    sharding = complete(network, mesh, hints, context.rows, stored, fills_tp, options.cluster)
+    mesh = options.mesh.stage(0)
+    context, program, network = fold_step(captured, options, kept)
+    sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
     whole = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
     return Step(captured, program, network, sharding, *into_stages(whole, captured, context, options, kept))
+
+
+def fold_step(
+    captured: Captured, options: Options, kept: Commitments | None = None
+) -> tuple[Context, Program, Network]:
+    """The one-device program as the passes prepare it: flat, and folded."""
+    context, hints, stored = _context(captured, options, kept), captured.hints, kept.storage if kept else {}
+    program = manager_for(options).prepare(captured.trace.program, context)
+    traits = {port.value: (port.role, hints.get(port.key), stored.get(port.key)) for port in program.inputs}
+    return context, program, Network(fold(program, context.block_of, traits), context.whole_draws)
+
+
+def lay_out(
+    captured: Captured, network: Network, rows: Size, options: Options, stored: Mapping[str, Layout]
+) -> Sharding:
+    """Complete the hints and the axes' roles, and follow whatever a search has chosen."""
+    mesh, choices = options.mesh.stage(0), options.choices
+    is_tp_free = options.search and "tp" in mesh and "tp" not in hinted_axes(captured, options)
+    weight_axes = [*["tp"] * is_tp_free, *choices.weight_axes]
+    sharding = complete(
+        network, mesh, captured.hints, rows, stored, options.cluster, weight_axes, choices.batch_axes
+    )
+    return follow(network, sharding, choices, mesh, captured.hints, stored) if choices.axes else sharding
+
+
+def hinted_axes(captured: Captured, options: Options) -> set[str]:
+    marks = (op["spec"] for op in captured.trace.program.forward if op.target is constrain)
+    return {axis for spec in (*options.hints.values(), *marks) for entry in spec for axis in axes_of(entry)}
 
 
 def _context(captured: Captured, options: Options, kept: Commitments | None) -> Context:

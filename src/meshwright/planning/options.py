@@ -10,15 +10,17 @@ from meshwright.cluster import Cluster
 from meshwright.errors import HintError, MeshError, PlanError
 from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
-from meshwright.ir.mesh import Mesh
+from meshwright.ir.mesh import MAX_RANKS, ROLES, Mesh
 from meshwright.passes import STANDARD, Pass, PassManager
 from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.passes.mixed_precision import MixedPrecision
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
 from meshwright.schedules import default_chunks
+from meshwright.sharding.choices import Choices
 
 MAX_CHUNKS = 128
+_EVERY_ROLE = Mesh(**dict.fromkeys(ROLES, 1))  # type: ignore[arg-type]
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "search": (True, False),
@@ -49,13 +51,15 @@ class Options:
     memory_limit: int | None = None
     rng: str = "local"
     passes: PassManager = field(default_factory=lambda: PassManager(STANDARD))
+    time_budget: float | None = field(default=None, compare=False)
+    choices: Choices = field(default_factory=Choices)
     # The options that the user left out, which hold defaults until planning settles them.
     open: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], job_size: int, job_cluster: Any = Cluster.local) -> "Options":
         """`job_cluster(ranks)` describes the machines at hand, for when no cluster is given."""
-        known = [option.name for option in fields(cls) if option.compare]
+        known = [option.name for option in fields(cls) if option.name not in ("choices", "open")]
         for name in given.keys() - set(known):
             near = difflib.get_close_matches(name, known, n=1)
             advice = f"Did you mean {near[0]!r}?" if near else f"The options are {', '.join(known)}."
@@ -67,12 +71,14 @@ class Options:
         cluster = Cluster.load(values["cluster"]) if "cluster" in values else None
         mesh = _checked_mesh(values.get("mesh"), cluster, job_size)
         left_out = frozenset(known) - values.keys()
-        values.update(_checked_schedule(values, mesh))
+        is_searched = "mesh" in left_out and values.get("search", True)
+        values.update(_checked_schedule(values, None if is_searched else mesh.depth))
         values.update(
             open=left_out,
             mesh=mesh,
             cluster=job_cluster(max(mesh.ranks) + 1) if cluster is None else cluster,
-            hints=_checked_hints(values.get("hints", {}), mesh),
+            hints=_checked_hints(values.get("hints", {}), _EVERY_ROLE if is_searched else mesh),
+            time_budget=_checked_budget(values.get("time_budget")),
             outputs=_checked_outputs(values.get("outputs", ())),
             memory_limit=_checked_limit(values.get("memory_limit")),
             microbatches=_checked_count(values.get("microbatches", 1)),
@@ -100,9 +106,19 @@ class Options:
         }
         return {option: chosen for option, chosen in wanted.items() if chosen}
 
+    @property
+    def known_axes(self) -> Mesh:
+        """A mesh with the axes that hints may name. One that is searched gets those that they do."""
+        return _EVERY_ROLE if self.search and "mesh" in self.open else self.mesh
+
     def in_one_piece(self) -> "Options":
         """The same on one stage's mesh, with one microbatch."""
         return replace(self, mesh=self.mesh.stage(0), microbatches=1, schedule="1f1b", chunks=1, stages={})
+
+    def unsplit(self) -> "Options":
+        """The same with one microbatch, even if a listed pass asks for more."""
+        passes = [chosen for chosen in self.passes.passes if not isinstance(chosen, Microbatches)]
+        return replace(self, microbatches=1, passes=PassManager(passes, required=self.passes.required))
 
     def lists(self, kind: type[Pass]) -> bool:
         return any(isinstance(chosen, kind) for chosen in self.passes.passes)
@@ -141,7 +157,7 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
     return mesh
 
 
-def _checked_schedule(values: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
+def _checked_schedule(values: Mapping[str, Any], depth: int | None) -> dict[str, Any]:
     has_chunks = values.get("chunks", 1) != 1
     schedule = values.get("schedule", "interleaved" if has_chunks else "1f1b")
     chunks, stages = values.get("chunks", default_chunks(schedule)), values.get("stages", {})
@@ -149,11 +165,11 @@ def _checked_schedule(values: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
         raise PlanError(f"chunks={chunks!r} must be a whole number from 1 to {MAX_CHUNKS}.")
     if not isinstance(stages, Mapping) or not all(isinstance(pattern, str) for pattern in stages):
         raise HintError("stages must map module patterns to stage numbers, as in {'model.layers.4': 1}.")
-    count = mesh.depth * chunks
+    count = (depth or MAX_RANKS) * chunks
     for pattern, stage in stages.items():
         if type(stage) is not int or not 0 <= stage < count:
             raise HintError(
-                f"The hint for {pattern!r} says stage {stage!r}, and pp={mesh.depth} with chunks={chunks} "
+                f"The hint for {pattern!r} says stage {stage!r}, and pp={depth} with chunks={chunks} "
                 f"has stages 0 to {count - 1}. Name one of those, or give the mesh a longer pp axis."
             )
     return {"schedule": schedule, "chunks": chunks, "stages": dict(stages)}
@@ -185,6 +201,14 @@ def _checked_passes(passes: Any) -> PassManager:
     if not isinstance(passes, PassManager | list | tuple):
         raise PlanError(f"passes={passes!r} must be a list of passes or their names, or a PassManager.")
     return passes if isinstance(passes, PassManager) else PassManager(passes)
+
+
+def _checked_budget(seconds: Any) -> float | None:
+    if seconds is not None and (
+        isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) >= 0
+    ):
+        raise PlanError(f"time_budget={seconds!r} must be a number of seconds, from 0 up.")
+    return None if seconds is None else float(seconds)
 
 
 def _checked_limit(limit: Any) -> int | None:

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,18 @@ class Subject:
     unit: str
 
 
+@dataclass(frozen=True)
+class Rival:
+    """One of the usual recipes, at its best, and how it fared."""
+
+    name: str
+    setting: str
+    step_time: float | None  # None if it cannot be built.
+    peak_memory: int | None
+    fits: bool
+    verdict: str
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """How a model is split, and what a step is predicted to cost. Make one with `mw.plan`."""
@@ -49,6 +61,7 @@ class Plan:
     pass_options: dict[str, dict[str, Any]]  # What each ran with, which shows what "auto" chose.
     skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
+    rivals: list[Rival] = field(default_factory=list, compare=False)
 
     @property
     def mesh(self) -> Mesh:

@@ -14,9 +14,11 @@ from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
 from meshwright.passes.base import Pass, as_pass
 from meshwright.planning.options import Options
-from meshwright.planning.plan import Fallback, Plan, Subject
+from meshwright.planning.plan import Fallback, Plan, Rival, Subject
+from meshwright.sharding.choices import Choices
 
-VERSION = 2  # Version 1 had no pipelines, so it lacks only fields that have defaults.
+VERSION = 2  # Version 1 had no pipelines and no search, so it lacks only fields that have defaults.
+_APART = ("mesh", "cluster", "choices", "open", "time_budget")
 MAX_BYTES = 256 * 2**20
 
 
@@ -30,6 +32,7 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     ranks: list[int] | None
     cluster: dict[str, Any]
     options: dict[str, Any]
+    choices: Choices = Choices()
     subject: Subject
     layouts: dict[str, Spec]
     fallbacks: list[Fallback]
@@ -37,13 +40,12 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     pass_options: dict[str, dict[str, Any]] = {}
     skipped_passes: dict[str, str]
     prediction: Prediction
+    rivals: list[Rival] = []
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
     mesh = plan.mesh
-    options = {
-        name: value for name, value in vars(plan.options).items() if name not in ("mesh", "cluster", "open")
-    }
+    options = {name: value for name, value in vars(plan.options).items() if name not in _APART}
     return _Document(
         format="meshwright-plan",
         version=VERSION,
@@ -51,6 +53,8 @@ def to_json(plan: Plan) -> dict[str, Any]:
         ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
         cluster=plan.cluster.to_dict(),
         options=options | {"passes": list(map(_entry, plan.options.passes.passes))},
+        choices=plan.options.choices,
+        rivals=plan.rivals,
         subject=plan.subject,
         layouts=plan.layouts,
         fallbacks=plan.fallbacks,
@@ -98,7 +102,9 @@ def read(path: Path) -> Plan:
             "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
             "cluster": Cluster.from_dict(document.cluster),
         }
-        options = replace(Options.parse(document.options | places, job_size=1), open=frozenset())
+        options = replace(
+            Options.parse(document.options | places, job_size=1), choices=document.choices, open=frozenset()
+        )
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top"

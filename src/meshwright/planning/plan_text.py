@@ -44,6 +44,7 @@ def describe(plan: Plan) -> str:
         ],
         _table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
+        _titled("The usual recipes", _rivals(plan)),
         _stages(plan),
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
@@ -97,6 +98,15 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
             )
         elif given := [f"{option}={value}" for option, value in options.items() if value is not None]:
             yield name, ", ".join(given)
+
+
+def _rivals(plan: Plan) -> list[tuple[str, ...]]:
+    return [
+        (rival.name, rival.setting, seconds(rival.step_time), size(rival.peak_memory), rival.verdict)
+        if rival.step_time is not None and rival.peak_memory is not None
+        else (rival.name, "", "", "", rival.verdict)
+        for rival in plan.rivals
+    ]
 
 
 def _stages(plan: Plan) -> list[str]:

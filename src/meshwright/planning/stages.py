@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.cost.collectives import like_mesh
 from meshwright.cost.memory import STATES
 from meshwright.cost.prediction import limit_of, predict
 from meshwright.errors import MicrobatchError
@@ -22,7 +23,7 @@ from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.prediction import memory_excess
 from meshwright.pipeline.staging import Setting, assign_stages
-from meshwright.planning.optimisation import Optimised, first_setup, optimise
+from meshwright.planning.optimisation import Optimised, first_setup, optimise, run_passes
 from meshwright.planning.options import Options
 from meshwright.planning.step import Captured, Commitments
 from meshwright.rules.work import is_product
@@ -37,37 +38,37 @@ def into_stages(
     if parts is None and mesh.depth * options.chunks == 1:
         only = [(Programs(whole, first_setup(whole, captured.dtypes)), context)]
         if kept:
-            return optimise(only, options, kept.recompute[0], None), None
-        return optimise(only, options, None, lambda steps: predict(steps[0], mesh, *setting).excess), None
+            return run_passes(only, options, kept.recompute[0]), None
+        return optimise(only, options, lambda steps: predict(steps[0], mesh, *setting).excess)[0], None
     schedule = make_schedule(
         options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
     )
     schedule = schedule if whole.ports(Role.GRADIENT) else schedule.forward_only()
     # The example's rows decide how many microbatches are in flight.
     expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
-    programs = _cut(_for_a_unit_cotangent(whole, context, options), context, options, expected, kept)
+    programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, kept)
     holders = kept.holders if kept else _holders(whole, programs)
     stages: dict[int, tuple[Programs, Context]] = {}
+    level = 0
     for home in range(mesh.depth):
         own = [stage for stage, at in enumerate(schedule.homes) if at == home]
         limit = min(
             limit_of(device, options.memory_limit) for device in options.cluster.kinds(mesh.stage(home))
         )
-        local = replace(context, mesh=mesh.stage(home), memory_limit=limit)
+        local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
         steps = [_with_parameters(programs[stage], whole, stage, holders) for stage in own]
         plain = [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
-        excess = functools.partial(memory_excess, expected, home, mesh, *setting)
-        stages.update(
-            zip(
-                own,
-                optimise(plain, options, kept.recompute[own[0]] if kept else None, None if kept else excess),
-            )
-        )
+        if kept:
+            done = run_passes(plain, options, kept.recompute[own[0]])
+        else:  # Neighbours need about as much recomputation.
+            excess = functools.partial(memory_excess, expected, home, mesh, *setting)
+            done, level = optimise(plain, options, excess, list(map(expected.in_flight, own)), level)
+        stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
     return in_order, Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
 
 
-def _for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
+def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
     """A schedule runs backward inside the forward call, for the loss alone, and its scale comes later."""
     if not whole.ports(Role.GRADIENT):
         return whole

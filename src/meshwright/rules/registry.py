@@ -1,11 +1,13 @@
 """Which rule each op has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from meshwright.ir.program import Op
+from meshwright.ir.program import Op, Value
+from meshwright.ir.sizes import Shape
 from meshwright.rules.rule import Kind, Rule, factors, numbered
 from meshwright.torch_internals import OpOverload
 
@@ -28,8 +30,20 @@ def rule(*targets: Any) -> Callable[[RuleMaker], RuleMaker]:
 
 
 def pointwise(op: Op, **facts: Any) -> Rule:
-    dims = numbered(op.output.ndim)
-    return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs), **{"kind": Kind.POINTWISE, **facts})
+    """Most ops are these, on a few shapes, so they share their rules and all that is derived from them."""
+    inputs, outputs = (tuple(value.shape for value in values) for values in (op.inputs, op.outputs))
+    return _pointwise(op.target, inputs, outputs, tuple(facts.items()))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _pointwise(
+    target: Any, inputs: tuple[Shape, ...], outputs: tuple[Shape, ...], facts: tuple[Any, ...]
+) -> Rule:
+    operands, results = (
+        tuple(Value(shape, torch.float32) for shape in shapes) for shapes in (inputs, outputs)
+    )
+    op, dims = Op(target, {"operands": operands}, results), numbered(len(outputs[0]))
+    return factors(op, [dims] * len(inputs), [dims] * len(outputs), **{"kind": Kind.POINTWISE, **dict(facts)})
 
 
 def replicated(op: Op) -> Rule:

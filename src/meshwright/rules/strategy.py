@@ -1,5 +1,6 @@
 """What follows from a rule: its strategies, their layouts, and inference in both directions."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -135,6 +136,7 @@ def _embed(rule: Rule, dims: Dims, strategy: Strategy) -> Layout:
     )
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     return tuple(
         _embed(rule, dims, strategy).with_partial(
@@ -144,6 +146,7 @@ def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     )
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     layouts = []
     for position, dims in enumerate(rule.outputs):

@@ -70,7 +70,7 @@ def generate_task(task: Task, mesh: Mesh) -> Code:
     body = writer.body(
         task.inputs, task.ops, kept, dict(zip(task.ops, overwritable(task.ops, kept, task.totals)))
     )
-    owned = writer.owned(results, [*task.inputs, *task.outputs], memory_roots(task.ops))
+    owned = writer.owned(results, [*set(task.inputs) - task.totals, *task.outputs], memory_roots(task.ops))
     return writer.code(run=[*body, f"return {owned}, [{writer.names(task.outputs)}]"])
 
 

@@ -13,7 +13,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role, Value
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.tasks import Task
+from meshwright.pipeline.tasks import CLOSING, Task
 from meshwright.planning.step import Step
 from meshwright.runtime.codegen import generate_task
 from meshwright.runtime.compiled import SHAPES_KEPT, Compiled, as_compiled, own_input
@@ -114,6 +114,7 @@ class _Step:
             for first, later in zip(*map(self._pipeline.tasks[stage].of_rounds, (True, False))):
                 for microbatch in range(len(self._sizes)):
                     self._run(later if microbatch else first, stage, microbatch)
+            self._run(self._pipeline.tasks[stage].opening, stage, 0)
         for instruction in self._executable.orders(len(self._sizes))[self._home]:
             match instruction:
                 case Action(phase, stage, microbatch):
@@ -136,6 +137,9 @@ class _Step:
                         )
                 case Release(source, target, microbatch):
                     _wait(self._in_flight.pop((source, target, microbatch)))
+        for stage in self._stages:
+            closing = self._pipeline.tasks[stage].of_microbatch(self._last == 0, True)[CLOSING]
+            self._run(closing, stage, self._last)
         self._lasting.clear()
         return self._deliver()
 

@@ -1,6 +1,6 @@
 """From the axes' roles and a few hints, a strategy for every op and a layout for every value."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -36,11 +36,16 @@ def complete(
     hints: Mapping[str, Spec],
     rows: Size,
     stored: Mapping[str, Layout],
-    fill_tp: bool,
     cluster: Cluster,
+    weight_axes: Sequence[str] = (),
+    batch_axes: Sequence[str] = (),
 ) -> Sharding:
-    """`hints` and `stored` go by key. A parameter that `stored` lacks is stored to suit its use."""
+    """`hints` and `stored` go by key. A parameter that `stored` lacks is stored to suit its use.
+
+    `weight_axes` go to the products' weights, and `batch_axes` split the batch as `dp` does.
+    """
     flow = Propagation(network, mesh)
+    flow.replicated |= set(batch_axes)
     hinted = {network.tensor(port.value): port for port in network.program.inputs if port.key in hints}
     marks = [node.op for node in network.nodes if node.op.target is constrain]
     for value in (*hinted, *(op.output for op in marks)):
@@ -54,7 +59,7 @@ def complete(
     if "ep" in mesh and mesh.size("ep") > 1:
         _check_has_experts(flow, is_first=not stored)
         split_experts(flow)
-    _split_rows(flow, rows)
+    _split_rows(flow, rows, [*BATCH_AXES, *batch_axes])
     flow.run()
     if has_cp := "cp" in mesh and mesh.size("cp") > 1:
         split_sequence(flow, is_first=not stored)
@@ -63,8 +68,8 @@ def complete(
     ]:
         flow.pin(value, hinted_layout(network, value, spec, mesh))
     flow.run()
-    if fill_tp:
-        _split_weights(flow, "tp")
+    for axis in weight_axes:
+        _split_weights(flow, axis)
     return _settle(flow, stored, settle_sequence(flow, cluster) if has_cp else {})
 
 
@@ -77,8 +82,8 @@ def _check_has_experts(flow: Propagation, is_first: bool) -> None:
         )
 
 
-def _split_rows(flow: Propagation, rows: Size) -> None:
-    cuts = cuts_over([axis for axis in flow.mesh.axes if axis in BATCH_AXES], 1, rows, flow.mesh)
+def _split_rows(flow: Propagation, rows: Size, axes: Sequence[str]) -> None:
+    cuts = cuts_over([axis for axis in flow.mesh.axes if axis in axes], 1, rows, flow.mesh)
     for port in flow.network.program.ports(Role.BATCH):
         if port.value.shape[:1] == (rows,):
             flow.offer(port.value, Layout((cuts, *Layout.whole(port.value.ndim - 1).dims)))

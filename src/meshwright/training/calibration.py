@@ -1,7 +1,9 @@
 """Times kernels and collectives on the real job, with all ranks at work at once as they are in a step."""
 
+import contextlib
 import functools
 import itertools
+import json
 import math
 import statistics
 import time
@@ -13,12 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.cache import Entry
 from meshwright.cluster import Cluster, Timing
+from meshwright.errors import ClusterError
 from meshwright.ir.mesh import Mesh
 from meshwright.rules.attention import attention, attention_backward
 from meshwright.runtime.rank import Rank
 from meshwright.training.job import Job, gather_numbers
 
+_SHORT_SECONDS = 8.0
 _BURST_SECONDS = 0.004
 _LONGEST_BURST = 32
 _OPS_IN_HOST_PROBE = 6
@@ -75,6 +80,18 @@ class _Collective(NamedTuple):
 # Does what must not be timed, and returns the call that is.
 _Setup = Callable[[], Callable[[], Any]]
 _HOST = _Kernel("host", "", ())
+
+
+def measured_cluster(job: Job) -> Cluster:
+    """A short calibration, which is kept for the next job of this size on machines like these."""
+    entry = Entry("clusters", json.dumps(job.cluster().to_dict()))
+    with contextlib.suppress(ValueError, ClusterError):
+        return Cluster.from_dict(json.loads(job.gather_objects(entry.read() if job.rank == 0 else None)[0]))
+    with torch.random.fork_rng(devices=[job.device] if job.device.type == "cuda" else []):
+        cluster = calibrate(job, _SHORT_SECONDS)
+    if job.rank == 0:
+        entry.write(json.dumps(cluster.to_dict()))
+    return cluster
 
 
 def calibrate(job: Job, seconds: float = 20.0) -> Cluster:

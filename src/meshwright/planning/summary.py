@@ -1,41 +1,35 @@
-"""Makes a plan: compiles the step, places the mesh and reads the figures off the program."""
+"""Reads a plan's figures off its compiled step."""
 
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from meshwright.capture.batch import Batch
-from meshwright.capture.trace import Request
-from meshwright.errors import MicrobatchError
+from meshwright.cost.prediction import Prediction
 from meshwright.ir.folding import module_path
 from meshwright.ir.hints import spec_for
 from meshwright.ir.layout import Spec
-from meshwright.ir.sizes import evaluate, evaluate_shape
-from meshwright.passes.microbatches import Microbatches
-from meshwright.planning.compiler import capture_step, names_by_key, shard_step
+from meshwright.ir.sizes import evaluate_shape
+from meshwright.planning.compiler import names_by_key
 from meshwright.planning.options import Options
-from meshwright.planning.placement import place
-from meshwright.planning.plan import Fallback, Plan, Subject
-from meshwright.planning.step import Captured, Step
-
-_MICROBATCHES_PER_RANK = 4
+from meshwright.planning.plan import Fallback, Plan, Rival, Subject
+from meshwright.planning.step import Step
 
 
-def make_plan(
-    model: nn.Module, batch: Batch, options: Options, request: Request, may_place: bool
-) -> tuple[Plan, Step]:
-    """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
-    captured = capture_step(model, batch, options, request, is_first=True)
-    options, step, reasons = _with_microbatches(captured, options)
-    prediction = step.predict(options)
-    if may_place and (mesh := place(options.mesh, prediction.collectives, options.cluster)) != options.mesh:
-        options = replace(options, mesh=mesh)
-        step = shard_step(captured, options)
-        prediction = step.predict(options)
+class Compiled(NamedTuple):
+    options: Options
+    step: Step
+    prediction: Prediction
+    reasons: Mapping[str, str] = {}  # Why passes that were tried are left out, by name.
+
+
+def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence[Rival]) -> Plan:
+    options, step, prediction, reasons = compiled
     layouts = _layouts(step, names_by_key(model, batch), options)
     # Stages may differ in the passes that suit them. A pass's settings are those of the first that ran it.
     ran: dict[str, Any] = {}
@@ -44,22 +38,9 @@ def make_plan(
     reasons = {name: why for _, context in step.stages for name, why in context.skipped.items()} | reasons
     skipped = {name: why for name, why in reasons.items() if name not in ran}
     options, subject = replace(options, open=frozenset()), _subject(model, batch)
-    return Plan(options, subject, layouts, _fallbacks(step), list(ran), ran, skipped, prediction), step
-
-
-def _with_microbatches(captured: Captured, options: Options) -> tuple[Options, Step, dict[str, str]]:
-    """Unless told, a pipeline gets enough microbatches to keep its bubble small, if the model allows any."""
-    mesh = options.mesh
-    if "microbatches" not in options.open or mesh.depth == 1 or options.lists(Microbatches):
-        return options, shard_step(captured, options), {}
-    rounds = -(-evaluate(captured.rows, captured.trace.program.sizes) // mesh.replicas)
-    parted = replace(options, microbatches=min(max(rounds, mesh.depth), _MICROBATCHES_PER_RANK * mesh.depth))
-    try:
-        return parted, shard_step(captured, parted), {}
-    except MicrobatchError as error:
-        if options.chunks > 1:
-            raise
-        return options, shard_step(captured, options), {Microbatches.name: str(error)}
+    return Plan(
+        options, subject, layouts, _fallbacks(step), list(ran), ran, skipped, prediction, list(rivals)
+    )
 
 
 def _subject(model: nn.Module, batch: Batch) -> Subject:

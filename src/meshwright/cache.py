@@ -1,0 +1,40 @@
+"""Results that are slow to make, kept as text in `$MESHWRIGHT_CACHE`, or else in the user's cache folder."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+import torch
+
+
+@functools.cache
+def _code_version() -> bytes:
+    """Any change to our own source, or to torch, makes every entry stale."""
+    digest = hashlib.sha256(torch.__version__.encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class Entry:
+    """A cache only saves time, so one that cannot be read or written counts as empty."""
+
+    def __init__(self, kind: str, key: str) -> None:
+        folder = Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
+        self._path = folder / kind / f"{hashlib.sha256(_code_version() + key.encode()).hexdigest()}.json"
+
+    def read(self) -> bytes:
+        with contextlib.suppress(OSError):
+            return self._path.read_bytes()
+        return b""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+                (draft := Path(folder, "draft")).write_text(text, encoding="utf-8")
+                draft.replace(self._path)

@@ -1,0 +1,1 @@
+"""Chooses what the user left open, for the shortest step that fits."""

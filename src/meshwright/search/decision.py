@@ -1,0 +1,68 @@
+"""What a search settled, as plain data: for the cache, and for the ranks that did not search."""
+
+import json
+from dataclasses import replace
+
+import pydantic
+
+from meshwright.cache import Entry
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.printing import format_program
+from meshwright.planning.options import Options
+from meshwright.planning.plan import Rival
+from meshwright.planning.step import Captured
+from meshwright.planning.summary import Compiled
+from meshwright.search.contest import compile_options
+from meshwright.sharding.choices import Choices
+
+
+class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
+    mesh: list[tuple[str, int]]
+    ranks: list[int]
+    zero: int
+    microbatches: int
+    schedule: str
+    chunks: int
+    choices: Choices
+    reasons: dict[str, str]
+    rivals: list[Rival]
+
+    @classmethod
+    def of(cls, compiled: Compiled, rivals: list[Rival]) -> "Decision":
+        options, mesh = compiled.options, compiled.options.mesh
+        settled = {name: getattr(options, name) for name in _SETTLED}
+        axes = list(zip(mesh.axes, mesh.shape))
+        return cls(
+            mesh=axes, ranks=list(mesh.ranks), reasons=dict(compiled.reasons), rivals=rivals, **settled
+        )
+
+    def compile(self, captured: Captured, options: Options) -> Compiled:
+        settled = {name: getattr(self, name) for name in _SETTLED}
+        options = replace(options, mesh=Mesh(ranks=self.ranks, **dict(self.mesh)), **settled)
+        return compile_options(captured, options)._replace(reasons=self.reasons)
+
+
+_SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")
+
+
+def cache_entry(captured: Captured, options: Options, may_place: bool) -> Entry:
+    trace = captured.trace
+    given = {
+        name: value for name, value in vars(options).items() if name not in ("cluster", "open", "time_budget")
+    }
+    given |= {"passes": options.passes.passes, "open": sorted(options.open - {"time_budget"})}
+    model = (
+        trace.program.sizes,
+        trace.loss,
+        trace.blocks,
+        captured.hints,
+        captured.dtypes,
+        sorted(captured.trained),
+    )
+    placed = [op.ranks for op in trace.program.forward if op.ranks]
+    parts = (
+        repr((given, may_place, model, placed)),
+        json.dumps(options.cluster.to_dict()),
+        format_program(trace.program),
+    )
+    return Entry("plans", "\n".join(parts))

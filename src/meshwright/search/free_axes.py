@@ -1,0 +1,75 @@
+"""Searches the layouts along axes that have no role, starting from the usual recipes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from meshwright.cost.collectives import wire_time
+from meshwright.ir.program import Role
+from meshwright.planning.compiler import hinted_axes, lay_out
+from meshwright.planning.options import Options
+from meshwright.search.layouts import SMALL_NETWORK, LayoutSearch
+from meshwright.search.survey import Survey
+from meshwright.search.tariff import Tariff
+from meshwright.sharding.choices import Choices, follow, record
+from meshwright.sharding.completion import Sharding
+from meshwright.sharding.storage import sharded_further
+
+_OTHER_LEAKS = (0.4, 1.0)
+_TYPICAL_BYTES = 1 << 24
+
+
+def search_free_axes(
+    survey: Survey, options: Options, axes: Sequence[str], memory: float, go_on: Callable[[str], bool]
+) -> list[tuple[Choices, float]]:
+    """Choices that are worth compiling, each with the factor by which it is estimated to beat the best start.
+
+    How much traffic hides in a small program turns on its order, so that is solved for several shares.
+    """
+    subject, mesh = survey.subject, options.mesh.stage(0)
+    network, captured, count, depth = (
+        subject.network,
+        subject.captured,
+        options.microbatches,
+        options.mesh.depth,
+    )
+    axes = sorted(
+        axes, key=lambda axis: -wire_time("all_reduce", _TYPICAL_BYTES, (axis,), mesh, options.cluster)
+    )
+    unhinted = [axis for axis in axes if axis not in hinted_axes(captured, options) and axis != "tp"]
+    starts = []
+    for split in reversed(
+        range(len(unhinted) + 1)
+    ):  # The slowest links split the batch, and the others weights.
+        roles = Choices(tuple(a for a in mesh.axes if a in unhinted[:split]), tuple(unhinted[split:]))
+        plain = lay_out(captured, network, captured.rows, replace(options, choices=roles), {})
+        starts += [(roles, plain), *[(roles, _fully_sharded(survey, plain, roles, options))] * bool(split)]
+    terms = survey.terms(mesh, -(-subject.rows // count), count, min(count, depth), memory * depth)
+    search = LayoutSearch(Tariff(network, terms), survey.limits(starts[0][1]), terms.leak)
+    is_small = len(network.nodes) <= SMALL_NETWORK
+    restarts = 1 if search.is_exact(axes) or not is_small else None if search.is_tiny else 2
+    found: list[tuple[Choices, float]] = []
+    for leak in [terms.leak, *(_OTHER_LEAKS if is_small and terms.leak < 1 else ())]:
+        search.leak = leak
+        ranked = sorted(
+            ((search.cost(start), roles, start) for roles, start in starts), key=lambda entry: entry[0]
+        )
+        results = [ranked[0]]
+        for _, roles, start in ranked[: restarts if search.is_tiny or not found else 1]:
+            sharding, cost = search.run(start, axes, go_on)
+            results.append((cost, roles, sharding))
+        cost, roles, sharding = min(results, key=lambda result: result[0])
+        choices = replace(roles, axes=tuple(axes), entries=record(network, sharding, axes))
+        found += [(choices, ranked[0][0] / (cost or 1))] * all(
+            choices.entries != other.entries for other, _ in found
+        )
+    return found
+
+
+def _fully_sharded(survey: Survey, plain: Sharding, roles: Choices, options: Options) -> Sharding:
+    network, hints, mesh = survey.subject.network, survey.subject.captured.hints, options.mesh.stage(0)
+    layouts = dict(plain.layouts)
+    for tensor, port in network.ports.items():
+        if port.role is Role.PARAMETER:
+            layouts[tensor] = sharded_further(plain.in_use[port.key], tensor.shape, roles.batch_axes, mesh)
+    entries = record(network, replace(plain, layouts=layouts), roles.batch_axes)
+    return follow(network, plain, replace(roles, axes=roles.batch_axes, entries=entries), mesh, hints, {})

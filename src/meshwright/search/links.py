@@ -1,0 +1,82 @@
+"""Times of collectives along a mesh's axes, from a few groups, so that no mesh is ever laid out in full."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from meshwright.cluster import Cluster, Device
+
+Shape = tuple[tuple[str, int], ...]  # Axes and their sizes, outermost first.
+
+_SIZES = np.array([1, *(1 << power for power in range(14, 39, 3))], dtype=float)
+
+
+class Links:
+    """`ranks` are those of every mesh that is asked about, in row-major order."""
+
+    def __init__(self, cluster: Cluster, ranks: Sequence[int]) -> None:
+        self._cluster, self._ranks = cluster, np.array(ranks)
+        self.per_machine = min(len(cluster.machine(cluster.device(ranks[0]).machine).devices), len(ranks))
+        self.kinds = cluster.kinds(ranks)
+        self._table, self.devices = functools.cache(self._tabulate), functools.cache(self._devices)
+
+    def time(self, op: str, nbytes: np.ndarray | float, shape: Shape, axes: Collection[str]) -> np.ndarray:
+        """For `send`, between the two neighbours along the axis that are furthest apart."""
+        steps = tuple((size, stride) for axis, size, stride in _strides(shape) if axis in axes and size > 1)
+        return (
+            np.interp(nbytes, _SIZES, self._table(op, steps)) if steps else np.zeros_like(nbytes, dtype=float)
+        )
+
+    def _tabulate(self, op: str, steps: tuple[tuple[int, int], ...]) -> list[float]:
+        offsets = _offsets(steps)
+        # Groups share a machine's links, so those that start on the first machine count.
+        starts = [
+            s for s in range(self.per_machine) if all(s // stride % size == 0 for size, stride in steps)
+        ]
+        if op == "send":
+            first = min(max(int(np.searchsorted(offsets, self.per_machine)), 1), len(offsets) - 1)
+            offsets = offsets[first - 1 : first + 1]
+        starts = [start for start in starts if start + offsets[-1] < len(self._ranks)]
+        groups = tuple(tuple(sorted(self._ranks[start + offsets].tolist())) for start in starts)
+        return [self._cluster.collective_time(op, size, groups[-1], concurrent=groups) for size in _SIZES]
+
+    def worst_group(self, shape: Shape, axes: Collection[str]) -> list[int]:
+        """The first, unless groups of consecutive ranks straddle machines."""
+        group = self._group(shape, axes, 0)
+        count = len(group)
+        start = self.per_machine // count * count if self.per_machine % count else 0
+        straddles = group == self._ranks[:count].tolist() and start + count <= len(self._ranks)
+        return self._group(shape, axes, start) if straddles else group
+
+    def _group(self, shape: Shape, axes: Collection[str], start: int) -> list[int]:
+        steps = [(size, stride) for axis, size, stride in _strides(shape) if axis in axes]
+        return self._ranks[start + _offsets(steps)].tolist()  # type: ignore[no-any-return]
+
+    def _devices(self, shape: Shape) -> list[tuple[Device, ...]]:
+        """The kinds of device at each index along `pp`."""
+        depth, stride = next(
+            ((size, stride) for axis, size, stride in _strides(shape) if axis == "pp"), (1, 0)
+        )
+        inner = [axis for axis, _ in shape if axis != "pp"]
+        if len(self.kinds) == 1:
+            return [self.kinds] * depth
+        same = {_traits(kind): kind for kind in self.kinds}
+        found = (self._cluster.kinds(self._group(shape, inner, home * stride)) for home in range(depth))
+        return [tuple(same[_traits(kind)] for kind in kinds) for kinds in found]
+
+
+def _traits(device: Device) -> tuple[object, ...]:
+    return device.model, device.memory, device.memory_bandwidth, device.sustained, *device.flops.values()
+
+
+def _strides(shape: Shape) -> list[tuple[str, int, int]]:
+    return [(axis, size, math.prod(n for _, n in shape[i + 1 :])) for i, (axis, size) in enumerate(shape)]
+
+
+def _offsets(steps: Sequence[tuple[int, int]]) -> np.ndarray:
+    offsets = np.zeros(1, dtype=int)
+    for size, stride in steps:
+        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+    return offsets

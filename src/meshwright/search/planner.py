@@ -1,0 +1,65 @@
+"""Settles what the user left open, compiles the step and places the mesh."""
+
+import contextlib
+from dataclasses import replace
+
+import pydantic
+from rich.console import Console
+from rich.text import Text
+
+from meshwright.errors import MicrobatchError
+from meshwright.ir.sizes import evaluate
+from meshwright.passes.microbatches import Microbatches
+from meshwright.planning.options import Options
+from meshwright.planning.placement import place
+from meshwright.planning.step import Captured
+from meshwright.planning.summary import Compiled
+from meshwright.search.contest import Contest, compile_options, has_choices
+from meshwright.search.decision import Decision, cache_entry
+
+_MICROBATCHES_PER_RANK = 4
+
+
+def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compiled, Decision]:
+    """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
+    if not has_choices(options):
+        compiled = _placed(captured, _with_defaults(captured, options), may_place)
+        return compiled, Decision.of(compiled, [])
+    entry = cache_entry(captured, options, may_place)
+    with contextlib.suppress(pydantic.ValidationError):
+        decision = Decision.model_validate_json(entry.read())
+        return decision.compile(captured, options), decision
+    # It shows only on a terminal.
+    with Console(stderr=True).status("Planning") as status:
+        contest = Contest(captured, options, lambda text: status.update(Text(f"Planning: {text}")))
+        best, rivals = contest.run()
+    compiled = _placed(
+        captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
+    )
+    decision = Decision.of(compiled, rivals)
+    if not contest.ran_out_of_time:
+        entry.write(decision.model_dump_json())
+    return compiled, decision
+
+
+def _placed(captured: Captured, compiled: Compiled, may_place: bool) -> Compiled:
+    options, before = compiled.options, compiled.prediction
+    if not may_place or (mesh := place(options.mesh, before.collectives, options.cluster)) == options.mesh:
+        return compiled
+    placed = compile_options(captured, replace(options, mesh=mesh))._replace(reasons=compiled.reasons)
+    return placed if placed.prediction.excess <= max(before.excess, 0) else compiled
+
+
+def _with_defaults(captured: Captured, options: Options) -> Compiled:
+    """Unless told, a pipeline gets enough microbatches to keep its bubble small, if the model allows any."""
+    mesh = options.mesh
+    if "microbatches" not in options.open or mesh.depth == 1 or options.lists(Microbatches):
+        return compile_options(captured, options)
+    rounds = -(-evaluate(captured.rows, captured.trace.program.sizes) // mesh.replicas)
+    count = min(max(rounds, mesh.depth), _MICROBATCHES_PER_RANK * mesh.depth)
+    try:
+        return compile_options(captured, replace(options, microbatches=count))
+    except MicrobatchError as error:
+        if options.chunks > 1:
+            raise
+        return compile_options(captured, options)._replace(reasons={Microbatches.name: str(error)})

@@ -1,0 +1,239 @@
+"""What each block of a model costs under one split of its layers, however batch and depth are split.
+
+It is read off the skeleton after the real passes, so one profile serves every mesh with the same inner axes.
+"""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import sympy
+
+from meshwright.cluster import Device
+from meshwright.cost import memory
+from meshwright.cost.collectives import first_rank_sizes
+from meshwright.cost.pricing import Pricer
+from meshwright.cost.timeline import timeline
+from meshwright.errors import MicrobatchError
+from meshwright.ir.folding import inline
+from meshwright.ir.mesh import DATA_AXES
+from meshwright.ir.program import Op, Program, Role
+from meshwright.ir.sizes import Bindings, evaluate, evaluate_shape
+from meshwright.passes import STANDARD, Context, PassManager, Programs
+from meshwright.passes.editing import Flow, gradient_tails, is_collective, weight_ops
+from meshwright.passes.microbatches import Microbatches
+from meshwright.passes.recompute import Recompute
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.planning.compiler import lay_out
+from meshwright.planning.optimisation import first_setup
+from meshwright.planning.options import Options
+from meshwright.planning.stages import for_a_unit_cotangent
+from meshwright.planning.step import Captured
+from meshwright.rules.work import is_product
+from meshwright.search.skeleton import skeleton
+from meshwright.sharding.network import Network
+from meshwright.sharding.partition import partition
+from meshwright.sharding.routing import Router
+
+NONE, SELECTIVE, FULL = range(3)
+_RECOMPUTE = {NONE: [], SELECTIVE: [Recompute(full=0)], FULL: [Recompute(full=None)]}
+_ROW_STEP = 4  # Rows are priced at its powers, and interpolated between them.
+
+Group = tuple[str, bool]  # A block, and whether this is the run of ops after it.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The folded one-device step that is being planned."""
+
+    captured: Captured
+    network: Network
+    context: Context
+    options: Options
+
+    @property
+    def rows(self) -> int:
+        return int(evaluate(self.captured.rows, self.network.program.sizes))
+
+    @functools.cached_property
+    def why_not_split(self) -> str | None:
+        """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
+        program, context = (
+            inline(skeleton(self.network.program)[0]),
+            replace(self.context, facts={}, renamed={}),
+        )
+        try:
+            if (part := Microbatches().prepare(program, context)) is program:
+                return "the step has one row or no backward"
+            for_a_unit_cotangent(part, context, self.options)
+        except MicrobatchError as error:
+            return str(error)
+        return None
+
+    def sizes(self, rows: int) -> Bindings:
+        """At another batch size, where the model allows one."""
+        is_free = isinstance(self.captured.rows, sympy.Symbol)
+        return {**self.network.program.sizes, **({self.captured.rows: rows} if is_free else {})}
+
+
+class Figures(NamedTuple):
+    """For each unit, and one microbatch. Weights' traffic, casts and memory are left out."""
+
+    forward: np.ndarray
+    backward: np.ndarray
+    saved: np.ndarray
+    transient: np.ndarray  # Beyond what is saved, at the fullest moment.
+    crossing: np.ndarray
+
+
+class Weights(NamedTuple):
+    """For each unit, the elements of the weights that it reads, as one rank uses them."""
+
+    trained: np.ndarray
+    frozen: np.ndarray
+    tensors: np.ndarray  # How many are trained.
+    first_use: np.ndarray  # The share of the elements that no earlier unit reads.
+    largest: np.ndarray
+
+
+class Profile:
+    """`options.mesh` has the inner axes alone: the others are absent or of size one."""
+
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.options, self._subject, mesh = options, subject, options.mesh
+        self.sharding = lay_out(subject.captured, subject.network, subject.captured.rows, options, {})
+        router = Router(mesh, options.cluster, subject.sizes(mesh.replicas))
+        short, stands_for = skeleton(partition(subject.network, self.sharding, mesh, router))
+        self._plain = inline(short)
+        groups = self._grouped(self._plain)
+        order: list[Group] = [
+            ("", True),
+            *((b, a) for block, like in stands_for.items() for b, a in ((like, False), (block, True))),
+        ]
+        self._order = [group for group in order if groups[0].get(group)]
+        flow = Dataflow(self._plain)
+        products = {
+            g: sum(is_product(op) and bool(flow.parameters(op)) for op in groups[0][g]) for g in self._order
+        }
+        # A block can be cut between its two halves, and what lies outside the blocks at each product.
+        self._pieces = np.array(
+            [max(products[g], 1) if g[1] else 1 + (products[g] >= 4) for g in self._order]
+        )
+        self.is_block = np.repeat([not is_after for _, is_after in self._order], self._pieces)
+        self.weights = self._weights(flow, groups[0])
+        self._program, self._priced = functools.cache(self._with_passes), functools.cache(self._price)
+        self.at = functools.cache(self._at)
+
+    def __len__(self) -> int:
+        return len(self.is_block)
+
+    def _grouped(self, program: Program) -> list[dict[Group, list[Op]]]:
+        """Forward's ops and backward's. Backward meets the run after a block before the block."""
+        phases = []
+        for ops, step in ((program.forward, 1), (program.backward, -1)):
+            groups: dict[Group, list[Op]] = defaultdict(list)
+            previous = ""
+            for block, run in itertools.groupby(ops[::step], self._subject.context.block_of):
+                groups[block or previous, not block] += run
+                previous = block or previous
+            phases.append({group: own[::step] for group, own in groups.items()})
+        return phases
+
+    def _spread(self, values: dict[Group, float], divides: bool = True) -> np.ndarray:
+        whole = np.array([values.get(group, 0.0) for group in self._order])
+        return np.repeat(whole / self._pieces if divides else whole, self._pieces)
+
+    def _weights(self, flow: Dataflow, groups: dict[Group, list[Op]]) -> dict[frozenset[str], Weights]:
+        """By the axes, among those that split the data, that cut the weights in use, as `ep` may."""
+        mesh, trained = self.options.mesh, {port.name for port in self._plain.ports(Role.GRADIENT)}
+        values = {port.name: port.value for port in self._plain.ports(Role.PARAMETER)}
+        sums: dict[frozenset[str], dict[Group, np.ndarray]] = defaultdict(
+            lambda: defaultdict(lambda: np.zeros(5))
+        )
+        seen: set[str] = set()
+        for group, ops in groups.items():
+            for name in dict.fromkeys(name for op in ops for name in flow.parameters(op)):
+                layout = self.sharding.in_use[name]
+                count = math.prod(
+                    evaluate_shape(layout.local_shape(values[name].shape, mesh), first_rank_sizes({}, mesh))
+                )
+                own, is_trained = sums[layout.axes.intersection(DATA_AXES)][group], name in trained
+                own[:4] += (
+                    count * is_trained,
+                    count * (not is_trained),
+                    is_trained,
+                    count * (name not in seen),
+                )
+                own[4] = max(own[4], count)
+                seen.add(name)
+        found = {}
+        for axes, by_group in sums.items():
+            columns = [
+                self._spread({g: own[i] for g, own in by_group.items()}, divides=i < 4) for i in range(5)
+            ]
+            columns[3] = columns[3] / np.maximum(columns[0] + columns[1], 1)
+            found[axes] = Weights(*columns)
+        return found
+
+    def _with_passes(self, level: int) -> Program:
+        listed = [chosen for chosen in self.options.passes.passes if chosen.name in STANDARD]
+        context = replace(
+            self._subject.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=1 << 60
+        )
+        programs = Programs(self._plain, first_setup(self._plain, self._subject.captured.dtypes))
+        return PassManager([*_RECOMPUTE[level], *listed]).run(programs, context).step
+
+    def _at(self, rows: int, level: int, device: Device) -> Figures:
+        """`rows` are those of one rank."""
+        replicas = self.options.mesh.replicas
+        if not isinstance(self._subject.captured.rows, sympy.Symbol):
+            share = rows / -(-self._subject.rows // replicas)
+            return Figures(*self._priced(1, level, device) * share)
+        low = _ROW_STEP ** int(math.log(rows + 0.5, _ROW_STEP))
+        below = self._priced(low * replicas, level, device)
+        if rows == low:
+            return Figures(*below)
+        above = self._priced(low * _ROW_STEP * replicas, level, device)
+        return Figures(*below + (above - below) * (rows - low) / (low * _ROW_STEP - low))
+
+    def _price(self, rows: int, level: int, device: Device) -> np.ndarray:
+        program = replace(self._program(level), sizes=self._subject.sizes(rows))
+        pricer = Pricer(program, self.options.mesh, self.options.cluster, device)
+        prices = dict(zip(program.ops, pricer.prices()))
+        weights = weight_ops(program) | set(filter(is_collective, gradient_tails(program, Flow(program))))
+        ledger = memory.Ledger(pricer, program.ops, list(prices.values()), program.backward)
+        last_read = {value: position for position, op in enumerate(program.ops) for value in op.inputs}
+        last_read |= {port.value: len(prices) for port in program.outputs}
+        position = {op: number for number, op in enumerate(program.ops)}
+        rows_of: list[dict[Group, float]] = [defaultdict(float) for _ in Figures._fields]
+        forward, backward, saved, transient, crossing = rows_of
+        for seconds, groups in zip((forward, backward), self._grouped(program)):
+            for group, ops in sorted(groups.items(), key=lambda item: position[item[1][0]]):
+                timed = [op for op in ops if op not in weights]
+                seconds[group] = timeline(timed, [prices[op] for op in timed], device).end
+                kept = [
+                    v for op in ops for v in op.inputs + op.outputs if last_read.get(v, 0) > position[ops[-1]]
+                ]
+                peak, change = map(_activations, ledger.follow(ops, [prices[op] for op in ops], kept))
+                saved[group] += change * (seconds is forward)
+                transient[group] = max(transient[group], peak - change * (seconds is forward))
+        read_in_forward = {value: position[op] for op in program.forward for value in op.inputs}
+        for group, ops in self._grouped(program)[0].items():
+            passed = [
+                v
+                for op in ops
+                if op not in weights
+                for v in op.outputs
+                if read_in_forward.get(v, 0) > position[ops[-1]]
+            ]
+            crossing[group] = max(map(pricer.nbytes, passed), default=0)
+        return np.array([self._spread(row, divides=number < 3) for number, row in enumerate(rows_of)])
+
+
+def _activations(held: Mapping[str, int]) -> int:
+    return held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]

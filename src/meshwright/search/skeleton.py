@@ -1,0 +1,38 @@
+"""A folded program with all but the first and last of each kind of block left out."""
+
+from collections import defaultdict
+
+from meshwright.ir.program import Function, Op, Program, Value
+from meshwright.passes.editing import substituted
+
+
+def skeleton(program: Program) -> tuple[Program, dict[str, str]]:
+    """It computes nothing useful, but costs what its blocks do. Also, which block stands for each."""
+    calls: dict[str, list[Function]] = defaultdict(list)
+    for op in program.ops:
+        if isinstance(op.target, Function) and op.module:
+            calls[op.module].append(op.target)
+    alike: dict[tuple[Function, ...], list[str]] = defaultdict(list)
+    for block, functions in calls.items():
+        alike[tuple(functions)].append(block)
+    stands_for = {block: blocks[0] for blocks in alike.values() for block in blocks[:-1]}
+    stands_for = {block: stands_for.get(block, block) for block in calls}
+    latest: dict[Function, Op] = {}
+    same: dict[Value, Value] = {}
+
+    def shortened(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+        kept = []
+        for op in ops:
+            if op.target in latest and stands_for.get(op.module, op.module) != op.module:
+                same.update(zip(op.outputs, latest[op.target].outputs))
+                continue
+            kept.append(substituted(op, same))
+            if isinstance(op.target, Function):
+                latest[op.target] = op
+        return tuple(kept)
+
+    forward, backward = shortened(program.forward), shortened(program.backward)
+    outputs = tuple(port for port in program.outputs if port.value not in same)
+    read, named = {v for op in forward + backward for v in op.inputs}, {port.name for port in outputs}
+    inputs = tuple(port for port in program.inputs if port.value in read or port.key in named)
+    return Program(inputs, forward, backward, outputs, program.sizes), stands_for

@@ -1,0 +1,157 @@
+"""Picks one option at each site, for the least sum of the sites' own costs and those of their pairs."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import highspy
+import numpy as np
+
+Pairs = Mapping[tuple[int, int], np.ndarray]
+
+_GAP = 1e-3
+_MAX_NODES = 200  # Of branch and bound. A limit on time would make plans differ from run to run.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes that options hold. The droppable ones can be bought back by recomputation."""
+
+    held: Mapping[int, np.ndarray]
+    droppable: Mapping[int, np.ndarray]
+    limit: float
+    drop_price: float  # For each byte.
+    overflow_price: float  # For each byte that is still over the limit: high, so that it is a last resort.
+
+    def cost(self, picks: list[int]) -> float:
+        held, droppable = (
+            sum(n[picks[site]] for site, n in part.items()) for part in (self.held, self.droppable)
+        )
+        excess = max(held - self.limit, 0.0)
+        return min(excess, droppable) * self.drop_price + max(excess - droppable, 0.0) * self.overflow_price
+
+
+def solve(own: list[np.ndarray], pairs: Pairs, budget: Budget, start: list[int]) -> list[int]:
+    """The optimum, to a part in a thousand. An infinite cost bars an option or a pair; `start` has none."""
+    picks = _solve(own, pairs, None, start)
+    return _solve(own, pairs, budget, start) if budget.cost(picks) else picks
+
+
+def total(own: list[np.ndarray], pairs: Pairs, picks: list[int]) -> np.ndarray:
+    alone = sum(cost[pick] for cost, pick in zip(own, picks))
+    return np.asarray(alone + sum(cost[picks[i], picks[j]] for (i, j), cost in pairs.items()))
+
+
+def _solve(own: list[np.ndarray], pairs: Pairs, budget: Budget | None, start: list[int]) -> list[int]:
+    graph = _Graph(own, pairs)
+    graph.eliminate(kept={site for site, held in budget.held.items() if np.ptp(held)} if budget else ())
+    scale = float(total(own, pairs, start)) or 1.0
+    picks = dict(enumerate(start)) | _integer_program(graph, budget, start, scale)
+    for site, neighbours, best in reversed(graph.eliminated):
+        picks[site] = int(best[tuple(picks[neighbour] for neighbour in neighbours)])
+    return [picks[site] for site in range(len(own))]
+
+
+class _Graph:
+    def __init__(self, own: list[np.ndarray], pairs: Pairs) -> None:
+        self.own = dict(enumerate(own))
+        self.edges: dict[int, dict[int, np.ndarray]] = {site: {} for site in self.own}
+        # Each with its best option for every choice of its neighbours'.
+        self.eliminated: list[tuple[int, list[int], np.ndarray]] = []
+        for (i, j), cost in pairs.items():
+            self._add(i, j, cost)
+
+    def _add(self, i: int, j: int, cost: np.ndarray) -> None:
+        if i == j:
+            self.own[i] = self.own[i] + cost.diagonal()
+        elif cost.shape[1] == 1:
+            self.own[i] = self.own[i] + cost[:, 0]
+        elif cost.shape[0] == 1:
+            self.own[j] = self.own[j] + cost[0]
+        else:
+            self.edges[i][j] = cost = cost + self.edges[i].get(j, 0)
+            self.edges[j][i] = cost.T
+
+    def eliminate(self, kept: Collection[int]) -> None:
+        """A site with at most two neighbours, as a view has, folds into them exactly."""
+        todo = list(self.own)
+        while todo:
+            site = todo.pop()
+            if site in kept or site not in self.own or len(self.edges[site]) > 2:
+                continue
+            cost, edges = self.own.pop(site), self.edges.pop(site)
+            for neighbour, matrix in edges.items():
+                del self.edges[neighbour][site]
+                cost = cost[..., None] + matrix.reshape(len(matrix), *[1] * (cost.ndim - 1), -1)
+            neighbours, least = list(edges), cost.min(axis=0)
+            self.eliminated.append((site, neighbours, cost.argmin(axis=0)))
+            if len(neighbours) == 2:
+                self._add(neighbours[0], neighbours[1], least)
+            elif neighbours:
+                self.own[neighbours[0]] = self.own[neighbours[0]] + least
+            todo += neighbours
+
+
+def _integer_program(graph: _Graph, budget: Budget | None, start: list[int], scale: float) -> dict[int, int]:
+    """A binary for each option, and for each pair a joint distribution whose margins are those binaries."""
+    if not graph.own:
+        return {}
+    model = _Model()
+    columns = {site: model.add_columns(cost / scale) for site, cost in graph.own.items()}
+    binaries = np.concatenate(list(columns.values()))
+    for own in columns.values():
+        model.add_row(own, np.ones(len(own)), 1, 1)
+    for i, j in [(a, b) for a in graph.edges for b in graph.edges[a] if a < b]:
+        joint = model.add_columns(graph.edges[i][j] / scale)
+        for margin, line in itertools.chain(zip(columns[i], joint), zip(columns[j], joint.T)):
+            model.add_row(np.append(line, margin), np.append(np.ones(len(line)), -1), 0, 0)
+    if budget is not None:
+        unit = budget.limit
+        prices = np.array([budget.drop_price, budget.overflow_price]) * unit / scale
+        dropped, over = model.add_columns(prices, most=np.inf)
+        for part, sign, slack, bound in (
+            (budget.held, 1, [dropped, over], unit),
+            (budget.droppable, -1, [dropped], 0),
+        ):
+            free = [site for site in part if site in columns]
+            fixed = sum(part[site][0] for site in part if site not in columns)
+            indices = np.concatenate([*(columns[site] for site in free), slack])
+            values = np.concatenate([*(part[site] / unit for site in free), -np.ones(len(slack))])
+            model.add_row(indices, sign * values, -np.inf, (bound - sign * fixed) / unit)
+    solution = model.solve(binaries, np.array([columns[site][start[site]] for site in columns]))
+    return {
+        site: start[site] if solution is None else int(solution[own].argmax())
+        for site, own in columns.items()
+    }
+
+
+class _Model:
+    def __init__(self) -> None:
+        self._highs = highspy.Highs()
+        options = {"output_flag": False, "threads": 1, "mip_rel_gap": _GAP, "mip_max_nodes": _MAX_NODES}
+        for name, value in options.items():
+            self._highs.setOptionValue(name, value)
+        self._rows: list[tuple[np.ndarray, np.ndarray, float, float]] = []
+
+    def add_columns(self, costs: np.ndarray, most: float = 1.0) -> np.ndarray:
+        first, is_open = self._highs.getNumCol(), np.isfinite(costs).ravel()
+        indices = np.arange(first, first + costs.size, dtype=np.int32)
+        self._highs.addVars(costs.size, np.zeros(costs.size), np.where(is_open, most, 0.0))
+        self._highs.changeColsCost(costs.size, indices, np.where(is_open, costs.ravel(), 0.0))
+        return indices.reshape(costs.shape)
+
+    def add_row(self, indices: np.ndarray, values: np.ndarray, least: float, most: float) -> None:
+        self._rows.append((indices, values, least, most))
+
+    def solve(self, binaries: np.ndarray, start: np.ndarray) -> np.ndarray | None:
+        highs, (indices, values, least, most) = self._highs, zip(*self._rows)
+        starts = np.cumsum([0, *map(len, indices)], dtype=np.int32)
+        flat = np.concatenate(indices).astype(np.int32), np.concatenate(values)
+        highs.addRows(
+            len(least), np.array(least, float), np.array(most, float), starts[-1], starts[:-1], *flat
+        )
+        highs.changeColsIntegrality(len(binaries), binaries, np.ones(len(binaries), dtype=np.uint8))
+        highs.setSolution(len(binaries), binaries, np.isin(binaries, start).astype(float))
+        highs.run()
+        solution = highs.getSolution()
+        return np.array(solution.col_value) if solution.value_valid else None

@@ -1,0 +1,148 @@
+"""The meshes, microbatches and schedules that the search may choose among, given what the user fixed."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+
+import sympy
+
+from meshwright.ir.mesh import ROLES
+from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
+from meshwright.planning.compiler import hinted_axes
+from meshwright.planning.options import Options
+from meshwright.search.links import Shape
+from meshwright.search.profile import Subject
+from meshwright.sharding.experts import expert_count
+from meshwright.sharding.sequence import sequence_length
+
+INNER = ("ep", "cp", "tp")  # The axes that split a layer's own work.
+_MAX_TP = 64
+_MIN_TOKENS = 512  # On one rank of `cp`.
+_SCHEDULES = (
+    ("1f1b", 1),
+    ("zero-bubble", 1),
+    ("zero-bubble-v", 2),
+    ("interleaved", 2),
+    ("interleaved", 4),
+    ("gpipe", 1),
+)
+
+Inner = tuple[int, int, int]
+
+
+class Space:
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self._subject, self._options, self._devices = subject, options, len(options.mesh)
+        self.given: Shape | None = (
+            None if "mesh" in options.open else tuple(zip(options.mesh.axes, options.mesh.shape))
+        )
+        self._hinted = hinted_axes(subject.captured, options)
+        # An option that means nothing without an axis asks for that axis.
+        self._wanted = self._hinted | ({"dp"} if options.zero else set())
+        if options.stages or not {"schedule", "chunks"} <= options.open:
+            self._wanted.add("pp")
+
+    def narrowed(self, options: Options) -> "Space":
+        other = copy.copy(self)
+        other._options = options
+        return other
+
+    def on_any_mesh(self) -> "Space":
+        other = copy.copy(self)
+        other.given = None
+        return other
+
+    def allows(self, shape: Shape) -> bool:
+        """Whether the hints and options make sense on such a mesh."""
+        sizes = dict(shape)
+        return (
+            self._wanted <= sizes.keys()
+            and max(self._options.stages.values(), default=0) < sizes.get("pp", 1) * self._options.chunks
+        )
+
+    @property
+    def may_stage(self) -> bool:
+        return not self._options.outputs and self._subject.captured.trace.loss is not None
+
+    @property
+    def why_not_split(self) -> str | None:
+        return self._subject.why_not_split
+
+    def inner_sizes(self) -> list[Inner]:
+        """Least split first."""
+        if self.given is not None:
+            return [tuple(dict(self.given).get(axis, 1) for axis in INNER)]  # type: ignore[list-item]
+        network, divisors = self._subject.network, sympy.divisors(self._devices)
+        experts, length = expert_count(network), sequence_length(network)
+        sizes = itertools.product(
+            [n for n in divisors if n == 1 or (experts and experts % n == 0) or "ep" in self._hinted],
+            [n for n in divisors if n == 1 or length >= n * _MIN_TOKENS or "cp" in self._hinted],
+            [n for n in divisors if n <= _MAX_TP],
+        )
+        found = [inner for inner in sizes if self._devices % math.prod(inner) == 0]
+        found = [inner for inner in found if self._uses(dict(zip(INNER, inner)), INNER)] or found
+        return sorted(found, key=lambda inner: (inner[1] * inner[2], inner[1], inner[0]))
+
+    def _uses(self, sizes: dict[str, int], axes: tuple[str, ...]) -> bool:
+        return all(sizes.get(axis, 1) > 1 for axis in self._wanted.intersection(axes))
+
+    def shapes(self, inner: Inner) -> list[Shape]:
+        if self.given is not None:
+            return [self.given]
+        rest, found = self._devices // math.prod(inner), []
+        for depth in sympy.divisors(rest) if self.may_stage else [1]:
+            for shards in sympy.divisors(rest // depth):
+                sizes = {
+                    "pp": depth,
+                    "dp": rest // depth // shards,
+                    "fsdp": shards,
+                    **dict(zip(INNER, inner)),
+                }
+                # Beside fsdp, even of size one, ep and cp shard the weights too.
+                kept = (
+                    [self._hinted, self._hinted | {"fsdp"}]
+                    if shards == 1 and inner[0] * inner[1] > 1
+                    else [self._hinted]
+                )
+                found += [
+                    tuple((a, sizes[a]) for a in ROLES if sizes[a] > 1 or a in named) or (("dp", 1),)
+                    for named in kept
+                ]
+        found = list(filter(self.allows, dict.fromkeys(found)))
+        return [shape for shape in found if self._uses(dict(shape), ROLES)] or found
+
+    def zeros(self, shape: Shape) -> list[int]:
+        sizes = dict(shape)
+        if "zero" not in self._options.open or any(
+            p.name == "sharded_optimizer" for p in self._options.passes.passes
+        ):
+            return [self._options.zero]
+        return [0, 1, 2] if sizes.get("dp", 1) > 1 and "fsdp" not in sizes else [0]
+
+    def counts(self, rounds: int) -> list[int]:
+        """Of microbatches, fewest first, for so many rows on each replica."""
+        if (
+            "microbatches" not in self._options.open
+            or self._options.lists(Microbatches)
+            or rounds == 1
+            or self.why_not_split
+        ):
+            return [min(self._options.microbatches, rounds)]
+        powers = [1 << power for power in range(rounds.bit_length())]
+        counts = {*sympy.divisors(rounds), *(-(-rounds // rows) for rows in powers), *powers}
+        return sorted(count for count in counts if count <= MAX_MICROBATCHES)
+
+    def schedules(self, depth: int) -> Iterator[tuple[str, int]]:
+        options = self._options
+        if depth == 1 or options.stages or not {"schedule", "chunks"}.intersection(options.open):
+            yield options.schedule, options.chunks
+        elif "schedule" not in options.open:
+            yield from {
+                (options.schedule, options.chunks): None,
+                **{s: None for s in _SCHEDULES if s[0] == options.schedule},
+            }
+        elif "chunks" not in options.open:
+            yield from dict.fromkeys((name, options.chunks) for name, _ in _SCHEDULES)
+        else:
+            yield from _SCHEDULES

@@ -1,0 +1,191 @@
+"""Estimates the candidates of a space, pruned by bounds, and refines the layouts of the most promising."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from meshwright.cost.kernels import STREAM_EFFICIENCY
+from meshwright.errors import MeshError
+from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.program import Role, Value
+from meshwright.passes.microbatches import MAX_MICROBATCHES
+from meshwright.planning.compiler import hinted_axes
+from meshwright.planning.options import Options
+from meshwright.planning.stages import copies_held
+from meshwright.search.estimate import Estimate, Estimator, least_bubble, rank
+from meshwright.search.layouts import LayoutSearch, Limits
+from meshwright.search.links import Links, Shape
+from meshwright.search.profile import NONE, Profile, Subject
+from meshwright.search.space import INNER, Inner, Space
+from meshwright.search.tariff import LEAK, Tariff, Terms
+from meshwright.sharding.choices import Choices, record
+from meshwright.sharding.completion import Sharding
+
+# What is estimated this much slower than the best may still turn out faster.
+MARGIN = 1.08
+_CONTENDING = 1.04
+_LARGE_BATCH_GAIN = 0.95
+_LONG_UNIT = 5e-4  # Seconds a row. Below it, fixed costs dominate and rows tell nothing of a large batch.
+_REFINED = 2  # Splits of the layers whose layouts are searched.
+_BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
+
+
+class Survey:
+    def __init__(
+        self, subject: Subject, options: Options, space: Space, go_on: Callable[[str], bool]
+    ) -> None:
+        """`go_on` is told what comes next, and says whether there is time for it."""
+        self.subject, self._options, self._space, self._go_on = subject, options, space, go_on
+        self.links = Links(options.cluster, options.mesh.ranks)
+        self.estimates: list[Estimate] = []
+        self._best = math.inf
+        self.plain = functools.cache(self._profile)
+        self.estimator = functools.cache(self._estimator)
+        weights = subject.network.program.ports(Role.PARAMETER)
+        self._itemsize = (
+            max(weights, key=lambda p: math.prod(p.value.shape)).value.dtype.itemsize if weights else 4
+        )
+
+    def _profile(self, inner: Inner) -> Profile | None:
+        """As completion splits the layers, which for `tp` is as Megatron-LM does."""
+        sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.subject.captured, self._options)
+        shape = self._space.given or tuple((a, sizes.get(a, 1)) for a in ("dp", "fsdp", *INNER))
+        kept = {a: n if a in INNER else 1 for a, n in shape if (a in INNER and n > 1) or a in hinted}
+        mesh = Mesh(ranks=self.links.worst_group(shape, INNER), **kept)
+        try:
+            return Profile(self.subject, replace(self._options, mesh=mesh))
+        except MeshError:  # The model has no use for one of the axes.
+            if self._space.given:
+                raise
+            return None
+
+    def _estimator(self, profile: Profile, shape: Shape, zero: int) -> Estimator:
+        return Estimator(profile, shape, zero, self.subject.rows, self.links, self._itemsize)
+
+    def run(self) -> None:
+        times: dict[Inner, float] = {}  # Infinite where nothing fits.
+        spent: list[Inner] = []
+        for inner in self._space.inner_sizes():
+            if any(inner[0] == other[0] and _is_within(other, inner) for other in spent):
+                continue
+            if self.estimates and not self._go_on(f"splitting layers {math.prod(inner)} ways"):
+                return
+            profile = self.plain(inner)
+            times[inner] = self._sweep(profile, inner) if profile else 0.0
+            # Splitting a layer further only adds to its traffic, once it has stopped paying.
+            less = [time for other, time in times.items() if other != inner and _is_within(other, inner)]
+            if not profile or math.inf > times[inner] > min(less, default=math.inf) * (
+                1 if inner[1] > 1 else MARGIN
+            ):
+                spent.append(inner)
+        best = {e.candidate.profile: e for e in sorted(self.estimates, key=rank, reverse=True)}
+        promising = [e for e in sorted(best.values(), key=rank) if e.candidate.size("tp") > 1]
+        for estimate in promising[:_REFINED]:
+            if estimate.time < self._best * MARGIN**2 and self._go_on("searching layouts"):
+                self._refine(estimate)
+
+    def _sweep(self, profile: Profile, inner: Inner) -> float:
+        """Returns the least time that fits, or a bound on it if that is far from the best."""
+        bound = self._best * MARGIN**2
+        found = self.best_first([(profile, shape) for shape in self._space.shapes(inner)], self._space, bound)
+        self.estimates += found
+        seconds = min((estimate.time for estimate in found if estimate.fits), default=math.inf)
+        self._best = min(self._best, seconds)
+        is_cut_off = any(not estimate.fits for estimate in found) or bound == math.inf
+        return seconds if seconds < math.inf or is_cut_off else 2 * bound
+
+    def best_first(
+        self, meshes: Iterable[tuple[Profile, Shape]], space: Space, bound: float = math.inf
+    ) -> list[Estimate]:
+        """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
+        queue = []
+        for profile, shape in meshes:
+            sizes = dict(shape)
+            depth, rounds = (
+                sizes.get("pp", 1),
+                -(-self.subject.rows // math.prod(sizes.get(a, 1) for a in BATCH_AXES)),
+            )
+            work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / depth
+            for (schedule, chunks), count in itertools.product(space.schedules(depth), space.counts(rounds)):
+                if depth * chunks <= len(profile):
+                    slowing = 1 + least_bubble(schedule, depth, chunks) / count
+                    queue.append((work * slowing, slowing, profile, shape, count, schedule, chunks))
+        found: list[Estimate] = []
+        for least, slowing, profile, shape, count, schedule, chunks in sorted(
+            queue, key=lambda entry: entry[0]
+        ):
+            if least > bound:
+                break
+            zeros = space.zeros(shape)
+            for zero in zeros[: 2 if count == 1 else None]:  # The stages differ only under microbatches.
+                estimator = self.estimator(profile, shape, zero)
+                if estimator.least_memory > 1 and (
+                    bound < math.inf or count < min(estimator.rounds, MAX_MICROBATCHES)
+                ):
+                    continue
+                if estimator.least_time(count, slowing) <= bound and (
+                    new := estimator.estimate(count, schedule, chunks)
+                ):
+                    found.append(new)
+                    bound = min(bound, new.time * _CONTENDING) if new.fits else bound
+        return found
+
+    def _seconds_per_row(self, profile: Profile, rows: int) -> float:
+        """Large microbatches are little more efficient than those of a few rows."""
+        figures = (profile.at(rows, NONE, kind) for kind in self.links.kinds)
+        seconds = min((own.forward + own.backward).sum() for own in figures) / rows
+        return float(seconds * (_LARGE_BATCH_GAIN if seconds / len(profile) > _LONG_UNIT else 0))
+
+    def _refine(self, estimate: Estimate) -> None:
+        candidate, profile = estimate.candidate, estimate.candidate.profile
+        rounds = -(-self.subject.rows // candidate.size(*BATCH_AXES))
+        rows = -(-rounds // candidate.microbatches) * profile.options.mesh.replicas
+        shards, depth = candidate.size("fsdp"), candidate.size("pp")
+        terms = self.terms(
+            profile.options.mesh, rows, candidate.microbatches, estimate.in_flight, estimate.limit * depth
+        )
+        # The weights' traffic along the batch axes shrinks with their share on each rank.
+        traffic = float(self.links.time("all_reduce", 4e9, candidate.shape, ["dp", "fsdp"])) / 1e9
+        terms = replace(
+            terms,
+            copies=copies_held(self._options.optimizer, candidate.zero, candidate.size("dp")) / shards,
+            seconds_per_element=terms.seconds_per_element / shards + traffic,
+        )
+        search = LayoutSearch(Tariff(self.subject.network, terms), self.limits(profile.sharding), terms.leak)
+        sharding, _ = search.run(profile.sharding, ["tp"])
+        if sharding is not profile.sharding:
+            choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
+            refined = Profile(self.subject, replace(profile.options, choices=choices))
+            self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
+
+    def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> Terms:
+        options, device = self._options, self.links.kinds[0]
+        return Terms(
+            mesh=mesh,
+            cluster=options.cluster,
+            device=device,
+            sizes=self.subject.sizes(rows),
+            microbatches=count,
+            is_mixed=options.precision is not None,
+            leak=1.0 if device.type == "cpu" else LEAK,
+            copies=copies_held(options.optimizer, 0, 1),
+            seconds_per_element=_BYTES_STREAMED / (device.memory_bandwidth * STREAM_EFFICIENCY),
+            in_flight=in_flight,
+            memory=memory,
+            may_recompute=options.recompute != "none",
+        )
+
+    def limits(self, start: Sharding) -> Limits:
+        """`tp` goes on splitting the blocks' weights, or with no blocks all that it splits at the start."""
+        network, captured = self.subject.network, self.subject.captured
+        split: dict[bool, set[Value]] = {True: set(), False: set()}
+        for port in network.program.ports(Role.PARAMETER):
+            if "tp" in start.in_use[port.key].axes and port.value.ndim > 1:
+                split[port.name.rpartition(".")[0] in captured.trace.blocks].add(network.tensor(port.value))
+        return Limits(captured.hints, captured.rows, split[True] or split[False])
+
+
+def _is_within(smaller: Inner, larger: Inner) -> bool:
+    return all(size % least == 0 for least, size in zip(smaller, larger))

@@ -1,0 +1,78 @@
+"""What the search tells the user: why each recipe lost, and what would help when nothing fits."""
+
+import math
+from collections.abc import Mapping
+
+from meshwright.cost import memory
+from meshwright.errors import PlanError
+from meshwright.planning.plan import Rival
+from meshwright.planning.plan_text import size
+from meshwright.planning.summary import Compiled
+from meshwright.search.estimate import Estimate
+from meshwright.search.recipes import NEEDS
+
+_SAME = 1e-6
+
+
+def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[str, object]) -> list[Rival]:
+    """A recipe that came close was compiled. The others' figures are estimates."""
+    rivals, best = [], sum(winner.prediction.time.values())
+    for name, need in NEEDS.items():
+        estimate, compiled = recipes.get(name), exact.get(name)
+        if estimate is None or isinstance(compiled, Exception):
+            rivals.append(Rival(name, "", None, None, False, str(compiled or need)))
+            continue
+        candidate, seconds, held, limit = estimate.candidate, estimate.time, estimate.memory, estimate.limit
+        cause = estimate.cause
+        if isinstance(compiled, Compiled):
+            prediction = compiled.prediction
+            seconds, held, limit = (
+                sum(prediction.time.values()),
+                sum(prediction.memory.values()),
+                prediction.memory_limit,
+            )
+            cause = max(
+                prediction.time, key=lambda part: prediction.time[part] - winner.prediction.time.get(part, 0)
+            )
+        if held > limit:
+            verdict = f"does not fit: {size(held - limit)} over"
+        elif abs(seconds / best - 1) < _SAME:
+            verdict = "chosen"
+        else:
+            how = f"slower: more {cause}" if seconds > best else "faster"
+            verdict = f"{abs(seconds / best - 1):.1%} {how}"
+        setting = ", ".join(f"{axis}={count}" for axis, count in candidate.shape)
+        setting += f", {candidate.microbatches} microbatches" * (candidate.microbatches > 1)
+        rivals.append(
+            Rival(
+                name,
+                setting,
+                seconds,
+                int(held),
+                bool(held <= limit),
+                verdict + " (estimated)" * (compiled is None),
+            )
+        )
+    return rivals
+
+
+def nothing_fits(smallest: Compiled, rows: int) -> PlanError:
+    options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
+    peak, devices = sum(held.values()), len(options.mesh)
+    activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
+    helps = [f"about {math.ceil(devices * peak / limit):,} devices or more, in place of {devices:,}"]
+    if activations > peak - limit:
+        share = 1 - (peak - limit) / activations
+        on_a_rank = -(-rows // (options.mesh.replicas * options.microbatches))
+        helps.append(
+            f"a batch of about {max(int(rows * share), 1):,} rows"
+            if on_a_rank * share >= 1
+            else f"rows about {share:.0%} as long"
+        )
+    helps += ["precision='bf16', if the model is in fp32"] * (options.precision is None)
+    helps += ["recompute='auto'"] * (options.recompute in ("none", "selective"))
+    helps += ["freezing weights, as LoRA does"] * (held[memory.OPTIMIZER] > peak - limit)
+    return PlanError(
+        f"No plan fits in {size(limit)} a device. The smallest found needs {size(peak)}, on {options.mesh}. "
+        f"What would help: {'; '.join(helps)}; or a higher memory_limit, to ask what if."
+    )

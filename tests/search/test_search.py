@@ -1,0 +1,128 @@
+"""The whole search, as users meet it."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshwright as mw
+from meshwright.errors import PlanError
+from meshwright.search import planner
+from tests.models import TRANSFORMERS, randomised
+from tests.passes.subjects import HINTS, Language, sentences
+from tests.search.subjects import language, made_up_cluster
+from tests.training.decoder import Decoder, assert_equal, text
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed not in (0, 3, 4, 8))) for seed in range(40)]
+)
+def test_plans_for_made_up_clusters_give_the_results_of_one_device(seed):
+    rng = random.Random(seed)
+    if seed < 4:
+        model, batch = Language(), sentences()
+    else:
+        make_model, make_batch, _ = list(TRANSFORMERS.values())[seed % len(TRANSFORMERS)]
+        model, batch = make_model(), make_batch(padded=True)
+    mesh = [None, mw.Mesh(a=2, b=2), None, mw.Mesh(pp=2, a=3), mw.Mesh(fsdp=2, tp=3), mw.Mesh(a=4)][seed % 6]
+    cluster = made_up_cluster(rng, len(mesh) if mesh else rng.choice([3, 4, 6]))
+    weights = sum(parameter.nbytes for parameter in randomised(model).parameters())
+    try:
+        plan = mw.plan(model, batch, cluster=cluster, mesh=mesh, memory_limit=weights * rng.uniform(2.5, 12))
+    except PlanError as error:
+        assert "No plan fits" in str(error)
+        plan = mw.plan(model, batch, cluster=cluster, mesh=mesh)
+    assert mw.verify(model, batch, plan)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "sizes"),
+    [("1x7xA100", {"rows": 28}), ("6x8xH100", {"rows": 96})],
+    ids=str,
+)
+def test_it_uses_every_device_and_no_recipe_is_faster(cluster, sizes):
+    model, batch = language(**sizes)
+    plan, devices = mw.plan(model, batch, cluster=cluster), len(mw.Cluster.load(cluster))
+    assert plan.fits and len(plan.mesh) == devices
+    assert [rival.name for rival in plan.rivals] == ["DDP", "FSDP", "hybrid FSDP", "FSDP with TP", "3-D"]
+    assert all(rival.verdict in str(plan) for rival in plan.rivals)
+    for axis in ("dp", "fsdp"):
+        assert (
+            plan.step_time
+            <= mw.plan(model, batch, cluster=cluster, mesh={axis: devices}, search=False).step_time
+        )
+
+
+def test_a_slow_network_gets_a_pipeline_across_it():
+    plan = mw.plan(*language(layers=8, rows=32, width=2048), cluster="2x2xA100@10")
+    assert plan.mesh.axes[0] == "pp" and plan.mesh.depth == 2
+    assert "more communication" in plan.rivals[0].verdict
+
+
+def test_a_slower_device_gets_less_work():
+    document = mw.Cluster.load("1x1xH100@100").to_dict()
+    document["machines"] += mw.Cluster.load("1x1xA100@100").to_dict()["machines"]
+    plan = mw.plan(*language(layers=12, rows=64, width=2048), cluster=mw.Cluster.from_dict(document))
+    fast, slow = (
+        sum(len(stage.parameters) for stage in plan.stages if stage.home == home) for home in (0, 1)
+    )
+    assert fast > 1.5 * slow > 0
+
+
+def test_what_the_user_fixes_is_kept():
+    fixed = {"zero": 1, "microbatches": 2, "recompute": "full"}
+    plan = mw.plan(*language(), cluster="1x8xA100", hints=HINTS, schedule="gpipe", **fixed)
+    assert {name: getattr(plan.options, name) for name in fixed} == fixed
+    assert (plan.options.schedule, set(plan.mesh.axes)) == ("gpipe", {"pp", "dp", "tp"})
+    assert mw.plan(*language(), cluster="1x8xA100@1", outputs=[], mesh=mw.Mesh(fsdp=8)).mesh == mw.Mesh(
+        fsdp=8
+    )
+
+
+def test_when_nothing_fits_the_error_says_what_would_help():
+    with pytest.raises(PlanError, match=r"smallest found needs [\d.]+ MiB.*about \d+ devices"):
+        mw.plan(*language(), cluster="1x2xA100", memory_limit=2**26)
+
+
+def test_plans_are_deterministic_cached_and_saved(tmp_path, monkeypatch):
+    def planned(cache, **options):
+        monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
+        with mock.patch.object(planner, "Contest", wraps=planner.Contest) as contest:
+            return mw.plan(*language(layers=2), cluster="1x2xA100", **options), contest.called
+
+    first, _ = planned("one")
+    assert (planned("two"), planned("one")) == ((first, True), (first, False))
+    assert planned("one", memory_limit=2**33)[1]
+    for path in (tmp_path / "two").rglob("*.json"):
+        path.write_text(path.read_text()[:50])
+    assert planned("two") == (first, True)
+    assert planned("three", time_budget=0)[0].fits and not (tmp_path / "three").exists()
+    first.save(tmp_path / "plan.json")
+    assert (loaded := mw.Plan.load(tmp_path / "plan.json")) == first and loaded.rivals == first.rivals
+
+
+def train_a_searched_plan(cluster, mesh):
+    single, batch = Decoder(layers=2).double(), text(6)
+    model = Decoder(layers=2).double()
+    model.load_state_dict(single.state_dict())
+    with mock.patch.object(planner, "Contest", wraps=planner.Contest) as contest:
+        parallel = mw.parallelize(model, batch, cluster=cluster, mesh=mesh)
+    assert contest.called == (dist.get_rank() == 0)
+    optimizers = [torch.optim.AdamW(each.parameters()) for each in (parallel, single)]
+    for batch in (text(6), text(3, 5), text(1), text(6, padded=True)):
+        for each, optimizer in zip((parallel, single), optimizers):
+            each(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_equal(mw.full_state_dict(parallel), dict(single.state_dict()))
+    with torch.no_grad():
+        assert_equal(parallel(**batch).logits, single(**batch).logits)
+    return str(parallel.plan)
+
+
+@pytest.mark.parametrize("mesh", [None, {"a": 2}], ids=str)
+def test_rank_0_searches_and_all_train(two_ranks, mesh):
+    first, second = two_ranks.run(train_a_searched_plan, made_up_cluster(random.Random(1), 2), mesh)
+    assert first == second
