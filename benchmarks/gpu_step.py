@@ -55,7 +55,7 @@ def run(name: str, is_ours: bool, steps: int, profile: bool) -> tuple[Result, Re
     with torch.device("cuda"):
         model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch()
     if is_ours:
-        model = mw.parallelize(model, batch, recompute="none")
+        model = mw.parallelize(model, batch, recompute="none", search=False)
     predicted = Result(model.plan.step_time, model.plan.peak_memory) if is_ours else None
     return measure(step_of(model, batch), steps, profile), predicted
 

@@ -44,7 +44,7 @@ def test_backward_sees_the_local_dropout_of_forward(model, recompute):
 def test_verify_takes_a_model_that_is_on_the_gpu():
     case = Case("gpt2", dropout=0.2)
     model, batch = case.build(), case.batch(*STEPS[1])
-    assert mw.verify(model, batch, mw.plan(model, batch, mesh=mw.Mesh(fsdp=2)))
+    assert mw.verify(model, batch, mw.plan(model, batch, mesh=mw.Mesh(fsdp=2), search=False))
 
 
 def test_a_model_and_a_batch_on_the_host_move_to_the_gpu():

@@ -77,7 +77,7 @@ class Case:
     def parallelize(self, model):
         hints = models.TRANSFORMERS[self.model][2] if "tp" in self.mesh else None
         with self.casting():
-            options = {"mesh": mw.Mesh(**self.mesh), "hints": hints, **self.options}
+            options = {"mesh": mw.Mesh(**self.mesh), "hints": hints, "search": False, **self.options}
             return mw.parallelize(model, self.batch(*STEPS[0]), **options)
 
     def casting(self):
