@@ -60,11 +60,11 @@ def plan_once(job: Job) -> dict[str, str]:
     rival = min(
         (rival for rival in plan.rivals if rival.fits), key=lambda rival: rival.step_time, default=None
     )
-    options = plan.options
+    options, layers = plan.options, f", {job.layers} layers" * bool(job.layers)
     chosen = [f"{axis}={size}" for axis, size in zip(plan.mesh.axes, plan.mesh.shape)]
     chosen += [f"zero={options.zero}"] * bool(options.zero) + [options.schedule] * (plan.mesh.depth > 1)
     return {
-        "Job": f"{job.shape}{f', {job.layers} layers' * bool(job.layers)}, {job.rows} x {job.length}, {job.cluster}",
+        "Job": f"{job.shape}{layers}, {job.rows} x {job.length}, {job.cluster}",
         "CPU s": f"{seconds:.0f}",
         "GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f}",
         "Plan": ", ".join(chosen + [f"{options.microbatches} microbatches"] * (options.microbatches > 1)),
