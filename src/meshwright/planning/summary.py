@@ -35,7 +35,7 @@ def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence
     ran: dict[str, Any] = {}
     for chosen in (chosen for _, context in step.stages for chosen in context.applied):
         ran.setdefault(chosen.name, json.loads(json.dumps(dict(chosen), default=repr)))
-    reasons = {name: why for _, context in step.stages for name, why in context.skipped.items()} | reasons
+    reasons = {name: why for _, context in step.stages for name, why in context.skipped.items()} | {**reasons}
     skipped = {name: why for name, why in reasons.items() if name not in ran}
     options, subject = replace(options, open=frozenset()), _subject(model, batch)
     return Plan(

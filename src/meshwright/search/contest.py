@@ -9,6 +9,7 @@ from meshwright.cost.prediction import limit_of
 from meshwright.errors import MeshwrightError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes.microbatches import Microbatches
+from meshwright.passes.recompute import Recompute
 from meshwright.planning.compiler import fold_step, hinted_axes, shard_step
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Rival
@@ -76,6 +77,8 @@ class Contest:
         is_named = "mesh" not in options.open and not self._has_free_axes
         if is_named and not self._go_on("starting"):
             return None, []
+        if self._needs_no_search():
+            return self._best, []
         context, _, network = fold_step(self._captured, options.unsplit())
         subject = Subject(self._captured, network, context, options)
         space = Space(subject, options)
@@ -95,6 +98,21 @@ class Contest:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
         return self._best, rivals_of(self._best, recipes, exact) if self._best and not is_named else []
 
+    def _needs_no_search(self) -> bool:
+        """Where only microbatches are open, one is fastest if it fits with no recomputation."""
+        options, mesh = self._options, self._options.mesh
+        has_zero = "zero" in options.open and "fsdp" not in mesh and "dp" in mesh and mesh.size("dp") > 1
+        is_fixed = (
+            ("mesh" not in options.open or len(mesh) == 1) and mesh.depth == 1 and not _searched_axes(mesh)
+        )
+        if has_zero or not is_fixed or len(self._captured.trace.program.ops) > _OPS_COMPILED:
+            return False
+        if hinted_axes(self._captured, options) - set(mesh.axes) or self._enter("as given", options) is None:
+            return False
+        assert self._best is not None
+        has_recomputed = any(chosen.name == Recompute.name for chosen in self._best.step.context.applied)
+        return self._fits and not (has_recomputed and options.recompute == "auto")
+
     def _enter(self, key: object, options: Options) -> Compiled | None:
         if key not in self._entered:
             self._show(f"compiling {options.mesh}")
@@ -113,10 +131,8 @@ class Contest:
         candidate, options = estimate.candidate, self._options
         mesh = Mesh(**dict(candidate.shape)) if "mesh" in options.open else options.mesh  # type: ignore[arg-type]
         count = candidate.microbatches if "microbatches" in options.open else options.microbatches
-        settled = {"zero": candidate.zero, "schedule": candidate.schedule, "chunks": candidate.chunks}
-        return replace(
-            options, mesh=mesh, microbatches=count, choices=candidate.profile.options.choices, **settled
-        )
+        options = replace(options, mesh=mesh, microbatches=count, choices=candidate.profile.options.choices)
+        return replace(options, zero=candidate.zero, schedule=candidate.schedule, chunks=candidate.chunks)
 
     def _among(self, survey: Survey, recipes: list[Estimate]) -> None:
         """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""

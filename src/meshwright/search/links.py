@@ -13,6 +13,10 @@ Shape = tuple[tuple[str, int], ...]  # Axes and their sizes, outermost first.
 _SIZES = np.array([1, *(1 << power for power in range(14, 39, 3))], dtype=float)
 
 
+def size_of(shape: Shape, *axes: str) -> int:
+    return math.prod(size for axis, size in shape if axis in axes)
+
+
 class Links:
     """`ranks` are those of every mesh that is asked about, in row-major order."""
 
@@ -26,7 +30,9 @@ class Links:
         """For `send`, between the two neighbours along the axis that are furthest apart."""
         steps = tuple((size, stride) for axis, size, stride in _strides(shape) if axis in axes and size > 1)
         return (
-            np.interp(nbytes, _SIZES, self._table(op, steps)) if steps else np.zeros_like(nbytes, dtype=float)
+            np.asarray(np.interp(nbytes, _SIZES, self._table(op, steps)))
+            if steps
+            else np.zeros_like(nbytes, dtype=float)
         )
 
     def _tabulate(self, op: str, steps: tuple[tuple[int, int], ...]) -> list[float]:
@@ -52,7 +58,7 @@ class Links:
 
     def _group(self, shape: Shape, axes: Collection[str], start: int) -> list[int]:
         steps = [(size, stride) for axis, size, stride in _strides(shape) if axis in axes]
-        return self._ranks[start + _offsets(steps)].tolist()  # type: ignore[no-any-return]
+        return self._ranks[start + _offsets(steps)].tolist()
 
     def _devices(self, shape: Shape) -> list[tuple[Device, ...]]:
         """The kinds of device at each index along `pp`."""

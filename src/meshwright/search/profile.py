@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import sympy
+import torch
 
 from meshwright.cluster import Device
 from meshwright.cost import memory
@@ -125,6 +126,8 @@ class Profile:
             [max(products[g], 1) if g[1] else 1 + (products[g] >= 4) for g in self._order]
         )
         self.is_block = np.repeat([not is_after for _, is_after in self._order], self._pieces)
+        sizes = {port.value: math.prod(port.value.shape) for port in self._plain.ports(Role.PARAMETER)}
+        self.dtype = max(sizes, key=sizes.__getitem__).dtype if sizes else torch.float32  # Of most weights.
         self.weights = self._weights(flow, groups[0])
         self._program, self._priced = functools.cache(self._with_passes), functools.cache(self._price)
         self.at = functools.cache(self._at)

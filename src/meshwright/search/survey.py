@@ -14,9 +14,10 @@ from meshwright.passes.microbatches import MAX_MICROBATCHES
 from meshwright.planning.compiler import hinted_axes
 from meshwright.planning.options import Options
 from meshwright.planning.stages import copies_held
-from meshwright.search.estimate import Estimate, Estimator, least_bubble, rank
+from meshwright.search.estimate import Estimate, Estimator, rank
 from meshwright.search.layouts import LayoutSearch, Limits
-from meshwright.search.links import Links, Shape
+from meshwright.search.links import Links, Shape, size_of
+from meshwright.search.patterns import least_bubble
 from meshwright.search.profile import NONE, Profile, Subject
 from meshwright.search.space import INNER, Inner, Space
 from meshwright.search.tariff import LEAK, Tariff, Terms
@@ -43,10 +44,6 @@ class Survey:
         self._best = math.inf
         self.plain = functools.cache(self._profile)
         self.estimator = functools.cache(self._estimator)
-        weights = subject.network.program.ports(Role.PARAMETER)
-        self._itemsize = (
-            max(weights, key=lambda p: math.prod(p.value.shape)).value.dtype.itemsize if weights else 4
-        )
 
     def _profile(self, inner: Inner) -> Profile | None:
         """As completion splits the layers, which for `tp` is as Megatron-LM does."""
@@ -62,7 +59,7 @@ class Survey:
             return None
 
     def _estimator(self, profile: Profile, shape: Shape, zero: int) -> Estimator:
-        return Estimator(profile, shape, zero, self.subject.rows, self.links, self._itemsize)
+        return Estimator(profile, shape, zero, self.subject.rows, self.links)
 
     def run(self) -> None:
         times: dict[Inner, float] = {}  # Infinite where nothing fits.
@@ -102,11 +99,7 @@ class Survey:
         """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
         queue = []
         for profile, shape in meshes:
-            sizes = dict(shape)
-            depth, rounds = (
-                sizes.get("pp", 1),
-                -(-self.subject.rows // math.prod(sizes.get(a, 1) for a in BATCH_AXES)),
-            )
+            depth, rounds = size_of(shape, "pp"), -(-self.subject.rows // size_of(shape, *BATCH_AXES))
             work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / depth
             for (schedule, chunks), count in itertools.product(space.schedules(depth), space.counts(rounds)):
                 if depth * chunks <= len(profile):
