@@ -152,7 +152,7 @@ class Estimator:
         return cuts.summed(upkeep.resting + upkeep.sums + cuts.in_flight * figures.saved) + most
 
     def _with_least_recomputation(self, count: int, cuts: _Cuts) -> tuple[np.ndarray, np.ndarray]:
-        """Each sub-mesh's time for a microbatch, and its memory. It takes each level in turn until it fits."""
+        """Each sub-mesh's time for a microbatch, and its memory, taking each level in turn until it fits."""
         first, *others = self._levels
         each, held = self._paces(count, first, cuts)[0], self._memory(count, first, cuts)
         for level in others:

@@ -1,9 +1,10 @@
 """Estimates the candidates of a space, pruned by bounds, and refines the layouts of the most promising."""
 
 import functools
+import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from meshwright.cost.kernels import STREAM_EFFICIENCY
@@ -29,6 +30,7 @@ MARGIN = 1.08
 _CONTENDING = 1.04
 _LARGE_BATCH_GAIN = 0.95
 _LONG_UNIT = 5e-4  # Seconds a row. Below it, fixed costs dominate and rows tell nothing of a large batch.
+_MOST_PROFILES = 14
 _REFINED = 2  # Splits of the layers whose layouts are searched.
 _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
 
@@ -62,36 +64,44 @@ class Survey:
         return Estimator(profile, shape, zero, self.subject.rows, self.links)
 
     def run(self) -> None:
-        times: dict[Inner, float] = {}  # Infinite where nothing fits.
-        spent: list[Inner] = []
-        for inner in self._space.inner_sizes():
-            if any(inner[0] == other[0] and _is_within(other, inner) for other in spent):
+        """Walks among the splits of a layer, always on from the best so far, while any comes near it."""
+        splits = self._space.inner_sizes()
+        # Tokens and activations travel best inside a machine.
+        widest = [
+            max(
+                (
+                    inner
+                    for inner in splits
+                    if _is_along(inner, splits[0], axis) and inner[axis] <= self.links.per_machine
+                ),
+                default=splits[0],
+            )
+            for axis in (0, 2)
+        ]
+        queue = [((False, 0.0), position, inner) for position, inner in enumerate([splits[0], *widest])]
+        seen: set[Inner] = set()
+        while queue and len(seen) < _MOST_PROFILES:
+            (overflows, seconds), _, inner = heapq.heappop(queue)
+            if inner in seen or (self._best < math.inf and (overflows or seconds > self._best * MARGIN)):
                 continue
             if self.estimates and not self._go_on(f"splitting layers {math.prod(inner)} ways"):
                 return
-            profile = self.plain(inner)
-            times[inner] = self._sweep(profile, inner) if profile else 0.0
-            # Splitting a layer further only adds to its traffic, once it has stopped paying.
-            less = [time for other, time in times.items() if other != inner and _is_within(other, inner)]
-            if not profile or math.inf > times[inner] > min(less, default=math.inf) * (
-                1 if inner[1] > 1 else MARGIN
-            ):
-                spent.append(inner)
+            seen.add(inner)
+            if (profile := self.plain(inner)) and (found := self._sweep(profile, inner)):
+                for position, other in enumerate(_neighbours(inner, splits)):
+                    heapq.heappush(queue, (min(map(rank, found)), position, other))
         best = {e.candidate.profile: e for e in sorted(self.estimates, key=rank, reverse=True)}
         promising = [e for e in sorted(best.values(), key=rank) if e.candidate.size("tp") > 1]
         for estimate in promising[:_REFINED]:
             if estimate.time < self._best * MARGIN**2 and self._go_on("searching layouts"):
                 self._refine(estimate)
 
-    def _sweep(self, profile: Profile, inner: Inner) -> float:
-        """Returns the least time that fits, or a bound on it if that is far from the best."""
-        bound = self._best * MARGIN**2
-        found = self.best_first([(profile, shape) for shape in self._space.shapes(inner)], self._space, bound)
+    def _sweep(self, profile: Profile, inner: Inner) -> list[Estimate]:
+        meshes = [(profile, shape) for shape in self._space.shapes(inner)]
+        found = self.best_first(meshes, self._space, self._best * MARGIN**2)
         self.estimates += found
-        seconds = min((estimate.time for estimate in found if estimate.fits), default=math.inf)
-        self._best = min(self._best, seconds)
-        is_cut_off = any(not estimate.fits for estimate in found) or bound == math.inf
-        return seconds if seconds < math.inf or is_cut_off else 2 * bound
+        self._best = min([self._best, *(estimate.time for estimate in found if estimate.fits)])
+        return found
 
     def best_first(
         self, meshes: Iterable[tuple[Profile, Shape]], space: Space, bound: float = math.inf
@@ -180,5 +190,19 @@ class Survey:
         return Limits(captured.hints, captured.rows, split[True] or split[False])
 
 
-def _is_within(smaller: Inner, larger: Inner) -> bool:
-    return all(size % least == 0 for least, size in zip(smaller, larger))
+def _is_along(inner: Inner, origin: Inner, axis: int) -> bool:
+    return all(
+        ours == theirs for position, (ours, theirs) in enumerate(zip(inner, origin)) if position != axis
+    )
+
+
+def _neighbours(inner: Inner, splits: list[Inner]) -> Iterator[Inner]:
+    """The next sizes up along each axis, the next down, and those that trade `tp` for `cp`."""
+    lines = [sorted(other for other in splits if _is_along(other, inner, axis)) for axis in (0, 2, 1)]
+    lines.append(
+        sorted(other for other in splits if other[0] == inner[0] and math.prod(other) == math.prod(inner))
+    )
+    for step in (1, -1):
+        for line in lines:
+            if 0 <= (position := line.index(inner) + step) < len(line):
+                yield line[position]
