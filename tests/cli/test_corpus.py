@@ -41,6 +41,7 @@ def test_other_spellings_of_the_same_records(tmp_path):
     for content in (
         json.dumps([chat], indent=2),
         json.dumps(chat, indent=2),
+        CHAT.replace("user", " User"),
         json.dumps({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}),
         json.dumps({"prompt": chat["messages"][:1], "completion": chat["messages"][1:]}),
     ):

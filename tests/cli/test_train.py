@@ -49,12 +49,12 @@ def test_lora_with_evaluation_a_schedule_and_resuming(cli, notes):
     base.save_pretrained("model")
     run = ("train", "model", "--data", notes, "--lora", 2, "--lr", 0.02, "--warmup", 2, "--no-search")
     run += ("--eval-data", notes, "--eval-every", 2)
-    kept = ("--checkpoint", "tuned/run", "--out", "tuned")
+    kept = ("--save-every", 2, "--out", "tuned")
     unbroken = cli.json(*run, "--steps", 5)
     log = cli(*run, *kept, "--steps", 3).stderr
     assert re.search(r"step 1  loss \S+  lr 1.00e-02  \S+ tokens/s \(predicted .*memory .*\(predicted", log)
     assert "--seed was 0, and is now 1" in cli.error(*run, *kept, "--seed", 1)
-    assert "--overwrite" in cli.error(*run, "--checkpoint", "tuned/run", "--out", "model")
+    assert "--overwrite" in cli.error(*run, "--checkpoint", "tuned/checkpoint", "--out", "model")
     resumed = cli.json(*run, *kept, "--steps", 5)
     assert resumed["resumed_from"] == 3 and resumed["losses"] == unbroken["losses"]
     assert [each["step"] for each in unbroken["evaluations"]] == [0, 2, 4, 5]

@@ -19,7 +19,11 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _PASSAGE_CHARACTERS = 2**16
 _SHUFFLED_TOKENS = 2**18
 _SPACE = re.compile(r"\s*")
-_ROLES = {"human": "user", "gpt": "assistant"}  # As ShareGPT spells them.
+# A template may pass over a role that it does not know. The last two are ShareGPT's.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+}
 _RECORD = 'Write one object a line, as in {"text": "..."} or {"messages": [...]}.'
 
 
@@ -137,9 +141,11 @@ def _chat(messages: Any, tools: Any, tokenizer: Any) -> Passage:
 
 
 def _standard(message: Any) -> Any:
-    if isinstance(message, dict) and isinstance(message.get("from"), str) and "role" not in message:
-        return {"role": _ROLES.get(message["from"], message["from"]), "content": message.get("value")}
-    return message
+    if isinstance(message, dict) and "from" in message and "role" not in message:
+        message = {"role": message["from"], "content": message.get("value")}
+    if not _is_message(message):
+        return message
+    return message | {"role": _ROLES.get(message["role"].strip().lower(), message["role"])}
 
 
 def _is_message(message: Any) -> bool:

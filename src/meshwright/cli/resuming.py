@@ -13,7 +13,7 @@ _RECORD, _STATE = "run.json", "latest"
 
 class RunRecord(pydantic.BaseModel):
     version: Literal[1] = 1
-    ranks: int
+    ranks: int  # Those that the flags were written for, however often the job has been planned again.
     rows: int
     length: int
     out: str | None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,11 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
       torchrun --nproc-per-node 8 --max-restarts 3 -m meshwright train ./model --data chats.jsonl \\
           --lora 16 --checkpoint run/ --out adapter/
     """
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if given["out"] and (given["save_every"] or may_restart):
+        given["checkpoint"] = given["checkpoint"] or given["out"] / "checkpoint"
+    if may_restart and not given["checkpoint"]:
+        output.note("With no --checkpoint or --out, a restart begins again from the first step.")
     for name, needed in _NEEDS.items():
         if given[name] is not None and given[needed] is None:
             raise click.UsageError(f"--{name} needs --{needed}.".replace("_", "-"))

@@ -58,9 +58,10 @@ def prepare(wishes: Wishes, ranks: int) -> Recipe:
     earlier = _check_folders(wishes)
     text, options = corpus.read_text(wishes.data), wishes.options
     saved = flags.saved_plan(wishes.plan_file, options)
+    flags_suit = ranks
     if earlier and not _fits(options, saved, ranks) and _fits(options, saved, earlier.ranks):
         output.note(f"The run began on {earlier.ranks} ranks and now has {ranks}, so it is planned again.")
-        settled = vars(saved.options) if saved else options
+        settled, flags_suit = vars(saved.options) if saved else options, earlier.ranks
         options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
     mesh = _checked_mesh(options, saved, ranks)
     source = find_model(wishes.name, wishes.layers, "fp32")
@@ -78,8 +79,8 @@ def prepare(wishes: Wishes, ranks: int) -> Recipe:
     wanted = corpus.tokens_for(wishes.steps * rows, longest)
     tokens = corpus.tokenise(corpus.passages_of(text, wishes.data, tokenizer), tokenizer, wanted, wishes.seed)
     _check_tokens(tokens, wishes.data, asked.length or min(_SHORTEST, longest), vocabulary)
-    record = _record(wishes, text, earlier, ranks, rows, min(longest, len(tokens)))
-    held_out = wishes.eval_data and _held_out(wishes.eval_data, tokenizer, record, vocabulary)
+    record = _record(wishes, text, earlier, flags_suit, rows, min(longest, len(tokens)))
+    held_out = _held_out(wishes.eval_data, tokenizer, record, vocabulary) if wishes.eval_data else None
     if "hints" in options:  # Only planning finds a bad one. It takes seconds, so other runs are spared it.
         api.plan(outline, example, **{"mesh": mesh} | options)
     if source.weights is None and hasattr(source, "config"):
@@ -132,11 +133,8 @@ def _record(
         "--lora-alpha": lora and lora.alpha,
         "--lora-targets": lora and ",".join(sorted(lora.targets)),
     }
-    # The number of ranks that the flags were written for, however often the job has been planned again.
-    saved = flags.saved_plan(wishes.plan_file, wishes.options)
-    written_for = earlier.ranks if earlier and not _fits(wishes.options, saved, ranks) else ranks
     out = str(wishes.out.resolve()) if wishes.out else None
-    record = RunRecord(ranks=written_for, rows=rows, length=length, out=out, fixed=fixed)
+    record = RunRecord(ranks=ranks, rows=rows, length=length, out=out, fixed=fixed)
     if earlier and wishes.checkpoint and has_state(wishes.checkpoint):
         record.check_continues(earlier, wishes.checkpoint)
     return record

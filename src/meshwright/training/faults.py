@@ -25,20 +25,22 @@ _boards: list["_Board"] = []  # One, in a job that is watched.
 
 def start_process_group(backend: str) -> None:
     limit = time_limit()
-    store, rank, size = next(dist.rendezvous("env://", timeout=max(limit, _START)))
-    store.set_timeout(max(limit, _START))
-    store = dist.PrefixStore(_name_of_attempt(dist.PrefixStore("meshwright", store), rank, size), store)
+    patience = max(limit, _START)
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    store.set_timeout(patience)
+    attempt = _name_of_attempt(dist.PrefixStore("meshwright", store), rank, size, patience)
+    store = dist.PrefixStore(attempt, store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     watch(store)
 
 
-def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: datetime.timedelta) -> str:
     """A name that all ranks share, and no earlier attempt had.
 
     torchrun keeps its store over restarts, with the addresses of ranks that are gone, and its count of
     restarts differs from node to node. So each rank asks under a new name, and rank 0 answers with its own.
     """
-    own, deadline = secrets.token_hex(8), time.monotonic() + store.timeout.total_seconds()
+    own, deadline = secrets.token_hex(8), time.monotonic() + patience.total_seconds()
     if rank:
         store.set(f"asks/{rank}", own)
         name = store.get(f"answer/{own}").decode()

@@ -67,7 +67,8 @@ class Reader:
         return named_tensors(default_collate(self._items(replace(order, rows=rows))))
 
     def _items(self, order: Order) -> list[Any]:
-        items, many = [], getattr(self._dataset, "__getitems__", None)
+        items: list[Any] = []
+        many = getattr(self._dataset, "__getitems__", None)
         with borrowed():
             for row in order.rows:
                 reseed(*order.place, row)

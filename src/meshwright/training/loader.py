@@ -119,6 +119,8 @@ class Loader:
             last = list(itertools.islice(entries, epoch.batches - 1, epoch.batches))
             if not last or self._mark(last[0]) != epoch.mark:
                 raise _another_order()
+            return seed, entries
+        # A sampler shuffles when it is first asked.
         return seed, itertools.chain(list(itertools.islice(entries, 1)), entries)
 
     def _mark(self, entry: Any) -> int:
