@@ -18,7 +18,7 @@ from meshwright.cli.launch import run_on_ranks
 from meshwright.training import variants
 
 RANKS, STEPS, SETTLED = 2, 500, 100
-SHAPE = Shape(hidden=64, length=128, batch=4, layers=2, vocabulary=256)
+SHAPE = Shape(hidden=64, length=96, batch=4, layers=2, vocabulary=64)
 
 
 def random_batch() -> dict[str, torch.Tensor]:

@@ -28,8 +28,6 @@ def assert_twins_agree(ranks, model, folder, steps):
     assert len(losses) == steps and len(set(lengths)) > 2
     for parallel in ranks.run(run_script, "lora_parallel.py", model, folder / "parallel", steps):
         assert parallel == [(n, pytest.approx(loss, rel=1e-4)) for n, loss in zip(lengths, losses)]
-    files = [folder / name / "adapter_model.safetensors" for name in ("parallel", "single")]
-    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=1e-3)
     return losses, [loss for _, loss in parallel]
 
 
@@ -45,6 +43,8 @@ def test_the_twins_agree(two_ranks, tmp_path):
     llama(vocabulary=256, layers=1).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     assert_twins_agree(two_ranks, str(tmp_path), tmp_path, 7)
+    files = [tmp_path / name / "adapter_model.safetensors" for name in ("parallel", "single")]
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=1e-3)
 
 
 @pytest.mark.full
