@@ -53,8 +53,9 @@ def rank(estimate: Estimate) -> tuple[bool, float]:
 
 class _Cuts(NamedTuple):
     starts: np.ndarray  # Each stage's first unit.
-    homes: np.ndarray  # For each unit, its index along `pp`,
-    in_flight: np.ndarray  # and how many microbatches it holds at once.
+    homes: np.ndarray  # For each unit, its stage's entries in the pattern.
+    in_flight: np.ndarray
+    waiting: np.ndarray
 
     def summed(self, values: np.ndarray) -> np.ndarray:
         """From each unit's to each sub-mesh's."""
@@ -103,7 +104,7 @@ class Estimator:
             ends = np.maximum.accumulate((nearest - steps).clip(1, units - steps[-1])) + steps
             starts = np.append(0, ends[:-1])
             lengths = np.diff(starts, append=units)
-            cuts = _Cuts(starts, np.repeat(pattern.homes, lengths), np.repeat(pattern.in_flight, lengths))
+            cuts = _Cuts(starts, *(np.repeat(of_stage, lengths) for of_stage in pattern[:3]))
             each, held = self._with_least_recomputation(count, cuts)
             found.append(self._total(candidate, cuts, each, held, pattern.bubble))
             shares *= np.minimum(each.mean() / each, np.inf if found[-1].fits else self._limits / held)
@@ -149,7 +150,9 @@ class Estimator:
             passing = passing + np.cumsum(figures.saved) + np.cumsum(upkeep.gradients[::-1])[::-1]
             return np.array([upkeep.resting.sum() + passing.max()])
         np.maximum.at(most := np.zeros(self._depth), cuts.homes, passing)
-        return cuts.summed(upkeep.resting + upkeep.sums + cuts.in_flight * figures.saved) + most
+        remade = self._figures(count, NONE, self._device).saved - figures.saved
+        activations = cuts.in_flight * figures.saved + cuts.waiting * remade
+        return cuts.summed(upkeep.resting + upkeep.sums + activations) + most
 
     def _with_least_recomputation(self, count: int, cuts: _Cuts) -> tuple[np.ndarray, np.ndarray]:
         """Each sub-mesh's time for a microbatch, and its memory, taking each level in turn until it fits."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _SHALLOW = 4
 class Pattern(NamedTuple):
     homes: np.ndarray
     in_flight: np.ndarray
+    waiting: np.ndarray  # Those of them that wait for their weights' gradients, with all that was recomputed.
     bubble: float  # In microbatches.
 
 
@@ -48,7 +50,15 @@ def pattern_of(name: str, depth: int, chunks: int, count: int) -> Pattern | None
         return None
     short, held = schedule.microbatches, np.array(list(map(schedule.in_flight, range(schedule.stages))))
     bubble = _span(name, depth, chunks, short, 0.0) / chunks - short
-    return Pattern(np.array(schedule.homes), np.where(held == short, count, held), bubble)
+    return Pattern(np.array(schedule.homes), np.where(held == short, count, held), _waiting(schedule), bubble)
+
+
+def _waiting(schedule: Schedule) -> np.ndarray:
+    now, most = [0] * schedule.stages, [0] * schedule.stages
+    for phase, stage, _ in itertools.chain.from_iterable(schedule.orders):
+        now[stage] += (phase is Phase.INPUTS) - (phase is Phase.WEIGHTS)
+        most[stage] = max(most[stage], now[stage])
+    return np.array(most)
 
 
 def delays_felt(name: str, depth: int, chunks: int, count: int, ratio: float) -> float:
