@@ -129,7 +129,7 @@ def test_only_transformers_models_need_transformers(cli, script, monkeypatch):
         (["tiny-llama", "--mesh", "dp=2,dp=2"], "given twice"),
         (["tiny-llama", "--mesh", "dp=0"], "from 1 up"),
         (["tiny-llama", "--hint", "*.weight"], "is not a hint"),
-        (["tiny-llama", "--hint", "x=tp,None"], "names axis 'tp'"),
+        (["tiny-llama", "--hint", "x=wide,None"], "names axis 'wide'"),
         (["tiny-llama", "--hint", "x=None", "--hint", "x=dp"], "two different hints"),
         (["tiny-llama", "--memory-limit", "80"], "missing a unit"),
         (["tiny-llama", "--cluster", "8xH100x"], "neither a file nor a preset"),

@@ -82,12 +82,13 @@ def _simulate(
     if saved:
         saved.check_model(outline)
     # A saved plan's figures are for its own batch, so it is priced again for this one.
-    chosen = vars(saved.options) if saved else options if "cluster" in options else {"mesh": mesh} | options
+    chosen = options if "cluster" in options else {"mesh": mesh} | options
+    chosen = {name: getattr(saved.options, name) for name in flags.PLAN_OPTIONS} if saved else chosen
     made = api.plan(outline, example_batch(outline, own_batch, size, mesh), **chosen)
     _check_room(weights, len(mesh), per_rank=made.peak_memory - made.prediction.memory.get(OPTIMIZER, 0))
     torch.manual_seed(0)
     model, own_batch = source.build()
-    return made, api.verify(model, example_batch(model, own_batch, size, mesh), made)
+    return saved or made, api.verify(model, example_batch(model, own_batch, size, mesh), saved or made)
 
 
 def _check_room(weights: int, ranks: int, per_rank: int) -> None:
