@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +28,15 @@ def test_a_plan_round_trips(saved):
     assert (loaded, str(loaded)) == (plan, str(plan))
     assert loaded.layout("down.weight") == (None, "tp")
     assert mw.verify(MLP(), pairs(), loaded)
+
+
+def test_a_plan_of_version_1_still_runs(tmp_path):
+    plan = mw.Plan.load(Path(__file__).parent / "files" / "plan-version-1.json")
+    assert (plan.mesh, plan.options.zero, plan.options.microbatches) == (mw.Mesh(dp=2, tp=2), 1, 2)
+    assert plan.layout("down.weight") == (None, "tp") and "MLP" in str(plan)
+    assert mw.verify(MLP(), pairs(), plan)
+    plan.save(tmp_path / "plan.json")
+    assert mw.Plan.load(tmp_path / "plan.json") == plan
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
