@@ -37,6 +37,17 @@ def test_hints_are_kept_and_completed(hints, expected):
     assert layer_stages(checked(Chain(), pairs(), mesh=PP, stages=hints)) == expected
 
 
+def test_a_hint_holds_for_a_member_whose_weight_its_parent_reads():
+    def forward(model, x):
+        for layer in model.layers:
+            x = (x @ layer.weight).tanh()
+        return x.mean()
+
+    model = Lambda(forward, layers=nn.ModuleList(nn.Linear(6, 6, bias=False) for _ in range(4)))
+    for hints, expected in [({"layers.1": 1}, [0, 1, 1, 1]), ({"layers.2": 0}, [0, 0, 0, 1])]:
+        assert layer_stages(checked(model, {"x": pairs()["x"]}, mesh={"pp": 2}, stages=hints)) == expected
+
+
 def test_a_tensor_and_a_call_go_to_their_sub_meshes():
     def forward(model, x, y):
         x = mw.shard(model.layers[1](model.layers[0](x)), mesh=PP.submesh(pp=0))

@@ -10,8 +10,9 @@ import meshwright as mw
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
 from meshwright.training.absent import is_absent
+from tests.models import pairs
 from tests.passes.subjects import Language, sentences
-from tests.pipeline.subjects import SCHEDULES
+from tests.pipeline.subjects import SCHEDULES, Chain
 from tests.training.decoder import HINTS, Decoder, assert_equal, counting_captures, text, twins
 
 
@@ -94,6 +95,42 @@ def test_evaluation_and_a_frozen_stage(two_ranks):
     two_ranks.run(evaluation_and_unfreezing)
 
 
+def two_calls_and_one_backward():
+    parallel, single = pipelined({"pp": 2})
+    batches = text(8), text(5)
+    for model in (parallel, single):
+        first, second = (model(**batch).loss for batch in batches)
+        (first - second).sigmoid().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_equal(mw.full_state_dict(parallel), dict(single.state_dict()))
+
+
+def test_two_calls_share_one_backward(two_ranks):
+    two_ranks.run(two_calls_and_one_backward)
+
+
+class Rescaled(Chain):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x, y):
+        return super().forward(x, y) * (1 if self.training else self.scale)
+
+
+def a_weight_for_evaluation():
+    batch = {name: x.double() for name, x in pairs().items()}
+    unplaced, _ = twins({"pp": 2}, Rescaled(), batch)
+    parallel, single = twins({"pp": 2}, Rescaled(), batch, stages={"scale": 1})
+    with pytest.raises(UsageError, match=r"scale lies on stage 0.*place the module with `stages`"):
+        unplaced.eval()(**batch)
+    assert_equal(parallel.eval()(**batch), single.eval()(**batch))
+
+
+def test_a_hint_places_a_weight_that_only_other_calls_read(two_ranks):
+    two_ranks.run(a_weight_for_evaluation)
+
+
 def whole_model_code():
     model = Decoder(layers=4)
     early = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -105,6 +142,9 @@ def whole_model_code():
         early.step()
     with pytest.raises(UsageError, match="full_state_dict"):
         sum(parameter.norm() for parameter in parallel.parameters())
+    with torch.random.fork_rng(), pytest.raises(UsageError, match="Initialise the model before"):
+        for parameter in parallel.parameters():
+            torch.nn.init.normal_(parameter)
     parallel.zero_grad()
     parallel.load_state_dict(parallel.state_dict())
     torch.nn.init.normal_(single.blocks[3].up.weight)

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 
 MAX_MICROBATCHES = 4096
 PARTS = "how microbatches split the batch"  # A key of `facts`.
+WITHOUT_GRADIENTS = "If this call needs no gradients, make it under torch.no_grad()."
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Microbatches(Pass):
         if self.count == 1 or not captured.backward or context.rows in (0, 1):
             return captured
         if context.loss is None:
-            raise MicrobatchError("A model that returns no loss runs as one microbatch. Use microbatches=1.")
+            raise MicrobatchError(
+                "A model that returns no loss runs as one microbatch. Use microbatches=1. "
+                f"{WITHOUT_GRADIENTS}"
+            )
         if not isinstance(context.rows, sympy.Symbol):
             raise MicrobatchError(
                 "The model's code fixes the batch size, so it runs as one microbatch. Use microbatches=1."

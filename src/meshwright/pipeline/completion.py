@@ -1,6 +1,7 @@
 """From a few hints, the stage that each forward op must be on, and an order of the ops that suits them."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,24 +12,27 @@ from meshwright.ir.program import Op, Value
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.schedules.actions import Schedule
 
+_PLACE_IT = "Give mw.parallelize a batch of this kind, or place the module with `stages`."
+
 
 class Pin(NamedTuple):
     stages: frozenset[int]  # Those that the op may be on.
     cause: str
 
 
-def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: Schedule) -> dict[Op, Pin]:
+def named_pin(hints: Mapping[str, int], name: str) -> Pin | None:
     """A hint on a module holds for all inside it, but where a deeper module has its own."""
+    found = {stage: pattern for pattern, stage in hints.items() if matches(name, pattern)}
+    if len(found) > 1:
+        claims = " and ".join(f"{pattern!r} on stage {stage}" for stage, pattern in found.items())
+        raise HintError(f"Two stage hints match {name}: {claims}. Drop one, or narrow its pattern.")
+    for stage in found:
+        return Pin(frozenset([stage]), f"the hint for {name} says stage {stage}")
+    return named_pin(hints, name.rpartition(".")[0]) if name else None
 
-    @functools.cache
-    def of_name(name: str) -> Pin | None:
-        found = {stage: pattern for pattern, stage in hints.items() if matches(name, pattern)}
-        if len(found) > 1:
-            claims = " and ".join(f"{pattern!r} on stage {stage}" for stage, pattern in found.items())
-            raise HintError(f"Two stage hints match {name}: {claims}. Drop one, or narrow its pattern.")
-        for stage in found:
-            return Pin(frozenset([stage]), f"the hint for {name} says stage {stage}")
-        return of_name(name.rpartition(".")[0]) if name else None
+
+def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: Schedule) -> dict[Op, Pin]:
+    of_name = functools.cache(functools.partial(named_pin, hints))
 
     @functools.cache
     def of_ranks(ranks: tuple[int, ...], module: str) -> Pin:
@@ -41,6 +45,13 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
             f"{where} names ranks {list(ranks)}, which are no stage of {mesh}. Give mesh.submesh(pp=i)."
         )
 
+    reads = Counter(name for op in flow.forward for name in flow.parameters(op))
+
+    def owns(module: str, name: str) -> bool:
+        """A member's weight counts too if nothing else reads it, since a tied one may have two stages."""
+        is_inside = not module or name.startswith(f"{module}.")
+        return name.rpartition(".")[0] == module or (is_inside and reads[name] == 1)
+
     pins: dict[Op, Pin] = {}
     handed_on: dict[Value, Pin] = {}  # A rebuilt value has no stage, so its hint goes to its readers.
     for op in flow.program.forward:
@@ -50,7 +61,7 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
             if pin and op.output in flow.weights:
                 handed_on.update(dict.fromkeys(op.outputs, pin))
             continue
-        owned = [name for name in flow.parameters(op) if name.rpartition(".")[0] == op.module]
+        owned = [name for name in flow.parameters(op) if owns(op.module, name)]
         claims = [pin, of_name(owned[0] if owned else op.module), *map(handed_on.get, op.inputs)]
         for claim in filter(None, claims):
             pins[op] = _narrowed(pins.get(op, claim), claim, op)
@@ -79,13 +90,10 @@ def held_pins(flow: Dataflow, holders: Mapping[str, frozenset[int]]) -> dict[Op,
 
 
 def misplaced(parameter: str) -> UsageError:
-    return UsageError(
-        f"This call uses {parameter} where its stage cannot. Give mw.parallelize a batch of this kind, "
-        "or place the module with `stages`."
-    )
+    return UsageError(f"This call uses {parameter} where its stage cannot. {_PLACE_IT}")
 
 
-def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin]) -> list[Op]:
+def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin], is_first: bool) -> list[Op]:
     """Values only flow to later stages, so each op is at or after the latest pin that it depends on.
 
     Sorted by that, the ops before a pin in the data flow are before it in the list, and any cuts of the list
@@ -96,6 +104,11 @@ def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin]) -> list[Op]:
         sources = [earliest[flow.maker[value]] for value in op.inputs if value in flow.placed]
         earliest[op] = stage, cause = max(sources, default=(0, ""))
         if pin := pins.get(op):
+            if stage > max(pin.stages) and not is_first:
+                raise UsageError(
+                    f"This call does not suit the plan's stages: {pin.cause}, and it reads what comes from a "
+                    f"later one, since {cause}. {_PLACE_IT}"
+                )
             if stage > max(pin.stages):
                 raise HintError(
                     f"The stages contradict the data flow: {pin.cause}, and it reads what comes from a later "

@@ -40,7 +40,7 @@ class Setting:
 def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_first: bool) -> dict[Op, int]:
     """A later program of a model, such as that of a call with no labels, may leave a stage empty."""
     mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
-    order = in_stage_order(flow, pins)
+    order = in_stage_order(flow, pins, is_first)
     sizer = Pricer(flow.program, mesh.stage(0), cluster, cluster.device(mesh.ranks[0]))
     units = find_units(flow, order, pins, sizer.nbytes, setting.block_of)
     if is_first and len(units) < schedule.stages:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshwright.ir.program import Op, Role, Value
+from meshwright.passes.editing import is_relabelling
 from meshwright.pipeline.completion import Pin
 from meshwright.pipeline.dataflow import Dataflow
+from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import is_product
 
 
@@ -104,6 +106,7 @@ def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> di
         for value in op.inputs + op.outputs:
             seen_in[flow.weights.get(value, value)].add(unit)
     units: dict[Op, int] = {}
+    gradient_of = _gradient_forms(flow)
     for op in flow.backward:
         makers = (flow.maker[value] for value in op.inputs if value in flow.placed)
         latest = min([units[maker] for maker in makers if maker in units], default=count - 1)
@@ -112,5 +115,16 @@ def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> di
             if value in flow.placed or value in flow.weights:
                 places = {unit for unit in seen_in.get(flow.weights.get(value, value), ()) if unit <= latest}
                 choices = (choices & places) or choices or places
-        units[op] = max(choices, default=latest)
+        # A stage that made a weight's gradient would have to hold the weight too.
+        readers = seen_in.get(gradient_of.get(op.output, ""), set())
+        units[op] = max((choices & readers) or choices, default=latest)
     return units
+
+
+def _gradient_forms(flow: Dataflow) -> dict[Value, str]:
+    """For each value that needs only moving and summing to be an input's gradient, the input's key."""
+    names = {port.value: port.name for port in flow.program.ports(Role.GRADIENT)}
+    for op in reversed(flow.backward):
+        if op.output in names and (is_relabelling(op) or op.target is over_microbatches):
+            names[op.inputs[0]] = names[op.output]
+    return names

@@ -15,9 +15,9 @@ from meshwright.passes import Context, Programs
 from meshwright.passes.cadence import Cadence
 from meshwright.passes.linearity import check_linear
 from meshwright.passes.microbatch_split import coupled
-from meshwright.passes.microbatches import PARTS
+from meshwright.passes.microbatches import PARTS, WITHOUT_GRADIENTS
 from meshwright.passes.pruning import with_only_cotangents
-from meshwright.pipeline.completion import held_pins, hinted_pins, misplaced
+from meshwright.pipeline.completion import held_pins, hinted_pins, misplaced, named_pin
 from meshwright.pipeline.cutting import cut
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.pipeline import Pipeline
@@ -47,7 +47,7 @@ def into_stages(
     # The example's rows decide how many microbatches are in flight.
     expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
     programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, kept)
-    holders = kept.holders if kept else _holders(whole, programs)
+    holders = kept.holders if kept else _holders(whole, programs, options.stages)
     stages: dict[int, tuple[Programs, Context]] = {}
     level = 0
     for home in range(mesh.depth):
@@ -79,7 +79,7 @@ def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> 
         else ("Microbatches", "Use microbatches=1, and recompute to save memory.")
     )
     if context.loss is None:
-        raise MicrobatchError(f"A model that returns no loss runs as one stage. {remedy}")
+        raise MicrobatchError(f"A model that returns no loss runs as one stage. {remedy} {WITHOUT_GRADIENTS}")
     step = with_only_cotangents(whole, [context.loss], context.mesh)
     check_linear(step, feature, remedy, MicrobatchError)
     is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
@@ -126,13 +126,16 @@ def copies_held(optimizer: str, zero: int, replicas: int) -> float:
     return (1 + STATES[optimizer]) / (replicas if zero else 1) + 1 / (replicas if zero == 2 else 1)
 
 
-def _holders(whole: Program, programs: Sequence[Program]) -> dict[str, frozenset[int]]:
-    """A parameter that nothing reads stays with the one before it."""
+def _holders(
+    whole: Program, programs: Sequence[Program], hints: Mapping[str, int]
+) -> dict[str, frozenset[int]]:
+    """A parameter that only other calls read goes where it is hinted, or stays with the one before it."""
     readers = [{port.name for port in program.ports(Role.PARAMETER)} for program in programs]
     holders, latest = {}, frozenset([0])
     for port in whole.ports(Role.PARAMETER):
         stages = frozenset(stage for stage, names in enumerate(readers) if port.name in names)
-        holders[port.name] = stages or latest
+        pin = None if stages else named_pin(hints, port.name)
+        holders[port.name] = pin.stages if pin else stages or latest
         latest = frozenset([min(holders[port.name])])
     return holders
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.capture.results import Withheld
+from meshwright.errors import UsageError
+from meshwright.rules.factories import is_random
 
 aten = torch.ops.aten
 
@@ -45,9 +47,16 @@ class Absent(Withheld):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if isinstance(first := args[0], Absent):
+            if is_random(func):  # The ranks' generators would part, and with them a tied weight's copies.
+                raise UsageError(
+                    "In a pipeline, random numbers cannot be drawn into the parameters or their gradients. "
+                    "Initialise the model before mw.parallelize, or pass whole tensors to load_state_dict."
+                )
             if internals.schema(func).written == ("self",):
                 return first
-            if func.overloadpacket in _COPIES:
+            # Autograd adds the gradients of calls that share one backward.
+            is_sum = func is aten.add.Tensor and is_absent(args[1]) and args[1].shape == first.shape
+            if is_sum or func.overloadpacket in _COPIES:
                 return cls.like(first, first.advice, *map((kwargs or {}).get, ("dtype", "device")))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
