@@ -159,7 +159,7 @@ def test_the_head_counts_in_the_balance():
     with torch.device("meta"):
         model = Language(12, width=512, vocabulary=32768, dropout=0).bfloat16()
         ids = torch.zeros(32, 1024, dtype=torch.long)
-    plan = mw.plan(model, {"ids": ids, "labels": ids}, cluster="1x4xA100", mesh=mw.Mesh(pp=3))
+    plan = mw.plan(model, {"ids": ids, "labels": ids}, cluster="1x4xA100", mesh=PP, search=False)
     blocks = [sum(name.endswith("qkv.weight") for name in stage.parameters) for stage in plan.stages]
     assert blocks[2] < blocks[0] - 2
 
