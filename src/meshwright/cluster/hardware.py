@@ -36,6 +36,7 @@ class Device:
     clock: float
     cores: int  # streaming multiprocessors, compute units or CPU cores
     sustained: float  # the share of the 16-bit peak that a large matmul holds
+    throttled: float = 1.0  # the share of that which the power limit leaves, once kernels run back to back
     launch_time: float  # on the device, for each kernel
     host_overhead: float  # on the host, to issue one eager op
     timings: tuple[Timing, ...] = field(default=(), repr=False)

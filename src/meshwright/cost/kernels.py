@@ -5,6 +5,7 @@ Where a device carries timings, the roofline is scaled by how far off it is at t
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -54,6 +55,12 @@ _CPU_ATTENTION_EFFICIENCY = 0.6
 
 _NEIGHBOURS = 3
 _ITEMSIZES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "bfloat16": 2, "float16": 2}
+
+
+@lru_cache(maxsize=256)
+def under_load(device: Device) -> Device:
+    """The device in the middle of training. A kernel timed alone ends before the clock has to drop."""
+    return replace(device, sustained=device.sustained * device.throttled, throttled=1.0)
 
 
 def matmul_time(device: Device, dtype: str, batch: int, m: int, n: int, k: int) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
-from meshwright.cost.kernels import attention_time, matmul_time, memory_time
+from meshwright.cost.kernels import attention_time, matmul_time, memory_time, under_load
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
@@ -106,8 +106,8 @@ class Pricer:
         if not kernel.flops:
             return 0.0
         if isinstance(kernel, Product):
-            return matmul_time(self.device, dtype, *kernel)
-        return attention_time(self.device, dtype, *kernel)
+            return matmul_time(under_load(self.device), dtype, *kernel)
+        return attention_time(under_load(self.device), dtype, *kernel)
 
     def _collective(self, op: Op) -> Price:
         pairs, kind = list(zip(op.inputs, op.outputs)), op.target

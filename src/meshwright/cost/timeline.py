@@ -7,6 +7,9 @@ from meshwright.cluster import Device
 from meshwright.cost.pricing import Price
 from meshwright.ir.program import Control, Op, Value
 
+# NCCL's kernels hold about so many of a GPU's cores, which whatever runs beside them must do without.
+COLLECTIVE_CORES = 16
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -19,13 +22,14 @@ class Timeline:
 
 
 def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Timeline:
-    """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does a collective that is
-    waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
+    """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does most of a collective
+    that is waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
     """
     host = stream = compute = exposed = 0.0
     wires: dict[object, float] = {}  # Each group of ranks has its own stream.
     arrivals: dict[Value, float] = {}
     is_cpu = device.type == "cpu"
+    taken = min(COLLECTIVE_CORES / device.cores, 1.0)
     for op, price in zip(ops, prices):
         host = (stream if is_cpu else host) + price.launches * device.host_overhead
         ready = stream = max(stream, host) + price.compute
@@ -35,8 +39,8 @@ def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Time
             ready = wires[group] = max(wires.get(group, 0.0), stream) + price.wire
         if op.args.get("later") and not is_cpu:
             arrivals[op.output] = ready
-            continue
-        if op.target is Control.WAIT:
+            ready = stream + taken * price.wire
+        elif op.target is Control.WAIT:
             ready = max(stream, arrivals.pop(op.inputs[0], 0.0))
         exposed += ready - stream
         stream = ready

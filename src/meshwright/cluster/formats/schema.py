@@ -75,6 +75,7 @@ class DeviceFields(Entry):
     clock: Frequency | None = None
     cores: Count | None = None
     sustained: Annotated[float, Field(gt=0, le=1)] | None = None
+    throttled: Annotated[float, Field(gt=0, le=1)] | None = None
     launch_time: Delay | None = None
     host_overhead: Delay | None = None
     timings: list[TimingEntry] | None = None
