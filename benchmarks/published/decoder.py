@@ -1,0 +1,122 @@
+"""A GPT or a Llama in plain PyTorch, with the kernels that a run used. It is only priced, never trained."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+DROPOUT = 0.1
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocab: int
+    length: int
+    is_llama: bool  # SwiGLU, RMS norms and rotary positions; else GELU, layer norms and learned positions.
+    is_tied: bool
+    is_early_megatron: bool  # Biases, dropout, and attention that writes out its scores.
+    is_fused: bool  # Whether an RMS norm and a rotation are one kernel each.
+    checkpointed: str = ""  # What the model recomputes by itself: "attention" or "every second layer".
+
+
+def _dropped(x: Tensor) -> Tensor:
+    """One kernel, as `F.dropout` is on a GPU."""
+    return torch.native_dropout(x, DROPOUT, True)[0]
+
+
+def _attention_with_scores(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Megatron-LM scales and masks inside its softmax kernel, so neither costs a pass over the scores."""
+    return _dropped((q @ k.mT).softmax(-1)) @ v
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_fused: bool) -> Tensor:
+    if is_fused:  # The same traffic as the fused kernel.
+        return x * cos
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def _norm(shape: Architecture) -> nn.Module:
+    """A layer norm is one kernel, and so stands in for a fused RMS norm."""
+    if shape.is_llama and not shape.is_fused:
+        return nn.RMSNorm(shape.hidden)
+    return nn.LayerNorm(shape.hidden, bias=not shape.is_llama)
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Architecture, index: int) -> None:
+        super().__init__()
+        self.shape, self.head_dim, bias = shape, shape.hidden // shape.heads, shape.is_early_megatron
+        self.is_checkpointed = shape.checkpointed == "every second layer" and index % 2 == 1
+        self.attention_norm, self.mlp_norm = _norm(shape), _norm(shape)
+        self.q, self.k, self.v, self.out = (
+            nn.Linear(shape.hidden, heads * self.head_dim, bias)
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+        )
+        self.gate = nn.Linear(shape.hidden, shape.ffn, bias) if shape.is_llama else None
+        self.up, self.down = (
+            nn.Linear(shape.hidden, shape.ffn, bias),
+            nn.Linear(shape.ffn, shape.hidden, bias),
+        )
+
+    def forward(self, x: Tensor, *angles: Tensor) -> Tensor:
+        if self.is_checkpointed:
+            return checkpoint(self._forward, x, *angles, use_reentrant=False)
+        return self._forward(x, *angles)
+
+    def _forward(self, x: Tensor, *angles: Tensor) -> Tensor:
+        drop = _dropped if self.shape.is_early_megatron else lambda x: x
+        x = x + drop(self._attend(self.attention_norm(x), angles))
+        h = self.mlp_norm(x)
+        return x + drop(self.down(F.silu(self.gate(h)) * self.up(h) if self.gate else F.gelu(self.up(h))))
+
+    def _attend(self, x: Tensor, angles: tuple[Tensor, ...]) -> Tensor:
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for projection in (self.q, self.k, self.v)
+        )
+        if angles:
+            q, k = (_rotated(heads, *angles, self.shape.is_fused) for heads in (q, k))
+        if not self.shape.is_early_megatron:
+            is_grouped = self.shape.kv_heads < self.shape.heads
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=is_grouped)
+        elif self.shape.checkpointed == "attention":
+            mixed = checkpoint(_attention_with_scores, q, k, v, use_reentrant=False)
+        else:
+            mixed = _attention_with_scores(q, k, v)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(shape.vocab, shape.hidden)
+        self.positions = None if shape.is_llama else nn.Parameter(torch.zeros(shape.length, shape.hidden))
+        self.register_buffer("angles", torch.zeros(shape.length, shape.hidden // shape.heads))
+        self.layers = nn.ModuleList(Layer(shape, index) for index in range(shape.layers))
+        self.norm, self.head = _norm(shape), nn.Linear(shape.hidden, shape.vocab, bias=False)
+        if shape.is_tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        x, angles = self.embedding(tokens), ()
+        if self.positions is None:
+            angles = self.angles.cos().to(x.dtype), self.angles.sin().to(x.dtype)
+        else:
+            x = x + self.positions
+        for layer in self.layers:
+            x = layer(x, *angles)
+        return F.cross_entropy(self.head(self.norm(x)).float().flatten(0, 1), labels.flatten())
+
+
+def on_meta(shape: Architecture, rows: int) -> tuple[Decoder, dict[str, Tensor]]:
+    with torch.device("meta"):
+        batch = {name: torch.empty(rows, shape.length, dtype=torch.long) for name in ("tokens", "labels")}
+        return Decoder(shape), batch

@@ -1,0 +1,64 @@
+"""A run's predicted step: from its final program, or from the estimator with which the search ranks."""
+
+import functools
+from dataclasses import replace
+
+import meshwright as mw
+from benchmarks.published.decoder import Architecture, on_meta
+from benchmarks.published.runs import Run
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request
+from meshwright.errors import PlanError
+from meshwright.planning.compiler import capture_step, fold_step
+from meshwright.planning.options import Options
+from meshwright.search.estimate import Estimate, Estimator
+from meshwright.search.links import Links
+from meshwright.search.profile import Profile, Subject
+
+EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
+
+Model = tuple[Architecture, tuple[tuple[str, object], ...], str]  # With its hints and its precision.
+
+
+def planned(run: Run) -> mw.Plan:
+    return mw.plan(*on_meta(run.architecture, run["global_batch"]), **run.options)
+
+
+def estimated(run: Run) -> Estimate:
+    options, axes = run.options, run.axes
+    inner = tuple((axis, axes[axis]) for axis in ("cp", "tp") if axis in axes)
+    model = run.architecture, tuple(run.hints.items()), run.precision
+    profile = _profile(model, run.cluster(run["cp"] * run["tp"]), inner, options["recompute"])
+    links = _links(options["cluster"])
+    estimator = Estimator(profile, tuple(axes.items()), options["zero"], run["global_batch"], links)
+    estimate = estimator.estimate(options["microbatches"], options["schedule"], options["chunks"])
+    if estimate is None:
+        raise PlanError("the search cannot cut the model into so many stages, or schedule them")
+    return estimate
+
+
+@functools.cache
+def _subject(model: Model) -> Subject:
+    shape, hints, precision = model
+    given = {"cluster": "1x1xH100", "mesh": mw.Mesh(tp=1), "search": False, "recompute": "none"}
+    options = Options.parse(given | {"hints": dict(hints), "precision": precision}, job_size=1)
+    module, batch = on_meta(shape, EXAMPLE_ROWS)
+    captured = capture_step(module, Batch.of_example(module, batch), options, Request(), is_first=True)
+    context, _, network = fold_step(captured, options)
+    return Subject(captured, network, context, options)
+
+
+@functools.cache
+def _profile(model: Model, cluster: str, inner: tuple[tuple[str, int], ...], recompute: str) -> Profile:
+    subject = _subject(model)
+    options = replace(
+        subject.options, cluster=mw.Cluster.load(cluster), mesh=mw.Mesh(**dict(inner)), recompute=recompute
+    )
+    context = replace(subject.context, mesh=options.mesh, cluster=options.cluster)
+    return Profile(replace(subject, context=context), options)
+
+
+@functools.cache
+def _links(spec: str) -> Links:
+    cluster = mw.Cluster.load(spec)
+    return Links(cluster, range(len(cluster)))
