@@ -152,7 +152,7 @@ def test_a_needed_pass_outweighs_any_number_of_others():
 
 
 def test_automatic_recomputation_displaces_no_pass():
-    plan = mw.plan(MLP(), pairs(), memory_limit=1, passes=[idle("a", conflicts={"recompute"})])
+    plan = mw.plan(MLP(), pairs(), memory_limit=1, search=False, passes=[idle("a", conflicts={"recompute"})])
     assert plan.passes == ["a"]
     assert "conflicts" in plan.skipped_passes["recompute"]
 

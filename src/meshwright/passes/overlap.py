@@ -1,6 +1,6 @@
 """Starts collectives early and waits late, within a bound on the bytes that this keeps alive."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ class Overlap(Pass):
     name = "overlap"
     kind = Kind.COMMUNICATION
 
-    # For prefetched weights, and again for gradients in flight. By default, half a block's worth.
+    # For prefetched weights, and again for gradients in flight. By default, about half a block's.
     max_bytes: pydantic.NonNegativeInt | None = None
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
@@ -48,13 +48,15 @@ class Overlap(Pass):
 
 
 def _usual_budget(step: Program, context: Context, movable: set[Op], size: Callable[[Op], int]) -> int:
-    by_block: Counter[tuple[str, object]] = Counter()
-    largest = 0
+    by_block: dict[tuple[str, object], list[int]] = defaultdict(list)
     for op in step.backward or step.forward:
         if op in movable and is_collective(op):
-            by_block[context.block_of(op), op.target] += size(op)
-            largest = max(largest, size(op))
-    return max((total // 2 for (block, _), total in by_block.items() if block), default=largest)
+            by_block[context.block_of(op), op.target].append(size(op))
+    # Half would not hold a weight that is most of its block, as experts are.
+    budgets = [
+        sum(own) // (1 if 2 * max(own) > sum(own) else 2) for (block, _), own in by_block.items() if block
+    ]
+    return max(budgets or map(max, by_block.values()), default=0)
 
 
 def _with_weight_gradients_delayed(
