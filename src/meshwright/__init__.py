@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from meshwright.cluster import Cluster
     from meshwright.ir.mesh import Mesh
     from meshwright.planning.plan import Plan
+    from meshwright.report.profiling import profile
     from meshwright.rules.user import register_rule
     from meshwright.runtime.rule_check import check_rule
     from meshwright.schedules import register_schedule
@@ -33,6 +34,7 @@ __all__ = [
     "parallelize",
     "passes",
     "plan",
+    "profile",
     "register_rule",
     "register_schedule",
     "save",
@@ -47,6 +49,7 @@ _HOMES = {
     "Cluster": "cluster",
     "Mesh": "ir.mesh",
     "Plan": "planning.plan",
+    "profile": "report.profiling",
     "register_rule": "rules.user",
     "check_rule": "runtime.rule_check",
     "register_schedule": "schedules",

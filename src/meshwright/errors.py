@@ -25,6 +25,10 @@ class PlanError(MeshwrightError):
     """An option or a saved plan cannot be used."""
 
 
+class FitError(PlanError):
+    """The search found no plan within the memory limit."""
+
+
 class PassError(PlanError):
     """A pass is unknown, cannot run with the others, or breaks the program."""
 

@@ -42,7 +42,16 @@ def script(cli):
 
 
 def test_help_has_examples_and_imports_no_torch(cli):
-    for command in ([], ["plan"], ["verify"], ["train"], ["cluster", "calibrate"]):
+    for command in (
+        [],
+        ["plan"],
+        ["show"],
+        ["compare"],
+        ["size"],
+        ["verify"],
+        ["train"],
+        ["cluster", "calibrate"],
+    ):
         assert "Examples:" in cli(*command, "--help").stdout
     check = "import sys, meshwright.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -136,17 +136,25 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def plan_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds a flag for each of `PLAN_OPTIONS`, and passes those that were given as `options`."""
+def plan_flags_without(left_out: Collection[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds a flag for each other of `PLAN_OPTIONS`, and passes those that were given as `options`."""
+    names = [name for name in PLAN_OPTIONS if name not in left_out]
 
-    @functools.wraps(command)
-    def with_options(**values: Any) -> None:
-        options = {name: value for name in PLAN_OPTIONS if (value := values.pop(name)) is not None}
-        command(options=options, **values)
+    def add_flags(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_options(**values: Any) -> None:
+            options = {name: value for name in names if (value := values.pop(name)) is not None}
+            command(options=options, **values)
 
-    for name, (flag, settings) in reversed(PLAN_OPTIONS.items()):
-        click.option(flag, name, default=None, **settings)(with_options)
-    return with_options
+        for name in reversed(names):
+            flag, settings = PLAN_OPTIONS[name]
+            click.option(flag, name, default=None, **settings)(with_options)
+        return with_options
+
+    return add_flags
+
+
+plan_flags = plan_flags_without(())
 
 
 def batch_flags(rows: int, length: int) -> Callable[[Callable[..., None]], Callable[..., None]]:

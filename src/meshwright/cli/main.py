@@ -7,12 +7,18 @@ import click
 from meshwright.cli.calibrate import calibrate
 from meshwright.cli.cluster import cluster
 from meshwright.cli.plan import plan
+from meshwright.cli.saved import compare, show
+from meshwright.cli.size import size
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 from meshwright.errors import MeshwrightError
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which people need them."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -30,12 +36,13 @@ def main() -> None:
     \b
     Examples:
       meshwright train tiny-llama --data README.md --nproc 2 --steps 20
-      meshwright plan llama3-8b --cluster 2x8xH100 --mesh fsdp=16 --batch 16 --seq 4096 --precision bf16
+      meshwright plan llama3-8b --cluster 2x8xH100 --batch 16 --seq 4096 --precision bf16 --report plan.html
+      meshwright size llama3-8b --machine 8xH100 --nodes 1,2,4 --batch 32 --precision bf16
       meshwright verify tiny-llama --mesh dp=2,fsdp=2
       meshwright cluster show 4x8xA100@1600
     """
 
 
 cluster.add_command(calibrate)
-for command in (plan, verify, train, cluster):
+for command in (plan, show, compare, size, verify, train, cluster):
     main.add_command(command)

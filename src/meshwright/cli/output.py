@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,22 @@ import click
 
 from meshwright.errors import DataError
 
+_STDOUT, _STDERR = 1, 2
 
-def chatter_to_stderr() -> contextlib.AbstractContextManager[Any]:
-    """A user's model may print, and must not spoil `--json`."""
-    return contextlib.redirect_stdout(sys.stderr)
+
+@contextlib.contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """A user's model may print, as may its extensions and child processes. None must spoil `--json`."""
+    sys.stdout.flush()
+    original = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, _STDOUT)
+        os.close(original)
 
 
 def note(message: str) -> None:
@@ -33,3 +46,13 @@ def check_writable(out: Path, folder: Path, flag: str = "--out") -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise DataError(f"Cannot write {out} in {folder}: {error.strerror}. Choose another {flag}.") from None
+
+
+def check_files(by_flag: dict[str, Path | None], read: Path | None = None) -> None:
+    """No file may be written over another that the command writes or reads."""
+    taken = {read.resolve(): "the plan"} if read else {}
+    for flag, path in by_flag.items():
+        if path is not None:
+            if (other := taken.setdefault(path.resolve(), flag)) != flag:
+                raise DataError(f"{path} is named for both {other} and {flag}. Choose another {flag}.")
+            check_writable(path, path.parent, flag)

@@ -71,24 +71,29 @@ def _simulate(
     import torch
 
     from meshwright import api
+    from meshwright.capture.batch import Batch
+    from meshwright.capture.trace import Request
     from meshwright.cli.examples import example_batch
     from meshwright.cli.models import weight_bytes
     from meshwright.cost.memory import OPTIMIZER
+    from meshwright.planning.compiler import compile_step
 
     mesh = flags.mesh_of(options, saved, _RANKS)
     outline, own_batch = source.outline()
     weights = weight_bytes(outline)
     _check_room(weights, len(mesh), per_rank=weights)
-    if saved:
+    batch = example_batch(outline, own_batch, size, mesh)
+    if saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
-    # A saved plan's figures are for its own batch, so it is priced again for this one.
-    chosen = options if "cluster" in options else {"mesh": mesh} | options
-    chosen = {name: getattr(saved.options, name) for name in flags.PLAN_OPTIONS} if saved else chosen
-    made = api.plan(outline, example_batch(outline, own_batch, size, mesh), **chosen)
-    _check_room(weights, len(mesh), per_rank=made.peak_memory - made.prediction.memory.get(OPTIMIZER, 0))
+        step = compile_step(outline, Batch.of_example(outline, batch), saved.options, Request())
+        made, held = saved, step.predict(saved.options).memory
+    else:
+        made = api.plan(outline, batch, **(options if "cluster" in options else {"mesh": mesh} | options))
+        held = made.prediction.memory
+    _check_room(weights, len(mesh), per_rank=sum(held.values()) - held.get(OPTIMIZER, 0))
     torch.manual_seed(0)
     model, own_batch = source.build()
-    return saved or made, api.verify(model, example_batch(model, own_batch, size, mesh), saved or made)
+    return made, api.verify(model, example_batch(model, own_batch, size, mesh), made)
 
 
 def _check_room(weights: int, ranks: int, per_rank: int) -> None:

@@ -69,9 +69,16 @@ class Ledger:
         return self._roots.get(value, value)
 
     def follow(
-        self, ops: Sequence[Op], prices: Sequence[Price], kept: Iterable[Value]
+        self,
+        ops: Sequence[Op],
+        prices: Sequence[Price],
+        kept: Iterable[Value],
+        log: list[list[int]] | None = None,
     ) -> tuple[Counter[str], Counter[str]]:
-        """How much more is held than before these ops, by kind: at the peak, and after them."""
+        """How much more is held than before these ops, by kind: at the peak, and after them.
+
+        `log` gains the same for each op, in the order of `KINDS`.
+        """
         held: Counter[str] = Counter()
         total = peak = 0
         fullest = held.copy()
@@ -86,6 +93,8 @@ class Ledger:
             if total + price.scratch > peak:
                 peak, fullest = total + price.scratch, held.copy()
                 fullest[TEMPORARIES] += price.scratch
+            if log is not None:
+                log.append([held[kind] + price.scratch * (kind is TEMPORARIES) for kind in KINDS])
             total -= self.release(dying, held)
         return fullest, held
 

@@ -10,6 +10,9 @@ from meshwright.ir.program import Control, Op, Value
 # NCCL's kernels hold about so many of a GPU's cores, which whatever runs beside them must do without.
 COLLECTIVE_CORES = 16
 
+# Of an op: when its kernels end, when its collective does, and when the compute stream goes on.
+Moments = tuple[float, float, float]
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -21,7 +24,9 @@ class Timeline:
     waiting_for_host: float
 
 
-def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Timeline:
+def timeline(
+    ops: Sequence[Op], prices: Sequence[Price], device: Device, log: list[Moments] | None = None
+) -> Timeline:
     """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does most of a collective
     that is waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
     """
@@ -42,6 +47,8 @@ def timeline(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> Time
             ready = stream + taken * price.wire
         elif op.target is Control.WAIT:
             ready = max(stream, arrivals.pop(op.inputs[0], 0.0))
+        if log is not None:
+            log.append((stream, wires.get(op.args.get("axes"), 0.0), ready))
         exposed += ready - stream
         stream = ready
     return Timeline(stream, compute, exposed, max(stream - compute - exposed, 0.0))

@@ -21,6 +21,7 @@ from meshwright.cost.prediction import (
 )
 from meshwright.cost.pricing import Pricer
 from meshwright.cost.timeline import Timeline, timeline
+from meshwright.cost.trail import Trail
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.pipeline.pipeline import Pipeline
@@ -35,6 +36,7 @@ class TaskCost:
     collectives: Counter[Call]
     peak: Counter[str]  # Bytes beyond those held at its start, by kind.
     change: Counter[str]
+    trail: Trail | None = None
 
     @functools.cached_property
     def totals(self) -> tuple[int, int]:
@@ -42,7 +44,10 @@ class TaskCost:
 
 
 class StageCost:
-    def __init__(self, tasks: StageTasks, mesh: Mesh, cluster: Cluster, device: Device) -> None:
+    def __init__(
+        self, tasks: StageTasks, mesh: Mesh, cluster: Cluster, device: Device, keeps_trails: bool = False
+    ) -> None:
+        self._keeps_trails = keeps_trails
         self.tasks, self.pricer = tasks, Pricer(tasks.program, mesh, cluster, device)
         self.of_microbatch = functools.cache(self._of_microbatch)
 
@@ -73,12 +78,13 @@ class StageCost:
             staying = {*task.saved, *lasting, *(port.value for port in task.results)}
             staying.update(set(task.inputs) - task.spent)
             sent = {port.value for port in task.sent}
-            peak, change = ledger.follow(task.ops, own, staying | sent)
+            trail = Trail(task.ops, own, ledger, arrived) if self._keeps_trails else None
+            peak, change = ledger.follow(task.ops, own, staying | sent, trail.held if trail else None)
             ledger.release(sent - staying, change)
             peak.update(arrived)
             change.update(arrived)
             spent, ideal = timeline(task.ops, own, device), ideal_time(task.ops, own, device)
-            costs.append(TaskCost(spent, ideal, count_collectives(task.ops, own), peak, change))
+            costs.append(TaskCost(spent, ideal, count_collectives(task.ops, own), peak, change, trail))
         return costs
 
 
@@ -93,10 +99,11 @@ class SubMeshCost:
         mesh: Mesh,
         cluster: Cluster,
         device: Device,
+        keeps_trails: bool = False,
     ) -> None:
         self.device, self._order, self._last = device, schedule.orders[home], schedule.microbatches - 1
         self.stages = {
-            stage: StageCost(own, like_mesh(mesh, home, cluster), cluster, device)
+            stage: StageCost(own, like_mesh(mesh, home, cluster), cluster, device, keeps_trails)
             for stage, own in tasks.items()
         }
 
@@ -126,13 +133,16 @@ class SubMeshCost:
     def busy(self) -> float:
         return sum(cost.spent.end * count for cost, count in self.runs.items())
 
-    def memory(self, optimizer: str) -> dict[str, int]:
+    def resting(self, optimizer: str) -> Counter[str]:
         resting, seen = Counter[str](), set[str]()
         for pricer in (stage.pricer for stage in self.stages.values()):
             ports = [port for port in pricer.program.inputs if port.route is None and port.key not in seen]
             resting.update(memory.resting_memory(pricer, ports, optimizer))
             seen.update(port.key for port in ports)
-        costs = self.in_order
+        return resting
+
+    def memory(self, optimizer: str) -> dict[str, int]:
+        resting, costs = self.resting(optimizer), self.in_order
         before = list(itertools.accumulate((cost.totals[1] for cost in costs), initial=0))
         fullest = max(range(len(costs)), key=lambda position: before[position] + costs[position].totals[0])
         at_peak = memory.by_kind(resting, *_changes(costs[:fullest]), costs[fullest].peak)
@@ -167,7 +177,7 @@ def memory_excess(
 
 
 class PipelineCost:
-    def __init__(self, pipeline: Pipeline, mesh: Mesh, cluster: Cluster) -> None:
+    def __init__(self, pipeline: Pipeline, mesh: Mesh, cluster: Cluster, keeps_trails: bool = False) -> None:
         self._pipeline, self._cluster = pipeline, cluster
         self.schedule = schedule = pipeline.schedule.limited(
             len(pipeline.microbatches(pipeline.programs[0].sizes))
@@ -177,7 +187,10 @@ class PipelineCost:
         for home, own_mesh in enumerate(self._meshes):
             tasks = {stage: pipeline.tasks[stage] for stage, at in enumerate(schedule.homes) if at == home}
             self.kinds.append(
-                [SubMeshCost(schedule, home, tasks, mesh, cluster, d) for d in cluster.kinds(own_mesh)]
+                [
+                    SubMeshCost(schedule, home, tasks, mesh, cluster, d, keeps_trails)
+                    for d in cluster.kinds(own_mesh)
+                ]
             )
         # Ranks meet in collectives, so the slowest kind of device sets the pace of a sub-mesh.
         self.paces = [max(kinds, key=lambda cost: cost.busy) for kinds in self.kinds]

@@ -1,10 +1,11 @@
 """The plan, as users hold it."""
 
 import difflib
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,7 +14,11 @@ from meshwright.cost.prediction import Collective, Prediction, StageFigures
 from meshwright.errors import PlanError
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
+from meshwright.planning.details import Deferred, Details
 from meshwright.planning.options import Options
+
+if TYPE_CHECKING:
+    from meshwright.report.page import Page
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Plan:
     skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
     rivals: list[Rival] = field(default_factory=list, compare=False)
+    _details: Deferred = field(default_factory=Deferred, compare=False)
 
     @property
     def mesh(self) -> Mesh:
@@ -75,6 +81,11 @@ class Plan:
     def step_time(self) -> float:
         """Predicted seconds, the optimizer included."""
         return sum(self.prediction.time.values())
+
+    @property
+    def rate(self) -> float:
+        """Predicted tokens a second, or rows where the batch holds no tokens."""
+        return self.subject.items / (self.step_time or math.inf)
 
     @property
     def peak_memory(self) -> int:
@@ -94,12 +105,41 @@ class Plan:
         """Each stage's place, parameters and predicted figures. A plan with no pipeline lists none."""
         return list(self.prediction.stages)
 
+    @property
+    def details(self) -> Details | None:
+        """What reports and explanations are made from. A file of version 1 has none."""
+        return self._details.get()
+
     def layout(self, name: str) -> Spec:
         """The layout in use of a parameter, an input or a module's first output, as a hint would give it."""
         if name not in self.layouts:
             near = ", ".join(difflib.get_close_matches(name, self.layouts, cutoff=0))
             raise PlanError(f"The plan has no parameter, input or module {name!r}. The nearest are {near}.")
         return self.layouts[name]
+
+    def explain(self, name: str) -> str:
+        """Why a parameter, an input or a module's first output has its layout."""
+        from meshwright.planning.explanation import explain
+
+        return explain(self, name)
+
+    def compare(self, other: "Plan") -> str:
+        """The two plans' figures side by side, and the decisions in which they differ."""
+        from meshwright.planning.comparison import compare
+
+        return compare(self, other)
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> "Page":
+        """Write one HTML file that works offline. The result shows in a notebook."""
+        from meshwright.report import plan_page
+
+        return plan_page(self).written(path)
+
+    def chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the predicted timeline, for Perfetto or chrome://tracing."""
+        from meshwright.report import write_trace
+
+        write_trace(self, Path(path))
 
     def check_model(self, model: nn.Module) -> None:
         ours, theirs = self.subject.parameters, {name: tuple(p.shape) for name, p in model.named_parameters()}

@@ -1,5 +1,6 @@
 """Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
 
+import contextlib
 import json
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from meshwright.errors import MeshwrightError, PassError, PlanError
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
 from meshwright.passes.base import Pass, as_pass
+from meshwright.planning.details import Deferred, Details
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Fallback, Plan, Rival, Subject
 from meshwright.sharding.choices import Choices
@@ -41,6 +43,7 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     skipped_passes: dict[str, str]
     prediction: Prediction
     rivals: list[Rival] = []
+    details: Details | None = None
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
@@ -62,6 +65,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
         pass_options=plan.pass_options,
         skipped_passes=plan.skipped_passes,
         prediction=plan.prediction,
+        details=plan.details,
     ).model_dump(mode="json")
 
 
@@ -80,12 +84,23 @@ def _entry(chosen: Pass) -> dict[str, Any]:
 
 
 def write(plan: Plan, path: Path) -> None:
-    draft = path.with_name(f"{path.name}.partial")
+    document = to_json(plan)
+    # The details are many and are for programs, so they take one line.
+    details = json.dumps(document.pop("details"), separators=(",", ":"))
+    head = json.dumps(document, indent=1).removesuffix("\n}")
+    write_whole(f'{head},\n "details": {details}\n}}\n', path, "the plan")
+
+
+def write_whole(text: str, path: Path, what: str) -> None:
+    """A write that fails leaves what was there."""
+    draft = Path(f"{path}.partial")
     try:
-        draft.write_text(json.dumps(to_json(plan), indent=1) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="replace")
         draft.replace(path)
     except OSError as error:
-        raise PlanError(f"Cannot write the plan to {path}: {error.strerror}.") from error
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise PlanError(f"Cannot write {what} to {path}: {error.strerror}.") from error
 
 
 def read(path: Path) -> Plan:
@@ -117,4 +132,5 @@ def read(path: Path) -> Plan:
         raise PlanError(f"{path} is not JSON, so it is no Meshwright plan: {error}.") from None
     except MeshwrightError as error:
         raise PlanError(f"Cannot read the plan {path}: {error}") from None
-    return Plan(options, **{field.name: getattr(document, field.name) for field in fields(Plan)[1:]})
+    results = {field.name: getattr(document, field.name) for field in fields(Plan)[1:-1]}
+    return Plan(options, **results, _details=Deferred(document.details))

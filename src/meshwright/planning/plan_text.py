@@ -1,7 +1,6 @@
 """A plan as text for a person."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +8,7 @@ from meshwright.cost import memory
 from meshwright.passes.editing import owner
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
+from meshwright.planning.names import folded
 from meshwright.planning.plan import Plan
 
 _ROWS_SHOWN = 10
@@ -25,33 +25,33 @@ def size(value: float) -> str:
 
 
 def describe(plan: Plan) -> str:
-    subject, prediction = plan.subject, plan.prediction
+    subject, prediction, options = plan.subject, plan.prediction, plan.options
     parameters = sum(map(math.prod, subject.parameters.values()))
     batch = ", ".join(f"{name} {list(shape)}" for name, shape in subject.batch.items())
     verdict = (
         "fits in" if plan.fits else f"does not fit: {size(plan.peak_memory - prediction.memory_limit)} over"
     )
     limit = size(prediction.memory_limit)
-    speed = f"{subject.items / (plan.step_time or math.inf):,.0f} {subject.unit}/s"
+    speed = f"{plan.rate:,.0f} {subject.unit}/s"
     sections = [
         [f"Plan for {subject.name} ({parameters:,} parameters)"],
-        _table([("Batch", batch), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
+        table([("Batch", batch), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
         ["", f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation"],
-        _table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
+        table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
         [
             "",
             f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {limit}",
         ],
-        _table((kind, size(held)) for kind, held in prediction.memory.items() if held),
+        table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
-        _titled("The usual recipes", _rivals(plan)),
-        _stages(plan),
+        _titled("The usual recipes", rival_rows(plan)),
+        _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
         ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
-        _table(_settings(plan)),
-        _table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
-        _titled("Ops that run replicated, for want of a rule", _fallbacks(plan)),
+        table(pass_settings(plan)),
+        table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
+        _titled("Ops that run replicated, for want of a rule", fallback_rows(plan)),
     ]
     return "\n".join(line for section in sections for line in section)
 
@@ -87,7 +87,7 @@ def remedies(plan: Plan) -> Iterator[str]:
         yield "Add a tp axis, which splits each layer's weights and most of its activations."
 
 
-def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
+def pass_settings(plan: Plan) -> Iterator[tuple[str, str]]:
     for name, options in plan.pass_options.items():
         if name == Recompute.name:
             full, selective = (options.get(kind) for kind in ("full", "selective"))
@@ -100,7 +100,7 @@ def _settings(plan: Plan) -> Iterator[tuple[str, str]]:
             yield name, ", ".join(given)
 
 
-def _rivals(plan: Plan) -> list[tuple[str, ...]]:
+def rival_rows(plan: Plan) -> list[tuple[str, ...]]:
     return [
         (rival.name, rival.setting, seconds(rival.step_time), size(rival.peak_memory), rival.verdict)
         if rival.step_time is not None and rival.peak_memory is not None
@@ -109,9 +109,8 @@ def _rivals(plan: Plan) -> list[tuple[str, ...]]:
     ]
 
 
-def _stages(plan: Plan) -> list[str]:
-    options = plan.options
-    rows = [
+def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
+    return [
         (
             f"stage {number}",
             f"pp={stage.home}",
@@ -123,22 +122,17 @@ def _stages(plan: Plan) -> list[str]:
         )
         for number, stage in enumerate(plan.stages)
     ]
-    return _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", rows)
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "(the model)"
 
 
 def _split_weights(plan: Plan) -> list[tuple[str, ...]]:
-    split = ((_folded(name), plan.layouts[name]) for name in plan.subject.parameters)
+    split = ((folded(name), plan.layouts[name]) for name in plan.subject.parameters)
     return [(name, str(spec)) for name, spec in dict.fromkeys(split) if any(spec)]
 
 
 def _collectives(plan: Plan) -> list[tuple[str, ...]]:
     counts: Counter[tuple[str, int, str, str, float]] = Counter()
     for c in plan.collectives:
-        counts[c.op, c.bytes, ", ".join(c.axes), _folded(c.module), c.time] += c.count
+        counts[c.op, c.bytes, ", ".join(c.axes), folded(c.module), c.time] += c.count
     ordered = sorted(counts.items(), key=lambda item: -item[0][4] * item[1])
     return [
         (seconds(time * n), f"{n} x {op}", size(nbytes), axes, module)
@@ -146,19 +140,19 @@ def _collectives(plan: Plan) -> list[tuple[str, ...]]:
     ]
 
 
-def _fallbacks(plan: Plan) -> list[tuple[str, ...]]:
+def fallback_rows(plan: Plan) -> list[tuple[str, ...]]:
     gathered: Counter[tuple[str, str]] = Counter()
     for fallback in plan.fallbacks:
-        gathered[fallback.op, _folded(fallback.module)] += fallback.gathered_bytes
+        gathered[fallback.op, folded(fallback.module)] += fallback.gathered_bytes
     return [(op, module, f"gathers {size(nbytes)}") for (op, module), nbytes in gathered.most_common()]
 
 
 def _titled(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
     more = [f"  and {len(rows) - _ROWS_SHOWN} more"] if len(rows) > _ROWS_SHOWN else []
-    return ["", title, *_table(rows[:_ROWS_SHOWN]), *more] if rows else []
+    return ["", title, *table(rows[:_ROWS_SHOWN]), *more] if rows else []
 
 
-def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,5 +1,6 @@
 """Reads a plan's figures off its compiled step."""
 
+import functools
 import json
 import math
 from collections import Counter
@@ -14,10 +15,14 @@ from meshwright.cost.prediction import Prediction
 from meshwright.ir.folding import module_path
 from meshwright.ir.hints import spec_for
 from meshwright.ir.layout import Spec
+from meshwright.ir.program import Value
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.planning.compiler import names_by_key
+from meshwright.planning.details import Deferred, Details
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Fallback, Plan, Rival, Subject
+from meshwright.planning.playback import play
+from meshwright.planning.reasons import find_reasons
 from meshwright.planning.step import Step
 
 
@@ -30,20 +35,28 @@ class Compiled(NamedTuple):
 
 def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence[Rival]) -> Plan:
     options, step, prediction, reasons = compiled
-    layouts = _layouts(step, names_by_key(model, batch), options)
+    aliases = names_by_key(model, batch)
+    layouts = _layouts(step, aliases, options)
     # Stages may differ in the passes that suit them. A pass's settings are those of the first that ran it.
     ran: dict[str, Any] = {}
     for chosen in (chosen for _, context in step.stages for chosen in context.applied):
         ran.setdefault(chosen.name, json.loads(json.dumps(dict(chosen), default=repr)))
     reasons = {name: why for _, context in step.stages for name, why in context.skipped.items()} | {**reasons}
     skipped = {name: why for name, why in reasons.items() if name not in ran}
-    options, subject = replace(options, open=frozenset()), _subject(model, batch)
+    options, subject = replace(options, open=frozenset()), subject_of(model, batch)
+    details, fallbacks = Deferred(functools.partial(_details, compiled, aliases)), _fallbacks(step)
     return Plan(
-        options, subject, layouts, _fallbacks(step), list(ran), ran, skipped, prediction, list(rivals)
+        options, subject, layouts, fallbacks, list(ran), ran, skipped, prediction, list(rivals), details
     )
 
 
-def _subject(model: nn.Module, batch: Batch) -> Subject:
+def _details(compiled: Compiled, aliases: dict[str, list[str]]) -> Details:
+    options, step, prediction, _ = compiled
+    reasons = find_reasons(step, options, aliases, _module_outputs(step))
+    return Details(*play(step, options, prediction), reasons)
+
+
+def subject_of(model: nn.Module, batch: Batch) -> Subject:
     tokens = [x.numel() for x in batch.tensors.values() if x.ndim == 2 and not x.is_floating_point()]
     return Subject(
         name=type(model).__name__,
@@ -54,21 +67,23 @@ def _subject(model: nn.Module, batch: Batch) -> Subject:
     )
 
 
-def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dict[str, Spec]:
-    flat, network, sharding = step.prepared, step.network, step.sharding
-    bodies = (op for call in network.program.forward for op in call.target.ops)
-    held = {port.value: sharding.in_use[port.key] for port in flat.inputs}
-    held |= {
-        v: sharding.layouts[own]
-        for op, twin in zip(flat.forward, bodies)
-        for v, own in zip(op.outputs, twin.outputs)
-    }
-    # A hint is reported as given, also where an axis or a dim of size 1 leaves nothing to cut.
+def _module_outputs(step: Step) -> dict[str, Value]:
+    """Each module's first output, as the network has it."""
+    flat = step.prepared
+    bodies = (op for call in step.network.program.forward for op in call.target.ops)
+    own = {port.value: port.value for port in flat.inputs}
+    own.update(pair for op, twin in zip(flat.forward, bodies) for pair in zip(op.outputs, twin.outputs))
     marks = {path: step.context.renamed.get(value, value) for path, value in step.trace.marks.items()}
+    return {path: own[value] for path, value in marks.items() if path and value in own}
+
+
+def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dict[str, Spec]:
+    sharding = step.sharding
+    inputs = {port.value: sharding.in_use[port.key] for port in step.prepared.inputs}
+    # A hint is reported as given, also where an axis or a dim of size 1 leaves nothing to cut.
     specs = {
-        path: spec_for([path], options.hints) or held[value].spec
-        for path, value in marks.items()
-        if path and value in held
+        path: spec_for([path], options.hints) or (inputs.get(value) or sharding.layouts[value]).spec
+        for path, value in _module_outputs(step).items()
     }
     return specs | {
         name: step.captured.hints.get(key, sharding.in_use[key].spec)

@@ -3,6 +3,7 @@
 The text holds only our own names and integers. Whatever came from the user is looked up, never spelled.
 """
 
+import functools
 import linecache
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.passes.cadence import mentions_rows
 from meshwright.pipeline.tasks import Task
 from meshwright.rules.lifetimes import in_place, last_reads, memory_roots, overwritable
-from meshwright.runtime.rank import neutral, seeded
+from meshwright.runtime.rank import Activity, neutral, seeded
 from meshwright.runtime.transfers import Move, Transfer
 from meshwright.torch_internals import OpOverload, schema
+
+_LAP = "# lap: "  # Starts a line that only timed code runs.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Code:
     functions: dict[str, Callable[..., Any]]
     sizes: list[Size]
     moves: list[Move]
+    timed: Callable[[], dict[str, Callable[..., Any]]]  # The same functions, telling the rank's stopwatch.
 
 
 def saved_values(program: Program) -> list[Value]:
@@ -79,16 +83,15 @@ class _Writer:
         self.mesh = mesh
         self.sizes: dict[Size, int] = {}
         self.moves: dict[Move, int] = {}
+        self._activities: dict[Activity, int] = {}
         self._values: dict[Value, str] = {}
         self._objects: dict[int, tuple[str, Any]] = {}
 
     def code(self, **bodies: list[str]) -> Code:
         source = "".join(self._function(name, body) for name, body in bodies.items())
-        filename = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        scope = self._scope()
-        exec(compile(source, filename, "exec"), scope)
-        return Code({name: scope[name] for name in bodies}, list(self.sizes), list(self.moves))
+        define = functools.partial(_defined, list(bodies), self._scope())
+        timed = functools.cache(lambda: define(source.replace(_LAP, "")))
+        return Code(define(source), list(self.sizes), list(self.moves), timed)
 
     def owned(self, values: list[Value], taken: Iterable[Value], roots: Mapping[Value, Value]) -> str:
         """The caller may write to what it gets, so no result shares memory with anything."""
@@ -104,6 +107,7 @@ class _Writer:
     def _scope(self) -> dict[str, Any]:
         return {
             "seeded": seeded,
+            "activities": list(self._activities),
             "neutral": neutral,
             "start_bucket": Transfer.start_bucket,
             "dense": torch.contiguous_format,
@@ -122,7 +126,12 @@ class _Writer:
         read = {value for op in ops for value in op.inputs}.union(kept)
         if unread := [value for value in inputs if value not in read]:
             lines.append(f"del {self.names(unread)}")
+        doing = None
         for op, dying in zip(ops, last_reads(ops, kept)):
+            talks = op.target is Control.WAIT or (isinstance(op.target, Reshard) and op.target.communicates)
+            if doing != (doing := (op.module, talks)):
+                number = self._activities.setdefault(doing, len(self._activities))
+                lines.append(f"{_LAP}rank.stopwatches[-1](activities[{number}])")
             lines += self._lines(op, free[op])
             if dying:
                 lines.append(f"del {self.names(dying)}")
@@ -205,6 +214,13 @@ class _Writer:
         if isinstance(argument, sympy.Basic):
             return f"n{self.sizes.setdefault(argument, len(self.sizes))}"
         return self._objects.setdefault(id(argument), (f"k{len(self._objects)}", argument))[0]
+
+
+def _defined(names: list[str], scope: dict[str, Any], source: str) -> dict[str, Callable[..., Any]]:
+    filename, scope = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>", dict(scope)
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), scope)
+    return {name: scope[name] for name in names}
 
 
 def _indented(lines: list[str]) -> list[str]:

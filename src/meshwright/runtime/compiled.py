@@ -34,7 +34,11 @@ class Compiled:
     def call(self, function: str, rank: Rank, sizes: Bindings, seed: int, tensors: list[Tensor]) -> Any:
         numbers = self._sizes(*(sizes[symbol] for symbol in self._symbols), *rank.coordinates.values())
         transfers = self._transfers(rank, tuple(sizes[symbol] for symbol in self._shaping))
-        return self._code.functions[function](rank, numbers, transfers, seed, tensors)
+        if not rank.stopwatches:
+            return self._code.functions[function](rank, numbers, transfers, seed, tensors)
+        results = self._code.timed()[function](rank, numbers, transfers, seed, tensors)
+        rank.stopwatches[-1](None)
+        return results
 
 
 @contextlib.contextmanager

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
 from meshwright.ir.mesh import Mesh
 from meshwright.runtime.transport import Transport
+
+Activity = tuple[str, bool]  # A module, and whether its ops are collectives.
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,8 @@ class Rank:
     number: int
     device: torch.device
     transport: Transport = field(repr=False)
+    # While a step is profiled, the last is told whenever an activity starts, and with None when one ends.
+    stopwatches: list[Callable[[Activity | None], None]] = field(default_factory=list, repr=False)
 
     @functools.cached_property
     def coordinates(self) -> dict[str, int]:

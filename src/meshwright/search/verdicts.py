@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from meshwright.cost import memory
-from meshwright.errors import PlanError
+from meshwright.errors import FitError
 from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import size
 from meshwright.planning.summary import Compiled
@@ -56,7 +56,7 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
     return rivals
 
 
-def nothing_fits(smallest: Compiled, rows: int) -> PlanError:
+def nothing_fits(smallest: Compiled, rows: int) -> FitError:
     options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
     peak, devices = sum(held.values()), len(options.mesh)
     activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
@@ -72,7 +72,7 @@ def nothing_fits(smallest: Compiled, rows: int) -> PlanError:
     helps += ["precision='bf16', if the model is in fp32"] * (options.precision is None)
     helps += ["recompute='auto'"] * (options.recompute in ("none", "selective"))
     helps += ["freezing weights, as LoRA does"] * (held[memory.OPTIMIZER] > peak - limit)
-    return PlanError(
+    return FitError(
         f"No plan fits in {size(limit)} a device. The smallest found needs {size(peak)}, on {options.mesh}. "
         f"What would help: {'; '.join(helps)}; or a higher memory_limit, to ask what if."
     )

@@ -257,7 +257,7 @@ def follow(
             ):
                 made = base.layouts[tensor]
             held.setdefault(tensor, made)
-    return settled(network, Sharding(strategies, held, base.in_use), hinted)
+    return settled(network, Sharding(strategies, held, base.in_use, base.causes), hinted)
 
 
 def _following(rule: Rule, rest: Strategy, given: list[Layout], mesh: Mesh) -> Strategy | None:
@@ -288,4 +288,4 @@ def settled(network: Network, sharding: Sharding, hinted: Collection[str]) -> Sh
         if port.key not in hinted:
             first = wanted[tensor][0] if wanted[tensor] and port.role is Role.PARAMETER else held[tensor]
             in_use[port.key] = first.with_partial(())
-    return Sharding(sharding.strategies, held, in_use)
+    return Sharding(sharding.strategies, held, in_use, sharding.causes)

@@ -1,7 +1,7 @@
 """From the axes' roles and a few hints, a strategy for every op and a layout for every value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from meshwright.cluster import Cluster
@@ -28,6 +28,7 @@ class Sharding:
     strategies: Mapping[Node, Strategy]
     layouts: Mapping[Value, Layout]  # By tensor. For the program's inputs, as they are stored.
     in_use: Mapping[str, Layout]  # The inputs' layouts in use, by key.
+    causes: Mapping[tuple[Value, str], Node | None] = field(default_factory=dict)  # As `Propagation`'s.
 
 
 def complete(
@@ -152,7 +153,7 @@ def _settle(flow: Propagation, stored: Mapping[str, Layout], fixed: Mapping[Valu
             elif made.partial and network.uses[value] > 1:
                 made = _reduced(made, flow.layout(value))
             held.setdefault(tensor, made)
-    return Sharding(strategies, held | homes, in_use)
+    return Sharding(strategies, held | homes, in_use, flow.causes)
 
 
 def _is_no_larger(flow: Propagation, op: Op, group: tuple[int, ...]) -> bool:

@@ -25,6 +25,8 @@ class Propagation:
         self.pinned: set[Value] = set()
         self.replicated = frozenset(DATA_AXES)  # The axes that do not spread to parameters.
         self.barred: set[tuple[Value, str]] = set()  # Other tensors to which an axis does not spread.
+        # The op whose rule first gave a tensor an axis, or None where the axis started. Oldest first.
+        self.causes: dict[tuple[Value, str], Node | None] = {}
         self._layouts: dict[Value, Layout] = {}
         self._rules: dict[Node, Rule] = {}
         self._queue: list[tuple[int, int]] = []
@@ -53,7 +55,7 @@ class Propagation:
                 self.strategies[node] = Strategy(own.cuts + others)
             self._rules[node] = replace(rule, pinned=rule.pinned.union(*dims))
 
-    def offer(self, value: Value, layout: Layout) -> None:
+    def offer(self, value: Value, layout: Layout, cause: Node | None = None) -> None:
         """Add those of the layout's cuts that the value has room for."""
         tensor = self.network.tensor(value)
         if tensor in self.pinned:
@@ -67,7 +69,7 @@ class Propagation:
                 if not is_barred and not is_spent(new.dims[dim], cut, self.mesh):
                     new = new.with_cut(dim, cut) or new
         if new is not old:
-            self._set(tensor, new)
+            self._set(tensor, new, cause)
 
     def run(self) -> None:
         while self._queue:
@@ -78,10 +80,12 @@ class Propagation:
             self.strategies[node] = strategy
             layouts = input_layouts(node.rule, strategy) + output_layouts(node.rule, strategy)
             for (value, _), layout in zip(node.slots, layouts):
-                self.offer(value, layout)
+                self.offer(value, layout, node)
 
-    def _set(self, tensor: Value, layout: Layout) -> None:
+    def _set(self, tensor: Value, layout: Layout, cause: Node | None = None) -> None:
         self._layouts[tensor] = layout
+        for axis in layout.cut_axes:
+            self.causes.setdefault((tensor, axis), cause)
         for node, _ in self.network.neighbours[tensor]:
             if node not in self._queued:
                 self._queued.add(node)

@@ -1,0 +1,74 @@
+"""`meshwright size`: plan one step on clusters of several sizes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from meshwright.cli import flags, output
+from meshwright.cli.plan import LENGTH, ROWS
+from meshwright.cli.views import FILE
+
+_OWN_OPTIONS = ("cluster", "mesh")
+
+
+def _counts(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*", text.replace(" ", "")):
+        raise ValueError(f"{text!r} is not a list of counts. Write them as in 1,2,4,8.")
+    return sorted({int(count) for count in text.split(",")})
+
+
+def _machine(text: str) -> str:
+    if not re.fullmatch(r"\d+x[^\W\d].*", text, re.IGNORECASE):
+        raise ValueError(f"{text!r} is not one machine. Write it as in 8xH100, or 8xA100@1600 with its Gb/s.")
+    return text
+
+
+@click.command(epilog=flags.MODEL_HELP)
+@click.argument("name", metavar="MODEL")
+@click.option("--machine", type=_machine, required=True, metavar="SPEC", help="As in 8xH100 or 8xA100@1600.")
+@click.option("--nodes", type=_counts, default="1,2,4,8", metavar="N,...", help="Machines. Default: 1,2,4,8.")
+@flags.plan_flags_without(_OWN_OPTIONS)
+@flags.batch_flags(ROWS, LENGTH)
+@flags.layers_flag
+@flags.dtype_flag
+@click.option("--report", type=FILE, help="Write the table and its plots, as one HTML file.")
+@flags.json_flag
+def size(
+    name: str,
+    machine: str,
+    nodes: list[int],
+    options: dict[str, Any],
+    rows: int | None,
+    length: int | None,
+    layers: int | None,
+    dtype: str | None,
+    report: Path | None,
+    as_json: bool,
+) -> None:
+    """Find how many machines MODEL needs, and how it scales.
+
+    The same batch is planned on each cluster, with a search for each.
+
+    \b
+    Examples:
+      meshwright size llama3-70b --machine 8xH100 --nodes 1,2,4,8 --batch 128 --seq 4096 --precision bf16 \\
+          --report sizes.html
+    """
+    output.check_files({"--report": report})
+    from meshwright.cli.examples import BatchSize, example_batch
+    from meshwright.cli.models import find_model
+    from meshwright.cluster import Cluster
+    from meshwright.report.sizing import sweep
+
+    clusters = [Cluster.load(f"{count}x{machine}") for count in nodes]
+    largest = flags.mesh_of(options | {"cluster": clusters[-1]}, None, ranks=1)
+    with output.chatter_to_stderr():
+        model, own_batch = find_model(name, layers, dtype).outline()
+        batch = example_batch(model, own_batch, BatchSize(rows, length, ROWS, LENGTH), largest)
+        sizing = sweep(model, batch, clusters, options, output.note)
+    if report:
+        sizing.page().written(report)
+        output.note(f"wrote {report}")
+    output.show(str(sizing), sizing.to_json(), as_json)

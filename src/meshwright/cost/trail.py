@@ -1,0 +1,18 @@
+"""What pricing a run of ops finds, op by op. Only a report asks for it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from meshwright.cost.memory import Ledger
+from meshwright.cost.pricing import Price
+from meshwright.ir.program import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Trail:
+    ops: Sequence[Op]
+    prices: Sequence[Price]
+    ledger: Ledger
+    arrived: Counter[str]  # Bytes that come from outside before the first op, by kind.
+    held: list[list[int]] = field(default_factory=list)  # The log of `Ledger.follow`.

@@ -1,0 +1,103 @@
+"""What a plan keeps for its report and its explanations. Times are seconds and sizes bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Activity = Literal["forward", "backward", "optimizer", "host", "exposed", "collective"]
+
+
+class Span(NamedTuple):
+    """Times count from the start of its task. All but collectives lie on the compute stream."""
+
+    activity: Activity
+    start: float
+    end: float
+    label: str
+    axes: str = ""  # Of a collective, whose stream they name.
+
+
+class Turn(NamedTuple):
+    """One run of a task."""
+
+    task: int
+    phase: str
+    stage: int | None
+    microbatch: int | None
+    start: float
+    end: float
+
+
+class ModuleFigures(NamedTuple):
+    """A device's, for a module's own ops and weights, without its children's."""
+
+    compute: float = 0.0  # With the time for which its ops wait for the host.
+    communication: float = 0.0
+    exposed: float = 0.0
+    weights: int = 0
+    saved: int = 0  # For one microbatch's backward.
+
+
+def total(figures: list[ModuleFigures]) -> ModuleFigures:
+    return ModuleFigures(*map(sum, zip(*figures)))
+
+
+@dataclass(frozen=True)
+class Track:
+    """The step of the devices at one index along `pp`."""
+
+    turns: list[Turn]
+    memory: list[tuple[float, int, int, int, int, int, int]]  # A time, and the bytes of each of `KINDS`.
+    memory_limit: int
+    modules: dict[str, ModuleFigures]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Collectives that are alike but for their block. `time` is of one, and `exposed` of all."""
+
+    op: str
+    bytes: int
+    axes: tuple[str, ...]
+    modules: tuple[str, ...]
+    cause: str
+    count: int
+    time: float
+    exposed: float | None  # None for messages between stages, whose delays show as bubbles.
+
+
+@dataclass(frozen=True)
+class Reason:
+    names: list[str]
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Details:
+    tasks: list[list[Span]]  # Each once, however many microbatches run it.
+    tracks: list[Track]
+    traffic: list[Traffic]
+    reasons: list[Reason]
+
+    def __post_init__(self) -> None:
+        if not all(0 <= turn.task < len(self.tasks) for track in self.tracks for turn in track.turns):
+            raise ValueError("the timeline names a task that it lacks")
+        if not self.tracks or not all(track.memory for track in self.tracks):
+            raise ValueError("the timeline is empty")
+        if not all(traffic.modules for traffic in self.traffic):
+            raise ValueError("a collective has no module")
+
+
+class Deferred:
+    """Gathers the details when they are first wanted, so that planning does not pay for them."""
+
+    def __init__(self, source: Callable[[], Details] | Details | None = None) -> None:
+        self._source = source
+
+    def get(self) -> Details | None:
+        if callable(self._source):
+            self._source = self._source()
+        return self._source
+
+    def __reduce__(self) -> tuple[type, tuple[Details | None]]:
+        return Deferred, (self.get(),)  # Programs cannot be pickled.

@@ -1,0 +1,44 @@
+"""Why a tensor has its layout, as text for a person."""
+
+import textwrap
+from collections.abc import Iterator
+
+from meshwright.ir.hints import matches
+from meshwright.passes.editing import owner
+from meshwright.planning.details import Details
+from meshwright.planning.names import joined
+from meshwright.planning.plan import Plan
+from meshwright.planning.plan_text import seconds, size
+
+_WIDTH = 108
+
+
+def explain(plan: Plan, name: str) -> str:
+    head = f"{name}: {plan.layout(name)}"
+    if (details := plan.details) is None:
+        hints = plan.options.hints.items()
+        lines = [f"It is pinned by the hint {p!r}: {spec}." for p, spec in hints if matches(name, p)][:1]
+        lines = lines or ["This plan's file is of version 1, which kept no causes. Plan again to see them."]
+    else:
+        lines = next((reason.lines for reason in details.reasons if name in reason.names), [])
+        lines = [*lines, *_costs(plan, details, owner(name) if name in plan.subject.parameters else name)]
+    wrapper = textwrap.TextWrapper(_WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join([head, *map(wrapper.fill, lines)])
+
+
+def _costs(plan: Plan, details: Details, module: str) -> Iterator[str]:
+    for traffic in details.traffic:
+        if module in traffic.modules:
+            yield (
+                f"{joined(traffic.modules)} has {traffic.count:,} x {traffic.op} of {size(traffic.bytes)} "
+                f"over {', '.join(traffic.axes)}, {seconds(traffic.time)} each. {traffic.cause}"
+            )
+    others = [
+        (r.step_time, r) for r in plan.rivals if r.fits and r.step_time and r.step_time > plan.step_time
+    ]
+    if others:
+        time, rival = min(others, key=lambda pair: pair[0])
+        yield (
+            f"The search chose this plan at {seconds(plan.step_time)} a step. The nearest recipe, "
+            f"{rival.name} ({rival.setting}), takes {seconds(time)}."
+        )

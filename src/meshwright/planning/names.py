@@ -1,0 +1,35 @@
+"""Short names for modules that differ only in their numbers."""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+ROOT = "(the model)"
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+
+
+def folded(name: str) -> str:
+    return _NUMBER.sub("*", name) or ROOT
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As in `0-3,7`."""
+    groups = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(texts if len(texts) <= 4 else [*texts[:2], "...", texts[-1]])
+
+
+def joined(names: Iterable[str]) -> str:
+    """One name for those that fold alike, as in `layers.{0-31}.mlp`."""
+    names = list(names)
+    columns = (set(map(int, column)) for column in zip(*map(_NUMBER.findall, names)))
+    texts = (f"{{{ranges(column)}}}" if len(column) > 1 else "" for column in columns)
+    return _NUMBER.sub(lambda number: next(texts, "") or number[0], names[0]) or ROOT
+
+
+def by_fold(names: Iterable[str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(folded(name), []).append(name)
+    return list(groups.values())

@@ -1,0 +1,103 @@
+"""What a plan's page shows."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshwright.cost.memory import KINDS
+from meshwright.planning import plan_text
+from meshwright.planning.details import Details, Traffic
+from meshwright.planning.names import by_fold, joined
+from meshwright.planning.plan import Plan
+from meshwright.report.page import Page, render
+from meshwright.report.tree import module_tree
+
+_TICK = 1e-8  # Of a step.
+_ROLES = {
+    "pp": "pipeline stages",
+    "dp": "the batch",
+    "fsdp": "the batch, and stored weights",
+    "ep": "experts, and the batch",
+    "cp": "the sequence",
+    "tp": "weights and features",
+}
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+    role: str
+    machines: int  # The most that one group along it spans.
+    grid: list[list[int | None]]  # Each device's index along it, by its place in its machine and by machine.
+
+
+def plan_page(plan: Plan) -> Page:
+    details, prediction = plan.details, plan.prediction
+    machines, axes = _axes(plan)
+    data: dict[str, Any] = {
+        "kinds": KINDS,
+        "machines": machines,
+        "axes": [axis._asdict() for axis in axes],
+        "stepTime": plan.step_time,
+        **(_timeline(details, plan.step_time * _TICK or 1.0) if details else {"tasks": [], "tracks": []}),
+    }
+    return render(
+        "plan.html",
+        plan=plan,
+        prediction=prediction,
+        data=data,
+        axes=axes,
+        parameters=sum(map(math.prod, plan.subject.parameters.values())),
+        remedies=list(plan_text.remedies(plan)),
+        stages=plan_text.stage_rows(plan),
+        settings=dict(plan_text.pass_settings(plan)),
+        fallbacks=plan_text.fallback_rows(plan),
+        tree=module_tree(plan),
+        traffic=[(joined(each.modules), each) for each in (details.traffic if details else _traffic(plan))],
+    )
+
+
+def _timeline(details: Details, tick: float) -> dict[str, Any]:
+    """A long schedule has very many turns, so each is three small numbers."""
+    tasks = [{"spans": spans, "phase": "", "stage": None, "ticks": 0} for spans in details.tasks]
+    tracks = []
+    for track in details.tracks:
+        clock, turns = 0, []
+        for turn in track.turns:
+            start, ticks = round(turn.start / tick), round((turn.end - turn.start) / tick)
+            tasks[turn.task].update(phase=turn.phase, stage=turn.stage, ticks=ticks)
+            turns.append((turn.task, turn.microbatch, start - clock))
+            clock = start + ticks
+        tracks.append({"turns": turns, "memory": track.memory, "limit": track.memory_limit})
+    return {"tick": tick, "tasks": tasks, "tracks": tracks}
+
+
+def _axes(plan: Plan) -> tuple[list[int], list[Axis]]:
+    """The machines that the mesh uses, and how each axis lies on them."""
+    mesh = plan.mesh
+    _, machine_ids, seats = plan.cluster.topology.seats(list(mesh.ranks))
+    machines, columns = np.unique(machine_ids, return_inverse=True)
+    axes = []
+    for dim, (name, indices) in enumerate(zip(mesh.axes, np.indices(mesh.shape))):
+        grid = np.full((seats.max() + 1, len(machines)), None)
+        grid[seats, columns] = indices.ravel()
+        along = np.sort(columns.reshape(mesh.shape), axis=dim)
+        spanned = int(np.count_nonzero(np.diff(along, axis=dim), axis=dim).max()) + 1
+        axes.append(
+            Axis(name, mesh.size(name), _ROLES.get(name, "as hinted or searched"), spanned, grid.tolist())
+        )
+    return machines.tolist(), axes
+
+
+def _traffic(plan: Plan) -> list[Traffic]:
+    """As much as a file of version 1 knows."""
+    counts: dict[tuple[str, int, tuple[str, ...], float], dict[str, int]] = {}
+    for each in plan.collectives:
+        counts.setdefault((each.op, each.bytes, each.axes, each.time), {})[each.module] = each.count
+    found = [
+        Traffic(op, nbytes, axes, tuple(alike), "", sum(modules[name] for name in alike), time, None)
+        for (op, nbytes, axes, time), modules in counts.items()
+        for alike in by_fold(modules)
+    ]
+    return sorted(found, key=lambda traffic: -traffic.time * traffic.count)

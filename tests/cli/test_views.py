@@ -1,0 +1,83 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import meshwright as mw
+from meshwright.cli.output import chatter_to_stderr
+
+SCRIPT = """
+import torch
+from torch import nn
+
+class Net(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+def build():
+    return Net(nn.Linear(2048, 2048), nn.Linear(2048, 2048)), (torch.empty(64, 2048),)
+"""
+NET = "net.py:build"
+
+
+@pytest.fixture(autouse=True)
+def script(cli):
+    Path("net.py").write_text(SCRIPT)
+
+
+def test_plans_are_reported_shown_and_compared(cli):
+    staged = cli.json(
+        *("plan", NET, "--cluster", "1x2xH100", "--mesh", "pp=2", "--no-search", "--out", "staged.json"),
+        *("--report", "first.html", "--trace", "trace.json"),
+    )
+    assert [stage["home"] for stage in staged["stages"]] == [0, 1] and staged["microbatches"] > 1
+    assert json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert cli.json("show", "staged.json", "--report", "second.html") == staged
+    assert Path("first.html").read_bytes() == Path("second.html").read_bytes()
+    plan = mw.Plan.load("staged.json")
+    assert cli("show", "staged.json", "--explain", "1.weight").stdout == plan.explain("1.weight") + "\n"
+
+    searched = cli.json("plan", NET, "--cluster", "1x2xH100", "--out", "searched.json")
+    assert any(rival["step_time"] for rival in searched["rivals"])
+    assert cli.json("compare", "staged.json", "searched.json") == {"first": staged, "second": searched}
+    assert "Predicted time" in cli("compare", "staged.json", "searched.json").stdout
+    assert "both the plan and --report" in cli.error("show", "staged.json", "--report", "./staged.json")
+    assert "The nearest are" in cli.error("show", "staged.json", "--explain", "1.wieght")
+
+
+def test_a_sweep_finds_the_smallest_cluster_that_fits(cli):
+    flags = "--machine", "1xH100", "--nodes", "4,1,2", "--memory-limit", "120MiB"
+    found = cli.json("size", NET, *flags, "--report", "sizes.html")
+    one, two, four = found["sizes"]
+    assert found["smallest"] == 2 and not one["fits"] and "No plan fits" in one["problem"]
+    alone = cli.json("plan", NET, "--cluster", "4x1xH100", *flags[-2:])
+    assert (four["step_time"], four["mesh"]) == (alone["step_time"], alone["mesh"])
+    assert two["efficiency"] == 1
+    assert four["efficiency"] == pytest.approx(two["step_time"] / four["step_time"] / 2)
+    assert "that fits has 2 machines" in Path("sizes.html").read_text(encoding="utf-8")
+    assert "None of these clusters fits" in cli("size", NET, *flags[:2], "--nodes", 1, *flags[-2:]).stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["size", NET, "--machine", "2x8xH100"], "as in 8xH100"),
+        (["size", NET, "--machine", "8xH900"], "unknown GPU model"),
+        (["size", NET, "--machine", "8xH100", "--nodes", "0,2"], "as in 1,2,4,8"),
+        (["size", NET, "--machine", "1xH100", "--nodes", "1", "--hint", "x.y=None"], "matches no"),
+        (["plan", NET, "--report", "nowhere/plan.html"], "Choose another --report"),
+        (["plan", NET, "--report", "same", "--out", "same"], "both --report and --out"),
+        (["show", "absent.json"], "Cannot read the plan"),
+        (["compare", "net.py", "net.py"], "is not JSON"),
+    ],
+)
+def test_bad_input_names_its_cause(cli, args, cause):
+    assert cause in cli.error(*args)
+
+
+def test_what_bypasses_python_goes_to_standard_error_too(capfd):
+    with chatter_to_stderr():
+        os.write(1, b"from an extension")
+    os.write(1, b"result")
+    assert capfd.readouterr() == ("result", "from an extension")
