@@ -12,9 +12,9 @@ from benchmarks.zoo.catalogue import TASK_OF, make
 from meshwright.errors import VerificationError
 
 PLANS = {
-    "fsdp": {"mesh": mw.Mesh(fsdp=4)},  # Which does not divide the rows.
+    "fsdp": {"mesh": mw.Mesh(fsdp=4), "search": False},  # Which does not divide the rows.
     "tp": {"mesh": mw.Mesh(tp=2)},
-    "pp": {"mesh": mw.Mesh(pp=2)},
+    "pp": {"mesh": mw.Mesh(pp=2), "search": False},
     "searched": {"cluster": "1x4xH100"},
 }
 

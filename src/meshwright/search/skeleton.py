@@ -34,5 +34,6 @@ def skeleton(program: Program) -> tuple[Program, dict[str, str]]:
     forward, backward = shortened(program.forward), shortened(program.backward)
     outputs = tuple(port for port in program.outputs if port.value not in same)
     read, named = {v for op in forward + backward for v in op.inputs}, {port.name for port in outputs}
+    read.update(port.value for port in outputs)  # An input may be returned as it is.
     inputs = tuple(port for port in program.inputs if port.value in read or port.key in named)
     return Program(inputs, forward, backward, outputs, program.sizes), stands_for
