@@ -13,7 +13,8 @@ from meshwright.planning.compiler import capture_step, fold_step
 from meshwright.planning.options import Options
 from meshwright.search.estimate import Estimate, Estimator
 from meshwright.search.links import Links
-from meshwright.search.profile import Profile, Subject
+from meshwright.search.profile import Profile
+from meshwright.search.subject import Subject
 
 EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
 

@@ -1,13 +1,17 @@
 """Where the cuts fall: by hints, by cost, and the errors when neither can be had."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import meshwright as mw
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request
 from meshwright.errors import HintError, PlanError
+from meshwright.planning.compiler import compile_step
 from tests.models import Lambda, llama, pairs, randomised, tokens
 from tests.passes.subjects import Language, checked, count, large, sentences
 from tests.pipeline.subjects import SCHEDULES, Chain
@@ -185,6 +189,14 @@ def test_the_bubble_shrinks_from_schedule_to_schedule():
     options = {"layers": 16, "rows": 64, "mesh": mw.Mesh(pp=4), "microbatches": 8, "cluster": "1x4xA100"}
     times = [large(schedule=name, **options).step_time for name in ("1f1b", "interleaved", "zero-bubble-v")]
     assert all(slower > faster for slower, faster in itertools.pairwise(times))
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_plan_keeps_its_cuts_for_another_batch(stage):
+    model = Chain()
+    options = mw.plan(model, pairs(), mesh=PP, stages={"layers.1": stage}, search=False).options
+    step = compile_step(model, Batch.of_example(model, pairs(9)), replace(options, stages={}), Request())
+    assert step.homes["layers.1.weight"] == (stage,)
 
 
 def test_a_plan_keeps_its_pipeline_in_a_file(tmp_path):

@@ -13,9 +13,9 @@ from meshwright.planning.compiler import capture_step, fold_step, lay_out
 from meshwright.planning.options import Options
 from meshwright.search import layouts
 from meshwright.search.free_axes import search_free_axes
-from meshwright.search.profile import Subject
 from meshwright.search.solver import Budget, solve, total
 from meshwright.search.space import Space
+from meshwright.search.subject import Subject
 from meshwright.search.survey import Survey
 from meshwright.search.tariff import Tariff
 from tests.models import randomised

@@ -9,7 +9,7 @@ import torch
 from meshwright.cost.collectives import like_mesh
 from meshwright.cost.memory import STATES
 from meshwright.cost.prediction import limit_of, predict
-from meshwright.errors import MicrobatchError
+from meshwright.errors import MicrobatchError, PlanError
 from meshwright.ir.program import Program, Role
 from meshwright.passes import Context, Programs
 from meshwright.passes.cadence import Cadence
@@ -29,6 +29,8 @@ from meshwright.planning.step import Captured, Commitments
 from meshwright.rules.work import is_product
 from meshwright.schedules import Schedule, make_schedule
 
+Holders = Mapping[str, frozenset[int]]
+
 
 def into_stages(
     whole: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
@@ -46,8 +48,9 @@ def into_stages(
     schedule = schedule if whole.ports(Role.GRADIENT) else schedule.forward_only()
     # The example's rows decide how many microbatches are in flight.
     expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
-    programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, kept)
-    holders = kept.holders if kept else _holders(whole, programs, options.stages)
+    placed = kept.holders if kept else _planned_holders(whole, options, schedule.stages)
+    programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, placed)
+    holders = placed or _holders(whole, programs, options.stages)
     stages: dict[int, tuple[Programs, Context]] = {}
     level = 0
     for home in range(mesh.depth):
@@ -96,17 +99,17 @@ def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> 
 
 
 def _cut(
-    whole: Program, context: Context, options: Options, schedule: Schedule, kept: Commitments | None
+    whole: Program, context: Context, options: Options, schedule: Schedule, placed: Holders
 ) -> list[Program]:
     if schedule.stages == 1:
         return [whole]
     flow, mesh = Dataflow(whole), options.mesh
-    pins = held_pins(flow, kept.holders) if kept else hinted_pins(flow, options.stages, mesh, schedule)
+    pins = held_pins(flow, placed) if placed else hinted_pins(flow, options.stages, mesh, schedule)
     state, may_recompute = _state_bytes(whole, context, options), options.recompute != "none"
     setting = Setting(
         mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
     )
-    return cut(flow, assign_stages(flow, pins, setting, is_first=kept is None), schedule.homes, context.mesh)
+    return cut(flow, assign_stages(flow, pins, setting, is_first=not placed), schedule.homes, context.mesh)
 
 
 def _state_bytes(whole: Program, context: Context, options: Options) -> dict[str, float]:
@@ -126,9 +129,16 @@ def copies_held(optimizer: str, zero: int, replicas: int) -> float:
     return (1 + STATES[optimizer]) / (replicas if zero else 1) + 1 / (replicas if zero == 2 else 1)
 
 
-def _holders(
-    whole: Program, programs: Sequence[Program], hints: Mapping[str, int]
-) -> dict[str, frozenset[int]]:
+def _planned_holders(whole: Program, options: Options, stages: int) -> Holders:
+    """A plan that has been made keeps its cuts, whatever batch it is later compiled for."""
+    planned = {name: frozenset(own) for name, own in options.choices.holders.items() if stages > 1}
+    for port in whole.ports(Role.PARAMETER) if planned else ():
+        if not planned.get(port.name) or not planned[port.name] <= set(range(stages)):
+            raise PlanError(f"The plan puts {port.name} on none of its {stages} stages. Plan again.")
+    return planned
+
+
+def _holders(whole: Program, programs: Sequence[Program], hints: Mapping[str, int]) -> Holders:
     """A parameter that only other calls read goes where it is hinted, or stays with the one before it."""
     readers = [{port.name for port in program.ports(Role.PARAMETER)} for program in programs]
     holders, latest = {}, frozenset([0])
@@ -140,9 +150,7 @@ def _holders(
     return holders
 
 
-def _with_parameters(
-    program: Program, whole: Program, stage: int, holders: Mapping[str, frozenset[int]]
-) -> Program:
+def _with_parameters(program: Program, whole: Program, stage: int, holders: Holders) -> Program:
     for port in program.ports(Role.PARAMETER):
         if stage not in holders[port.name]:
             raise misplaced(port.name)

@@ -43,7 +43,9 @@ def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence
         ran.setdefault(chosen.name, json.loads(json.dumps(dict(chosen), default=repr)))
     reasons = {name: why for _, context in step.stages for name, why in context.skipped.items()} | {**reasons}
     skipped = {name: why for name, why in reasons.items() if name not in ran}
-    options, subject = replace(options, open=frozenset()), subject_of(model, batch)
+    holders = {name: tuple(sorted(own)) for name, own in step.holders.items() if len(step.stages) > 1}
+    options = replace(options, choices=replace(options.choices, holders=holders), open=frozenset())
+    subject = subject_of(model, batch)
     details, fallbacks = Deferred(functools.partial(_details, compiled, aliases)), _fallbacks(step)
     return Plan(
         options, subject, layouts, fallbacks, list(ran), ran, skipped, prediction, list(rivals), details

@@ -18,9 +18,9 @@ from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
 from meshwright.search.estimate import Estimate, rank
 from meshwright.search.free_axes import search_free_axes
-from meshwright.search.profile import Subject
 from meshwright.search.recipes import best_recipes
 from meshwright.search.space import Space
+from meshwright.search.subject import Subject
 from meshwright.search.survey import MARGIN, Survey
 from meshwright.search.verdicts import nothing_fits, rivals_of
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,24 +20,20 @@ from meshwright.cost import memory
 from meshwright.cost.collectives import first_rank_sizes
 from meshwright.cost.pricing import Pricer
 from meshwright.cost.timeline import timeline
-from meshwright.errors import MicrobatchError
 from meshwright.ir.folding import inline
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.ir.program import Op, Program, Role
-from meshwright.ir.sizes import Bindings, evaluate, evaluate_shape
-from meshwright.passes import STANDARD, Context, PassManager, Programs
+from meshwright.ir.sizes import evaluate_shape
+from meshwright.passes import STANDARD, PassManager, Programs
 from meshwright.passes.editing import Flow, gradient_tails, is_collective, weight_ops
-from meshwright.passes.microbatches import Microbatches
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.planning.compiler import lay_out
 from meshwright.planning.optimisation import first_setup
 from meshwright.planning.options import Options
-from meshwright.planning.stages import for_a_unit_cotangent
-from meshwright.planning.step import Captured
 from meshwright.rules.work import is_product
 from meshwright.search.skeleton import skeleton
-from meshwright.sharding.network import Network
+from meshwright.search.subject import Subject
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
 
@@ -46,40 +42,6 @@ _RECOMPUTE = {NONE: [], SELECTIVE: [Recompute(full=0)], FULL: [Recompute(full=No
 _ROW_STEP = 4  # Rows are priced at its powers, and interpolated between them.
 
 Group = tuple[str, bool]  # A block, and whether this is the run of ops after it.
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The folded one-device step that is being planned."""
-
-    captured: Captured
-    network: Network
-    context: Context
-    options: Options
-
-    @property
-    def rows(self) -> int:
-        return int(evaluate(self.captured.rows, self.network.program.sizes))
-
-    @functools.cached_property
-    def why_not_split(self) -> str | None:
-        """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
-        program, context = (
-            inline(skeleton(self.network.program)[0]),
-            replace(self.context, facts={}, renamed={}),
-        )
-        try:
-            if (part := Microbatches().prepare(program, context)) is program:
-                return "the step has one row or no backward"
-            for_a_unit_cotangent(part, context, self.options)
-        except MicrobatchError as error:
-            return str(error)
-        return None
-
-    def sizes(self, rows: int) -> Bindings:
-        """At another batch size, where the model allows one."""
-        is_free = isinstance(self.captured.rows, sympy.Symbol)
-        return {**self.network.program.sizes, **({self.captured.rows: rows} if is_free else {})}
 
 
 class Figures(NamedTuple):

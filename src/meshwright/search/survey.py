@@ -19,8 +19,9 @@ from meshwright.search.estimate import Estimate, Estimator, rank
 from meshwright.search.layouts import LayoutSearch, Limits
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.patterns import least_bubble
-from meshwright.search.profile import NONE, Profile, Subject
+from meshwright.search.profile import NONE, Profile
 from meshwright.search.space import INNER, Inner, Space
+from meshwright.search.subject import Subject
 from meshwright.search.tariff import LEAK, Tariff, Terms
 from meshwright.sharding.choices import Choices, record
 from meshwright.sharding.completion import Sharding

@@ -45,6 +45,7 @@ class Choices:
     weight_axes: tuple[str, ...] = ()
     axes: tuple[str, ...] = ()  # Those that were searched.
     entries: dict[str, tuple[Entry, ...]] = field(default_factory=dict)
+    holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each parameter's stages.
 
 
 def frozen_nodes(network: Network) -> set[Node]:
