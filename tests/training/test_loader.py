@@ -77,7 +77,7 @@ def run_two_epochs(mesh, options, settings):
         ({"x": 4}, {"hints": {"ids": ("x", None), "labels": ("x", None)}}, {}, 1),
         ({"pp": 2, "dp": 2}, {"microbatches": 3}, {"collate_fn": padded, "count": 17}, 1),
     ],
-    ids=str,
+    ids=["dp-tp", "pp-dp", "free axis", "collator"],
 )
 def test_results_equal_one_device_and_no_row_is_read_in_vain(four_ranks, mesh, options, settings, readers):
     reads, count = four_ranks.run(run_two_epochs, mesh, options, settings), settings.get("count", 19)
