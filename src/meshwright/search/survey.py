@@ -31,6 +31,8 @@ MARGIN = 1.08
 _CONTENDING = 1.04
 _LARGE_BATCH_GAIN = 0.95
 _LONG_UNIT = 5e-4  # Seconds a row. Below it, fixed costs dominate and rows tell nothing of a large batch.
+# Stages with one microbatch only take turns, yet ask something of the loop, so they must gain this much.
+_TAKING_TURNS = 2.0
 _MOST_PROFILES = 14
 _REFINED = 2  # Splits of the layers whose layouts are searched.
 _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
@@ -132,6 +134,8 @@ class Survey:
                 if estimator.least_time(count, slowing) <= bound and (
                     new := estimator.estimate(count, schedule, chunks)
                 ):
+                    if count == 1 < size_of(shape, "pp") and space.given is None:
+                        new = new._replace(time=new.time * _TAKING_TURNS)
                     found.append(new)
                     bound = min(bound, new.time * _CONTENDING) if new.fits else bound
         return found
