@@ -37,6 +37,9 @@ def test_each_weight_is_traced_to_its_own_hint():
     plan = plain_plan(model, pairs(), {"tp": 2}, {"a.up.weight": COLUMN, "b.down.weight": (None, "tp")})
     assert "the hint 'a.up.weight'" in why(plan, "a.down.weight")
     assert "the hint 'b.down.weight'" in why(plan, "b.up.weight")
+    # The input has the axis too, and had it first, but on a dim that the product sums over.
+    plan = plain_plan(MLP(), pairs(), {"tp": 2}, {"x": (None, "tp"), "act": (None, "tp")})
+    assert "splits dim 0: the hint 'act'" in why(plan, "up.weight")
 
 
 def test_marks_unhinted_axes_and_the_search_are_named():

@@ -102,10 +102,8 @@ class _Finder:
                 what, why = f"It is whole along {axis}", self._why_whole(tensor, axis, role)
             if is_searched:
                 chosen = "the search chose so, for the least predicted time within the memory limit"
-                was_split = (tensor, axis) in self._causes
-                if was_split:
-                    kept = "It started from a split" if axis in dims else "It gave up a split"
-                    chosen += f". {kept}, where {self._spread(tensor, axis)}"
+                if (start := self._causes.get((tensor, axis))) is not None:
+                    chosen += f". Before the search it split dim {start[0]}: {self._spread(tensor, axis)}"
                 why = chosen
             yield f"{what}: {why}."
 
@@ -122,21 +120,31 @@ class _Finder:
     def _trace_back(self, tensor: Value, axis: str) -> str:
         """From the place where the axis started, through the ops whose rules carried it here."""
         carriers: list[Node] = []
-        age = self._age.get((tensor, axis), len(self._age))
-        node = self._causes.get((tensor, axis), self._makers.get(tensor))
+        dim, node = self._causes.get((tensor, axis), (None, self._makers.get(tensor)))
         while node is not None:
             carriers.append(node)
-            others = [self._network.tensor(value) for value, _ in node.slots]
-            source = min(others, key=lambda other: self._age.get((other, axis), age))
-            if self._age.get((source, axis), age) >= age:
+            if (source := self._source(node, tensor, dim, axis)) is None:
                 break
-            tensor, age, node = source, self._age[source, axis], self._causes[source, axis]
-        origin = self._origin(tensor, axis)
+            tensor, (dim, node) = source, self._causes[source, axis]
+        origin = self._origin(tensor, axis) if node is None else "the axis starts inside the step"
         named = dict.fromkeys(self._places(node) for node in reversed(carriers) if _is_telling(node))
         places = [place for place in named if not origin.endswith(place)]
         if len(places) > _OPS_NAMED:
             places = [*places[:2], f"{len(places) - 3} more ops", places[-1]]
         return f"{origin}, and rules carry that through {', then '.join(places)}" if places else origin
+
+    def _source(self, node: Node, tensor: Value, dim: int | None, axis: str) -> Value | None:
+        """The op's tensor that first had the axis on a factor of that dim."""
+        slots = [(self._network.tensor(value), dims) for value, dims in node.slots]
+        factors = {f for own, dims in slots if own is tensor and dim is not None for f in dims[dim]}
+        age = self._age.get((tensor, axis), len(self._age))
+        older = [
+            other
+            for other, dims in slots
+            if self._age.get((other, axis), age) < age
+            and (dim is None or factors.intersection(dims[self._causes[other, axis][0]]))
+        ]
+        return min(older, key=lambda other: self._age[other, axis], default=None)
 
     def _origin(self, tensor: Value, axis: str) -> str:
         port = self._network.ports.get(tensor)

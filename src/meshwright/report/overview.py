@@ -7,7 +7,7 @@ import numpy as np
 
 from meshwright.cost.memory import KINDS
 from meshwright.planning import plan_text
-from meshwright.planning.details import Details, Traffic
+from meshwright.planning.details import Details, Span, Traffic
 from meshwright.planning.names import by_fold, joined
 from meshwright.planning.plan import Plan
 from meshwright.report.page import Page, render
@@ -59,8 +59,14 @@ def plan_page(plan: Plan) -> Page:
 
 
 def _timeline(details: Details, tick: float) -> dict[str, Any]:
-    """A long schedule has very many turns, so each is three small numbers."""
-    tasks = [{"spans": spans, "phase": "", "stage": None, "ticks": 0} for spans in details.tasks]
+    """A large step has very many turns and spans, so each is three small numbers."""
+    captions: dict[tuple[str, str, str], int] = {}
+
+    def numbers(span: Span) -> tuple[int, int, int]:
+        caption = captions.setdefault((span.activity, span.label, span.axes), len(captions))
+        return caption, round(span.start / tick), round((span.end - span.start) / tick)
+
+    tasks: list[dict[str, Any]] = [{"spans": list(map(numbers, spans))} for spans in details.tasks]
     tracks = []
     for track in details.tracks:
         clock, turns = 0, []
@@ -70,7 +76,7 @@ def _timeline(details: Details, tick: float) -> dict[str, Any]:
             turns.append((turn.task, turn.microbatch, start - clock))
             clock = start + ticks
         tracks.append({"turns": turns, "memory": track.memory, "limit": track.memory_limit})
-    return {"tick": tick, "tasks": tasks, "tracks": tracks}
+    return {"tick": tick, "captions": list(captions), "tasks": tasks, "tracks": tracks}
 
 
 def _axes(plan: Plan) -> tuple[list[int], list[Axis]]:

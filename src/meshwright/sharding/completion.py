@@ -16,7 +16,7 @@ from meshwright.rules.strategy import Strategy, layouts_under, pass_partials
 from meshwright.sharding.experts import expert_count, split_experts
 from meshwright.sharding.grain import best_grain, hinted_layout
 from meshwright.sharding.network import EXIT, Network, Node
-from meshwright.sharding.propagation import Propagation
+from meshwright.sharding.propagation import Causes, Propagation
 from meshwright.sharding.sequence import settle_sequence, split_sequence
 from meshwright.sharding.storage import storage_layout
 
@@ -28,7 +28,7 @@ class Sharding:
     strategies: Mapping[Node, Strategy]
     layouts: Mapping[Value, Layout]  # By tensor. For the program's inputs, as they are stored.
     in_use: Mapping[str, Layout]  # The inputs' layouts in use, by key.
-    causes: Mapping[tuple[Value, str], Node | None] = field(default_factory=dict)  # As `Propagation`'s.
+    causes: Causes = field(default_factory=dict)
 
 
 def complete(

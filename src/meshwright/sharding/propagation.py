@@ -17,6 +17,10 @@ from meshwright.sharding.network import Network, Node
 
 _URGENCY = {Kind.VIEW: 0, Kind.POINTWISE: 0, Kind.OTHER: 1, Kind.CONTRACTION: 2, Kind.ATTENTION: 2}
 
+# For a tensor and an axis, oldest first: the dim that the axis cut, and the op whose rule brought it there.
+# That is None where the axis started.
+Causes = dict[tuple[Value, str], tuple[int, Node | None]]
+
 
 class Propagation:
     def __init__(self, network: Network, mesh: Mesh) -> None:
@@ -25,8 +29,7 @@ class Propagation:
         self.pinned: set[Value] = set()
         self.replicated = frozenset(DATA_AXES)  # The axes that do not spread to parameters.
         self.barred: set[tuple[Value, str]] = set()  # Other tensors to which an axis does not spread.
-        # The op whose rule first gave a tensor an axis, or None where the axis started. Oldest first.
-        self.causes: dict[tuple[Value, str], Node | None] = {}
+        self.causes: Causes = {}
         self._layouts: dict[Value, Layout] = {}
         self._rules: dict[Node, Rule] = {}
         self._queue: list[tuple[int, int]] = []
@@ -84,8 +87,9 @@ class Propagation:
 
     def _set(self, tensor: Value, layout: Layout, cause: Node | None = None) -> None:
         self._layouts[tensor] = layout
-        for axis in layout.cut_axes:
-            self.causes.setdefault((tensor, axis), cause)
+        for dim, cuts in enumerate(layout.dims):
+            for cut in cuts:
+                self.causes.setdefault((tensor, cut.axis), (dim, cause))
         for node, _ in self.network.neighbours[tensor]:
             if node not in self._queued:
                 self._queued.add(node)

@@ -20,6 +20,7 @@ function draw(target, traces, layout) {
     margin: { l: 110, r: 10, t: 30, b: 28 },
     hovermode: "closest",
   };
-  const buttons = [["zoomIn2d", "zoomOut2d", "pan2d", "zoom2d", "resetScale2d"]];
-  return Plotly.react(target, traces, { ...common, ...layout }, { responsive: true, displaylogo: false, modeBarButtons: buttons });
+  const buttons = [["zoomIn2d", "zoomOut2d", "pan2d", "zoom2d", "autoScale2d"]];
+  const config = { responsive: true, displaylogo: false, doubleClick: "autosize", modeBarButtons: buttons };
+  return Plotly.react(target, traces, { ...common, ...layout }, config);
 }

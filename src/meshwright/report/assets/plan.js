@@ -43,8 +43,11 @@ function turnsOf(track, lane) {
 
 // A task's spans in full, and in brief: all those of one kind and stream as one.
 for (const task of data.tasks) {
-  task.bars = task.spans.map(([activity, start, end, label, axes]) => (
-    { lane: activity === "collective" ? `over ${axes}` : "compute", kind: NAMES[activity] ?? activity, start, end, label }));
+  task.bars = task.spans.map(([caption, start, ticks]) => {
+    const [activity, label, axes] = data.captions[caption];
+    const lane = activity === "collective" ? `over ${axes}` : "compute";
+    return { lane, kind: NAMES[activity] ?? activity, start: start * data.tick, end: (start + ticks) * data.tick, label };
+  });
   task.brief = packed(task.bars, 0);
   const longest = task.brief.filter((bar) => bar.lane === "compute").sort((a, b) => b.end - b.start - (a.end - a.start))[0];
   task.kind = task.phase in COLOURS ? task.phase : longest?.kind;
