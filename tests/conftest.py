@@ -1,4 +1,6 @@
+import collections
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -13,8 +15,18 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    seen = collections.Counter()
+
+    def runs_in_ci(item):
+        if item.get_closest_marker("full"):
+            return False
+        sampled = item.get_closest_marker("sampled")
+        seen[test := item.nodeid.partition("[")[0]] += 1
+        return sampled is None or (seen[test] - 1) % sampled.args[0] == 0
+
     if not config.getoption("--full"):
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        items[:] = list(filter(runs_in_ci, items))
+    gc.freeze()  # Or every collection scans the imports and the tests again.
 
 
 @pytest.fixture(scope="session", autouse=True)

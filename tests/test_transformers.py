@@ -60,6 +60,7 @@ def traffic(plan, within=""):
 
 
 @pytest.mark.parametrize(("name", "mesh", "padded"), CASES, ids=str)
+@pytest.mark.sampled(2)
 def test_equals_one_device(name, mesh, padded):
     build, make_batch, hints = TRANSFORMERS[name]
     batch = make_batch(padded=padded)

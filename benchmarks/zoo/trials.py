@@ -11,11 +11,16 @@ import meshwright as mw
 from benchmarks.zoo.catalogue import TASK_OF, make
 from meshwright.errors import VerificationError
 
+_GPUS = mw.Cluster.load("1x4xH100")
+# On real GPUs the search would leave a tiny model replicated, which would verify and show nothing.
+_SLOW_DEVICES = _GPUS.with_devices(
+    flops=dict.fromkeys(_GPUS.device(0).flops, 1e9), memory_bandwidth=1e8, cores=1
+)
 PLANS = {
     "fsdp": {"mesh": mw.Mesh(fsdp=4), "search": False},  # Which does not divide the rows.
     "tp": {"mesh": mw.Mesh(tp=2)},
     "pp": {"mesh": mw.Mesh(pp=2), "search": False},
-    "searched": {"cluster": "1x4xH100"},
+    "searched": {"cluster": _SLOW_DEVICES},
 }
 
 
@@ -45,7 +50,7 @@ def try_plan(model, batch, kind):
         traceback.print_exc()
         return Trial("crashed", f"{type(error).__name__}: {_first_sentence(error)}")
     # A plan that splits nothing would verify, and show nothing.
-    if kind != "searched" and not any(kind in collective.axes for collective in plan.collectives):
+    if not any(kind in (*collective.axes, "searched") for collective in plan.collectives):
         return Trial("refused", f"The plan leaves {kind} unused")
     gathering = frozenset(fallback.op for fallback in plan.fallbacks if fallback.gathered_bytes)
     return Trial("ok", _choices(plan, kind), frozenset(fallback.op for fallback in plan.fallbacks), gathering)

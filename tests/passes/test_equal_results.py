@@ -30,6 +30,7 @@ def test_alone(name, options):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(3)
 def test_random_combinations(seed):
     chance = random.Random(seed)
     mesh = mw.Mesh(**chance.choice(MESHES))
@@ -56,6 +57,7 @@ def test_random_combinations(seed):
         (t5, translations, {"mesh": mw.Mesh(fsdp=2), "recompute": "selective"}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_transformers(make, batch, options):
     assert not checked(randomised(make()), batch(padded=True), **options).fallbacks
 

@@ -45,7 +45,7 @@ def check(name, mesh, **given):
 
 
 def grid():
-    """CI runs every model under every schedule, at one depth each."""
+    """CI takes its sample from one depth for each model and schedule."""
     for i, name in enumerate(SUBJECTS):
         for j, schedule in enumerate(SCHEDULES):
             for depth in (2, 3, 4):
@@ -54,6 +54,7 @@ def grid():
 
 
 @pytest.mark.parametrize(("name", "schedule", "depth"), list(grid()))
+@pytest.mark.sampled(3)
 def test_every_schedule(name, schedule, depth):
     check(name, mw.Mesh(pp=depth), schedule=schedule, microbatches=4 + depth % 2)
 
@@ -66,6 +67,7 @@ def test_every_schedule(name, schedule, depth):
         for j, schedule in enumerate(SCHEDULES)
     ],
 )
+@pytest.mark.sampled(3)
 def test_three_axes(name, schedule):
     step = check(name, mw.Mesh(pp=2, fsdp=2, tp=2), schedule=schedule, microbatches=3)
     assert name == "unet" or any("tp" in layout.axes for layout in step.sharding.in_use.values())

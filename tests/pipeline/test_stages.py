@@ -114,6 +114,7 @@ def test_coupled_examples_run_as_one_microbatch_unless_more_are_asked_for():
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled(2)
 def test_sums_and_weights_made_on_one_stage_serve_another(schedule):
     def forward(model, x, y):
         shared, penalty = model.shared.tanh(), 0
@@ -137,6 +138,7 @@ def test_sums_and_weights_made_on_one_stage_serve_another(schedule):
     ],
     ids=["bf16", "fp16", "none", "compile"],
 )
+@pytest.mark.sampled(2)
 def test_with_every_pass(options):
     plan = checked(Language(layers=3), sentences(), mesh=mw.Mesh(dp=2, pp=2), microbatches=3, **options)
     assert len(stage_of(plan, "embed.weight")) == 2
@@ -185,6 +187,7 @@ def test_a_tight_limit_moves_work_off_the_stage_with_most_in_flight():
     assert len(tight.stages[0].parameters) < len(roomy.stages[0].parameters)
 
 
+@pytest.mark.full
 def test_the_bubble_shrinks_from_schedule_to_schedule():
     options = {"layers": 16, "rows": 64, "mesh": mw.Mesh(pp=4), "microbatches": 8, "cluster": "1x4xA100"}
     times = [large(schedule=name, **options).step_time for name in ("1f1b", "interleaved", "zero-bubble-v")]

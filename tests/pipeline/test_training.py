@@ -59,6 +59,7 @@ def test_every_schedule_with_accumulation_and_clipping(two_ranks, schedule):
 @pytest.mark.parametrize(
     "mesh", [{"pp": 2, "dp": 2}, {"fsdp": 2, "pp": 2}, {"pp": 2, "tp": 2}, {"pp": 4}], ids=str
 )
+@pytest.mark.sampled(2)
 def test_on_four_ranks(four_ranks, mesh):
     four_ranks.run(three_steps, mesh, "zero-bubble" if "tp" in mesh else "1f1b")
 

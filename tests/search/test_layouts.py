@@ -60,6 +60,7 @@ def test_no_hints_on_one_axis_do_better(sizes):
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.sampled(2)
 def test_one_axis_at_a_time_comes_near_the_joint_program(sizes, monkeypatch):
     monkeypatch.setattr("meshwright.search.survey.LEAK", 1.0)  # One sum, so that the joint optimum is exact.
     model, batch = feedforward(*sizes)
@@ -112,6 +113,7 @@ def test_hints_are_kept_and_the_rest_is_searched():
 @pytest.mark.parametrize(
     "junk", [("a", "m", "0", "7"), ("a", "k", "1", "__import__"), ("a", "0,1", "", ""), ("z", "n", "1", "2")]
 )
+@pytest.mark.sampled(2)
 def test_choices_that_no_longer_fit_cost_no_result(junk):
     model, batch = randomised(Language(layers=1)), sentences()
     plan = mw.plan(model, batch, mesh=mw.Mesh(tp=2), time_budget=0)

@@ -17,7 +17,7 @@ from tests.training.decoder import Decoder, assert_equal, text
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed not in (0, 3, 4, 8))) for seed in range(40)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed not in (0, 3, 4))) for seed in range(40)]
 )
 def test_plans_for_made_up_clusters_give_the_results_of_one_device(seed):
     rng = random.Random(seed)
@@ -42,6 +42,7 @@ def test_plans_for_made_up_clusters_give_the_results_of_one_device(seed):
     [("1x7xA100", {"rows": 28}), ("6x8xH100", {"rows": 96})],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_it_uses_every_device_and_no_recipe_is_faster(cluster, sizes):
     model, batch = language(**sizes)
     plan, devices = mw.plan(model, batch, cluster=cluster), len(mw.Cluster.load(cluster))

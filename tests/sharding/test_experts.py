@@ -65,6 +65,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("build", "config", "mesh", "padded"), CASES, ids=[c[0].__name__ for c in CASES])
+@pytest.mark.sampled(2)
 def test_equals_one_device_with_no_gathering(build, config, mesh, padded):
     model = randomised(build(**config))
     plan = verified_plan(model, tokens(padded=padded), mesh)

@@ -15,6 +15,7 @@ from tests.sharding.random_programs import random_case
 
 
 @pytest.mark.parametrize("seed", range(14))
+@pytest.mark.sampled(2)
 def test_a_random_program_under_random_hints(seed):
     model, batch, options = random_case(seed)
     errors = mw.verify(model, batch, mw.plan(model, batch, **options))
@@ -28,6 +29,7 @@ def resized_to(step, sizes):
 
 
 @pytest.mark.parametrize("seed", range(14, 20))
+@pytest.mark.sampled(2)
 def test_the_same_program_is_right_at_other_sizes(seed):
     model, example, options = random_case(seed)
     options = mw.plan(model, example, rng="global", **options).options

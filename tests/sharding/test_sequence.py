@@ -221,6 +221,7 @@ def test_attention_that_is_written_out_never_moves_its_scores():
     assert "all_to_all" not in along_cp(verified_plan(model, tokens(2, 40, padded=True), {"cp": 2}))
 
 
+@pytest.mark.full
 def test_with_experts_and_sharded_weights_in_a_pipeline(ring):
     model, batch, mesh = (
         randomised(mixtral(layers=2)),

@@ -49,6 +49,7 @@ def accumulating(options, optimizer_options):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_accumulation_and_short_batches(two_ranks, options, optimizer_options):
     held = two_ranks.run(accumulating, options, optimizer_options)
     assert sum(ours for ours, _ in held) == held[0][1]
