@@ -59,6 +59,7 @@ def assert_trains(process):
     assert list(map(float, line.split())) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.full
 def test_two_nodes_train_together_and_stop_when_their_link_is_cut(new_node):
     first = new_node()
     second = new_node([*first.enter, "unshare", "--net"])

@@ -46,5 +46,5 @@ def test_two_axes_that_each_halve_a_dim_do_not_nest():
         h = x * m.scale
         return mw.shard(h.sin(), None, "a").sum() + mw.shard(h.cos(), None, "b").sum()
 
-    plan = verified_plan(Lambda(branches, scale=real(8)), (real(3, 8),), {"a": 2, "b": 2})
+    plan = verified_plan(Lambda(branches, scale=real(8)), (real(3, 8),), {"a": 2, "b": 2}, search=False)
     assert plan.layout("scale") in [("a",), ("b",)]

@@ -43,7 +43,7 @@ def bad_options():
     for error, message, options in (
         (MeshError, "2 x 2 = 4 ranks", {"mesh": mw.Mesh(dp=2, tp=2)}),
         (HintError, "blocks.0.qkv.weight", {"hints": {"*.qvk.weight": ("dp", None)}}),
-        (HintError, "names axis 'tp'", {"hints": {"*.qkv.weight": ("tp", None)}}),
+        (HintError, "names axis 'wide'", {"hints": {"*.qkv.weight": ("wide", None)}}),
         (HintError, "twice", {"hints": {"*.qkv.weight": ("dp", "dp")}}),
     ):
         with pytest.raises(error, match=message):
