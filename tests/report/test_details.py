@@ -6,10 +6,13 @@ import pickle
 from collections import Counter
 
 import pytest
+import torch
+from torch import nn
 
 import meshwright as mw
 from meshwright.planning.names import joined
 from meshwright.report.tree import module_tree
+from tests.models import COLUMN, Lambda, plain_plan
 
 KINDS = ["flat", "microbatches", "pipeline", "zero-bubble", "one device"]
 
@@ -59,6 +62,30 @@ def test_causes_tell_weights_gradients_and_activations_apart(plans):
         ("all_reduce", ("tp",), "Forward:"),
         ("all_reduce", ("tp",), "Backward:"),
     }
+
+
+def test_joining_a_message_from_another_stage_is_named_as_that(plans):
+    (gather,) = {
+        each.cause
+        for each in plans("pipeline").details.traffic
+        if (each.op, each.axes) == ("all_gather", ("tp",))
+    }
+    assert "from another stage" in gather
+
+
+def test_the_text_folds_only_the_siblings_that_are_alike():
+    layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4)))
+    plan = plain_plan(layers, (torch.randn(4, 8),), {"tp": 2}, {"[02].weight": COLUMN})
+    text = " ".join(str(plan).split())
+    assert "{0,2}.weight ('tp', None) {1,3}.weight (None, 'tp')" in text
+
+
+def test_a_stage_is_described_by_the_blocks_that_it_holds():
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)))
+    model = Lambda(lambda m, x: m.head(m.blocks(x)).sum(), head=nn.Linear(8, 8), blocks=blocks)
+    stages = {"blocks.2.0": 0, "blocks.2.1": 1}
+    text = str(mw.plan(model, (torch.randn(8, 8),), mesh=mw.Mesh(pp=2), stages=stages, search=False))
+    assert "  blocks.{0-1}, part of blocks.2\n" in text and "  head, part of blocks.2, blocks.3\n" in text
 
 
 def test_blocks_fold_and_unlike_siblings_do_not(plans):

@@ -52,6 +52,8 @@ def test_marks_unhinted_axes_and_the_search_are_named():
 def test_an_unknown_name_gets_the_nearest(plans):
     with pytest.raises(mw.MeshwrightError, match=r"nearest are layers\.0\.up\.weight"):
         plans("flat").explain("layers.0.up.wieght")
+    with pytest.raises(mw.MeshwrightError, match="Give its name"):
+        plans("flat").explain(nn.ReLU())
 
 
 def test_a_comparison_shows_only_the_decisions_that_differ(plans):
@@ -61,6 +63,7 @@ def test_a_comparison_shows_only_the_decisions_that_differ(plans):
     assert f"{second.step_time / first.step_time - 1:+.1%}" in text
     assert "layers.{0-3}.up.weight ('tp', None) (None, None)" in text
     assert "differ" not in first.compare(first)
+    assert "  parameters  " in first.compare(plans("one device")) and "parameters" not in text
     with pytest.raises(mw.MeshwrightError, match="another plan"):
         first.compare("plan.json")
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from meshwright.errors import PlanError
-from meshwright.planning.names import by_fold, joined
+from meshwright.planning.names import grouped
 from meshwright.planning.plan import Plan
-from meshwright.planning.plan_text import pass_settings, seconds, size, table
+from meshwright.planning.plan_text import batch_text, parameter_count, pass_settings, seconds, size, table
 
 Row = tuple[str, str, str, str]
 _OPTIONS = ("precision", "zero", "microbatches", "schedule", "chunks", "optimizer", "rng")
@@ -38,7 +38,8 @@ def compare(first: Plan, second: Plan) -> str:
 def _decisions(plan: Plan) -> dict[str, str]:
     return {
         "model": plan.subject.name,
-        "batch": ", ".join(f"{name} {list(shape)}" for name, shape in plan.subject.batch.items()),
+        "parameters": f"{parameter_count(plan.subject):,}",
+        "batch": batch_text(plan.subject),
         "cluster": plan.cluster.summary,
         "mesh": str(plan.mesh),
         "fits": "yes" if plan.fits else "no",
@@ -54,7 +55,7 @@ def _figures(show: Callable[[float], str], *both: Mapping[str, float]) -> Iterat
     for name in {**ours, **theirs}:
         old, new = ours.get(name, 0), theirs.get(name, 0)
         if old or new:
-            change = f"{new / old - 1:+.1%}" if old and new and old != new else ""
+            change = f"{new / old - 1:+,.1%}" if old and new and round(new / old - 1, 3) else ""
             yield name, show(old) if old else "-", show(new) if new else "-", change
 
 
@@ -66,9 +67,7 @@ def _traffic(plan: Plan) -> dict[str, float]:
 
 
 def _layouts(first: Plan, second: Plan) -> Iterator[Row]:
-    changed = defaultdict(list)
-    for name in first.subject.parameters:
-        if name in second.layouts and first.layouts[name] != second.layouts[name]:
-            changed[first.layouts[name], second.layouts[name]].append(name)
-    for (old, new), names in changed.items():
-        yield from ((joined(alike), str(old), str(new), "") for alike in by_fold(names))
+    ours, theirs = first.layouts, second.layouts
+    changed = (name for name in first.subject.parameters if theirs.get(name, ours[name]) != ours[name])
+    for name, alike in grouped(changed, lambda name: (name, (ours[name], theirs[name]))):
+        yield name, str(ours[alike[0]]), str(theirs[alike[0]]), ""

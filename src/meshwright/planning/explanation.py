@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from meshwright.errors import PlanError
 from meshwright.ir.hints import matches
 from meshwright.passes.editing import owner
 from meshwright.planning.details import Details
@@ -14,6 +15,8 @@ _WIDTH = 108
 
 
 def explain(plan: Plan, name: str) -> str:
+    if not isinstance(name, str):
+        raise PlanError(f"Cannot explain a {type(name).__name__}. Give its name, as in 'layers.0.weight'.")
     head = f"{name}: {plan.layout(name)}"
     if (details := plan.details) is None:
         hints = plan.options.hints.items()

@@ -2,7 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 ROOT = "(the model)"
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
@@ -10,6 +13,12 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 def folded(name: str) -> str:
     return _NUMBER.sub("*", name) or ROOT
+
+
+def block_of(parameter: str) -> str:
+    """The outermost numbered module that holds it, or else its own module."""
+    number = _NUMBER.search(parameter)
+    return parameter[: number.end()] if number else parameter.rpartition(".")[0] or parameter
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -28,8 +37,16 @@ def joined(names: Iterable[str]) -> str:
     return _NUMBER.sub(lambda number: next(texts, "") or number[0], names[0]) or ROOT
 
 
-def by_fold(names: Iterable[str]) -> list[list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(folded(name), []).append(name)
-    return list(groups.values())
+def grouped(
+    items: Iterable[Item], key: Callable[[Item], tuple[str, Hashable]]
+) -> list[tuple[str, list[Item]]]:
+    """`key` gives an item's name and its kind. Those of a kind whose names fold alike get one name."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        name, kind = key(item)
+        groups.setdefault((folded(name), kind), []).append(item)
+    return [(joined(key(item)[0] for item in alike), alike) for alike in groups.values()]
+
+
+def by_fold(names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    return grouped(names, lambda name: (name, None))

@@ -1,17 +1,16 @@
 """A plan as text for a person."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from meshwright.cost import memory
-from meshwright.passes.editing import owner
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
-from meshwright.planning.names import folded
-from meshwright.planning.plan import Plan
+from meshwright.planning.details import Traffic
+from meshwright.planning.names import block_of, grouped, joined
+from meshwright.planning.plan import Plan, Subject
 
-_ROWS_SHOWN = 10
+_ROWS_SHOWN, _BLOCKS_SHOWN = 10, 6
 
 
 def seconds(value: float) -> str:
@@ -24,18 +23,22 @@ def size(value: float) -> str:
     return f"{value / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
+def parameter_count(subject: Subject) -> int:
+    return sum(map(math.prod, subject.parameters.values()))
+
+
+def batch_text(subject: Subject) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in subject.batch.items())
+
+
 def describe(plan: Plan) -> str:
     subject, prediction, options = plan.subject, plan.prediction, plan.options
-    parameters = sum(map(math.prod, subject.parameters.values()))
-    batch = ", ".join(f"{name} {list(shape)}" for name, shape in subject.batch.items())
-    verdict = (
-        "fits in" if plan.fits else f"does not fit: {size(plan.peak_memory - prediction.memory_limit)} over"
-    )
+    verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
     limit = size(prediction.memory_limit)
     speed = f"{plan.rate:,.0f} {subject.unit}/s"
     sections = [
-        [f"Plan for {subject.name} ({parameters:,} parameters)"],
-        table([("Batch", batch), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
+        [f"Plan for {subject.name} ({parameter_count(subject):,} parameters)"],
+        table([("Batch", batch_text(subject)), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
         ["", f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation"],
         table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
         [
@@ -44,7 +47,7 @@ def describe(plan: Plan) -> str:
         ],
         table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
-        _titled("The usual recipes", rival_rows(plan)),
+        _titled("The usual recipes", _rivals(plan)),
         _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
         _titled("Dearest collectives", _collectives(plan)),
@@ -59,8 +62,7 @@ def describe(plan: Plan) -> str:
 def remedies(plan: Plan) -> Iterator[str]:
     if plan.fits:
         return
-    held, mesh = plan.prediction.memory, plan.mesh
-    excess = plan.peak_memory - plan.prediction.memory_limit
+    held, excess, mesh = plan.prediction.memory, plan.prediction.excess, plan.mesh
     state = held[memory.WEIGHTS] + held[memory.GRADIENTS] + held[memory.OPTIMIZER]
     activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
     is_sharded = ShardedOptimizer.name in plan.passes
@@ -100,7 +102,7 @@ def pass_settings(plan: Plan) -> Iterator[tuple[str, str]]:
             yield name, ", ".join(given)
 
 
-def rival_rows(plan: Plan) -> list[tuple[str, ...]]:
+def _rivals(plan: Plan) -> list[tuple[str, ...]]:
     return [
         (rival.name, rival.setting, seconds(rival.step_time), size(rival.peak_memory), rival.verdict)
         if rival.step_time is not None and rival.peak_memory is not None
@@ -110,41 +112,64 @@ def rival_rows(plan: Plan) -> list[tuple[str, ...]]:
 
 
 def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
+    blocks: dict[str, set[str]] = {}
+    for name in plan.subject.parameters:
+        blocks.setdefault(block_of(name), set()).add(name)
     return [
         (
             f"stage {number}",
             f"pp={stage.home}",
             seconds(stage.time),
             size(stage.memory),
-            " to ".join(
-                dict.fromkeys(owner(name) or name for name in stage.parameters[:1] + stage.parameters[-1:])
-            ),
+            _holdings(stage.parameters, blocks),
         )
         for number, stage in enumerate(plan.stages)
     ]
 
 
+def _holdings(parameters: Sequence[str], blocks: dict[str, set[str]]) -> str:
+    """A stage's parameters are not in the order in which they run, so its first and last would mislead."""
+    own = set(parameters)
+    held = (block for block, names in blocks.items() if not names.isdisjoint(own))
+    groups = grouped(held, lambda block: (block, None if blocks[block] <= own else block))
+    names = [name if blocks[alike[0]] <= own else f"part of {name}" for name, alike in groups]
+    if len(names) > _BLOCKS_SHOWN:
+        names[_BLOCKS_SHOWN - 1 :] = [f"{len(names) - _BLOCKS_SHOWN + 1} more"]
+    return ", ".join(names)
+
+
 def _split_weights(plan: Plan) -> list[tuple[str, ...]]:
-    split = ((folded(name), plan.layouts[name]) for name in plan.subject.parameters)
-    return [(name, str(spec)) for name, spec in dict.fromkeys(split) if any(spec)]
+    groups = grouped(plan.subject.parameters, lambda name: (name, plan.layouts[name]))
+    return [(name, str(spec)) for name, alike in groups if any(spec := plan.layouts[alike[0]])]
 
 
 def _collectives(plan: Plan) -> list[tuple[str, ...]]:
-    counts: Counter[tuple[str, int, str, str, float]] = Counter()
-    for c in plan.collectives:
-        counts[c.op, c.bytes, ", ".join(c.axes), folded(c.module), c.time] += c.count
-    ordered = sorted(counts.items(), key=lambda item: -item[0][4] * item[1])
     return [
-        (seconds(time * n), f"{n} x {op}", size(nbytes), axes, module)
-        for (op, nbytes, axes, module, time), n in ordered
+        (
+            seconds(t.time * t.count),
+            f"{t.count:,} x {t.op}",
+            size(t.bytes),
+            ", ".join(t.axes),
+            joined(t.modules),
+        )
+        for t in folded_collectives(plan)
     ]
 
 
+def folded_collectives(plan: Plan) -> list[Traffic]:
+    """Dearest first. These have no causes, and so need no details."""
+    found = []
+    for _, alike in grouped(plan.collectives, lambda c: (c.module, (c.op, c.bytes, c.axes, c.time))):
+        first, modules, count = alike[0], tuple(c.module for c in alike), sum(c.count for c in alike)
+        found.append(Traffic(first.op, first.bytes, first.axes, modules, "", count, first.time, None))
+    return sorted(found, key=lambda traffic: -traffic.time * traffic.count)
+
+
 def fallback_rows(plan: Plan) -> list[tuple[str, ...]]:
-    gathered: Counter[tuple[str, str]] = Counter()
-    for fallback in plan.fallbacks:
-        gathered[fallback.op, folded(fallback.module)] += fallback.gathered_bytes
-    return [(op, module, f"gathers {size(nbytes)}") for (op, module), nbytes in gathered.most_common()]
+    groups = grouped(plan.fallbacks, lambda each: (each.module, each.op))
+    rows = [(sum(each.gathered_bytes for each in alike), alike[0].op, name) for name, alike in groups]
+    rows.sort(key=lambda row: -row[0])
+    return [(op, module, f"gathers {size(nbytes)}") for nbytes, op, module in rows]
 
 
 def _titled(title: str, rows: Sequence[Sequence[str]]) -> list[str]:

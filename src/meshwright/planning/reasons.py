@@ -9,7 +9,7 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import BATCH_AXES, DATA_AXES
 from meshwright.ir.program import Op, Port, Role, Value
 from meshwright.planning.details import Reason
-from meshwright.planning.names import by_fold, joined, ranges
+from meshwright.planning.names import by_fold, ranges
 from meshwright.planning.options import Options
 from meshwright.planning.step import Step
 from meshwright.planning.traffic import op_name
@@ -181,7 +181,7 @@ class _Finder:
 
     def _module(self, node: Node) -> str:
         """Of an op that stands for one in each call of its function."""
-        return joined(by_fold(module_path(node.op.module, call) for call in self._calls[node])[0])
+        return by_fold(module_path(node.op.module, call) for call in self._calls[node])[0][0]
 
 
 def _is_telling(node: Node) -> bool:

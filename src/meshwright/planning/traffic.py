@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from meshwright.cost.prediction import Call
 from meshwright.cost.pricing import Price
-from meshwright.ir.program import Op, Program, Reshard, Value
+from meshwright.ir.program import Op, Program, Reshard, Role, Value
 from meshwright.passes.editing import Flow, gradient_tails, is_collective, is_relabelling, weight_ops
 from meshwright.planning.details import Traffic
 from meshwright.planning.names import folded
@@ -21,6 +21,8 @@ class Causes:
     def __init__(self, program: Program) -> None:
         self._flow, self._weights = Flow(program), weight_ops(program)
         self._tails = gradient_tails(program, self._flow)
+        self._received = {port.value for port in program.ports(Role.RECEIVED)}
+        self._sent = {port.value for port in program.outputs if port.role is Role.SENT}
         self.forward = set(program.forward)
 
     def of(self, op: Op) -> str:
@@ -33,6 +35,8 @@ class Causes:
             if op.target is Reshard.REDUCE_SCATTER:
                 return "Gradients are summed, and each rank keeps its shard."
             return "Gradients go back to the layout in which their weights are stored."
+        if source in self._received and op.target is Reshard.ALL_GATHER:
+            return "Each rank receives a part of a value from another stage, and the parts are joined."
         given, needed = (value.layout.describe(value.shape) for value in (source, target))
         more = f" {len(op.inputs) - 1} more share the call." * (len(op.inputs) > 1)
         phase = "Forward" if op in self.forward else "Backward"
@@ -43,12 +47,12 @@ class Causes:
     def _maker(self, value: Value) -> str:
         while (op := self._flow.maker.get(value)) and is_relabelling(op):
             value = _partner(value, op.outputs, op.inputs)
-        return op_name(op) if op else "an input"
+        return op_name(op) if op else "another stage" if value in self._received else "an input"
 
     def _reader(self, value: Value) -> str:
         while (op := next(iter(self._flow.readers.get(value, ())), None)) and is_relabelling(op):
             value = _partner(value, op.inputs, op.outputs)
-        return op_name(op) if op else "an output"
+        return op_name(op) if op else "another stage" if value in self._sent else "an output"
 
 
 def _partner(value: Value, own: tuple[Value, ...], others: tuple[Value, ...]) -> Value:

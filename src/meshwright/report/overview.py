@@ -1,21 +1,20 @@
 """What a plan's page shows."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshwright.cost.memory import KINDS
 from meshwright.planning import plan_text
-from meshwright.planning.details import Details, Span, Traffic
-from meshwright.planning.names import by_fold, joined
+from meshwright.planning.details import Details, Span
+from meshwright.planning.names import joined
 from meshwright.planning.plan import Plan
 from meshwright.report.page import Page, render
 from meshwright.report.tree import module_tree
 
 _TICK = 1e-8  # Of a step.
 _ROLES = {
-    "pp": "pipeline stages",
+    "pp": "the model into stages",
     "dp": "the batch",
     "fsdp": "the batch, and stored weights",
     "ep": "experts, and the batch",
@@ -34,6 +33,7 @@ class Axis(NamedTuple):
 
 def plan_page(plan: Plan) -> Page:
     details, prediction = plan.details, plan.prediction
+    traffic = details.traffic if details else plan_text.folded_collectives(plan)
     machines, axes = _axes(plan)
     data: dict[str, Any] = {
         "kinds": KINDS,
@@ -48,13 +48,14 @@ def plan_page(plan: Plan) -> Page:
         prediction=prediction,
         data=data,
         axes=axes,
-        parameters=sum(map(math.prod, plan.subject.parameters.values())),
+        parameters=plan_text.parameter_count(plan.subject),
+        batch=plan_text.batch_text(plan.subject),
         remedies=list(plan_text.remedies(plan)),
         stages=plan_text.stage_rows(plan),
         settings=dict(plan_text.pass_settings(plan)),
         fallbacks=plan_text.fallback_rows(plan),
         tree=module_tree(plan),
-        traffic=[(joined(each.modules), each) for each in (details.traffic if details else _traffic(plan))],
+        traffic=[(joined(each.modules), each) for each in traffic],
     )
 
 
@@ -94,16 +95,3 @@ def _axes(plan: Plan) -> tuple[list[int], list[Axis]]:
             Axis(name, mesh.size(name), _ROLES.get(name, "as hinted or searched"), spanned, grid.tolist())
         )
     return machines.tolist(), axes
-
-
-def _traffic(plan: Plan) -> list[Traffic]:
-    """As much as a file of version 1 knows."""
-    counts: dict[tuple[str, int, tuple[str, ...], float], dict[str, int]] = {}
-    for each in plan.collectives:
-        counts.setdefault((each.op, each.bytes, each.axes, each.time), {})[each.module] = each.count
-    found = [
-        Traffic(op, nbytes, axes, tuple(alike), "", sum(modules[name] for name in alike), time, None)
-        for (op, nbytes, axes, time), modules in counts.items()
-        for alike in by_fold(modules)
-    ]
-    return sorted(found, key=lambda traffic: -traffic.time * traffic.count)

@@ -12,7 +12,7 @@ from torch import nn
 
 from meshwright.errors import UsageError
 from meshwright.planning.details import ModuleFigures
-from meshwright.planning.names import by_fold, joined
+from meshwright.planning.names import by_fold
 from meshwright.planning.plan_text import seconds, table
 from meshwright.runtime.rank import Activity
 from meshwright.training.whole_model import as_parallel
@@ -40,7 +40,7 @@ class Profile:
     modules: dict[str, Entry]  # Each module's own ops, without its children's.
 
     def __str__(self) -> str:
-        groups = {joined(names): _summed([self.modules[n] for n in names]) for names in by_fold(self.modules)}
+        groups = {name: _summed([self.modules[n] for n in alike]) for name, alike in by_fold(self.modules)}
         ordered = sorted(groups.items(), key=lambda item: -sum(item[1].measured))
         rest = ordered[_ROWS_SHOWN:]
         shown = ordered[:_ROWS_SHOWN] + (

@@ -11,7 +11,7 @@ from meshwright.capture.batch import Batch
 from meshwright.cluster import Cluster
 from meshwright.errors import FitError, MeshError, PlanError
 from meshwright.planning.plan import Plan, Subject
-from meshwright.planning.plan_text import seconds, size, table
+from meshwright.planning.plan_text import batch_text, seconds, size, table
 from meshwright.planning.summary import subject_of
 from meshwright.report.page import Page, render
 
@@ -71,8 +71,7 @@ class Sizing:
 
     @property
     def setting(self) -> str:
-        batch = ", ".join(f"{name} {list(shape)}" for name, shape in self.subject.batch.items())
-        return f"Predicted for {batch}, on up to {self.largest}."
+        return f"Predicted for {batch_text(self.subject)}, on up to {self.largest}."
 
     @property
     def verdict(self) -> str:

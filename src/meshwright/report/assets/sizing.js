@@ -12,7 +12,7 @@ function drawLines(target, traces, yaxis) {
     height: 340, margin: { l: 60, r: 10, t: 30, b: 44 }, yaxis: { gridcolor: GRID, ...yaxis },
     xaxis: { type: "log", tickvals: devices, range: [first - 0.1, last + 0.1], title: { text: "devices" }, gridcolor: GRID },
     shapes: [{ type: "line", x0: smallest, x1: smallest, yref: "paper", y0: 0, y1: 1, line: { color: GREEN, width: 1 } }],
-    annotations: [{ x: Math.log10(smallest), yref: "paper", y: 0, xanchor: "left", text: "the smallest that fits", showarrow: false, font: { color: GREEN } }],
+    annotations: [{ x: Math.log10(smallest), yref: "paper", y: 0.5, xanchor: "right", textangle: -90, text: "the smallest that fits", showarrow: false, font: { color: GREEN } }],
   });
 }
 
