@@ -68,12 +68,20 @@ def test_a_sweep_finds_the_smallest_cluster_that_fits(cli):
         (["size", NET, "--machine", "1xH100", "--nodes", "1", "--hint", "x.y=None"], "matches no"),
         (["plan", NET, "--report", "nowhere/plan.html"], "Choose another --report"),
         (["plan", NET, "--report", "same", "--out", "same"], "both --report and --out"),
+        (["plan", NET, "--report", "net.py"], "both the model and --report"),
+        (["size", NET, "--machine", "1xH100", "--report", "net.py"], "both the model and --report"),
+        (["plan", "tiny-llama", "--cluster", "net.py", "--out", "net.py"], "both the cluster and --out"),
         (["show", "absent.json"], "Cannot read the plan"),
         (["compare", "net.py", "net.py"], "is not JSON"),
     ],
 )
 def test_bad_input_names_its_cause(cli, args, cause):
     assert cause in cli.error(*args)
+
+
+def test_a_pipe_is_not_replaced_by_a_file(cli):
+    os.mkfifo("pipe")
+    assert "not a plain file" in cli.error("plan", NET, "--trace", "pipe")
 
 
 def test_what_bypasses_python_goes_to_standard_error_too(capfd):

@@ -14,7 +14,9 @@ from meshwright.cli.cluster import emit, json_option, out_option
 
 @click.command()
 @flags.nproc_flag
-@click.option("--seconds", type=click.IntRange(1, 3600), default=20, help="Time to spend. Default: 20.")
+@click.option(
+    "--seconds", type=click.IntRange(1, 3600), default=20, metavar="N", help="Time to spend. Default: 20."
+)
 @out_option
 @json_option
 def calibrate(nproc: int | None, seconds: int, out: Path | None, as_json: bool) -> None:

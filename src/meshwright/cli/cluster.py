@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from meshwright.cli.flags import COUNT
+
 if TYPE_CHECKING:
     from meshwright.cluster import Cluster
 
@@ -21,16 +23,28 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the cl
 
 @click.group()
 def cluster() -> None:
-    """Describe the hardware to plan for."""
+    """Describe the hardware to plan for.
+
+    \b
+    Examples:
+      meshwright cluster show 4x8xA100@1600 --out cluster.yaml
+      meshwright cluster calibrate --nproc 2 --out here.yaml
+    """
 
 
 @cluster.command()
-@click.option("--ranks", type=click.IntRange(min=1), help="Default: one a GPU, or else one a CPU core.")
-@click.option("--ranks-per-machine", type=click.IntRange(min=1), help="For several machines like this one.")
+@click.option("--ranks", type=COUNT, metavar="N", help="Default: one a GPU, or else one a CPU core.")
+@click.option("--ranks-per-machine", type=COUNT, metavar="N", help="For several machines like this one.")
 @out_option
 @json_option
 def detect(ranks: int | None, ranks_per_machine: int | None, out: Path | None, as_json: bool) -> None:
-    """Describe this machine, without measuring anything."""
+    """Describe this machine, without measuring anything.
+
+    \b
+    Examples:
+      meshwright cluster detect --out here.yaml
+      meshwright cluster detect --ranks 32 --ranks-per-machine 8
+    """
     from meshwright.cluster import Cluster
     from meshwright.cluster.importing import with_local_matrix
 
@@ -42,7 +56,15 @@ def detect(ranks: int | None, ranks_per_machine: int | None, out: Path | None, a
 @out_option
 @json_option
 def show(spec: str, out: Path | None, as_json: bool) -> None:
-    """Print SPEC: a cluster file, ours or Paddle's, or a preset such as 4x8xA100@1600."""
+    """Print a cluster file or a preset.
+
+    SPEC is a file, ours or Paddle's, or NODESxGPUSxMODEL[@GBPS].
+
+    \b
+    Examples:
+      meshwright cluster show 4x8xA100@1600
+      meshwright cluster show paddle.json --out cluster.yaml
+    """
     from meshwright.cluster import Cluster
 
     emit(Cluster.load(spec), out, as_json)
@@ -57,7 +79,12 @@ def show(spec: str, out: Path | None, as_json: bool) -> None:
     help="The cluster file or preset to refine. Without it, what the files do not say is assumed.",
 )
 @click.option("--op", type=click.Choice(_LOGGED_OPS), help="The collective of logs that do not name theirs.")
-@click.option("--ranks", type=click.IntRange(min=2), help="How many ranks ran, where a log does not show it.")
+@click.option(
+    "--ranks",
+    type=click.IntRange(min=2),
+    metavar="N",
+    help="How many ranks ran, where a log does not show it.",
+)
 @out_option
 @json_option
 def import_(
@@ -68,10 +95,13 @@ def import_(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Refine a cluster with FILES: the output of `nvidia-smi topo -m` and of nccl-tests.
+    """Refine a cluster with what NVIDIA's tools print.
+
+    FILES hold the output of `nvidia-smi topo -m` and of nccl-tests.
 
     \b
-    meshwright cluster import topo.txt all_reduce.log --base 2x8xH100 --out cluster.yaml
+    Examples:
+      meshwright cluster import topo.txt all_reduce.log --base 2x8xH100 --out cluster.yaml
     """
     from meshwright.cluster import Cluster
     from meshwright.cluster.importing import import_files

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -184,6 +185,14 @@ def saved_plan(path: Path | None, options: dict[str, Any]) -> Plan | None:
         flags = ", ".join(PLAN_OPTIONS[name][0] for name in options)
         raise click.UsageError(f"--plan fixes every option. Drop {flags}, or plan again.")
     return None if path is None else Plan.load(path)
+
+
+def files_read(model: str | None, options: dict[str, Any]) -> dict[str, Path | None]:
+    """Those that MODEL and `--cluster` name, by what they hold."""
+    model = model and re.sub(r"(?<=\.py):.*", "", model)
+    config = model and os.path.join(model, "config.json")
+    names = {"the model": model, "the model's config": config, "the cluster": options.get("cluster")}
+    return {what: Path(name) for what, name in names.items() if name and os.path.isfile(name)}
 
 
 def mesh_of(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:

@@ -48,11 +48,15 @@ def check_writable(out: Path, folder: Path, flag: str = "--out") -> None:
         raise DataError(f"Cannot write {out} in {folder}: {error.strerror}. Choose another {flag}.") from None
 
 
-def check_files(by_flag: dict[str, Path | None], read: Path | None = None) -> None:
+def check_files(by_flag: dict[str, Path | None], read: dict[str, Path | None]) -> None:
     """No file may be written over another that the command writes or reads."""
-    taken = {read.resolve(): "the plan"} if read else {}
+    taken = {os.path.realpath(path): what for what, path in read.items() if path}
     for flag, path in by_flag.items():
         if path is not None:
-            if (other := taken.setdefault(path.resolve(), flag)) != flag:
+            if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
                 raise DataError(f"{path} is named for both {other} and {flag}. Choose another {flag}.")
+            if os.path.exists(path) and not os.path.isfile(
+                path
+            ):  # The write would replace a device or a pipe.
+                raise DataError(f"{path} is not a plain file. Choose another {flag}.")
             check_writable(path, path.parent, flag)

@@ -56,7 +56,7 @@ def size(
       meshwright size llama3-70b --machine 8xH100 --nodes 1,2,4,8 --batch 128 --seq 4096 --precision bf16 \\
           --report sizes.html
     """
-    output.check_files({"--report": report})
+    output.check_files({"--report": report}, flags.files_read(name, options))
     from meshwright.cli.examples import BatchSize, example_batch
     from meshwright.cli.models import find_model
     from meshwright.cluster import Cluster

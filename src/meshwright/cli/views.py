@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,20 +46,23 @@ def view_flags(command: Callable[..., None]) -> Callable[..., None]:
     def with_views(
         report: Path | None, trace: Path | None, explain: tuple[str, ...], as_json: bool, **values: Any
     ) -> None:
-        output.check_files(
-            {"--report": report, "--trace": trace, "--out": values.get("out")}, values.get("path")
+        read = {"the plan": values.get("path")} | flags.files_read(
+            values.get("name"), values.get("options", {})
         )
+        output.check_files({"--report": report, "--trace": trace, "--out": values.get("out")}, read)
         command(views=Views(report, trace, explain, as_json), **values)
 
     return with_views
 
 
 def figures(plan: Plan) -> dict[str, Any]:
+    from meshwright.planning.plan_text import parameter_count
+
     subject, prediction, options = plan.subject, plan.prediction, plan.options
     lists = {name: getattr(plan, name) for name in ("collectives", "fallbacks", "rivals", "stages")}
     return {
         "model": subject.name,
-        "parameters": sum(map(math.prod, subject.parameters.values())),
+        "parameters": parameter_count(subject),
         "batch": subject.batch,
         "cluster": plan.cluster.summary,
         "mesh": dict(zip(plan.mesh.axes, plan.mesh.shape)),
