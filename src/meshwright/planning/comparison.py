@@ -28,7 +28,9 @@ def compare(first: Plan, second: Plan) -> str:
         ],
         "Predicted time": [*_figures(seconds, *times), *_figures("{:,.0f}".format, *rates)],
         "Predicted memory of the fullest device": list(_figures(size, *memories)),
-        "Time in collectives, hidden or not": list(_figures(seconds, *map(_traffic, plans))),
+        "The average device's time in collectives, hidden or not": list(
+            _figures(seconds, *map(_traffic, plans))
+        ),
         "Weights whose layouts differ": list(_layouts(first, second)),
     }
     blocks = ["\n".join([title, *table(rows)]) for title, rows in sections.items() if rows]

@@ -50,7 +50,9 @@ def describe(plan: Plan) -> str:
         _titled("The usual recipes", _rivals(plan)),
         _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
-        _titled("Dearest collectives", _collectives(plan)),
+        _titled(
+            "Dearest collectives" + ", summed over the stages" * (plan.mesh.depth > 1), _collectives(plan)
+        ),
         ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
         table(pass_settings(plan)),
         table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
