@@ -1,13 +1,15 @@
 """One step in the simulator beside the same step of the unmodified model."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.draws import Draws
@@ -90,6 +92,53 @@ def _probe(probed: dict[str, Tensor], path: str, result: Any) -> None:
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
+    """Copies that stay in float64 where the model's code asks for float32, as it often does for its loss."""
+    model, scopes = copy.deepcopy(model).double(), []
+
+    def enter(*_: Any) -> None:
+        scopes.append(contextlib.nullcontext() if scopes else _widening())
+        scopes[-1].__enter__()
+
+    for module in model.modules():  # Each, since checkpointing runs some again in backward.
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(
+            lambda *_: scopes.pop().__exit__(None, None, None) or None, always_call=True
+        )
+    wide = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
+    wide = {name: x.detach().requires_grad_(x.requires_grad) for name, x in wide.items()}
+    return model, replace(batch, tensors={**batch.tensors, **wide})
+
+
+@contextlib.contextmanager
+def _widening() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _NoFloat32():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class _NoFloat32(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            return torch.float64 if x is torch.float32 else x
+
+        func = Tensor.double if func is Tensor.float else func
+        return func(*map(widened, args), **{key: widened(x) for key, x in (kwargs or {}).items()})
+
+
+@torch.no_grad()
+def nudged(model: nn.Module, share: float) -> nn.Module:
+    """A copy whose weights have each moved by about this share. Its negative moves them the other way."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for parameter in filter(Tensor.is_floating_point, model.parameters()):
+        parameter.addcmul_(parameter, torch.randn(parameter.shape, generator=generator), value=share)
+    return model
 
 
 def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: int) -> Outcome:

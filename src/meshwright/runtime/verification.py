@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from dataclasses import replace
 
 import torch
@@ -14,7 +15,7 @@ from meshwright.ir.program import Role
 from meshwright.planning.compiler import compile_step
 from meshwright.planning.options import Options
 from meshwright.planning.step import Step
-from meshwright.runtime.comparison import Outcome, run_eagerly, run_simulated, state_of
+from meshwright.runtime.comparison import Outcome, in_float64, nudged, run_eagerly, run_simulated, state_of
 
 # Relative errors, for the narrowest float type in the program.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -22,6 +23,9 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, tor
 # this share of the largest.
 _GRADIENT_FLOOR = 1e-2
 _SEED = 0
+# A few roundings of a weight, either way: enough to take a ReLU's input across zero wherever ours may have.
+_NUDGES = 2.0**-22, -(2.0**-22)
+_ROUNDING_MARGIN = 4
 
 
 def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, float]:
@@ -40,21 +44,21 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
     options = replace(options, rng="global")
 
-    def compare(request: Request, options: Options) -> tuple[dict[str, float], Step]:
-        step = compile_step(model, batch, options, request)
-        ours = run_simulated(model, batch, step, options.mesh, _SEED)
-        return _errors(ours, run_eagerly(model, batch, step, _SEED), step), step
-
-    errors, step = compare(Request(), options)
-    dtypes = {value.dtype for op in step.ops for value in op.inputs + op.outputs}
-    tolerance = max(
-        (TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=TOLERANCES[torch.float32]
-    )
+    errors, ours, step = _compare(model, batch, options, Request())
+    tolerance = _tolerance(step)
     failed = [name for name, error in errors.items() if not error <= tolerance]
     if not failed:
         return errors
+    if tolerance == TOLERANCES[torch.float32] and _is_rounding(model, batch, options, ours, step):
+        warnings.warn(
+            f"In float32 the plan differs from one device by up to {max(errors.values()):.2g}. That is this "
+            "model's own rounding: one device is about as far from a float64 run, in which the two agree.",
+            stacklevel=3,
+        )
+        return errors
+    del ours
     try:
-        probed, _ = compare(Request(probe=True), options.in_one_piece())
+        probed = _compare(model, batch, options.in_one_piece(), Request(probe=True))[0]
     except PlanError:  # A pass may be unable to return every module's output.
         probed = {}
     first = next((name for name, error in probed.items() if not error <= tolerance), failed[0])
@@ -63,6 +67,44 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         f"{(errors | probed)[first]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of "
         f"{len(errors)} results differ. If you registered a rule or a pass that acts there, check it."
     )
+
+
+def _compare(
+    model: nn.Module, batch: Batch, options: Options, request: Request
+) -> tuple[dict[str, float], Outcome, Step]:
+    step = compile_step(model, batch, options, request)
+    ours = run_simulated(model, batch, step, options.mesh, _SEED)
+    return _errors(ours, run_eagerly(model, batch, step, _SEED), step), ours, step
+
+
+def _tolerance(step: Step) -> float:
+    dtypes = {value.dtype for op in step.ops for value in op.inputs + op.outputs} & TOLERANCES.keys()
+    return max((TOLERANCES[dtype] for dtype in dtypes), default=TOLERANCES[torch.float32])
+
+
+def _is_rounding(model: nn.Module, batch: Batch, options: Options, ours: Outcome, step: Step) -> bool:
+    """Whether we are about as near to a float64 run as one device is, and the plan in float64 gives that run.
+
+    The first alone would let a real fault hide in a sensitive model's noise, and the second alone would
+    miss a formula that is right but loses digits.
+    """
+
+    def distance(outcome: Outcome) -> float:
+        outcome = replace(outcome, outputs={name: outcome.outputs[name] for name in ours.outputs})
+        return max(math.inf if math.isnan(e) else e for e in _errors(outcome, exact, step).values())
+
+    wide = in_float64(model, batch)
+    try:
+        exact = run_eagerly(*wide, step, _SEED)
+        noise = max(distance(run_eagerly(nudged(model, by), batch, step, _SEED)) for by in (0, *_NUDGES))
+        if not distance(ours) <= _ROUNDING_MARGIN * noise < math.inf:
+            return False
+        wide_step = compile_step(*wide, options, Request())
+        errors = _errors(run_simulated(*wide, wide_step, options.mesh, _SEED), exact, wide_step)
+    except Exception:  # The model need not run in float64. The verdict in float32 then stands.
+        return False
+    tolerance = _tolerance(wide_step)
+    return all(error <= tolerance for error in errors.values())
 
 
 def _describe(name: str) -> str:
