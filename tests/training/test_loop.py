@@ -44,10 +44,9 @@ def evaluation(mesh):
             assert_equal(vars(parallel.eval()(**batch)), vars(single.eval()(**batch)))
         with pytest.raises(UsageError, match=r"outputs=\['logits'\]"):
             parallel(**batch).logits.sum().backward()
-        train(parallel, single, sgd)
-        # A loop that trains in eval mode runs forward once a step, from its second step on.
-        with pytest.raises(UsageError, match="does not gather"):
-            parallel(**batch).logits.sum()
+        with pytest.warns(UserWarning, match=r"Call model\.train\(\)"):
+            train(parallel, single, sgd)
+        assert_equal(parallel(**batch).logits, single(**batch).logits)
     loss = parallel.eval()(**batch).loss
     with torch.no_grad():
         parallel.embed.weight.add_(1)

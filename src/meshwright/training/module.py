@@ -3,9 +3,9 @@
 import copy
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,6 @@ class ParallelModule(nn.Module):
     _holders: Holders
     _variants: Variants
     _loss_scale: LossScale | None
-    _trains_in_eval_mode: bool
     _optimizers: weakref.WeakSet[torch.optim.Optimizer]  # Those that were found to suit the plan.
 
     def __init__(
@@ -77,7 +76,7 @@ class ParallelModule(nn.Module):
             plan=plan, _inner=model, _rank=rank, _storage=storage, _holders=holders, _variants=variants
         )
         vars(self)["_loss_scale"] = LossScale(model, rank) if plan.options.precision == "fp16" else None
-        vars(self).update(_trains_in_eval_mode=False, _optimizers=weakref.WeakSet())
+        vars(self)["_optimizers"] = weakref.WeakSet()
         del vars(self)["training"]
         before_each_step(self, self._before_step)
         # Trainers read the signature to learn which columns the model takes.
@@ -96,8 +95,7 @@ class ParallelModule(nn.Module):
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call)
         elif variant.trained:
-            link = Link.of_run(variant, run)
-            outputs = (link if self.training else self._noting_backward(link)).tie(outputs, inputs)
+            outputs = Link.of_run(variant, run).tie(outputs, inputs)
         return variant.trace.template.fill(outputs, call.sizes)
 
     def loader(self, dataloader: Iterable[Any]) -> Loader:
@@ -128,6 +126,11 @@ class ParallelModule(nn.Module):
                     f"Backward came through {name!r}, which has a gradient only if it is among the outputs. "
                     f"Pass outputs=[{name.split('.')[0]!r}] to mw.parallelize or mw.plan."
                 )
+            warnings.warn(
+                "Training in eval() mode, as from_pretrained leaves a model, gathers every output and runs "
+                "forward twice. Call model.train(), and eval() on any modules that need it.",
+                stacklevel=1,
+            )
             used = {name: x for name, x in cotangents.items() if name in variant.executable.differentiable}
             return variant.executable.backward(self._run(variant, inputs, sizes, 0), used) if used else {}
 
@@ -138,16 +141,7 @@ class ParallelModule(nn.Module):
         if isinstance(deferred, tuple):
             trained = deferred[0].trained
             differentiable -= deferred[0].returned - deferred[0].executable.differentiable
-        link = Link(differentiable, trained, frozenset(inputs), gradients)
-        return self._noting_backward(link).tie(outputs, inputs)
-
-    def _noting_backward(self, link: Link) -> Link:
-        def gradients(cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
-            found = link.gradients(cotangents, keep)
-            self._trains_in_eval_mode = True
-            return found
-
-        return replace(link, gradients=gradients)
+        return Link(differentiable, trained, frozenset(inputs), gradients).tie(outputs, inputs)
 
     def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         """Find the program, once sure that all ranks make the same call. Rank 0's seed is the step's."""
@@ -169,19 +163,17 @@ class ParallelModule(nn.Module):
         return call._replace(seed=seeds[0])
 
     def _choose(self, batch: Batch) -> _Call:
-        """In eval mode a call is an evaluation, unless a backward followed the one before it."""
+        """In eval mode a call is an evaluation, which returns every output."""
         has_grad, find = torch.is_grad_enabled(), self._variants.find
         if self.training or not has_grad:
             return _Call(batch, *find(batch, has_grad))
-        trains, self._trains_in_eval_mode = self._trains_in_eval_mode, False
-        if not trains:
-            variant, sizes = find(batch, False)
-            if not any(x.requires_grad for x in self._inputs(variant, batch).values()):
-                return _Call(batch, variant, sizes)
-            # A second run would draw other numbers, or see the buffers that the first one wrote.
-            if not (variant.is_random or variant.writes):
-                return _Call(batch, variant, sizes, self._variants.find_backward(variant, batch))
-        return _Call(batch, *find(batch, True))
+        variant, sizes = find(batch, False)
+        if not any(x.requires_grad for x in self._inputs(variant, batch).values()):
+            return _Call(batch, variant, sizes)
+        # A second run would draw other numbers, or see the buffers that the first one wrote.
+        if variant.is_random or variant.writes:
+            return _Call(batch, *find(batch, True))
+        return _Call(batch, variant, sizes, self._variants.find_backward(variant, batch))
 
     def _compare(self, contents: int, program: int, seed: int) -> tuple[list[int], list[int]]:
         batches, programs, seeds = map(list, zip(*gather_numbers(self._rank, [contents, program, seed])))
@@ -223,7 +215,6 @@ class ParallelModule(nn.Module):
 
     def train(self, mode: bool = True) -> "ParallelModule":
         self._inner.train(mode)
-        self._trains_in_eval_mode = False
         return self
 
     def __getattr__(self, name: str) -> Any:
