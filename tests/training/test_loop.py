@@ -59,6 +59,29 @@ def test_eval_mode_returns_logits_and_still_trains(two_ranks, mesh):
     two_ranks.run(evaluation, mesh)
 
 
+class Derived(torch.optim.AdamW):
+    def step(self):
+        super().step()
+        assert not any(is_absent(p.grad) for p in self.param_groups[0]["params"])
+
+
+def norm_after_the_step():
+    parallel, single = pair(PP)
+    optimizers = Derived(parallel.parameters(), fused=True), torch.optim.AdamW(single.parameters())
+    for batch in (text(), text()):
+        for model, optimizer in zip((parallel, single), optimizers):
+            optimizer.zero_grad(set_to_none=False)
+            model(**batch).loss.backward()
+            optimizer.step()
+        with pytest.raises(UsageError, match=r"mw\.clip_grad_norm_"):
+            nn.utils.clip_grad_norm_(parallel.parameters(), 1e9)
+        assert_equal(mw.clip_grad_norm_(parallel, 1e9), nn.utils.clip_grad_norm_(single.parameters(), 1e9))
+
+
+def test_a_norm_after_the_step_is_never_that_of_one_stage(two_ranks):
+    two_ranks.run(norm_after_the_step)
+
+
 class MaybeLabelled(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,7 @@
 """What a rank has in place of the parameters of other ranks' stages."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -45,6 +47,14 @@ class Absent(Withheld):
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
     @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A fused optimizer's zero_grad. At dispatch, a DTensor in the same list might be asked first.
+        if getattr(func, "__name__", None) == "_foreach_zero_":
+            present = [x for x in args[0] if not is_absent(x)]
+            return func(present) if present else None
+        return internals.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if isinstance(first := args[0], Absent):
             if is_random(func):  # The ranks' generators would part, and with them a tied weight's copies.
@@ -71,7 +81,7 @@ def absent_parameter(name: str, whole: Tensor, dtype: torch.dtype, device: torch
 
 
 def absent_gradient(parameter: Tensor) -> Absent:
-    """Stands in `.grad` until the optimizer steps, so that code that needs every gradient cannot miss one."""
+    """Stands in `.grad`, so that code that needs every gradient cannot miss one."""
     advice = (
         "In a pipeline a rank has only its own stages' gradients. Use mw.clip_grad_norm_(model, max_norm) "
         "for their norm, and precision='fp16' in place of a GradScaler."
@@ -79,8 +89,16 @@ def absent_gradient(parameter: Tensor) -> Absent:
     return Absent.like(parameter, advice)
 
 
-def drop_absent_gradients(optimizer: torch.optim.Optimizer) -> None:
-    """Optimizers pass over a parameter with no gradient, and keep no state for it."""
-    for group in optimizer.param_groups:
-        for parameter in filter(is_absent, group["params"]):
-            parameter.grad = None
+@contextlib.contextmanager
+def without_absent_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Optimizers pass over a parameter with no gradient, and keep no state for it.
+
+    The stand-ins come back, or else a norm that is taken after the step would cover only this rank's stages.
+    """
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    gradients = [(p, p.grad) for p in held if is_absent(p) and p.grad is not None]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    yield
+    for parameter, gradient in gradients:
+        parameter.grad = gradient

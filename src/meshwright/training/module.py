@@ -6,6 +6,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.planning.plan import Plan
 from meshwright.runtime.executable import Run
 from meshwright.runtime.rank import Rank
-from meshwright.training.absent import drop_absent_gradients
+from meshwright.training.absent import without_absent_gradients
 from meshwright.training.backward import Link
 from meshwright.training.job import checksum, gather_numbers
 from meshwright.training.loader import Loader
@@ -180,12 +181,12 @@ class ParallelModule(nn.Module):
         check_same_batch(batches)
         return programs, seeds
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, afterwards: ExitStack) -> None:
         self._check_optimizer(optimizer)
         if self._loss_scale is not None:
             self._loss_scale.check(optimizer)
         if self._rank.mesh.depth > 1:
-            drop_absent_gradients(optimizer)
+            afterwards.enter_context(without_absent_gradients(optimizer))
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers:
