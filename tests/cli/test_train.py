@@ -85,6 +85,7 @@ def test_the_rate_rises_and_then_falls():
         (["--out", "notes.txt"], "is a file"),
         (["--out", "notes.txt/tuned"], "Choose another --out"),
         (["--out", "."], "--overwrite"),
+        (["--out", ".", "--overwrite"], "an earlier model's adapter_config.json"),
         (["--mesh", "dp=2,tp=2"], "--nproc 4"),
         (["--cluster", "1x8xH100"], "--nproc 8"),
         (["--hint", "*.up_prj.weight=None,None"], "up_proj"),
@@ -99,6 +100,7 @@ def test_bad_input_is_refused_before_any_rank_starts(cli, notes, monkeypatch, ar
     monkeypatch.setattr(launch, "run_on_ranks", lambda *_: pytest.fail("ranks were started"))
     Path("empty.txt").write_text(" \n")
     Path("short.txt").write_text("hi")
+    Path("adapter_config.json").write_text("{}")
     assert cause in cli.error("train", "tiny-llama", "--data", notes, "--nproc", 2, *args)
 
 

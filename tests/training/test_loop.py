@@ -82,6 +82,26 @@ def test_a_norm_after_the_step_is_never_that_of_one_stage(two_ranks):
     two_ranks.run(norm_after_the_step)
 
 
+class Publishing(Decoder):
+    def save_pretrained(self, path, state_dict=None):
+        return path
+
+
+def saving(mesh):
+    parallel, _ = pair(mesh, Publishing(layers=2))
+    assert parallel.save_pretrained("out", state_dict=mw.full_state_dict(parallel)) == "out"
+    assert not hasattr(parallel, "generate")
+    try:
+        return parallel.save_pretrained("out")
+    except UsageError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(("mesh", "answer"), [(DP, "out"), (FSDP, "mw.export"), (PP, "mw.export")], ids=str)
+def test_a_librarys_own_saving_needs_whole_weights(two_ranks, mesh, answer):
+    assert all(answer in each for each in two_ranks.run(saving, mesh))
+
+
 class MaybeLabelled(nn.Module):
     def __init__(self):
         super().__init__()

@@ -23,6 +23,7 @@ from meshwright.errors import DataError, MeshError, UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.planning.plan import Plan
 from meshwright.planning.plan_text import size
+from meshwright.training.storage.export import clash_in
 
 _SHORTEST = 16
 _EVALUATED_BATCHES = 50
@@ -117,6 +118,8 @@ def _check_folders(wishes: Wishes) -> RunRecord | None:
         others = (entry.resolve() for entry in out.iterdir())
         if any(not (checkpoint and checkpoint.resolve() == entry) for entry in others):
             raise DataError(f"{out} already holds files. Choose another --out, or pass --overwrite.")
+    if out and (clash := clash_in(out, as_adapters=bool(wishes.lora))):
+        raise DataError(clash)
     return earlier
 
 

@@ -34,6 +34,11 @@ from meshwright.training.rows import for_runtime, is_unread
 from meshwright.training.variants import Variant, Variants
 
 _UNKNOWN = -1  # No checksum is negative.
+# Methods that read the weights past the compiled step. On shards they fail obscurely, or wait for other ranks.
+_NEED_WHOLE_WEIGHTS = {
+    "save_pretrained": "Call mw.export(path, model) on every rank.",
+    "generate": "Load mw.full_state_dict(model), or the files of mw.export, into a plain model.",
+}
 
 
 class _Call(NamedTuple):
@@ -221,13 +226,27 @@ class ParallelModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_inner" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._inner, name)
+        found = getattr(self._inner, name)
+        if name in _NEED_WHOLE_WEIGHTS and callable(found) and self._is_split():
+            return functools.partial(_call_with_whole_weights, name, found)
+        return found
+
+    def _is_split(self) -> bool:
+        return self._rank.mesh.depth > 1 or any(layout.cut_axes for layout in self._storage.values())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_inner" in vars(self) and name not in vars(self):
             setattr(self._inner, name, value)
         else:
             super().__setattr__(name, value)
+
+
+def _call_with_whole_weights(name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None:
+        raise UsageError(
+            f"{name} needs whole weights, and this plan splits them. {_NEED_WHOLE_WEIGHTS[name]}"
+        )
+    return method(*args, **kwargs)
 
 
 def _checksum_of(batch: Batch) -> int:

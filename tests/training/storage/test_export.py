@@ -76,6 +76,15 @@ def test_peft_loads_the_adapters(tmp_path):
         mw.export(tmp_path / "tuned", model)
 
 
+def test_an_export_survives_odd_settings_and_names_an_earlier_adapter(tmp_path):
+    model = mw.parallelize(models.llama(layers=1), models.tokens())
+    model.generation_config.temperature = 0.9  # With no do_sample, as in many published models.
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="earlier model's adapter_config"):
+        mw.export(tmp_path, model)
+    assert hf.GenerationConfig.from_pretrained(tmp_path).temperature == 0.9
+
+
 def test_a_failed_export_leaves_the_last_one(tmp_path):
     with pytest.raises(UsageError, match=r"mw\.export takes"):
         mw.export(tmp_path, models.MLP())

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,21 @@ class _Piece:
 
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Write the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
-    _Export(Path(path), as_parallel(model, "export")).run()
+    parallel = as_parallel(model, "export")
+    _Export(Path(path), parallel).run()
+    if clash := clash_in(Path(path), saves_only_adapters(parallel._inner)):  # Refusing might lose the run.
+        warnings.warn(clash, stacklevel=2)
+
+
+def clash_in(folder: Path, as_adapters: bool) -> str | None:
+    """Why an export to this folder would load as another model."""
+    other = "config.json" if as_adapters else "adapter_config.json"
+    if not (folder / other).exists():
+        return None
+    return (
+        f"{folder} holds an earlier model's {other}. With both kinds of export there, from_pretrained puts "
+        "the folder's adapters on the folder's weights. Move the earlier files away, or use another folder."
+    )
 
 
 class _Export:
@@ -156,7 +171,8 @@ class _Export:
         config.dtype = next(self._original_dtype(p) for p in model.parameters() if p.is_floating_point())
         config.save_pretrained(self._draft)
         if model.can_generate():
-            model.generation_config.save_pretrained(self._draft)
+            # Its save_pretrained refuses settings that many published models have, and that load well.
+            model.generation_config.to_json_file(self._draft / "generation_config.json")
 
 
 def _transformers_pieces(model: nn.Module, outline: Tensors) -> list[_Piece]:
