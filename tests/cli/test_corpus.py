@@ -42,6 +42,7 @@ def test_other_spellings_of_the_same_records(tmp_path):
         json.dumps([chat], indent=2),
         json.dumps(chat, indent=2),
         CHAT.replace("user", " User"),
+        CHAT.replace('"Hi"', '[{"type": "text", "text": "Hi"}]'),
         json.dumps({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]}),
         json.dumps({"prompt": chat["messages"][:1], "completion": chat["messages"][1:]}),
     ):
@@ -49,6 +50,24 @@ def test_other_spellings_of_the_same_records(tmp_path):
     assert read(tmp_path / "a.jsonl", '{"prompt": "Hi", "completion": " you"}') == b"Hi you\n"
     with pytest.raises(DataError, match="line 5: no"):
         read(tmp_path / "a.json", json.dumps([{"text": "fine"}, {"body": "x"}], indent=1))
+
+
+def test_no_part_of_a_chat_is_dropped_in_silence(tmp_path, capsys):
+    path = tmp_path / "a.jsonl"
+    template = "{% for m in messages if m.role != 'bot' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    assert read(path, json.dumps(json.loads(CHAT) | {"system": "Be"}), template).startswith(
+        b"<system>Be<user>"
+    )
+    assert read(path, CHAT.replace("assistant", "model"), template) == b"<user>Hi<model>Yes"
+    for old, new, cause in [
+        ("assistant", "bot", "leaves out the message of 'bot'"),
+        ('"Hi"', '[{"type": "image"}]', "not text"),
+        ('"Yes"', 'null, "tool_calls": null', "must list objects"),
+    ]:
+        with pytest.raises(DataError, match=f"line 1: .*{cause}"):
+            read(path, CHAT.replace(old, new), template)
+    read(tmp_path / "a.jsonl.txt", CHAT)
+    assert "looks like JSON" in capsys.readouterr().err
 
 
 def test_a_longer_run_starts_with_the_same_batches():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshwright.cli.output import note
 from meshwright.errors import DataError
 
 MAX_BYTES = 256 * 2**20
@@ -19,7 +20,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _PASSAGE_CHARACTERS = 2**16
 _SHUFFLED_TOKENS = 2**18
 _SPACE = re.compile(r"\s*")
-# A template may pass over a role that it does not know. The last two are ShareGPT's.
+# The last two are ShareGPT's.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "human": "user",
     "gpt": "assistant",
@@ -58,6 +59,8 @@ def read_text(path: Path, flag: str = "--data") -> str:
 def passages_of(text: str, path: Path, tokenizer: Any) -> list[Passage]:
     """Checks every line, also those that a short run would never reach."""
     if path.suffix.lower() not in _JSON_SUFFIXES:
+        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+            note(f"{path} looks like JSON, and is read as plain text. To read its records, name it *.jsonl.")
         return _cut(text)
     passages = []
     for start, record in _values(text, path):
@@ -111,11 +114,11 @@ def _record(record: Any, tokenizer: Any) -> list[Passage]:
         passages = _cut(record["text"])
     elif "messages" in record or "conversations" in record:
         messages = record["messages"] if "messages" in record else record["conversations"]
-        passages = [_chat(messages, record.get("tools"), tokenizer)]
+        passages = [_chat(messages, record, tokenizer)]
     elif {type(record.get("prompt")), type(record.get("completion"))} == {str}:
         passages = _cut(record["prompt"] + record["completion"])
     elif {type(record.get("prompt")), type(record.get("completion"))} == {list}:
-        passages = [_chat(record["prompt"] + record["completion"], record.get("tools"), tokenizer)]
+        passages = [_chat(record["prompt"] + record["completion"], record, tokenizer)]
     elif "text" in record:
         raise ValueError(f'"text" is not a string. {_RECORD}')
     else:
@@ -125,7 +128,7 @@ def _record(record: Any, tokenizer: Any) -> list[Passage]:
     return passages
 
 
-def _chat(messages: Any, tools: Any, tokenizer: Any) -> Passage:
+def _chat(messages: Any, record: dict[str, Any], tokenizer: Any) -> Passage:
     if not tokenizer.chat_template:
         raise ValueError(
             'this model has no chat template for "messages". Use an instruction-tuned model, or give "text".'
@@ -133,16 +136,31 @@ def _chat(messages: Any, tools: Any, tokenizer: Any) -> Passage:
     messages = list(map(_standard, messages)) if isinstance(messages, list) else []
     if not messages or not all(map(_is_message, messages)):
         raise ValueError('"messages" must list objects such as {"role": "user", "content": "..."}.')
+    if isinstance(system := record.get("system"), str) and system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})  # As ShareGPT's files have it.
     try:
-        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        text = tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
     except Exception as error:  # A template is a program, and may raise anything.
         raise ValueError(f"the chat template refuses these messages: {error}") from None
+    for message in messages:
+        # A template may pass over a role that it does not know. The usual ones it may rightly cut or escape.
+        if message["role"] not in _ROLES and (message.get("content") or "").strip() not in text:
+            raise ValueError(
+                f"the chat template leaves out the message of {message['role']!r}. Give it a role that the "
+                "template knows, such as user or assistant."
+            )
     return Passage(text, needs_start=False, needs_end=False)
 
 
 def _standard(message: Any) -> Any:
     if isinstance(message, dict) and "from" in message and "role" not in message:
         message = {"role": message["from"], "content": message.get("value")}
+    if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
+        # A template for text would print the list as Python spells it.
+        texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('a message has parts that are not text. Give each as {"text": "..."}.')
+        message = message | {"content": "".join(texts)}
     if not _is_message(message):
         return message
     return message | {"role": _ROLES.get(message["role"].strip().lower(), message["role"])}
@@ -151,7 +169,9 @@ def _standard(message: Any) -> Any:
 def _is_message(message: Any) -> bool:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str | list) or "tool_calls" in message
+    return isinstance(message.get("content"), str) or bool(
+        message.get("tool_calls") and not message.get("content")
+    )
 
 
 def tokenise(passages: list[Passage], tokenizer: Any, wanted: int, seed: int) -> np.ndarray:
