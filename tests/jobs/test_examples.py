@@ -31,6 +31,11 @@ def assert_twins_agree(ranks, model, folder, steps):
     return losses, [loss for _, loss in parallel]
 
 
+def adapters_in(folder):
+    tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
 def test_the_twins_are_a_few_lines_apart():
     single, parallel = ((EXAMPLES / name).read_text().split("\n") for name in ("lora.py", "lora_parallel.py"))
     assert sum(line.startswith("+ ") and line != "+ " for line in difflib.ndiff(single, parallel)) <= 5
@@ -43,8 +48,8 @@ def test_the_twins_agree(two_ranks, tmp_path):
     llama(vocabulary=256, layers=1).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     assert_twins_agree(two_ranks, str(tmp_path), tmp_path, 7)
-    files = [tmp_path / name / "adapter_model.safetensors" for name in ("parallel", "single")]
-    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=1e-3)
+    ours, theirs = (adapters_in(tmp_path / name) for name in ("parallel", "single"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
 
 
 @pytest.mark.full
@@ -52,4 +57,7 @@ def test_the_twins_agree(two_ranks, tmp_path):
 def test_the_twins_agree_on_a_pretrained_model(two_ranks, tmp_path):
     with mock.patch("tests.ranks.LIMIT_SECONDS", 2000):
         single, parallel = assert_twins_agree(two_ranks, "HuggingFaceTB/SmolLM2-135M", tmp_path, 20)
-    print(single, max(abs(a - b) for a, b in zip(single, parallel)))
+    # AdamW magnifies the rounding of one device's softmax, so single elements are up to 2e-3 apart.
+    ours, theirs = (adapters_in(tmp_path / name) for name in ("parallel", "single"))
+    assert (ours - theirs).norm() < 5e-3 * theirs.norm()
+    print(max(abs(a / b - 1) for a, b in zip(single, parallel)), (ours - theirs).norm() / theirs.norm())

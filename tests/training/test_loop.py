@@ -82,6 +82,20 @@ def test_a_norm_after_the_step_is_never_that_of_one_stage(two_ranks):
     two_ranks.run(norm_after_the_step)
 
 
+def scaled_by_the_user():
+    parallel, _ = pair(FSDP)
+    optimizer, scaler, before = sgd(parallel), torch.amp.GradScaler("cpu"), mw.full_state_dict(parallel)
+    scaler.scale(parallel(**text()).loss).backward()
+    if torch.distributed.get_rank() == 1:
+        parallel.embed.weight.grad.to_local()[0, 0] = torch.inf
+    scaler.step(optimizer)
+    assert_equal(mw.full_state_dict(parallel), before)
+
+
+def test_a_stock_scaler_skips_on_all_ranks_when_one_shard_overflows(two_ranks):
+    two_ranks.run(scaled_by_the_user)
+
+
 class Publishing(Decoder):
     def save_pretrained(self, path, state_dict=None):
         return path
@@ -205,8 +219,8 @@ def frozen(mesh):
     parallel(**text()).loss.backward()
     optimizer.step()
     for name, parameter in parallel.named_parameters():
-        is_trained = "norm" in name and not is_absent(parameter)
-        assert (parameter.grad is not None) == (parameter in optimizer.state) == is_trained
+        assert (parameter.grad is not None) == ("norm" in name)
+        assert (parameter in optimizer.state) == ("norm" in name and not is_absent(parameter))
     after = mw.full_state_dict(parallel)
     assert all(torch.equal(before[name], after[name]) != ("norm" in name) for name in before)
 

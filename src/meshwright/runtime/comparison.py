@@ -96,7 +96,11 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 
 def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
     """Copies that stay in float64 where the model's code asks for float32, as it often does for its loss."""
-    model, scopes = copy.deepcopy(model).double(), []
+    model = copy.deepcopy(model).double()
+    scopes: list[contextlib.AbstractContextManager[None]] = []
+
+    def leave(*_: Any) -> None:
+        scopes.pop().__exit__(None, None, None)
 
     def enter(*_: Any) -> None:
         scopes.append(contextlib.nullcontext() if scopes else _widening())
@@ -104,9 +108,7 @@ def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
 
     for module in model.modules():  # Each, since checkpointing runs some again in backward.
         module.register_forward_pre_hook(enter, prepend=True)
-        module.register_forward_hook(
-            lambda *_: scopes.pop().__exit__(None, None, None) or None, always_call=True
-        )
+        module.register_forward_hook(leave, always_call=True)
     wide = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
     wide = {name: x.detach().requires_grad_(x.requires_grad) for name, x in wide.items()}
     return model, replace(batch, tensors={**batch.tensors, **wide})

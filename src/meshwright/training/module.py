@@ -34,7 +34,7 @@ from meshwright.training.rows import for_runtime, is_unread
 from meshwright.training.variants import Variant, Variants
 
 _UNKNOWN = -1  # No checksum is negative.
-# Methods that read the weights past the compiled step. On shards they fail obscurely, or wait for other ranks.
+# These read the weights past the compiled step. On shards they fail obscurely, or wait for other ranks.
 _NEED_WHOLE_WEIGHTS = {
     "save_pretrained": "Call mw.export(path, model) on every rank.",
     "generate": "Load mw.full_state_dict(model), or the files of mw.export, into a plain model.",
