@@ -60,6 +60,11 @@ def test_overlap_hides_communication(options):
     assert overlapped.prediction.time["communication"] < 0.85 * plain.prediction.time["communication"]
 
 
+def test_a_bucket_that_spans_blocks_is_still_hidden():
+    plan = large(layers=16, rows=256, mesh=mw.Mesh(fsdp=8), cluster="8x1xH100")
+    assert plan.prediction.time["communication"] < 0.4 * sum(c.time * c.count for c in plan.collectives)
+
+
 def test_overlap_keeps_within_the_memory_limit():
     plain = large(mesh=mw.Mesh(fsdp=8), passes=[], length=8)
     free, bound = (

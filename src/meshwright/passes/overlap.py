@@ -1,8 +1,10 @@
 """Starts collectives early and waits late, within a bound on the bytes that this keeps alive."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import pydantic
 
@@ -14,12 +16,22 @@ from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_p
 from meshwright.rules.work import is_product
 
 
+class _Budget(NamedTuple):
+    """Bytes in flight."""
+
+    together: float
+    alone: float  # A bucket or a head may be larger than a block, and must still travel beside compute.
+
+    def holds(self, sizes: Sequence[int]) -> bool:
+        return sum(sizes) <= (self.together if len(sizes) > 1 else self.alone)
+
+
 @register
 class Overlap(Pass):
     name = "overlap"
     kind = Kind.COMMUNICATION
 
-    # For prefetched weights, and again for gradients in flight. By default, about half a block's.
+    # For prefetched weights, and again for gradients in flight. By default half a block's, or one collective.
     max_bytes: pydantic.NonNegativeInt | None = None
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
@@ -33,12 +45,15 @@ class Overlap(Pass):
         def size(op: Op) -> int:
             return max(sum(map(pricer.nbytes, values)) for values in (op.inputs, op.outputs))
 
-        budget = self.max_bytes
-        if budget is None:
+        if self.max_bytes is not None:
+            budget = _Budget(self.max_bytes, self.max_bytes)
+        else:
             peak = sum(peak_memory(pricer, list(pricer.prices()), context.optimizer).values())
             room = context.memory_limit - peak
-            budget = _usual_budget(step, context, weights | tails, size)
-            budget = min(budget, room // 2) if room >= 0 else budget  # Past the limit, show the usual step.
+            most = room // 2 if room >= 0 else math.inf  # Past the limit, show the usual step.
+            usual = min(_usual_budget(step, context, weights | tails, size), most)
+            # A CPU rank hides too little to be worth more memory.
+            budget = _Budget(usual, usual if pricer.device.type == "cpu" else most)
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
             ops = list(_with_weight_gradients_delayed(ops, flow, weights, tails, context))
@@ -87,7 +102,9 @@ def _with_weight_gradients_delayed(
     yield from held
 
 
-def _prefetched(ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: int) -> Iterator[Op]:
+def _prefetched(
+    ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: _Budget
+) -> Iterator[Op]:
     """When the step comes to one weight's collective, it starts those of the next ones too."""
     maker = {value: op for op in ops for value in op.outputs}
     gathers = [op for op in ops if op in weights and is_collective(op)]
@@ -102,7 +119,7 @@ def _prefetched(ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], 
             upcoming.popleft()
         elif early.pop(op, None) is None:
             continue
-        while upcoming and sum(early.values()) + size(upcoming[0]) <= budget:
+        while upcoming and budget.holds([*early.values(), size(upcoming[0])]):
             early[upcoming[0]] = size(upcoming[0])
             needed = [*lineage(upcoming[0], maker), upcoming.popleft()]
             yield from dict.fromkeys(source for source in needed if source not in done)
@@ -110,7 +127,7 @@ def _prefetched(ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], 
 
 
 def _with_late_waits(
-    ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: int
+    ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: _Budget
 ) -> Iterator[Op]:
     pending: dict[Op, list[Op]] = {}  # For each collective in flight, its wait and the ops behind that.
     unmade: dict[Value, Op] = {}
@@ -139,7 +156,7 @@ def _with_late_waits(
         unmade.update(dict.fromkeys(op.outputs, op))
         yield start
         flying = [collective for collective in pending if collective in tails] if op in tails else []
-        while sum(map(size, flying)) > budget:
+        while not budget.holds(list(map(size, flying))):
             yield from finish(flying.pop(0))
     for collective in list(pending):
         yield from finish(collective)
