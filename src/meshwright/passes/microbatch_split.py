@@ -5,8 +5,9 @@ other collective that it would need means that examples are coupled.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -20,7 +21,7 @@ from meshwright.ir.sizes import FIRST_ROW, ROWS, Size, chunk, coordinate_symbol,
 from meshwright.passes.base import Context
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.strategy import input_layouts, local_op, output_layouts
-from meshwright.sharding.network import Network
+from meshwright.sharding.network import Network, Node
 from meshwright.sharding.propagation import Propagation
 
 aten = torch.ops.aten
@@ -52,6 +53,14 @@ def one_microbatch(program: Program, context: Context, example_rows: int) -> Pro
     return Program(inputs, forward, backward, outputs, {**program.sizes, ROWS: example_rows, FIRST_ROW: 0})
 
 
+class _Form(NamedTuple):
+    """What becomes of an op, and of its like in every repeat of the block."""
+
+    op: Op
+    inputs: Sequence[Layout]
+    outputs: Sequence[Layout]
+
+
 class _Splitter:
     def __init__(self, program: Program, context: Context) -> None:
         self._rows = context.rows
@@ -67,7 +76,8 @@ class _Splitter:
             for call in network.program.ops
             for node in network.bodies[call.target][: len(call.target.ops)]
         )
-        self._choices = {op: (node.rule, flow.strategies[node]) for op, node in zip(program.ops, nodes)}
+        self._nodes, self._strategies = dict(zip(program.ops, nodes)), flow.strategies
+        self._forms: dict[Node, _Form] = {}
         bounds = dict(zip(chunk(context.rows, 2, coordinate_symbol("dp")), (FIRST_ROW, ROWS)))
         self._size = functools.cache(lambda size: normal(size.xreplace(bounds)))
         self.values: dict[Value, Value] = {}
@@ -92,42 +102,44 @@ class _Splitter:
         self.values[value] = self._local(value, self.layouts[value])
         return self.values[value]
 
+    def _form(self, op: Op) -> _Form:
+        if (node := self._nodes[op]) not in self._forms:
+            rule, strategy = node.rule, self._strategies[node]
+            layouts = output_layouts(rule, strategy)
+            # The op must keep its rule, so a lowering to another kernel is left to partitioning.
+            lowered = local_op(op, strategy, _TIME)
+            needs_offset = lowered.target is not op.target and any(map(strategy.cuts_of, rule.ranged))
+            if needs_offset or (rule.reduction != "sum" and any(layout.partial for layout in layouts)):
+                raise coupled(op.name, op.module)
+            args = (lowered if lowered.target is op.target else op).args
+            local = replace(
+                op,
+                args={name: map_leaves(self._leaf, given) for name, given in args.items()},
+                outputs=tuple(map(self._local, op.outputs, layouts)),
+            )
+            self._forms[node] = _Form(local, input_layouts(rule, strategy), layouts)
+        return self._forms[node]
+
     def split(self, op: Op) -> list[Op]:
-        rule, strategy = self._choices[op]
+        form = self._form(op)
         ops: list[Op] = []
         operands = []
-        for value, layout in zip(op.inputs, input_layouts(rule, strategy)):
-            if self.layouts[value] != layout and self.layouts[value].cut_axes:
-                raise coupled(op.name, op.module)
+        for value, layout in zip(op.inputs, form.inputs):
             is_ready = self.layouts[value] == layout
+            if not is_ready and self.layouts[value].cut_axes:
+                raise coupled(op.name, op.module)
             operands.append(
                 self.values[value] if is_ready else self._own_rows(self.values[value], layout, op.module, ops)
             )
-        layouts = output_layouts(rule, strategy)
-        results = tuple(map(self._local, op.outputs, layouts))
-        # The op must keep its rule, so a lowering to another kernel is left to partitioning.
-        lowered = local_op(op, strategy, _TIME)
-        if lowered.target is not op.target and any(map(strategy.cuts_of, rule.ranged)):
-            raise coupled(op.name, op.module)
-        args = (lowered if lowered.target is op.target else op).with_inputs(operands).args
-        ops.append(
-            replace(
-                op,
-                args={name: map_leaves(self._leaf, given) for name, given in args.items()},
-                outputs=results,
-            )
-        )
-        for value, result, layout in zip(op.outputs, results, layouts):
+        results = tuple([value.twin() for value in form.op.outputs])
+        ops.append(form.op.with_inputs(operands, outputs=results, module=op.module, draws=op.draws))
+        for value, result, layout in zip(op.outputs, results, form.outputs):
+            self.values[value], self.layouts[value] = result, layout
             if layout.partial:
-                if rule.reduction != "sum":
-                    raise coupled(op.name, op.module)
                 ops.append(
                     Op(over_microbatches, {"x": result, "cause": op.name}, (result.twin(),), op.module)
                 )
-            self.values[value], self.layouts[value] = (
-                ops[-1].output if layout.partial else result,
-                layout.with_partial(()),
-            )
+                self.values[value], self.layouts[value] = ops[-1].output, layout.with_partial(())
         return ops
 
     def _own_rows(self, value: Value, layout: Layout, module: str, ops: list[Op]) -> Value:
