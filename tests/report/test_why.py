@@ -25,7 +25,7 @@ def why(plan, name):
         ("flat", "x", "whole along tp: no hint"),
         ("pipeline", "layers.3.up.weight", "lies on stage 1, where the balance"),
         ("pipeline", "layers.3.up.weight", "since zero shards it"),
-        ("searched", "layers.0.up.weight", "The search chose this plan"),
+        ("searched", "layers.0.up.weight", "The nearest slower recipe"),
     ],
 )
 def test_an_explanation_names_what_decided(plans, kind, name, phrase):

@@ -56,10 +56,25 @@ def test_it_uses_every_device_and_no_recipe_is_faster(cluster, sizes):
         )
 
 
+def test_a_given_mesh_is_kept_and_compared_with_the_recipes():
+    plan = mw.plan(*language(), cluster="2x2xA100@10", mesh=mw.Mesh(fsdp=4))
+    verdicts = {rival.name: rival.verdict for rival in plan.rivals}
+    assert plan.mesh == mw.Mesh(fsdp=4)
+    assert verdicts["FSDP"] == "chosen" and "faster" in verdicts["hybrid FSDP"]
+
+
 def test_a_slow_network_gets_a_pipeline_across_it():
     plan = mw.plan(*language(layers=8, rows=32, width=2048), cluster="2x2xA100@10")
     assert plan.mesh.axes[0] == "pp" and plan.mesh.depth == 2
     assert "more communication" in plan.rivals[0].verdict
+
+
+def test_the_schedule_is_searched_beside_free_axes():
+    open_, fixed = (
+        mw.plan(*language(layers=2), cluster="2x2xA100", mesh=mw.Mesh(pp=2, a=2), microbatches=2, **given)
+        for given in ({}, {"schedule": "1f1b"})
+    )
+    assert open_.step_time < fixed.step_time and fixed.options.schedule == "1f1b"
 
 
 def test_a_slower_device_gets_less_work():

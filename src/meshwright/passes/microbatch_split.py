@@ -107,7 +107,7 @@ class _Splitter:
             rule, strategy = node.rule, self._strategies[node]
             layouts = output_layouts(rule, strategy)
             # The op must keep its rule, so a lowering to another kernel is left to partitioning.
-            lowered = local_op(op, strategy, _TIME)
+            lowered = local_op(op, strategy, _TIME) if strategy.cuts else op
             needs_offset = lowered.target is not op.target and any(map(strategy.cuts_of, rule.ranged))
             if needs_offset or (rule.reduction != "sum" and any(layout.partial for layout in layouts)):
                 raise coupled(op.name, op.module)

@@ -42,6 +42,6 @@ def _costs(plan: Plan, details: Details, module: str) -> Iterator[str]:
     if others:
         time, rival = min(others, key=lambda pair: pair[0])
         yield (
-            f"The search chose this plan at {seconds(plan.step_time)} a step. The nearest recipe, "
+            f"This plan takes {seconds(plan.step_time)} a step. The nearest slower recipe, "
             f"{rival.name} ({rival.setting}), takes {seconds(time)}."
         )

@@ -10,7 +10,7 @@ from meshwright.errors import MeshwrightError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes.microbatches import Microbatches
 from meshwright.passes.recompute import Recompute
-from meshwright.planning.compiler import fold_step, hinted_axes, shard_step
+from meshwright.planning.compiler import hinted_axes, shard_step
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import seconds
@@ -61,6 +61,7 @@ class Contest:
         self._entered: dict[object, Compiled | MeshwrightError] = {}
         self._best: Compiled | None = None
         self._bias = 1.0  # The least that a final program has taken, as a share of its estimate.
+        self._affordable = min(_MOST_FINALISTS, max(_OPS_COMPILED // len(captured.trace.program.ops), 1))
         self._has_free_axes = any(axis != "tp" for axis in _searched_axes(options.mesh))
 
     def _go_on(self, doing: str) -> bool:
@@ -79,8 +80,7 @@ class Contest:
             return None, []
         if self._needs_no_search():
             return self._best, []
-        context, _, network = fold_step(self._captured, options.unsplit())
-        subject = Subject(self._captured, network, context, options)
+        subject = Subject.of(self._captured, options)
         space = Space(subject, options)
         survey = Survey(subject, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on)
         recipes = {} if is_named else best_recipes(survey, options, space.on_any_mesh())
@@ -136,10 +136,9 @@ class Contest:
 
     def _among(self, survey: Survey, recipes: list[Estimate]) -> None:
         """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""
-        affordable = min(_MOST_FINALISTS, max(_OPS_COMPILED // len(self._captured.trace.program.ops), 1))
         queue, fitting, misfits = sorted([*survey.estimates, *recipes], key=rank), 0, 0
         was_surprised = False
-        while queue and fitting < affordable + was_surprised and misfits < _MOST_MISFITS:
+        while queue and fitting < self._affordable + was_surprised and misfits < _MOST_MISFITS:
             estimate = queue.pop(0)
             if estimate.candidate in self._entered:
                 continue
@@ -156,7 +155,7 @@ class Contest:
         for estimate in sorted(recipes, key=rank):
             if estimate.fits and self._could_win(estimate) and self._go_on("compiling a recipe"):
                 self._enter(estimate.candidate, self._options_of(estimate))
-        if "mesh" in self._options.open and self._best and (affordable > 1 or not self._fits):
+        if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
             self._without_names(survey, self._best.options)
 
     @property
@@ -208,6 +207,7 @@ class Contest:
             for number, (choices, _) in enumerate(found):
                 compiled = self._enter((attempt, number), replace(tried, choices=choices))
             if compiled is None or self._fits:
+                self._with_other_schedules(space)
                 return
             held = compiled.prediction.memory
             memory *= 0.95 * compiled.prediction.memory_limit / sum(held.values())
@@ -216,6 +216,16 @@ class Contest:
                 if attempt
                 else count
             )
+
+    def _with_other_schedules(self, space: Space) -> None:
+        """The best layouts so far, under as many more schedules as can be afforded."""
+        if self._best is None:
+            return
+        best = self._best.options
+        others = [pair for pair in space.schedules(best.mesh.depth) if pair != (best.schedule, best.chunks)]
+        for schedule, chunks in others[: self._affordable]:
+            if self._go_on("trying schedules"):
+                self._enter((schedule, chunks), replace(best, schedule=schedule, chunks=chunks))
 
 
 def _merit(compiled: Compiled) -> tuple[int, float]:

@@ -10,6 +10,7 @@ from meshwright.ir.folding import inline
 from meshwright.ir.sizes import Bindings, evaluate
 from meshwright.passes import Context
 from meshwright.passes.microbatches import Microbatches
+from meshwright.planning.compiler import fold_step
 from meshwright.planning.options import Options
 from meshwright.planning.stages import for_a_unit_cotangent
 from meshwright.planning.step import Captured
@@ -25,6 +26,11 @@ class Subject:
     network: Network
     context: Context
     options: Options
+
+    @classmethod
+    def of(cls, captured: Captured, options: Options) -> "Subject":
+        context, _, network = fold_step(captured, options.unsplit())
+        return cls(captured, network, context, options)
 
     @property
     def rows(self) -> int:
