@@ -70,6 +70,17 @@ def test_a_pickle_is_no_plan(tmp_path):
         mw.Plan.load(tmp_path / "plan.pt")
 
 
+def test_saving_through_a_link_keeps_the_link(saved, tmp_path):
+    (link := tmp_path / "link.json").symlink_to(tmp_path / "target.json")
+    saved[0].save(link)
+    assert link.is_symlink() and mw.Plan.load(tmp_path / "target.json") == saved[0]
+
+
+def test_stage_hints_need_enough_devices():
+    with pytest.raises(mw.MeshwrightError, match="stages 0 to 0"):
+        mw.plan(MLP(), pairs(), stages={"*": 1})
+
+
 def test_a_plan_for_another_model_is_refused(saved):
     with pytest.raises(mw.MeshwrightError, match=r"another model: parameter up\.weight"):
         mw.verify(MLP(hidden=12), pairs(), saved[0])

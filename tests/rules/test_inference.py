@@ -10,13 +10,12 @@ from meshwright.ir.mesh import Mesh
 from meshwright.rules.registry import rule_for
 from meshwright.rules.strategy import (
     Strategy,
-    infer_backward,
-    infer_forward,
     pass_partials,
     strategies,
 )
 from meshwright.runtime.rule_check import check_strategy
 from tests.rules.checking import record
+from tests.rules.inference import infer_backward, infer_forward
 from tests.rules.samples import ids, real
 
 MESH = Mesh(a=2, b=3)

@@ -16,9 +16,9 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
 from meshwright.rules.attention import attention
 from meshwright.rules.registry import rule_for
-from meshwright.rules.strategy import infer_backward, infer_forward
 from meshwright.runtime.rule_check import check_strategy
 from tests.rules.checking import record
+from tests.rules.inference import infer_backward, infer_forward
 
 CASES = json.loads(Path(__file__).with_name("spmd_rules.json").read_text())["cases"]
 PLAIN = [case for case in CASES if case["plain_propagation"]]

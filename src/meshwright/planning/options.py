@@ -10,7 +10,7 @@ from meshwright.cluster import Cluster
 from meshwright.errors import HintError, MeshError, PlanError
 from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
-from meshwright.ir.mesh import MAX_RANKS, ROLES, Mesh
+from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes import STANDARD, Pass, PassManager
 from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.passes.mixed_precision import MixedPrecision
@@ -72,7 +72,7 @@ class Options:
         mesh = _checked_mesh(values.get("mesh"), cluster, job_size)
         left_out = frozenset(known) - values.keys()
         is_searched = "mesh" in left_out and values.get("search", True)
-        values.update(_checked_schedule(values, None if is_searched else mesh.depth))
+        values.update(_checked_schedule(values, len(mesh) if is_searched else mesh.depth))
         values.update(
             open=left_out,
             mesh=mesh,
@@ -157,7 +157,7 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
     return mesh
 
 
-def _checked_schedule(values: Mapping[str, Any], depth: int | None) -> dict[str, Any]:
+def _checked_schedule(values: Mapping[str, Any], depth: int) -> dict[str, Any]:
     has_chunks = values.get("chunks", 1) != 1
     schedule = values.get("schedule", "interleaved" if has_chunks else "1f1b")
     chunks, stages = values.get("chunks", default_chunks(schedule)), values.get("stages", {})
@@ -165,7 +165,7 @@ def _checked_schedule(values: Mapping[str, Any], depth: int | None) -> dict[str,
         raise PlanError(f"chunks={chunks!r} must be a whole number from 1 to {MAX_CHUNKS}.")
     if not isinstance(stages, Mapping) or not all(isinstance(pattern, str) for pattern in stages):
         raise HintError("stages must map module patterns to stage numbers, as in {'model.layers.4': 1}.")
-    count = (depth or MAX_RANKS) * chunks
+    count = depth * chunks
     for pattern, stage in stages.items():
         if type(stage) is not int or not 0 <= stage < count:
             raise HintError(

@@ -1,6 +1,5 @@
 """Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
 
-import contextlib
 import json
 from dataclasses import fields, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from meshwright.passes.base import Pass, as_pass
 from meshwright.planning.details import Deferred, Details
 from meshwright.planning.options import Options
 from meshwright.planning.plan import Fallback, Plan, Rival, Subject
+from meshwright.planning.writing import write_whole
 from meshwright.sharding.choices import Choices
 
 VERSION = 2  # Version 1 had no pipelines and no search, so it lacks only fields that have defaults.
@@ -89,18 +89,6 @@ def write(plan: Plan, path: Path) -> None:
     details = json.dumps(document.pop("details"), separators=(",", ":"))
     head = json.dumps(document, indent=1).removesuffix("\n}")
     write_whole(f'{head},\n "details": {details}\n}}\n', path, "the plan")
-
-
-def write_whole(text: str, path: Path, what: str) -> None:
-    """A write that fails leaves what was there."""
-    draft = Path(f"{path}.partial")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise PlanError(f"Cannot write {what} to {path}: {error.strerror}.") from error
 
 
 def read(path: Path) -> Plan:

@@ -9,7 +9,7 @@ from meshwright.cost.memory import KINDS
 from meshwright.errors import PlanError
 from meshwright.planning.details import Details, Track
 from meshwright.planning.plan import Plan
-from meshwright.planning.plan_file import write_whole
+from meshwright.planning.writing import write_whole
 
 # Past so many spans, only a task's first run has them, and the trace stays one that viewers can open.
 _MOST_SPANS = 300_000

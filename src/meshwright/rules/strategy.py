@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from meshwright.errors import RuleError
 from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, is_spent, joined
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Op, Value
+from meshwright.ir.program import Op
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
 from meshwright.rules.local_map import OnShards
-from meshwright.rules.registry import replicated, rule_for
+from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Dim, Dims, Rule, Shard
 
 
@@ -41,13 +40,6 @@ class Operand(NamedTuple):
     dims: Dims
     layout: Layout
     weight: float  # What it costs to move.
-
-
-class Inference(NamedTuple):
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
-    resharded: tuple[int, ...]  # Which of the given layouts had to change.
-    strategy: Strategy
 
 
 def factor_offsets(rule: Rule, dim: Dim) -> Iterator[tuple[str, Size]]:
@@ -197,33 +189,3 @@ def strategies(rule: Rule, mesh: Mesh) -> list[Strategy]:
         )
         found.append(Strategy(cuts, tuple((a, c) for a, c in zip(axes, choice) if isinstance(c, tuple))))
     return found
-
-
-def infer_forward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
-    """From the inputs' layouts: the layouts in which the op takes them, and those of its outputs."""
-    rule = rule_for(op) or replicated(op)
-    strategy = merge(rule, _operands(op, rule.inputs, op.inputs, layouts), mesh, Strategy())
-    strategy = pass_partials(rule, strategy, layouts, lambda group: True)
-    inputs = input_layouts(rule, strategy)
-    return Inference(inputs, output_layouts(rule, strategy), _changed(layouts, inputs), strategy)
-
-
-def infer_backward(op: Op, layouts: Sequence[Layout], mesh: Mesh) -> Inference:
-    """From the outputs' layouts: those that the op can give, and the inputs' that give them."""
-    rule = rule_for(op) or replicated(op)
-    strategy = merge(rule, _operands(op, rule.outputs, op.outputs, layouts), mesh, Strategy())
-    outputs = output_layouts(rule, strategy)
-    return Inference(input_layouts(rule, strategy), outputs, _changed(layouts, outputs), strategy)
-
-
-def _operands(
-    op: Op, dims: Sequence[Dims], values: Sequence[Value], layouts: Sequence[Layout]
-) -> list[Operand]:
-    expected, given = [value.ndim for value in values], [len(layout.dims) for layout in layouts]
-    if expected != given:
-        raise RuleError(f"{op.name} has tensors of {expected} dims, and was given specs of {given} dims.")
-    return [Operand(d, layout, magnitude(product(v.shape))) for d, v, layout in zip(dims, values, layouts)]
-
-
-def _changed(given: Sequence[Layout], needed: Sequence[Layout]) -> tuple[int, ...]:
-    return tuple(position for position, (old, new) in enumerate(zip(given, needed)) if old != new)

@@ -18,6 +18,7 @@ from meshwright.search.upkeep import Upkeep
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
 _REBALANCINGS = 3
+LAYERS = "time in the layers"  # Their compute, their launches and the collectives on activations.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Estimate(NamedTuple):
     memory: float  # On the device that is nearest its limit, or furthest over it.
     limit: float
     in_flight: float  # Microbatches, on the average stage.
-    cause: str  # The greatest of its losses.
+    parts: dict[str, float]  # Of the time.
 
     @property
     def fits(self) -> bool:
@@ -85,9 +86,7 @@ class Estimator:
     def least_time(self, count: int, slowing: float) -> float:
         """With equal stages, and no more recomputation than is asked for."""
         times = (self._times(count, self._levels[0], kind) for kind in self._links.kinds)
-        return float(
-            min(self._runs(count) * each.sum() * slowing + once.sum() for each, once in times) / self._depth
-        )
+        return float(min(count * each.sum() * slowing + once.sum() for each, once in times) / self._depth)
 
     def estimate(self, count: int, schedule: str, chunks: int) -> Estimate | None:
         """Each sub-mesh's share of the units is adjusted a few times, to its speed and its memory."""
@@ -111,11 +110,8 @@ class Estimator:
         return min(found, key=rank)
 
     def _figures(self, count: int, level: int, device: Device) -> Figures:
+        """Microbatches are priced at the size of the largest, as in the final prediction."""
         return self._profile.at(-(-self.rounds // count), level, device)
-
-    def _runs(self, count: int) -> float:
-        """Microbatches are priced at the size of the largest, and so many of those make up the rows."""
-        return self.rounds / -(-self.rounds // count)
 
     def _time_units(self, count: int, level: int, device: Device) -> tuple[np.ndarray, np.ndarray]:
         """Of each microbatch, and what the first and the last take beyond that."""
@@ -180,7 +176,7 @@ class Estimator:
     def _total(
         self, candidate: Candidate, cuts: _Cuts, each: np.ndarray, held: np.ndarray, bubble: float
     ) -> Estimate:
-        count, upkeep, runs = candidate.microbatches, self._upkeep, self._runs(candidate.microbatches)
+        count, upkeep = candidate.microbatches, self._upkeep
         figures = self._figures(count, self._levels[0], self._device)
         useful = (figures.forward + figures.backward).sum() / self._depth
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
@@ -192,16 +188,17 @@ class Estimator:
         sends = self._messages(candidate, cuts, each.mean()) if self._depth > 1 else 0.0
         elements, tensors = (int(cuts.summed(values).max()) for values in (upkeep.stepped, upkeep.tensors))
         optimizer = self._profile.options.optimizer
-        losses = {
-            "communication": runs * (unrepeated.mean() - useful) + once + sends,
-            "recomputation": runs * (each.mean() - unrepeated.mean()),
-            "pipeline bubble": runs * (each.max() - each.mean() * (1 - bubble / count)),
+        parts = {
+            LAYERS: count * useful,
+            "communication": count * (unrepeated.mean() - useful) + once + sends,
+            "recomputation": count * (each.mean() - unrepeated.mean()),
+            "pipeline bubble": count * (each.max() - each.mean() * (1 - bubble / count)),
             "optimizer": stepping_time(
                 self._device, optimizer, upkeep.dtype, elements, tensors, upkeep.is_sharded
             ),
         }
-        time, cause = float(runs * useful + sum(losses.values())), max(losses, key=losses.__getitem__)
+        time = float(sum(parts.values()))
         fullest = int((held - self._limits).argmax())
         return Estimate(
-            candidate, time, held[fullest], self._limits[fullest], float(cuts.in_flight.mean()), cause
+            candidate, time, held[fullest], self._limits[fullest], float(cuts.in_flight.mean()), parts
         )

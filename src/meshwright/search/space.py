@@ -130,7 +130,9 @@ class Space:
         ):
             return [min(self._options.microbatches, rounds)]
         powers = [1 << power for power in range(rounds.bit_length())]
-        counts = {*sympy.divisors(rounds), *(-(-rounds // rows) for rows in powers), *powers}
+        # The largest microbatch sets the pace, so each size takes the fewest that hold the rows.
+        sizes = {*sympy.divisors(rounds), *powers, *(-(-rounds // count) for count in powers)}
+        counts = {-(-rounds // rows) for rows in sizes}
         return sorted(count for count in counts if count <= MAX_MICROBATCHES)
 
     def schedules(self, depth: int) -> Iterator[tuple[str, int]]:

@@ -10,7 +10,7 @@ from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import size
 from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
-from meshwright.search.estimate import Estimate
+from meshwright.search.estimate import LAYERS, Estimate
 from meshwright.search.recipes import NEEDS, best_recipes
 from meshwright.search.space import Space
 from meshwright.search.subject import Subject
@@ -28,7 +28,8 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
             rivals.append(Rival(name, "", None, None, False, str(compiled or need)))
             continue
         candidate, seconds, held, limit = estimate.candidate, estimate.time, estimate.memory, estimate.limit
-        cause = estimate.cause
+        parts, ours = estimate.parts, dict(winner.prediction.time)
+        ours[LAYERS] = ours["compute"] + ours["host"]
         if isinstance(compiled, Compiled):
             prediction = compiled.prediction
             seconds, held, limit = (
@@ -36,9 +37,8 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
                 sum(prediction.memory.values()),
                 prediction.memory_limit,
             )
-            cause = max(
-                prediction.time, key=lambda part: prediction.time[part] - winner.prediction.time.get(part, 0)
-            )
+            parts = prediction.time
+        cause = max(parts, key=lambda part: parts[part] - ours.get(part, 0))
         if held > limit:
             verdict = f"does not fit: {size(held - limit)} over"
         elif abs(seconds / best - 1) < _SAME:
