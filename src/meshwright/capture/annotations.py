@@ -15,8 +15,8 @@ from meshwright.ir.hints import check_ndim, parse_spec
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Symbolic
+from meshwright.rules.library import tensors_of
 from meshwright.rules.local_map import LocalFunction, OnShards
-from meshwright.rules.user import tensors_of
 from meshwright.torch_internals import pytree
 
 SpecLike = Sequence[str | Sequence[str] | None]

@@ -1,5 +1,6 @@
 """Says where and why a capture failed, in the model's own terms."""
 
+import contextlib
 import traceback
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from meshwright.capture.graph import ReadsValues
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__))
 
 
 def explain(error: Exception) -> MeshwrightError:

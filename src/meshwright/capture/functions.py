@@ -17,8 +17,9 @@ from meshwright.capture.probing import Probe
 from meshwright.capture.recorder import Recorder, TracedTensor
 from meshwright.errors import CaptureError, UsageError
 from meshwright.ir.program import Op, Program, Role, Value
+from meshwright.rules.library import tensors_of
 from meshwright.rules.registry import rule_for
-from meshwright.rules.user import BATCH_ONLY, Opaque, batched_operands, declared_for, name_of, tensors_of
+from meshwright.rules.user import BATCH_ONLY, Opaque, batched_operands, declared_for, name_of
 from meshwright.torch_internals import OpOverload, pytree, schema
 
 
@@ -34,7 +35,7 @@ def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwa
     try:
         result = native(*args, **kwargs)
     except Exception as error:
-        if _effects(recorder, args) != effects:
+        if isinstance(error, UsageError) or _effects(recorder, args) != effects:
             raise
         try:
             return call.as_one_op(None)
@@ -150,6 +151,8 @@ class Call:
             result = native(*grads)
             if not declared or all(map(rule_for, ops[start:])):
                 return result
+        except UsageError:
+            raise
         except Exception as error:
             failure = None if declared else error
         finally:

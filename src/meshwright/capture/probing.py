@@ -14,7 +14,8 @@ from meshwright.capture.hidden_state import python_randomness
 from meshwright.capture.recorder import Recorder
 from meshwright.errors import CaptureError
 from meshwright.ir.program import Op, Value, map_leaves
-from meshwright.rules.user import Opaque, declared_for, tensors_of
+from meshwright.rules.library import tensors_of
+from meshwright.rules.user import Opaque, declared_for
 from meshwright.torch_internals import pytree
 
 _SMALL = 4

@@ -15,12 +15,16 @@ from meshwright.capture.canonical import SPELLINGS
 from meshwright.capture.decompositions import DECOMPOSITIONS
 from meshwright.capture.draws import Draws
 from meshwright.capture.graph import Graph, ReadsValues
+from meshwright.capture.library_ops import check_only_tensors, opaque_call
+from meshwright.capture.one_device import check_no_collective
 from meshwright.capture.selections import put_under_mask
+from meshwright.capture.windows import as_windows
 from meshwright.errors import CaptureError
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Op, Port, Role, Symbolic, Value, map_leaves
 from meshwright.ir.sizes import normal, quotient
 from meshwright.rules.factories import FILLED_BY_CHANCE, is_random
+from meshwright.rules.library import OnCopies, is_library_op, tensors_of
 from meshwright.rules.pointwise import constrain
 from meshwright.torch_internals import OpOverload, schema
 
@@ -87,6 +91,11 @@ class TracedTensor(internals.FakeTensor):
             self.copy_(put_under_mask(self, key, values))
         else:
             super().__setitem__(key, values)
+
+    def as_strided(self, size: Any, stride: Any, storage_offset: Any = None) -> torch.Tensor:
+        # PyTorch's own gradient goes through flat memory, which cannot be sharded.
+        view = as_windows(self, size, stride) if storage_offset is None else None
+        return super().as_strided(size, stride, storage_offset) if view is None else view
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"TracedTensor({list(self.shape)}, {self.dtype})"
@@ -174,6 +183,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = schema(func), kwargs or {}
+        check_no_collective(func)
         if func in _VERDICTS or func is aten._local_scalar_dense.default:
             return self._read(func, args, kwargs)
         if func in DECOMPOSITIONS or signature.is_composite:
@@ -184,6 +194,8 @@ class Recorder(internals.TorchDispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], TracedTensor):
             return self._literal(args[0])
         named = {name: map_leaves(self._adopt, given) for name, given in signature.bind(args, kwargs).items()}
+        if signature.written and is_library_op(func) and not is_random(func):
+            return self._write_to_copies(func, named)
         if signature.written:
             return self._write(func, named, signature.bind(args, kwargs)[signature.written[0]])
         return self._record(func, named)
@@ -244,6 +256,22 @@ class Recorder(internals.TorchDispatchMode):
             target.alias.write(self.graph, self.graph.cast(self.value_of(result), target.dtype))
         return given
 
+    def _write_to_copies(self, func: OpOverload, named: dict[str, Any]) -> Any:
+        written = tensors_of([named[name] for name in schema(func).written])
+        forms, structure = internals.pytree.tree_flatten(self._infer(func, named))
+        check_only_tensors(func, [form for form in forms if not isinstance(form, Form)])
+        results = [form and self._tensor(form, Alias(form.type.twin())) for form in forms]
+        made, contents = (
+            [x.alias.value for x in results if x is not None],
+            [x.form.type.twin() for x in written],
+        )
+        args = {name: map_leaves(self.argument, argument) for name, argument in named.items()}
+        call = opaque_call(OnCopies(func), args, made + contents)
+        self.graph.add(call.target, call.args, call.outputs, call.slots)
+        for tensor, value in zip(written, contents):
+            tensor.alias.write(self.graph, value)
+        return internals.pytree.tree_unflatten(results, structure)
+
     def _read(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if func is not aten._local_scalar_dense.default:
             with self:  # Read the verdict, not the operands, which may differ in each batch.
@@ -298,6 +326,7 @@ class Recorder(internals.TorchDispatchMode):
         results = func(*args, **kwargs)
         if not torch.equal(before, torch.get_rng_state()):
             raise CaptureError(f"{func} draws random numbers. Draw them outside it, and pass them in.")
+        check_only_tensors(func, results)
         return internals.pytree.tree_map_only(torch.Tensor, fake, results)
 
     def _form(self, fake: Any) -> Any:

@@ -25,6 +25,8 @@ from meshwright.capture.hidden_state import (
     tensors_in,
     without_mirrors,
 )
+from meshwright.capture.library_ops import with_shapes_checked
+from meshwright.capture.one_device import without_process_group
 from meshwright.capture.readings import Readings
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
@@ -126,6 +128,7 @@ def _capture(
                 stack.enter_context(step.scopes.following(model, step.on_result))
                 stack.enter_context(internals.overridden(COMPOSITES))
                 stack.enter_context(with_our_experts())
+                stack.enter_context(without_process_group())
                 stack.enter_context(internals.intercepted_functions(apply_function))
                 stack.enter_context(internals.plain_code_paths())
                 with internals.replayed_views(), step.recorder:
@@ -200,7 +203,7 @@ class _Step:
             if self.size_of(traced) == ours
         }
         program = Program(inputs, tuple(first.ops), tuple(backward), tuple(outputs), sizes)
-        program, marks = tidy(program, self.marks, self._resolver())
+        program, marks = tidy(with_shapes_checked(program), self.marks, self._resolver())
         check_rules_fit(program)
         check_batch_only(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}

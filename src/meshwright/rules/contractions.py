@@ -41,7 +41,7 @@ def _matmul(op: Op) -> Rule:
     return einsum(op, "... m k, ... k n -> ... m n", linear=each(op), kind=Kind.CONTRACTION)
 
 
-@rule(aten.mv.default, aten.dot.default)
+@rule(aten.mv.default, aten.dot.default, aten.vdot.default)
 def _times_vector(op: Op) -> Rule:
     return einsum(op, "... k, k -> ...", linear=each(op), kind=Kind.CONTRACTION)
 

@@ -16,7 +16,8 @@ aten = torch.ops.aten
 @functools.cache
 def is_random(target: Any) -> bool:
     # Fused attention kernels carry the tag for their dropout, which we always take out of them.
-    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and "attention" not in str(target)
+    is_attention = str(target).startswith("aten.") and "attention" in str(target)
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not is_attention
 
 
 @rule(aten.full.default, aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)

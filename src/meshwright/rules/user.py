@@ -11,6 +11,7 @@ from torch import Tensor
 from meshwright.errors import RuleError
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import Shape, product
+from meshwright.rules.library import OnCopies, tensors_of, without_draws
 from meshwright.rules.registry import RULES
 from meshwright.rules.rule import Groups, Rule, Shard, einsum, factors, split_notation
 from meshwright.torch_internals import OpOverload, pytree
@@ -28,7 +29,10 @@ class Declared:
 
     def __call__(self, op: Op) -> Rule:
         if self.notation != BATCH_ONLY:
-            return einsum(op, self.notation, pinned=self.pinned, linear=self.linear, dense=True)
+            rule = einsum(op, self.notation, pinned=self.pinned, linear=self.linear, dense=True)
+            # Only its operands tell the op which shard to make.
+            given = {factor for dims in rule.inputs for dim in dims for factor in dim}
+            return replace(rule, pinned=rule.pinned | (rule.sizes.keys() - given))
         rows = op.output.shape[:1]
         if not rows or any(v.shape[:1] != rows for v in op.outputs) or not batched_operands(op):
             shapes = ", ".join(str(list(value.shape)) for value in op.inputs + op.outputs)
@@ -48,7 +52,7 @@ def batched_operands(op: Op) -> list[Value]:
 
 
 def declared_for(function: Any) -> Declared | None:
-    found = RULES.get(function)
+    found = RULES.get(function.op if isinstance(function, OnCopies) else function)
     return found if isinstance(found, Declared) else None
 
 
@@ -89,7 +93,7 @@ def user_op(op: Any) -> Any:
 
 
 def name_of(function: Any) -> str:
-    return str(function) if isinstance(function, OpOverload) else function.__name__
+    return str(function) if isinstance(function, OpOverload | OnCopies) else function.__name__
 
 
 def _operand_groups(linear: Sequence[Iterable[int]], count: int, op: Any) -> Groups:
@@ -115,6 +119,8 @@ class Opaque:
 
     @property
     def label(self) -> str:
+        if isinstance(self.function, OpOverload | OnCopies) and not self.is_backward:
+            return str(self.function)
         return f"{name_of(self.function)}.{'backward' if self.is_backward else 'forward'}"
 
     def __call__(
@@ -135,7 +141,7 @@ class Opaque:
         if shapes is not None and [list(x.shape) for x in results] != list(map(list, shapes)):
             raise RuleError(
                 f"{self.label} returned shapes {[list(x.shape) for x in results]}, where the program needs "
-                f"{list(map(list, shapes))}. Its shapes must follow from its operands' shapes, by its rule."
+                f"{list(map(list, shapes))}. They must follow from its operands' shapes, not their values."
             )
         # A program may write over a result, so none shares memory with another tensor.
         taken, owned = {x.untyped_storage().data_ptr() for x in tensors_of([*leaves, *grads])}, []
@@ -149,7 +155,7 @@ class Opaque:
         args, kwargs = pytree.tree_unflatten(list(leaves), structure)
         call = getattr(self.function, "apply", self.function)
         with torch.autocast(tensors_of(leaves)[0].device.type, autocast, enabled=autocast is not None):
-            return call(*args, **kwargs)
+            return without_draws(call, *args, **kwargs) if type(call) is OnCopies else call(*args, **kwargs)
 
     def gradients(
         self,
@@ -186,7 +192,3 @@ class Opaque:
             return op.with_args(shapes=shapes)
 
         return replace(rule, lower=lower)
-
-
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -18,10 +18,11 @@ from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Role, Symbolic, Value
 from meshwright.ir.sizes import Bindings, Shape, coordinate_symbol, evaluate, evaluate_shape
+from meshwright.rules.library import tensors_of
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Rule
 from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts, strategies, with_cut
-from meshwright.rules.user import BATCH_ONLY, declared_for, name_of, tensors_of, user_op
+from meshwright.rules.user import BATCH_ONLY, declared_for, name_of, user_op
 from meshwright.runtime.rank import neutral
 from meshwright.runtime.regions import Selection, own_part
 from meshwright.runtime.transport import COMBINE
