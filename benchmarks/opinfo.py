@@ -100,11 +100,14 @@ def samples(info, count, seed=0):
     )
     if dtype is None or any(word in info.full_name for word in UNDEFINED):
         return []
-    wants_gradients = info.supports_autograd and dtype.is_floating_point
+    # The gradient of eigenvectors is defined only for a loss that ignores their phase, and ours is random.
+    wants_gradients = info.supports_autograd and dtype.is_floating_point and info.name != "linalg.eig"
     found = list(
         itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=wants_gradients), 20 * count)
     )
     found = [sample for sample in found if getattr(sample.input, "layout", None) in (None, torch.strided)]
+    if info.name == "bincount":  # Capture takes `minlength` for the number of bins.
+        found = [sample for sample in found if (sample.input < sample.kwargs.get("minlength", 0)).all()]
     return random.Random(seed).sample(found, min(count, len(found)))
 
 

@@ -21,6 +21,12 @@ def ragged_sums(m, h, mask):
     return sum(row[:length].sum().square() for row, length in zip(h, mask.sum(1).tolist()))
 
 
+def weighted_by_distinct_lengths(m, h, mask):
+    lengths, inverse, counts = mask.sum(1).unique(return_inverse=True, return_counts=True)
+    runs, places = (mask.sum(1) // 4).unique_consecutive(return_inverse=True)
+    return (h.square().sum((1, 2)) * (lengths / counts)[inverse] * (places + 1)).sum() * (runs + 1).sum()
+
+
 # The captures that two more batches take: one with other counts, and one that hides nothing.
 MODELS = {
     "branch": (lambda m, h, mask: h.sum() if mask.all() else (h * mask[..., None]).square().sum(), [0, 1]),
@@ -29,6 +35,8 @@ MODELS = {
     "rows": (lambda m, h, mask: h[mask[:, 1]].cumsum(0).square().mean(), [0, 0]),
     "nonzero": (lambda m, h, mask: (h[mask.nonzero(as_tuple=True)].cumsum(0) ** 2).sum(), [0, 0]),
     "masked_select": (lambda m, h, mask: h.masked_select(mask[..., None]).square().mean(), [0, 0]),
+    "unique": (weighted_by_distinct_lengths, [1, 1]),
+    "bincount": (lambda m, h, mask: (h.sum() * mask.sum(1).bincount(minlength=5).cumsum(0)).sum(), [1, 0]),
     "write": (write_rows, [0, 1]),
     "lengths": (ragged_sums, [1, 1]),
 }
@@ -57,6 +65,12 @@ def test_each_batch_gets_the_path_and_the_counts_that_it_would_get_on_one_device
             model.zero_grad()
             loss.backward()
         torch.testing.assert_close(next(parallel.parameters()).grad, single.w.grad)
+
+
+def test_choices_that_follow_from_weights_are_counted_into_the_given_bins():
+    model = model_of(lambda m, h, mask: (h.argmax(-1).flatten().bincount(minlength=2) * h.mean((0, 1))).sum())
+    plan = verified_plan(model, batch(1, 4, 2), {"dp": 2})
+    assert {collective.op for collective in plan.collectives} == {"all_reduce"}
 
 
 def test_a_batch_on_meta_has_nothing_to_read():

@@ -84,7 +84,10 @@ def factories():
     yield "randint", (lambda: (torch.randint(1, (6, 5)), torch.randint(3, 4, (6, 5))),)
     yield "rand_like", on_matrix(lambda x: (torch.rand_like(x), torch.randn_like(x)))
     yield "randint_like", (lambda x: (torch.randint_like(x, 1), torch.randint_like(x, 3, 4)), ids(9, 6, 5))
-    yield "exponential", on_matrix(lambda x: torch.empty_like(x).exponential_())
+    for name in ("exponential_", "cauchy_", "log_normal_"):
+        yield name.rstrip("_"), on_matrix(lambda x, name=name: getattr(torch.empty_like(x), name)())
+    yield "counts", on_matrix(lambda x: (torch.empty_like(x).geometric_(0.5), x.detach().exp().poisson()))
+    yield "spreads", on_matrix(lambda x: [torch.normal(*p) for p in ((x, x.exp()), (x, 2.0), (1.0, x.exp()))])
     yield "native_dropout", on_matrix(lambda x: torch.native_dropout(x, 0.5, True))
     yield "multinomial", (lambda x: torch.multinomial(x.detach(), 1), torch.eye(6, dtype=torch.float64))
     yield "bernoulli", on_matrix(lambda x: (torch.bernoulli((x > 0).double()), F.dropout(x, 0.3)))
@@ -106,7 +109,10 @@ def reductions():
     yield "any_of_no_dims", (lambda x: (x.any(dim=()), x.all(dim=())), flags(6, 5))
     yield "positions", on_cube(lambda x: (x.argmax(1), x.argmin(-1, keepdim=True), x.argmax()))
     yield "max_and_min", on_matrix(lambda x: (*x.max(1), *x.min(0, keepdim=True)))
-    yield "order_statistics", on_matrix(lambda x: (*x.median(1), *x.kthvalue(2, 0), *x.round().mode(1)))
+    yield (
+        "order_statistics",
+        on_matrix(lambda x: (*x.median(1), *x.nanmedian(0), *x.kthvalue(2, 0), *x.round().mode(1))),
+    )
     yield "whole_dims", on_matrix(lambda x: (x.detach().prod(1), x.logsumexp(0), x.norm(dim=1)))
     yield "softmax", on_matrix(lambda x: (x.softmax(0), x.log_softmax(-1), aten._safe_softmax(x, 1)))
     yield "scans", on_matrix(lambda x: (x.cumsum(0), x.detach().cumprod(1), x.detach().logcumsumexp(1)))
@@ -121,7 +127,7 @@ def contractions():
     yield "square", (lambda x: x @ x, real(6, 6))
     yield "mm", (torch.mm, real(5, 6), real(6, 4))
     yield "bmm", (torch.bmm, real(3, 5, 6), real(3, 6, 1))
-    yield "vectors", (lambda m, v: (m @ v, v @ v), real(5, 6), real(6))
+    yield "vectors", (lambda m, v: (m @ v, v @ v, v.vdot(v)), real(5, 6), real(6))
     yield "conv", (F.conv1d, real(5, 6, 4), real(4, 6, 2))
     yield "conv_with_bias", (F.conv2d, real(5, 3, 3, 3), real(6, 3, 2, 2), real(6))
     yield "conv_transposed", (F.conv_transpose1d, real(5, 6, 3), real(6, 4, 2))
@@ -147,6 +153,7 @@ def matrices():
     yield "lu_solve", (aten.linalg_lu_solve.default, *linalg.lu_factor(squares()), real(6, 3, 2))
     yield "cholesky_solve", (torch.cholesky_solve, real(6, 3, 2), linalg.cholesky(squares()))
     yield "triangular", (lambda a, b: linalg.solve_triangular(a, b, upper=True), squares(), real(6, 3, 2))
+    yield "euclid", (lambda x, y: torch.cdist(x, y), real(26, 3), real(5, 3))
     yield "distances", (lambda x, y: torch.cdist(x, y, p=1), real(2, 6, 3), real(2, 5, 3))
     yield "fourier", on_matrix(lambda x: (torch.fft.irfft(torch.fft.rfft(x)), torch.fft.fft(x, dim=0).real))
     yield "complex", on_matrix(lambda x: torch.view_as_real(torch.polar(x.exp(), x) * torch.complex(x, x)))
@@ -254,6 +261,10 @@ def spatial():
         for name in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
             pool = getattr(F, f"{name}{ndim}d")
             yield f"{name}{ndim}d", on_images(lambda x, pool=pool: pool(x, 3), ndim)
+    yield (
+        "unpool3d",
+        (lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2), real(6, 5, 2, 2, 2)),
+    )
     yield "unpool", on_images(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2))
     yield "pool_without_batch", on_cube(lambda x: F.max_pool2d(x, 2))
     smooth = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}

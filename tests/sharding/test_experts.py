@@ -205,11 +205,9 @@ def test_ep_is_refused_for_a_dense_model():
         plain_plan(MLP(), pairs(), {"ep": 2})
 
 
-def train_on_real_ranks(mesh):
-    single = Layer(8).double()
-    parallel = mw.parallelize(copy.deepcopy(single), routed(9, 8), mesh=mw.Mesh(**mesh))
+def train_alike(single, parallel, batches):
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (single, parallel)]
-    for batch in (routed(9, 8), routed(3, 2), routed(14, 8)):
+    for batch in batches:
         for model, optimizer in zip((single, parallel), optimizers):
             model(*batch).backward()
             optimizer.step()
@@ -217,6 +215,12 @@ def train_on_real_ranks(mesh):
     torch.testing.assert_close(mw.full_state_dict(parallel), dict(single.state_dict()))
     with torch.no_grad():
         torch.testing.assert_close(parallel(*batch), single(*batch))
+
+
+def train_on_real_ranks(mesh):
+    single = Layer(8).double()
+    parallel = mw.parallelize(copy.deepcopy(single), routed(9, 8), mesh=mw.Mesh(**mesh))
+    train_alike(single, parallel, [routed(9, 8), routed(3, 2), routed(14, 8)])
     return {name: p.to_local().numel() / p.numel() for name, p in parallel.named_parameters()}
 
 

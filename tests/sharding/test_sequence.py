@@ -16,7 +16,7 @@ from meshwright.runtime.simulator import Simulator
 from meshwright.sharding import sequence
 from meshwright.torch_internals import TorchDispatchMode
 from tests.models import MLP, Lambda, llama, pairs, plain_plan, randomised, tokens, verified_plan
-from tests.sharding.test_experts import SIZES, compiled, mixtral
+from tests.sharding.test_experts import SIZES, compiled, mixtral, train_alike
 
 sdpa = nn.functional.scaled_dot_product_attention
 
@@ -250,15 +250,7 @@ def train_on_real_ranks(name, mesh):
     single = Attend(**MASKS["rows that see no key"]).double()
     parallel = mw.parallelize(copy.deepcopy(single), tagged(), mesh=mw.Mesh(**mesh))
     sequence.METHODS = methods
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (single, parallel)]
-    for batch in (tagged(2, 14), tagged(3, 5), tagged(2, 33)):
-        for model, optimizer in zip((single, parallel), optimizers):
-            model(*batch).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    torch.testing.assert_close(mw.full_state_dict(parallel), dict(single.state_dict()))
-    with torch.no_grad():
-        torch.testing.assert_close(parallel(*batch), single(*batch))
+    train_alike(single, parallel, [tagged(2, 14), tagged(3, 5), tagged(2, 33)])
     return along_cp(parallel.plan)
 
 

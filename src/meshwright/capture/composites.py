@@ -203,7 +203,7 @@ def _class_loss(
     counted = target != ignore_index
     target = target.masked_fill(~counted, 0)
     losses = pick(classes_last, target.unsqueeze(-1)).squeeze(-1)
-    weights = counted if weight is None else weight[target] * counted
+    weights = counted if weight is None else aten.index(weight, [target]) * counted
     losses = (losses if weight is None else losses * weights).masked_fill(~counted, 0)
     if reduction != NO_REDUCTION:
         losses = losses.sum() / weights.sum() if reduction == MEAN else losses.sum()

@@ -1,4 +1,4 @@
-"""Reads and writes through boolean masks, and bags of embeddings, in ops of fixed shapes."""
+"""Reads and writes through boolean masks, distinct values and bags of embeddings, in ops of fixed shapes."""
 
 import math
 from typing import Any
@@ -117,6 +117,42 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
         return grad.new_zeros(sizes)
     mask, row = _by_rows(mask, grad.shape, size)
     return _packed(grad, mask, size // math.prod(row)).reshape(sizes)
+
+
+def unique_consecutive(
+    x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    if (dim is not None and x.ndim != 1) or x.numel() == 0:
+        return NotImplemented
+    flat = x.reshape(-1)
+    starts = (flat != flat.roll(1)) | (torch.arange(flat.shape[0], device=x.device) == 0)
+    rows, runs = count(starts, aten.unique_consecutive.default), starts.cumsum(0) - 1
+    inverse = runs.reshape(x.shape) if return_inverse else runs.new_empty(0)
+    counts = _tally(runs, torch.ones_like(runs), rows) if return_counts else runs.new_empty(0)
+    return _packed(flat, starts, rows), inverse, counts
+
+
+def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    if x.numel() == 0 or x.dtype == torch.bool:
+        return NotImplemented
+    values, inverse, counts = unique_consecutive(x.reshape(-1).sort().values, False, return_counts)
+    return values, torch.searchsorted(values, x) if return_inverse else inverse, counts
+
+
+def _tally(bins: Tensor, terms: Tensor, length: Any) -> Tensor:
+    return aten.index_put(terms.new_zeros(length), [bins.long()], terms, True)
+
+
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    try:
+        length = minlength if x.numel() == 0 or (x < minlength).all() else x.max().item() + 1
+    except ReadsValues:
+        if minlength == 0:
+            raise DynamicOutputShapeException(aten.bincount.default) from None
+        length = minlength  # As the number of experts is. A value past it raises in the step.
+    if weights is None:
+        return _tally(x, torch.ones_like(x, dtype=torch.int64), length)
+    return _tally(x, weights if weights.dtype == torch.float32 else weights.double(), length)
 
 
 def embedding_bag(

@@ -44,6 +44,9 @@ FILLED_BY_CHANCE = (
     aten.uniform.default,
     aten.normal_functional.default,
     aten.exponential.default,
+    aten.cauchy.default,
+    aten.geometric.default,
+    aten.log_normal.default,
     aten.randint_like.default,
     aten.randint_like.low_dtype,
     aten.rand_like.default,
@@ -51,7 +54,15 @@ FILLED_BY_CHANCE = (
 )
 
 
-@rule(*FILLED_BY_CHANCE, aten.bernoulli.default, aten.native_dropout.default)
+@rule(
+    *FILLED_BY_CHANCE,
+    aten.bernoulli.default,
+    aten.native_dropout.default,
+    aten.poisson.default,
+    aten.normal.Tensor_Tensor,
+    aten.normal.Tensor_float,
+    aten.normal.float_Tensor,
+)
 def _random_like(op: Op) -> Rule:
     return pointwise(op)
 

@@ -35,7 +35,7 @@ def _each_matrix(op: Op) -> Rule | None:
     return factors(op, dims[: len(op.inputs)], dims[len(op.inputs) :], dense=True)
 
 
-@rule(aten._cdist_forward.default)
+@rule(aten._cdist_forward.default, aten._euclidean_dist.default)
 def _distances(op: Op) -> Rule:
     return einsum(op, "... p _, ... r _ -> ... p r", dense=True)
 

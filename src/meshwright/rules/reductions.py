@@ -52,6 +52,7 @@ def _histogram(op: Op) -> Rule | None:
     aten.max.dim,
     aten.min.dim,
     aten.median.dim,
+    aten.nanmedian.dim,
     aten.kthvalue.default,
     aten.mode.default,
     aten.prod.dim_int,

@@ -34,6 +34,7 @@ for _count, _names in _BY_SPATIAL_DIMS.items():
     _ops = [getattr(aten, name + suffix).default for name in _names.split() for suffix in ("", "_backward")]
     rule(*_ops)(functools.partial(_each_channel, _count))
 rule(aten.max_unpool2d.default)(functools.partial(_each_channel, 2))
+rule(aten.max_unpool3d.default)(functools.partial(_each_channel, 3))
 
 
 @rule(aten.im2col.default)

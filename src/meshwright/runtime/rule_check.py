@@ -258,7 +258,11 @@ def _terms(whole: Tensor, count: int, reduction: str) -> list[Tensor]:
     if count == 1:
         return [whole]
     if reduction == "sum" and whole.dtype != torch.bool:
-        unit = whole.nan_to_num(0, 0, 0) if whole.is_floating_point() else 1
+        unit = (
+            whole.where(whole.abs() < torch.finfo(whole.dtype).max / 16, 0)
+            if whole.is_floating_point()
+            else 1
+        )
         noise = [torch.randint(-3, 4, whole.shape).to(whole) * unit for _ in range(count - 1)]
         return [*noise, whole - sum(noise)]
     winner = torch.randint(count, whole.shape, device=whole.device)
