@@ -73,6 +73,15 @@ def test_choices_that_follow_from_weights_are_counted_into_the_given_bins():
     assert {collective.op for collective in plan.collectives} == {"all_reduce"}
 
 
+def test_sizes_that_turn_out_to_be_equal_are_not_taken_for_state():
+    def forward(m, h, mask):
+        m.last = h.detach()
+        spread = h.expand(3, 5, 2)
+        return spread.square().sum() / len(mask.tolist())
+
+    verified_plan(model_of(forward), batch(1, 4, 2), {"dp": 2})
+
+
 def test_a_batch_on_meta_has_nothing_to_read():
     with pytest.raises(CaptureError, match="branches on the values"):
         plain_plan(model_of(MODELS["branch"][0]), tuple(x.to("meta") for x in batch(1, 4)), {"dp": 2})

@@ -86,7 +86,10 @@ def factories():
     yield "randint_like", (lambda x: (torch.randint_like(x, 1), torch.randint_like(x, 3, 4)), ids(9, 6, 5))
     for name in ("exponential_", "cauchy_", "log_normal_"):
         yield name.rstrip("_"), on_matrix(lambda x, name=name: getattr(torch.empty_like(x), name)())
-    yield "counts", on_matrix(lambda x: (torch.empty_like(x).geometric_(0.5), x.detach().exp().poisson()))
+    yield (
+        "counts",
+        on_matrix(lambda x: (torch.empty_like(x).geometric_(0.5), torch.poisson(x.detach().exp()))),
+    )
     yield "spreads", on_matrix(lambda x: [torch.normal(*p) for p in ((x, x.exp()), (x, 2.0), (1.0, x.exp()))])
     yield "native_dropout", on_matrix(lambda x: torch.native_dropout(x, 0.5, True))
     yield "multinomial", (lambda x: torch.multinomial(x.detach(), 1), torch.eye(6, dtype=torch.float64))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import use_experts_implementation
 
@@ -174,6 +175,17 @@ def test_the_models_own_checkpointing_with_frozen_experts():
     model = Lambda(lambda m, *batch: checkpoint(m.layer, *batch, use_reentrant=False), layer=Layer().double())
     model.layer.experts.gate_up_proj.requires_grad_(False)
     assert verified_plan(model, routed(), {"ep": 2}).layout("layer.experts.down_proj")[0] == "ep"
+
+
+def test_experts_that_are_parametrized_for_one_call_are_not_gathered():
+    def forward(m, *batch):  # As peft does for LoRA on experts.
+        parametrize.register_parametrization(m.layer.experts, "down_proj", nn.Tanh())
+        loss = m.layer(*batch)
+        parametrize.remove_parametrizations(m.layer.experts, "down_proj", leave_parametrized=False)
+        return loss
+
+    plan = verified_plan(Lambda(forward, layer=Layer().double()), routed(), {"ep": 2})
+    assert {collective.op for collective in plan.collectives} == {"all_to_all", "all_reduce"}
 
 
 def test_a_balancing_loss_refuses_microbatches():

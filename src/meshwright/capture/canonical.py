@@ -32,6 +32,11 @@ def _identity(graph: Graph, args: Args, out: Value) -> Value:
     return args["self"]
 
 
+@_spells(aten.set.source_Tensor)
+def _set(graph: Graph, args: Args, out: Value) -> Value:
+    return args["source"]
+
+
 @_spells(aten.clone.default)
 def _clone(graph: Graph, args: Args, out: Value) -> Value | None:
     # No value is ever written to, so a copy matters only for its memory format.

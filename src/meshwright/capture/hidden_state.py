@@ -15,6 +15,8 @@ from meshwright.errors import CaptureError
 from meshwright.ir.program import Op, Port, Role, Value, live_ops, map_leaves
 from meshwright.torch_internals import without_modes
 
+_RESIZING = (torch.ops.aten.expand.default, torch.ops.aten.reshape.default, torch.ops.aten.slice.Tensor)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -103,6 +105,11 @@ class _Recipes:
             return "nan" if argument != argument else self._resolve(argument)
 
         for op in live_ops(self._recorder.graph.ops, set(results.values())):
+            if op.target in _RESIZING and map_leaves(leaf, op.output.shape) == map_leaves(
+                leaf, op["self"].shape
+            ):
+                known[op.output] = known[op["self"]]  # A later call knows that the sizes are equal.
+                continue
             draws = tuple(draw - first_draw for draw in op.draws)
             number = self._number((op.target, draws, map_leaves(leaf, tuple(op.args.values()))))
             known.update({value: self._number((number, i)) for i, value in enumerate(op.outputs)})

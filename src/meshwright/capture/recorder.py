@@ -252,12 +252,12 @@ class Recorder(internals.TorchDispatchMode):
             raise CaptureError(
                 f"{func} would resize the tensor that it writes to. Use a form that returns its result."
             )
-        else:
+        elif self.value_of(result) is not self.value_of(target):  # A parametrization sets a weight to itself.
             target.alias.write(self.graph, self.graph.cast(self.value_of(result), target.dtype))
         return given
 
     def _write_to_copies(self, func: OpOverload, named: dict[str, Any]) -> Any:
-        written = tensors_of([named[name] for name in schema(func).written])
+        written: list[Any] = tensors_of([named[name] for name in schema(func).written])
         forms, structure = internals.pytree.tree_flatten(self._infer(func, named))
         check_only_tensors(func, [form for form in forms if not isinstance(form, Form)])
         results = [form and self._tensor(form, Alias(form.type.twin())) for form in forms]

@@ -17,7 +17,9 @@ def as_windows(x: Tensor, size: Sequence[Any], stride: Sequence[Any]) -> Tensor 
     if not x.numel() or not dense.is_contiguous():
         return None
     old, new = [(x.shape[d], x.stride(d)) for d in sources], [(size[d], stride[d]) for d in order]
-    outer, inner, unit = [], [], 1
+    outer: list[Any] = []
+    inner: list[Any] = []
+    unit = 1
     while old and new and old[0] == new[0] and sum((n - 1) * step for n, step in new[1:]) < new[0][1]:
         outer.append(old.pop(0)[0])
         new.pop(0)
