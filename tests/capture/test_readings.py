@@ -76,8 +76,8 @@ def test_choices_that_follow_from_weights_are_counted_into_the_given_bins():
 def test_sizes_that_turn_out_to_be_equal_are_not_taken_for_state():
     def forward(m, h, mask):
         m.last = h.detach()
-        spread = h.expand(3, 5, 2)
-        return spread.square().sum() / len(mask.tolist())
+        steps = torch.arange(h.shape[0])
+        return (h.square().sum((1, 2)) * steps.expand(len(mask))).sum()
 
     verified_plan(model_of(forward), batch(1, 4, 2), {"dp": 2})
 
