@@ -44,6 +44,14 @@ def shake(x: Tensor) -> None:
     x.add_(torch.rand_like(x))
 
 
+@custom_op("meshwright_tests::noise", mutates_args=())
+def noise(x: Tensor) -> Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
 @custom_op("meshwright_tests::largest", mutates_args=())
 def largest(x: Tensor) -> float:
     return float(x.max())
@@ -58,6 +66,7 @@ def not_negative(x: Tensor) -> Tensor:
     ("function", "error", "message"),
     [
         (lambda x: (shake(own := x.clone()), own)[1], UsageError, "draws random numbers"),
+        (noise, UsageError, "draws random numbers"),
         (largest, CaptureError, "returns a Python value"),
         (lambda x: not_negative(x).mean(), RuleError, "not their values"),
     ],

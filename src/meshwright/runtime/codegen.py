@@ -17,6 +17,7 @@ from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic,
 from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.passes.cadence import mentions_rows
 from meshwright.pipeline.tasks import Task
+from meshwright.rules.library import is_library_op, without_draws
 from meshwright.rules.lifetimes import in_place, last_reads, memory_roots, overwritable
 from meshwright.runtime.rank import Activity, neutral, seeded
 from meshwright.runtime.transfers import Move, Transfer
@@ -174,7 +175,10 @@ class _Writer:
             *map(self._text, args),
             *(f"{name}={self._text(value)}" for name, value in kwargs.items()),
         ]
-        call = f"{self._text(op.target)}({', '.join(arguments)})"
+        target = self._text(op.target)
+        if is_library_op(op.target) and not op.draws:
+            target, arguments = self._text(without_draws), [target, *arguments]
+        call = f"{target}({', '.join(arguments)})"
         if op.slots is None:
             lines = [f"{self.name(op.output)} = {call}"]
         else:
