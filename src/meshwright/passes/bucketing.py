@@ -42,6 +42,19 @@ class Bucket(Pass):
         )
 
 
+def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
+    """The largest collective that is worth copying, and the largest bucket."""
+    times = [wire_time(kind, size, axes, pricer.mesh, pricer.cluster) for size in _SIZES]
+    full = next((size for size, time in zip(_SIZES, times) if time * _LATENCY_SHARE >= times[0]), _SIZES[-1])
+    weights = sum(
+        math.prod(port.value.shape) * port.value.dtype.itemsize
+        for port in pricer.program.ports(Role.PARAMETER)
+    )
+    full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
+    small = max((size for size in _SIZES if memory_time(pricer.device, 2 * size) <= times[0]), default=0)
+    return min(small, full // 2), full
+
+
 @dataclass
 class _Open:
     members: list[Op] = field(default_factory=list)
@@ -51,26 +64,11 @@ class _Open:
 class _Packer:
     def __init__(self, pricer: Pricer, max_bytes: int | None) -> None:
         step = pricer.program
-        self._pricer, self._max_bytes, self._cadence = pricer, max_bytes, Cadence(step)
+        self._pricer, self._cadence = pricer, Cadence(step)
         self._weights, self._tails = weight_ops(step), gradient_tails(step, Flow(step))
-        self._limits = functools.cache(self._find_limits)
-
-    def _find_limits(self, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
-        """The largest collective that is worth copying, and the largest bucket."""
-        if self._max_bytes:
-            return self._max_bytes, self._max_bytes
-        pricer = self._pricer
-        times = [wire_time(kind, size, axes, pricer.mesh, pricer.cluster) for size in _SIZES]
-        full = next(
-            (size for size, time in zip(_SIZES, times) if time * _LATENCY_SHARE >= times[0]), _SIZES[-1]
+        self._limits = functools.cache(
+            lambda kind, axes: (max_bytes, max_bytes) if max_bytes else bucket_limits(pricer, kind, axes)
         )
-        weights = sum(
-            math.prod(port.value.shape) * port.value.dtype.itemsize
-            for port in pricer.program.ports(Role.PARAMETER)
-        )
-        full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
-        small = max((size for size in _SIZES if memory_time(pricer.device, 2 * size) <= times[0]), default=0)
-        return min(small, full // 2), full
 
     def _size(self, op: Op) -> int:
         return max(map(self._pricer.nbytes, op.inputs + op.outputs))

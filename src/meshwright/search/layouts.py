@@ -211,16 +211,16 @@ class LayoutSearch:
             shared = tuple(
                 dict.fromkeys([*firsts, *(layout for _, layouts in (source, *readers) for layout in layouts)])
             )
-            costs = [self._tariff.moving(tensor, source[1][:1], shared)[0]]
-            costs += [self._tariff.moving(tensor, shared, layouts[:1])[:, 0] for _, layouts in readers]
+            costs = [self._tariff.moving(tensor, source[1][:1], shared, count)[0]]
+            costs += [self._tariff.moving(tensor, shared, layouts[:1], count)[:, 0] for _, layouts in readers]
             shared = tuple(shared[i] for i in np.argsort(np.sum(costs, axis=(0, 2)), kind="stable"))
             hub = problem.add(None, list(shared)), shared
             links = [(source, hub), *((hub, reader) for reader in readers)]
         else:
             links = [(source, readers[0])]
         for (i, given), (j, taken) in links:
-            problem.pairs[i, j] = problem.pairs.get((i, j), 0) + count * self._tariff.moving(
-                tensor, given, taken
+            problem.pairs[i, j] = problem.pairs.get((i, j), 0) + self._tariff.moving(
+                tensor, given, taken, count
             )
 
     def _strategies(self, node: Node, present: Strategy, axes: Sequence[str]) -> list[Strategy]:

@@ -11,6 +11,7 @@ from meshwright.cost.kernels import STREAM_EFFICIENCY
 from meshwright.errors import MeshError
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Role, Value
+from meshwright.passes.bucketing import Bucket
 from meshwright.passes.microbatches import MAX_MICROBATCHES
 from meshwright.planning.compiler import hinted_axes
 from meshwright.planning.options import Options
@@ -183,6 +184,7 @@ class Survey:
             in_flight=in_flight,
             memory=memory,
             may_recompute=options.recompute != "none",
+            has_buckets=options.lists(Bucket),
         )
 
     def limits(self, start: Sharding) -> Limits:

@@ -9,17 +9,19 @@ import numpy as np
 import torch
 
 from meshwright.cluster import Cluster, Device
-from meshwright.cost.collectives import hop_time
+from meshwright.cost.collectives import hop_time, wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Reshard, Role, Value
 from meshwright.ir.sizes import Bindings, Shape, product
+from meshwright.passes.bucketing import bucket_limits
 from meshwright.rules.pointwise import cast, store
 from meshwright.rules.rule import Kind
 from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts
 from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.reshard import Hop
 from meshwright.sharding.routing import Router
 
 # A cost is a vector of seconds: computing, waiting for activations, and moving weights and their gradients.
@@ -43,6 +45,7 @@ class Terms:
     in_flight: float  # Microbatches' worth of activations at the peak.
     memory: float
     may_recompute: bool
+    has_buckets: bool
 
 
 class Tariff:
@@ -54,6 +57,7 @@ class Tariff:
         self._router = Router(terms.mesh, terms.cluster, terms.sizes)
         self._move = functools.cache(self._price_move)
         self._moves = functools.cache(self._price_moves)
+        self._limits = functools.cache(functools.partial(bucket_limits, self._pricer))
         self._computing: dict[object, np.ndarray] = {}
         calls = Counter(call.target for call in network.program.ops)
         self.calls = {node: calls[function] for function, nodes in network.bodies.items() for node in nodes}
@@ -87,11 +91,15 @@ class Tariff:
             self._computing[key] = np.array([price.compute + host, price.wire, 0.0])
         return self._computing[key]
 
-    def moving(self, tensor: Value, sources: tuple[Layout, ...], targets: tuple[Layout, ...]) -> np.ndarray:
+    def moving(
+        self, tensor: Value, sources: tuple[Layout, ...], targets: tuple[Layout, ...], repeats: int
+    ) -> np.ndarray:
+        """For all the repeats of the tensor's block."""
         is_gradient = tensor in self._gradients
         dtype = torch.float32 if is_gradient and self.terms.is_mixed else tensor.dtype
         part = TRAFFIC if is_gradient or tensor in self.weights else WAITING
-        return self._moves(tensor.shape, dtype, sources, targets, part, is_gradient)
+        company = repeats if part == TRAFFIC and self.terms.has_buckets else 1
+        return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, company)
 
     def _price_moves(
         self,
@@ -101,18 +109,19 @@ class Tariff:
         targets: tuple[Layout, ...],
         part: int,
         is_gradient: bool,
+        company: int,
     ) -> np.ndarray:
         costs = np.zeros((len(sources), len(targets), 3))
         for i, source in enumerate(sources):
             for j, target in enumerate(targets):
-                local, wire, scatters = self._move(shape, dtype, source, target)
+                local, wire, scatters = self._move(shape, dtype, source, target, company)
                 costs[i, j, COMPUTE] = local
                 # Microbatches' gradients are summed on each rank first, unless they are stored in shards.
                 costs[i, j, part] = wire / (self.terms.microbatches if is_gradient and not scatters else 1)
         return costs
 
     def _price_move(
-        self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout
+        self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout, company: int
     ) -> tuple[float, float, bool]:
         terms, local, wire = self.terms, 0.0, 0.0
         hops = self._router(Value(shape, dtype, source), target) if source != target else []
@@ -120,20 +129,28 @@ class Tariff:
             before, after = (Value(shape, dtype, layout) for layout in (hop.source, hop.target))
             local += terms.device.host_overhead
             if hop.kind.communicates:
-                wire += hop_time(
-                    hop.kind,
-                    hop.axes,
-                    before,
-                    after,
-                    mesh=terms.mesh,
-                    cluster=terms.cluster,
-                    sizes=terms.sizes,
-                )
+                wire += self._wire_time(hop, before, after, company)
             else:  # A slice is a view, but its readers then stride.
                 local += memory_time(
                     terms.device, self._pricer.nbytes(after) * (1 if hop.kind is Reshard.SLICE else 2)
                 )
         return local, wire, any(hop.kind is Reshard.REDUCE_SCATTER for hop in hops)
+
+    def _wire_time(self, hop: Hop, before: Value, after: Value, company: int) -> float:
+        """Up to `company` like collectives share a bucket, and so its latency."""
+        mesh, cluster, sizes = self.terms.mesh, self.terms.cluster, self.terms.sizes
+        alone = hop_time(hop.kind, hop.axes, before, after, mesh=mesh, cluster=cluster, sizes=sizes)
+        if company == 1 or hop.kind is Reshard.ALL_TO_ALL:
+            return alone
+        nbytes, (small, full) = (
+            max(map(self._pricer.nbytes, (before, after))),
+            self._limits(hop.kind, hop.axes),
+        )
+        if not 0 < nbytes <= small:
+            return alone
+        members = min(company, full // nbytes)
+        shared = wire_time(hop.kind, nbytes * members, hop.axes, mesh, cluster) / members
+        return shared + memory_time(self.terms.device, 2 * nbytes)
 
     def holding(self, tensor: Value, layout: Layout) -> tuple[np.ndarray, float, float]:
         """The cost of keeping a tensor so, its bytes, and those of them that recomputation can drop."""
