@@ -64,9 +64,16 @@ def test_a_given_mesh_is_kept_and_compared_with_the_recipes():
 
 
 def test_a_slow_network_gets_a_pipeline_across_it():
-    plan = mw.plan(*language(layers=8, rows=32, width=2048), cluster="2x2xA100@10")
+    plan = mw.plan(*language(layers=8, rows=64, width=2048), cluster="2x2xA100@50")
     assert plan.mesh.axes[0] == "pp" and plan.mesh.depth == 2
     assert "more communication" in plan.rivals[0].verdict
+
+
+def test_a_very_slow_network_is_left_idle():
+    plan = mw.plan(*language(layers=2), cluster="2x2xA100@0.1")
+    assert plan.mesh.shape == (2, 2)
+    assert {axis for c in plan.collectives for axis in c.axes} == {plan.mesh.axes[1]}
+    assert "Idle axes" in str(plan)
 
 
 def test_the_schedule_is_searched_beside_free_axes():

@@ -47,6 +47,7 @@ def describe(plan: Plan) -> str:
         ],
         table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
+        _titled("Idle axes", _idle_axes(plan)),
         _titled("The usual recipes", _rivals(plan)),
         _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
@@ -102,6 +103,15 @@ def pass_settings(plan: Plan) -> Iterator[tuple[str, str]]:
             )
         elif given := [f"{option}={value}" for option, value in options.items() if value is not None]:
             yield name, ", ".join(given)
+
+
+def _idle_axes(plan: Plan) -> list[tuple[str, ...]]:
+    used = {axis for collective in plan.collectives for axis in collective.axes}
+    return [
+        (axis, "its ranks repeat one another's work, so fewer devices would be as fast")
+        for axis in plan.mesh.axes
+        if plan.mesh.size(axis) > 1 and axis not in used
+    ]
 
 
 def _rivals(plan: Plan) -> list[tuple[str, ...]]:

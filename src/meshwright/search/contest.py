@@ -28,6 +28,7 @@ from meshwright.search.verdicts import nothing_fits, rivals_of
 _OPS_COMPILED = 10_000
 _MOST_FINALISTS = 4
 _CLOSE = 1.02
+_BOUND_BY_TRAFFIC = 1 / 3  # Of a step, spent waiting.
 _MOST_MISFITS = 5
 _WORTH_NO_NAME = 1.03  # Axes give up their roles only for such a gain.
 
@@ -157,6 +158,7 @@ class Contest:
                 self._enter(estimate.candidate, self._options_of(estimate))
         if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
             self._without_names(survey, self._best.options)
+            self._along_machines(survey)
 
     @property
     def _fits(self) -> bool:
@@ -172,25 +174,33 @@ class Contest:
 
     def _without_names(self, survey: Survey, best: Options) -> None:
         """Free the winner's axes from their roles, for a mix such as split tables under a split batch."""
-        mesh, hinted = best.mesh, hinted_axes(self._captured, best)
+        mesh = best.mesh
         named = [axis for axis in mesh.axes if axis in ("dp", "fsdp", "tp") and mesh.size(axis) > 1]
-        if (
-            not named
-            or hinted
-            or "zero" not in self._options.open
-            or set(mesh.axes) & {"ep", "cp"}
-            or len(named) > 2
-        ):
-            return
-        if not self._go_on("searching mixed layouts"):
-            return
-        names = dict(zip(named, "xy"))
-        free = Mesh(**{names.get(axis, axis): mesh.size(axis) for axis in mesh.axes})  # type: ignore[arg-type]
-        options = replace(best, mesh=free, zero=0)
-        found = search_free_axes(survey, options, list(names.values()), self._memory(survey), self._go_on)
-        for number, (choices, gain) in enumerate(found):
-            if gain >= _WORTH_NO_NAME:
-                self._enter((free, number), replace(options, choices=choices))
+        if 0 < len(named) <= 2 and not set(mesh.axes) & {"ep", "cp"}:
+            names = dict(zip(named, "xy"))
+            free = Mesh(**{names.get(axis, axis): mesh.size(axis) for axis in mesh.axes})  # type: ignore[arg-type]
+            self._mixed(survey, replace(best, mesh=free, zero=0))
+
+    def _along_machines(self, survey: Survey) -> None:
+        """Where the network sets the pace, it may pay to split little or nothing across it."""
+        assert self._best is not None
+        options, time, inside = self._options, self._best.prediction.time, survey.links.per_machine
+        machines, rest = divmod(len(options.mesh), inside)
+        waits = time["communication"] + time.get("pipeline bubble", 0)
+        may_be_flat = not options.stages and {"schedule", "chunks"} <= options.open
+        if machines > 1 and not rest and may_be_flat and waits > _BOUND_BY_TRAFFIC * seconds_of(self._best):
+            sizes = {"x": machines, "y": inside} if inside > 1 else {"x": machines}
+            self._mixed(survey, replace(options, mesh=Mesh(**sizes)))  # type: ignore[arg-type]
+
+    def _mixed(self, survey: Survey, options: Options) -> None:
+        key = options.mesh, options.microbatches
+        is_free = "zero" in options.open and not hinted_axes(self._captured, options)
+        if is_free and (key, 0) not in self._entered and self._go_on("searching mixed layouts"):
+            axes = _searched_axes(options.mesh)
+            found = search_free_axes(survey, options, axes, self._memory(survey), self._go_on)
+            for number, (choices, gain) in enumerate(found):
+                if gain >= _WORTH_NO_NAME:
+                    self._enter((key, number), replace(options, choices=choices))
 
     def _on_free_axes(self, survey: Survey, space: Space) -> None:
         """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
@@ -203,7 +213,7 @@ class Contest:
             tried = replace(
                 options, microbatches=count if "microbatches" in options.open else options.microbatches
             )
-            found = search_free_axes(survey, tried, axes, memory, self._go_on)
+            found = search_free_axes(survey, tried, axes, memory, self._go_on, self._affordable - 1)
             for number, (choices, _) in enumerate(found):
                 compiled = self._enter((attempt, number), replace(tried, choices=choices))
             if compiled is None or self._fits:

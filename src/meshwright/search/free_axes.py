@@ -1,5 +1,6 @@
 """Searches the layouts along axes that have no role, starting from the usual recipes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,15 +16,23 @@ from meshwright.sharding.completion import Sharding
 from meshwright.sharding.storage import sharded_further
 
 _OTHER_LEAKS = (0.4, 1.0)
+_MAY_WIN = 1.4  # A start that is estimated this much slower may still hide its traffic better.
+_first = operator.itemgetter(0)
 _TYPICAL_BYTES = 1 << 24
 
 
 def search_free_axes(
-    survey: Survey, options: Options, axes: Sequence[str], memory: float, go_on: Callable[[str], bool]
+    survey: Survey,
+    options: Options,
+    axes: Sequence[str],
+    memory: float,
+    go_on: Callable[[str], bool],
+    recipes: int = 0,
 ) -> list[tuple[Choices, float]]:
     """Choices that are worth compiling, each with the factor by which it is estimated to beat the best start.
 
     How much traffic hides in a small program turns on its order, so that is solved for several shares.
+    Up to so many `recipes`, the starts that come close, follow as they are.
     """
     subject, mesh = survey.subject, options.mesh.stage(0)
     network, captured, count, depth = (
@@ -48,20 +57,25 @@ def search_free_axes(
     is_small = len(network.nodes) <= SMALL_NETWORK
     restarts = 1 if search.is_exact(axes) or not is_small else None if search.is_tiny else 2
     found: list[tuple[Choices, float]] = []
+    others: list[tuple[float, Choices, Sharding]] = []
+
+    def keep(roles: Choices, sharding: Sharding, gain: float) -> None:
+        choices = replace(roles, axes=tuple(axes), entries=record(network, sharding, axes))
+        if all(choices.entries != other.entries for other, _ in found):
+            found.append((choices, gain))
+
     for leak in [terms.leak, *(_OTHER_LEAKS if is_small and terms.leak < 1 else ())]:
         search.leak = leak
-        ranked = sorted(
-            ((search.cost(start), roles, start) for roles, start in starts), key=lambda entry: entry[0]
-        )
+        ranked = sorted(((search.cost(start), roles, start) for roles, start in starts), key=_first)
         results = [ranked[0]]
         for _, roles, start in ranked[: restarts if search.is_tiny or not found else 1]:
             sharding, cost = search.run(start, axes, go_on)
             results.append((cost, roles, sharding))
-        cost, roles, sharding = min(results, key=lambda result: result[0])
-        choices = replace(roles, axes=tuple(axes), entries=record(network, sharding, axes))
-        found += [(choices, ranked[0][0] / (cost or 1))] * all(
-            choices.entries != other.entries for other, _ in found
-        )
+        cost, roles, sharding = min(results, key=_first)
+        others = others or [entry for entry in ranked if entry[0] < cost * _MAY_WIN]
+        keep(roles, sharding, ranked[0][0] / (cost or 1))
+    for _, roles, start in others[:recipes]:
+        keep(roles, start, 1.0)
     return found
 
 
