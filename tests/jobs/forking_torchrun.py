@@ -18,7 +18,9 @@ from meshwright.cli.models import find_model
 hub.byte_tokenizer()
 # Whatever a first capture imports and works out, the ranks inherit too.
 ids = torch.zeros(4, 16, dtype=torch.long)
-mw.plan(find_model("model").outline()[0], {"input_ids": ids, "labels": ids}, search=False)
+# On a CUDA build a backward starts threads, which no fork survives.
+model = find_model("model").outline()[0].requires_grad_(not torch.backends.cuda.is_built())
+mw.plan(model, {"input_ids": ids, "labels": ids}, search=False)
 for name, (variables, restarts, args) in json.load(sys.stdin).items():
     os.environ.update(variables)
     with open(f"{name}.log", "w") as log, launch._store() as port:

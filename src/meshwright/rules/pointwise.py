@@ -66,6 +66,8 @@ def _divide(op: Op) -> Rule:
 
 
 @rule(
+    aten.leaky_relu.default,  # These two are tagged from torch 2.13 on.
+    aten._conj_physical.default,
     aten.floor_divide.default,
     aten.masked_fill.Tensor,
     aten.leaky_relu_backward.default,
