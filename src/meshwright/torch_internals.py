@@ -118,7 +118,7 @@ class SymbolicShapes:
     def adopt(self, tensor: Any, device: torch.device) -> None:
         """Give a stand-in the attributes that code which detects fake tensors reads."""
         tensor.__dict__.update(fake_mode=self._mode, fake_device=device, constant=None, real_tensor=None)
-        tensor._fake_device = device
+        tensor.__dict__.update(_fake_device=device, pytype=None, dispatch_keys=None)
 
 
 def expression_of(number: Any) -> sympy.Basic:
