@@ -40,6 +40,7 @@ __all__ = [
 FunctionNode: Any = torch.autograd.function.BackwardCFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PLAIN_DEVICE: Any = torch._C.TensorBase.device
+APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
@@ -165,11 +166,15 @@ def overridden(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[Non
 
 @contextlib.contextmanager
 def intercepted_functions(intercept: Callable[..., Any]) -> Iterator[None]:
-    """Send each `Function.apply`, also one that was bound earlier, to `intercept(cls, native, *args)`."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Send each `Function.apply` to `intercept(cls, native, *args)`.
+
+    While it is Python that calls its base's, this also catches one that was bound earlier.
+    """
+    base = torch.autograd.function._SingleLevelFunction if APPLY_IS_PYTHON else torch.autograd.Function
+    native = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return intercept(cls, super(base, cls).apply, *args, **kwargs)
+        return intercept(cls, native.__get__(None, cls), *args, **kwargs)
 
     with mock.patch.object(base, "apply", classmethod(apply)):
         yield

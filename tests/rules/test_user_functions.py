@@ -10,6 +10,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.errors import CaptureError, HintError, PlanError, RuleError, UsageError
 from meshwright.rules.registry import RULES
+from meshwright.torch_internals import APPLY_IS_PYTHON
 from tests.models import Lambda, plain_plan, verified_plan
 from tests.rules.samples import real
 
@@ -62,7 +63,14 @@ sine.register_autograd(
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
-KINDS = {"numpy": ScaledSine.apply, "numpy backward": TracedForward.apply, "library": sine}
+
+def applying(function):
+    """Bound before the capture, as in `gelu = Gelu.apply`, where torch lets that be seen."""
+    return function.apply if APPLY_IS_PYTHON else lambda *args: function.apply(*args)
+
+
+KINDS = {"numpy": applying(ScaledSine), "numpy backward": applying(TracedForward), "library": sine}
+RULED = {"numpy": ScaledSine.apply, "numpy backward": TracedForward, "library": sine}
 
 
 def model_of(function):
@@ -82,8 +90,8 @@ def test_untouched_it_is_right_and_listed(kind):
 @pytest.mark.parametrize("notation", ["b s h, h -> b s h", "batch only"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_line_shards_forward_and_backward(kind, notation):
-    mw.register_rule(KINDS[kind], notation)
-    assert mw.check_rule(KINDS[kind], real(5, 3, 6), real(6)) > 0
+    mw.register_rule(RULED[kind], notation)
+    assert mw.check_rule(RULED[kind], real(5, 3, 6), real(6)) > 0
     model, batch = model_of(KINDS[kind]), (real(6, 3, 4),)  # As many rows as the weight has.
     plan = verified_plan(model, batch, MESH, microbatches=2)
     assert not plan.fallbacks
@@ -91,7 +99,7 @@ def test_one_line_shards_forward_and_backward(kind, notation):
 
 
 def test_other_sizes_take_effect():
-    single = model_of(ScaledSine.apply)
+    single = model_of(KINDS["numpy"])
     mw.register_rule(ScaledSine, "batch only")
     parallel = mw.parallelize(copy.deepcopy(single), (real(5, 3, 4),))
     for x in (real(2, 3, 4), real(4, 7, 4)):
