@@ -1,10 +1,8 @@
 """This process's place in the job, and keeping the ranks in agreement."""
 
 import atexit
-import ctypes
 import functools
 import os
-import platform
 import secrets
 import zlib
 from collections.abc import Iterable
@@ -23,6 +21,7 @@ from meshwright.runtime.rank import Rank
 from meshwright.runtime.transport import NativeTransport, PairwiseTransport, time_limit
 from meshwright.torch_internals import default_store
 from meshwright.training import faults
+from meshwright.training.heap import keep_freed_memory
 
 _DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
 
@@ -54,7 +53,7 @@ class Job:
         elif dist.is_torchelastic_launched() and job_size() > 1 and not faults.is_watched():
             faults.watch(dist.PrefixStore(gather_on_hosts(secrets.token_hex(8))[0], default_store()))
         if not on_gpu:
-            _keep_freed_memory()
+            keep_freed_memory()
         return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
 
     def cluster(self) -> Cluster:
@@ -100,17 +99,6 @@ def job_size() -> int:
 def local_cluster(ranks: int) -> Cluster:
     per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     return Cluster.local(ranks, per_machine if per_machine and ranks == job_size() else None)
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' memory, as CUDA's allocator does.
-
-    By default it hands back each step's gradients, and the next step pays for every page again.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # The most that glibc accepts.
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def _leave() -> None:

@@ -14,6 +14,7 @@ from meshwright.ir.program import Program, Value
 from meshwright.runtime.rank import Rank
 from meshwright.runtime.regions import Region, region
 from meshwright.runtime.setup import only_slices_and_casts, set_up
+from meshwright.training.heap import return_freed_memory
 from meshwright.training.parameters import Holders
 from meshwright.training.storage import adapters
 from meshwright.training.storage.agreement import everyones, together
@@ -108,6 +109,7 @@ class Filling:
         regions = {n: region(x.shape, x.layout, rank.mesh, rank.coordinates, {}) for n, x in held.items()}
 
         def placed(name: str, part: Tensor) -> tuple[str, Tensor]:
+            return_freed_memory()  # Or the whole tensors that were made so far could add up to the model.
             shard = torch.empty(part.shape, dtype=held[name].dtype, device=rank.device)
             declared = self._tensors[name].dtype
             shard.copy_(part if shard.dtype == declared else part.to(declared))
