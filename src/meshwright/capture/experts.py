@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from meshwright.capture.gates import recorded_gate
 from meshwright.capture.recorder import TracedTensor
+from meshwright.capture.tape import as_one_call
 from meshwright.rules.experts import Gate, experts_backward, experts_down, experts_outer_sum, experts_up
 
 # The ways that compute the same thing. One that the user has registered may not.
@@ -76,11 +77,12 @@ class _Experts(torch.autograd.Function):
         return x_grad, *sums, None, weights_grad, None
 
 
-def _experts(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
+@as_one_call
+def _experts(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
     if module._is_expert_parallel or getattr(module, "has_post_expert_norm", False):
-        return NotImplemented
+        return None
     if x.ndim != 2 or index.ndim != 2 or index.shape != weights.shape or x.shape[0] != index.shape[0]:
-        return NotImplemented
+        return None
     name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = (w.mT if module.is_transposed else w for w in (getattr(module, name), module.down_proj))
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
@@ -88,11 +90,11 @@ def _experts(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
     elif x.dtype != dtype or down.dtype != dtype:
-        return NotImplemented
+        return None
     activation = module._apply_gate if module.has_gate else module.act_fn
     gate = recorded_gate(activation, up.shape[1], down.shape[2], dtype, x.device)
     if gate is None:
-        return NotImplemented
+        return None
     narrowed = (None if operand is None else operand.to(dtype) for operand in (x, up, down, bias))
     result = _Experts.apply(*narrowed, index, weights, gate)
     if module.has_bias:  # Its own add, so that it meets a pending sum once.
@@ -105,8 +107,8 @@ def _when_traced(theirs: Callable[..., Any], eager: Callable[..., Any], *args: A
     named = inspect.signature(eager).bind(*args, **kwargs).args
     # Other threads may run experts on real tensors while we trace.
     is_traced = len(named) == 4 and all(isinstance(x, TracedTensor) for x in named[1:])
-    result = _experts(*named) if is_traced else NotImplemented
-    return theirs(*args, **kwargs) if result is NotImplemented else result
+    result = _experts(*named) if is_traced else None
+    return theirs(*args, **kwargs) if result is None else result
 
 
 @contextlib.contextmanager

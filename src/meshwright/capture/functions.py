@@ -15,6 +15,7 @@ from torch import Tensor
 from meshwright import torch_internals as internals
 from meshwright.capture.probing import Probe
 from meshwright.capture.recorder import Recorder, TracedTensor
+from meshwright.capture.tape import as_one_call
 from meshwright.errors import CaptureError, UsageError
 from meshwright.ir.program import Op, Program, Role, Value
 from meshwright.rules.library import tensors_of
@@ -23,6 +24,7 @@ from meshwright.rules.user import BATCH_ONLY, Opaque, batched_operands, declared
 from meshwright.torch_internals import OpOverload, pytree, schema
 
 
+@as_one_call
 def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for `Function.apply` during a capture."""
     recorder = next((x.recorder for x in args if isinstance(x, TracedTensor)), None)

@@ -36,9 +36,13 @@ class Graph:
         slots: tuple[int, ...] | None = None,
         draws: tuple[int, ...] = (),
     ) -> Op:
-        op = Op(target, args, tuple(outputs), self._current_module(), slots, draws, ranks=self.ranks)
+        return self.append(
+            Op(target, args, tuple(outputs), self._current_module(), slots, draws, ranks=self.ranks)
+        )
+
+    def append(self, op: Op) -> Op:
         self.ops.append(op)
-        for value in outputs:
+        for value in op.outputs:
             self.producers[value] = op
         return op
 

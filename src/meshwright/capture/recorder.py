@@ -155,6 +155,17 @@ class Recorder(internals.TorchDispatchMode):
         self.inputs.append((Port(role, name, tensor.alias.value), tensor.alias))
         return tensor
 
+    def tensor(self, form: Form, value: Value) -> TracedTensor:
+        return self._tensor(form, Alias(value))
+
+    def new_draw(self, outputs: Sequence[Value]) -> int:
+        """The id for a copy of a random op."""
+        self.draw_count += 1
+        with internals.without_modes():
+            draw = self._draws.next_id(may_replay=False)
+        self._drawn[draw] = outputs
+        return draw
+
     def value_of(self, tensor: torch.Tensor) -> Value:
         return self._traced(tensor).alias.read(self.graph)
 

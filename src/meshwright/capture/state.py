@@ -1,7 +1,7 @@
 """The Python side of a model: what a program takes as fixed, and what a forward call changes."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from meshwright.torch_internals import tensor_tables
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MAX_ITEMS = 4096  # A larger container is data, such as a vocabulary, and only its identity is watched.
 _MAX_DEPTH = 3
+_CONTAINERS = (dict, list, tuple)
 
 
 class Place(NamedTuple):
@@ -37,31 +38,37 @@ def bytes_of(tensor: torch.Tensor) -> np.ndarray:
 def tensor_places(model: nn.Module) -> list[tuple[Place, torch.Tensor]]:
     """Wherever the model holds a parameter or a buffer: in its tables, and in plain lists and dicts."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    boxes = {id(box): box for _, box in _containers(model) if isinstance(box, dict | list)}
+    boxes = {id(box): box for _, box in _containers(model) if isinstance(box, (dict, list)) and box}
     boxes |= {id(table): table for module in model.modules() for table in tensor_tables(module)}
     return [(Place(box, key), x) for box in boxes.values() for key, x in _items(box) if id(x) in registered]
 
 
-def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _containers(model: nn.Module) -> list[tuple[str, Any]]:
     """Each module's attributes, and the containers and plain objects, such as configs, that they reach."""
     seen: set[int] = set()
+    found: list[tuple[str, Any]] = []
 
-    def visit(name: str, container: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        yield name, container
+    def visit(name: str, container: Any, depth: int) -> None:
+        found.append((name, container))
         for key, item in _items(container) if depth < _MAX_DEPTH else ():
             if type(item) in _PLAIN or id(item) in seen:
                 continue
-            if isinstance(item, np.ndarray | set):
-                if (len(item) if isinstance(item, set) else item.size) <= _MAX_ITEMS:
-                    yield f"{name}{key}.", item
-                continue
-            is_container = isinstance(item, dict | list | tuple)
-            if (is_container and len(item) <= _MAX_ITEMS) or (not is_container and has_attributes(item)):
+            if isinstance(item, _CONTAINERS):
                 seen.add(id(item))
-                yield from visit(f"{name}{key}.", item if is_container else vars(item), depth + 1)
+                if not len(item):
+                    found.append((f"{name}{key}.", item))
+                elif len(item) <= _MAX_ITEMS:
+                    visit(f"{name}{key}.", item, depth + 1)
+            elif isinstance(item, np.ndarray | set):
+                if (len(item) if isinstance(item, set) else item.size) <= _MAX_ITEMS:
+                    found.append((f"{name}{key}.", item))
+            elif has_attributes(item):
+                seen.add(id(item))
+                visit(f"{name}{key}.", vars(item), depth + 1)
 
     for path, module in model.named_modules():
-        yield from visit(f"{path}." if path else "", vars(module), 0)
+        visit(f"{path}." if path else "", vars(module), 0)
+    return found
 
 
 def _items(container: Any) -> Any:

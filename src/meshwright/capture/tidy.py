@@ -16,9 +16,13 @@ def tidy(
 ) -> tuple[Program, dict[str, Value]]:
     """Also returns what has become of the marked values."""
 
+    types: dict[object, Value] = {}
+
     @functools.cache
     def final(value: Value) -> Value:
-        return Value(tuple(map(resolve, value.shape)), value.dtype)
+        if value.token not in types:
+            types[value.token] = Value(tuple(map(resolve, value.shape)), value.dtype)
+        return types[value.token].twin()
 
     program = _with_final_sizes(without_dead_ops(program), final, resolve)
     program = without_dead_ops(_with_stores(_with_weight_views_remade(program)))
@@ -28,7 +32,7 @@ def tidy(
 def check_rules_fit(program: Program) -> None:
     """Raises `RuleError` where two sizes are equal only under a guard, which no rule can know."""
     if program.sizes:
-        kinds = {(op.target, *(value.shape for value in op.inputs + op.outputs)): op for op in program.ops}
+        kinds = {(op.target, *[value.token for value in op.inputs + op.outputs]): op for op in program.ops}
         for op in kinds.values():
             rule_for(op)
 
@@ -43,10 +47,14 @@ def _with_final_sizes(
 
     def ops(phase: Sequence[Op]) -> tuple[Op, ...]:
         return tuple(
-            replace(
-                op,
-                args={k: map_leaves(leaf, v) for k, v in op.args.items()},
-                outputs=tuple(map(final, op.outputs)),
+            Op(
+                op.target,
+                {k: map_leaves(leaf, v) for k, v in op.args.items()},
+                tuple(map(final, op.outputs)),
+                op.module,
+                op.slots,
+                op.draws,
+                ranks=op.ranks,
             )
             for op in phase
         )

@@ -29,9 +29,11 @@ from meshwright.capture.library_ops import with_shapes_checked
 from meshwright.capture.one_device import without_process_group
 from meshwright.capture.readings import Readings
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
+from meshwright.capture.repeats import Repeats
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
 from meshwright.capture.state import Place, Snapshot, tensor_places
+from meshwright.capture.tape import Ghost
 from meshwright.capture.tidy import check_rules_fit, tidy
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
 from meshwright.ir.hints import check_ndim, spec_for
@@ -113,7 +115,12 @@ def _is_final(error: Exception) -> bool:
 
 
 def _capture(
-    model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf], counts: dict[int, Any] | None
+    model: nn.Module,
+    batch: Batch,
+    request: Request,
+    varying: frozenset[DimOf],
+    counts: dict[int, Any] | None,
+    copies_repeats: bool = True,
 ) -> Trace:
     original = Snapshot(model)
     with (
@@ -131,11 +138,19 @@ def _capture(
                 stack.enter_context(without_process_group())
                 stack.enter_context(internals.intercepted_functions(apply_function))
                 stack.enter_context(internals.plain_code_paths())
+                stack.enter_context(step.repeats.among(step.plain_blocks() if copies_repeats else {}))
                 with internals.replayed_views(), step.recorder:
                     return step.run()
+        except Exception:
+            if not step.repeats.originals:
+                raise
         finally:
             original.restore()
             torch.clear_autocast_cache()
+    # Whatever went wrong, tracing every block either mends it or tells what it is.
+    if counts:
+        counts.clear()
+    return _capture(model, batch, request, varying, counts, copies_repeats=False)
 
 
 class _Step:
@@ -156,13 +171,27 @@ class _Step:
         self.state += [(Role.PARAMETER, *p) for p in model.named_parameters()]
         self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
         self.places = tensor_places(model)
+        self.blocks, self.repeats = blocks_of(model), Repeats(self.recorder, self.marks)
+        self.is_only_planned = not request.will_run and any(tensor.is_meta for _, _, tensor in self.state)
+
+    def plain_blocks(self) -> dict[str, nn.Module]:
+        """Those that need not be traced if they repeat another. A hint inside a block sets it apart."""
+        if not self.is_only_planned:
+            return {}
+        hinted = {
+            b
+            for path, b in self.blocks.items()
+            if path != b and spec_for([path], self.request.hints) is not None
+        }
+        firsts = {paths[0]: module for module, paths in self.paths.items()}
+        return {path: firsts[path] for path in firsts.keys() & {*self.blocks.values()} - hinted}
 
     def on_result(self, module: nn.Module, result: Any) -> None:
         paths = self.paths[module]
         spec = spec_for(filter(None, paths), self.request.hints)
         first = next(iter(result_tensors(result).values()), None)
         if isinstance(first, TracedTensor) and first.recorder is not self.recorder:
-            return  # An activation inside experts, which is recorded apart.
+            return  # It lies inside experts, which are recorded apart, or inside a repeat.
         if spec is not None:
             if not isinstance(first, TracedTensor):
                 raise HintError(
@@ -193,7 +222,7 @@ class _Step:
         readings = list(recorder.readings)
         stashes: list[Place] = []
         # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.
-        if first.changes or self.request.will_run or not any(tensor.is_meta for _, _, tensor in self.state):
+        if first.changes or not self.is_only_planned:
             stashes = check_next_call(
                 self.model, recorder, first, lambda: self._forward()[2], self._resolver()
             )
@@ -208,9 +237,8 @@ class _Step:
         check_batch_only(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
         template = Template.of(result, self.size_of)
-        blocks, loss = blocks_of(self.model), loss_name(tensors)
-        facts = template, loss, tuple(guards), marks, tuple(stashes), self._readings(readings, inputs, sizes)
-        return Trace(program, blocks, recorder.constants, *facts)
+        facts = tuple(guards), marks, tuple(stashes), self._readings(readings, inputs, sizes)
+        return Trace(program, self.blocks, recorder.constants, template, loss_name(tensors), *facts)
 
     def _readings(
         self, read: list[tuple[Value, Any]], inputs: tuple[Port, ...], sizes: Any
@@ -283,7 +311,9 @@ class _Step:
             )
         self._take_assignments(state)
         changes = without_mirrors(before.changes())
-        results = {name: recorder.value_of(tensor) for name, tensor in result_tensors(result).items()}
+        results = {
+            name: recorder.value_of(x) for name, x in result_tensors(result).items() if type(x) is not Ghost
+        }
         updates = [
             port for port in self._updates(first_input) if not port.name.startswith(Role.CONSTANT.key(""))
         ]

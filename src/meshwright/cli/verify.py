@@ -76,7 +76,8 @@ def _simulate(
     from meshwright.cli.examples import example_batch
     from meshwright.cli.models import weight_bytes
     from meshwright.cost.memory import OPTIMIZER
-    from meshwright.planning.compiler import compile_step
+    from meshwright.planning.compiler import capture_step
+    from meshwright.search.contest import compile_options
 
     mesh = flags.mesh_of(options, saved, _RANKS)
     outline, own_batch = source.outline()
@@ -85,8 +86,10 @@ def _simulate(
     batch = example_batch(outline, own_batch, size, mesh)
     if saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
-        step = compile_step(outline, Batch.of_example(outline, batch), saved.options, Request())
-        made, held = saved, step.predict(saved.options).memory
+        captured = capture_step(
+            outline, Batch.of_example(outline, batch), saved.options, Request(), is_first=True
+        )
+        made, held = saved, compile_options(captured, saved.options).prediction.memory
     else:
         made = api.plan(outline, batch, **(options if "cluster" in options else {"mesh": mesh} | options))
         held = made.prediction.memory

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from meshwright.cost.pricing import Price, Pricer
 from meshwright.ir.program import Control, Op, Port, Program, Reshard, Role, Value
@@ -45,6 +46,15 @@ def optimizer_scratch(pricer: Pricer, optimizer: str) -> Counter[str]:
     return Counter({TEMPORARIES: 2 * largest * (optimizer == "adamw" and pricer.device.type == "cpu")})
 
 
+@dataclass(slots=True)
+class _Block:
+    """A piece of memory, which a value shares with its views."""
+
+    kind: str
+    nbytes: int
+    readers: int = 0
+
+
 class Ledger:
     """Follows the values that some ops make. Those in `backward` are the ones that read saved activations."""
 
@@ -53,14 +63,13 @@ class Ledger:
     ) -> None:
         self._pricer, self._roots = pricer, _roots(ops, prices)
         self.kinds = _kinds(pricer.program, ops, backward, self._roots)
-        self._readers: Counter[Value] = Counter()
-        self._live: set[Value] = set()
+        self._blocks: dict[Value, _Block] = {}  # In which each value lies.
 
     def adopt(self, value: Value) -> Counter[str]:
         """Take over a value from outside, which is then freed with its last reader."""
-        self._readers[value] += 1
-        self._live.add(value)
-        return Counter({self.kind(value): self._pricer.nbytes(value)})
+        block = self._blocks.setdefault(value, _Block(self.kind(value), self._pricer.nbytes(value)))
+        block.readers += 1
+        return Counter({block.kind: block.nbytes})
 
     def kind(self, value: Value) -> str:
         return self.kinds.get(self.root(value), TEMPORARIES)
@@ -79,35 +88,37 @@ class Ledger:
 
         `log` gains the same for each op, in the order of `KINDS`.
         """
-        held: Counter[str] = Counter()
+        held, blocks, roots = dict.fromkeys(KINDS, 0), self._blocks, self._roots
         total = peak = 0
         fullest = held.copy()
         for op, price, dying in zip(ops, prices, last_reads(ops, kept)):
             for value in op.outputs:
-                if not price.is_view or self.root(value) in self._live:
-                    self._readers[self.root(value)] += 1
-                    self._live.add(value)
                 if not price.is_view:
-                    held[self.kind(value)] += (size := self._pricer.nbytes(value))
-                    total += size
+                    block = _Block(self.kinds.get(value, TEMPORARIES), self._pricer.nbytes(value), 1)
+                    blocks[value] = block
+                    held[block.kind] += block.nbytes
+                    total += block.nbytes
+                elif (root := roots[value]) in blocks:
+                    blocks[value] = blocks[root]
+                    blocks[root].readers += 1
             if total + price.scratch > peak:
                 peak, fullest = total + price.scratch, held.copy()
                 fullest[TEMPORARIES] += price.scratch
             if log is not None:
                 log.append([held[kind] + price.scratch * (kind is TEMPORARIES) for kind in KINDS])
-            total -= self.release(dying, held)
-        return fullest, held
+            if dying:
+                total -= self.release(dying, held)
+        return Counter(fullest), Counter(held)
 
-    def release(self, values: Iterable[Value], held: Counter[str]) -> int:
+    def release(self, values: Iterable[Value], held: dict[str, int]) -> int:
         """Returns the bytes that this frees, and takes them off `held`."""
         freed = 0
         for value in values:
-            if value in self._live:
-                root = self.root(value)
-                self._readers[root] -= 1
-                if not self._readers[root]:
-                    held[self.kind(root)] -= (size := self._pricer.nbytes(root))
-                    freed += size
+            if block := self._blocks.get(value):
+                block.readers -= 1
+                if not block.readers:
+                    held[block.kind] -= block.nbytes
+                    freed += block.nbytes
         return freed
 
 
@@ -131,7 +142,7 @@ def _kinds(
     kinds = {roots.get(v, v): ACTIVATIONS for op in backward for v in op.inputs if v not in made_later}
     kinds |= {port.value: _kind_of(port) for port in program.inputs}
     for op in ops:
-        if op.target is cast or (isinstance(op.target, Reshard) and op.target.communicates):
+        if op.target is cast or (type(op.target) is Reshard and op.target.communicates):
             for source, result in zip(op.inputs, op.outputs):
                 if kinds.get(roots.get(source, source)) in (WEIGHTS, GATHERED):
                     kinds[result] = GATHERED

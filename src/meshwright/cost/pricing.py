@@ -2,21 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
 from meshwright.cost.kernels import attention_time, matmul_time, memory_time, under_load
-from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
-from meshwright.ir.sizes import Shape, evaluate_shape
+from meshwright.ir.sizes import evaluate_shape
 from meshwright.rules.fused import Region
 from meshwright.rules.strides import Extent, dense, result_strides
 from meshwright.rules.work import Attention, Exchange, Product, Stream, work_of
 
-_TELLING = ("axes", "dims", "dim")
+_TELLING = frozenset({"axes", "dims", "dim"})
+_token = operator.attrgetter("token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +32,18 @@ class Price:
     exchanges: tuple[tuple[Exchange, float], ...] = ()  # A kernel's own collectives, and the seconds of one.
 
 
+@dataclass
+class _Known:
+    """What every pass and every attempt at a program would find again, by values' tokens."""
+
+    shapes: dict[object, Extent] = field(default_factory=dict)
+    nbytes: dict[object, int] = field(default_factory=dict)
+    prices: dict[object, tuple[Price, tuple[Extent, ...]]] = field(default_factory=dict)
+
+
 @functools.lru_cache(maxsize=64)
-def _memory(
-    mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]]
-) -> tuple[Callable[[Shape, Layout], Extent], dict[object, tuple[Price, tuple[Extent, ...]]]]:
-    """Local shapes and prices, which every pass and every attempt at a program would find again."""
-    bound = dict(sizes)
-    return functools.cache(lambda shape, layout: evaluate_shape(layout.local_shape(shape, mesh), bound)), {}
+def _known(mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]]) -> _Known:
+    return _Known()
 
 
 class Pricer:
@@ -46,13 +52,18 @@ class Pricer:
     def __init__(self, program: Program, mesh: Mesh, cluster: Cluster, device: Device) -> None:
         self.program, self.mesh, self.cluster, self.device = program, mesh, cluster, device
         self._sizes = first_rank_sizes(program.sizes, mesh)
-        self._shape, self._known = _memory(mesh, cluster, device, frozenset(self._sizes.items()))
+        self._known = _known(mesh, cluster, device, frozenset(self._sizes.items()))
 
     def shape(self, value: Value) -> Extent:
-        return self._shape(value.shape, value.layout)
+        if (shape := self._known.shapes.get(value.token)) is None:
+            local = value.layout.local_shape(value.shape, self.mesh)
+            shape = self._known.shapes[value.token] = evaluate_shape(local, self._sizes)
+        return shape
 
     def nbytes(self, value: Value) -> int:
-        return math.prod(self.shape(value)) * value.dtype.itemsize
+        if (size := self._known.nbytes.get(value.token)) is None:
+            size = self._known.nbytes[value.token] = math.prod(self.shape(value)) * value.dtype.itemsize
+        return size
 
     def prices(self, ops: Iterable[Op] | None = None) -> Iterator[Price]:
         """Of the program's ops, or of others like them. What they read from outside is taken as dense."""
@@ -64,13 +75,11 @@ class Pricer:
                 yield self._region(op, list(self._prices(op.target.ops, strides)))
                 continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
-            flags = tuple([x for name, x in op.args.items() if type(x) is bool or name in _TELLING])
-            types = tuple([(v.shape, v.dtype, v.layout, strides.get(v)) for v in op.inputs + op.outputs])
-            known = self._known.get(key := (op.target, flags, types))
-            if known is None:
-                known = self._known[key] = self._price(
-                    op, [strides.get(v) or dense(self.shape(v)) for v in op.inputs]
-                )
+            flags = [x for name, x in op.args.items() if type(x) is bool or name in _TELLING]
+            key = (op.target, *flags, *map(_token, op.inputs + op.outputs), *map(strides.get, op.inputs))
+            if (known := self._known.prices.get(key)) is None:
+                given = [strides.get(v) or dense(self.shape(v)) for v in op.inputs]
+                known = self._known.prices[key] = self._price(op, given)
             strides.update(zip(op.outputs, known[1]))
             yield known[0]
 

@@ -69,7 +69,7 @@ def _structure(scope: str, inputs: Sequence[Value], ops: list[Op], outputs: Sequ
         )
         for op in ops
     ]
-    return tuple(body), tuple((v.shape, v.dtype) for v in values), tuple(number[v] for v in outputs)
+    return tuple(body), tuple([(v.shape, v.dtype) for v in values]), tuple(number[v] for v in outputs)
 
 
 def _function(

@@ -1,8 +1,9 @@
 """Programs: immutable, single-assignment lists of ops, with repeated blocks held once as functions."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -13,6 +14,8 @@ from meshwright.ir.sizes import Shape, Size
 from meshwright.torch_internals import OpOverload
 
 SCOPE = "*"  # In a function, module paths start with this in place of the caller's path.
+_set = object.__setattr__
+_SEQUENCES = frozenset({tuple, list, torch.Size})
 
 
 class Symbolic(enum.Enum):
@@ -34,7 +37,10 @@ class Reshard(enum.StrEnum):
 
     @property
     def communicates(self) -> bool:
-        return self not in (Reshard.SLICE, Reshard.TO_PARTIAL)
+        return self not in _LOCAL
+
+
+_LOCAL = (Reshard.SLICE, Reshard.TO_PARTIAL)
 
 
 class Control(enum.StrEnum):
@@ -48,17 +54,31 @@ class Value:
     shape: Shape
     dtype: torch.dtype
     layout: Layout = None  # type: ignore[assignment]
+    token: object = field(init=False, repr=False)  # Stands for those three in a key, and hashes much faster.
+
+    def __post_init__(self) -> None:
+        _set(self, "token", _token(self.shape, self.dtype, self.layout))
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def twin(self) -> "Value":
-        return Value(self.shape, self.dtype, self.layout)
+        twin = object.__new__(Value)
+        _set(twin, "shape", self.shape)
+        _set(twin, "dtype", self.dtype)
+        _set(twin, "layout", self.layout)
+        _set(twin, "token", self.token)
+        return twin
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _token(*traits: Hashable) -> object:
+    return object()
 
 
 def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
-    if type(argument) in (tuple, list, torch.Size):
+    if type(argument) in _SEQUENCES:
         return tuple([map_leaves(function, item) for item in argument])
     return function(argument)
 
@@ -69,6 +89,15 @@ def leaves(arguments: Iterable[Any]) -> Iterator[Any]:
             yield from leaves(argument)
         else:
             yield argument
+
+
+def _values_in(arguments: Iterable[Any], found: list[Value]) -> list[Value]:
+    for argument in arguments:
+        if (kind := type(argument)) is Value:
+            found.append(argument)
+        elif kind is tuple or kind is list:
+            _values_in(argument, found)
+    return found
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -86,8 +115,7 @@ class Op:
     inputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        inputs = tuple([leaf for leaf in leaves(self.args.values()) if type(leaf) is Value])
-        object.__setattr__(self, "inputs", inputs)
+        _set(self, "inputs", tuple(_values_in(self.args.values(), [])))
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]
@@ -110,12 +138,25 @@ class Op:
         return replace(self, target=target or self.target, args=args if target else {**self.args, **args})
 
     def with_inputs(self, inputs: Iterable[Value], **changes: Any) -> "Op":
-        new = iter(inputs)
+        """Passes spend much of their time here, so it goes round `replace` and the search for operands."""
+        operands, args = tuple(inputs), dict(self.args)
+        names = [name for name, argument in args.items() if type(argument) is Value]
+        if len(names) == len(self.inputs):
+            args.update(zip(names, operands, strict=True))
+        else:
+            rest = iter(operands)
+            args = {
+                k: map_leaves(lambda x: next(rest) if type(x) is Value else x, v) for k, v in args.items()
+            }
+        op = object.__new__(Op)
+        for name in _CARRIED:
+            _set(op, name, changes[name] if name in changes else getattr(self, name))
+        _set(op, "args", args)
+        _set(op, "inputs", operands)
+        return op
 
-        def swap(leaf: Any) -> Any:
-            return next(new) if type(leaf) is Value else leaf
 
-        return replace(self, args={k: map_leaves(swap, v) for k, v in self.args.items()}, **changes)
+_CARRIED = tuple(part.name for part in fields(Op) if part.name not in ("args", "inputs"))
 
 
 def target_name(target: Any) -> str:
@@ -188,7 +229,7 @@ class Program:
     outputs: tuple[Port, ...]
     sizes: Mapping[sympy.Symbol, int]  # The symbols, at the example batch's values.
 
-    @property
+    @functools.cached_property
     def ops(self) -> tuple[Op, ...]:
         return self.forward + self.backward
 

@@ -17,6 +17,7 @@ from meshwright.ir.printing import format_program
 from meshwright.ir.program import Op, Program, Value
 
 TRAINED = "names of the parameters that were trainable when the model was set up"  # A key of `facts`.
+UNLIMITED = 1 << 60  # As a memory limit.
 
 
 class Kind(enum.StrEnum):

@@ -14,7 +14,7 @@ from meshwright.cost.pricing import Pricer
 from meshwright.ir.program import Op, Reshard, Role, Value
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.cadence import Cadence
-from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
+from meshwright.passes.editing import gradient_tails, is_collective, map_phases, weight_ops
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
 # A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.
@@ -65,7 +65,7 @@ class _Packer:
     def __init__(self, pricer: Pricer, max_bytes: int | None) -> None:
         step = pricer.program
         self._pricer, self._cadence = pricer, Cadence(step)
-        self._weights, self._tails = weight_ops(step), gradient_tails(step, Flow(step))
+        self._weights, self._tails = weight_ops(step), gradient_tails(step)
         self._limits = functools.cache(
             lambda kind, axes: (max_bytes, max_bytes) if max_bytes else bucket_limits(pricer, kind, axes)
         )

@@ -6,18 +6,19 @@ from collections.abc import Hashable
 import sympy
 
 from meshwright.ir.program import Control, Op, Program, Role, Value, leaves, live_ops
-from meshwright.ir.sizes import FIRST_ROW, ROWS, Size
+from meshwright.ir.sizes import FIRST_ROW, ROWS, Shape
 from meshwright.rules.pointwise import over_microbatches
 
 
 def mentions_rows(op: Op) -> bool:
-    sizes = leaves([*op.args.values(), *(value.shape for value in op.inputs + op.outputs)])
-    return any(isinstance(size, sympy.Basic) and _has_rows(size) for size in sizes)
+    if any(_has_rows(value.shape) for value in op.inputs + op.outputs):
+        return True
+    return _has_rows(tuple([size for size in leaves(op.args.values()) if isinstance(size, sympy.Basic)]))
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _has_rows(size: Size) -> bool:
-    return bool(size.has(ROWS, FIRST_ROW))
+def _has_rows(sizes: Shape) -> bool:
+    return any(isinstance(size, sympy.Basic) and size.has(ROWS, FIRST_ROW) for size in sizes)
 
 
 class Cadence:
@@ -48,10 +49,10 @@ class Cadence:
         depth: dict[Value, int] = {}
         stay: set[Value] = set()
         for op in program.ops:
-            level = max([depth.get(value, 0) for value in op.inputs], default=0)
+            level = 0 if depth.keys().isdisjoint(op.inputs) else max([depth.get(v, 0) for v in op.inputs])
             is_weighted = not weighted.isdisjoint(op.inputs)
             is_varying = not varying.isdisjoint(op.inputs) or mentions_rows(op)
-            for value in self.late.keys() & op.inputs:
+            for value in filter(self.late.__contains__, op.inputs):
                 self.late.update(dict.fromkeys(op.outputs, self.late[value]))
                 self.coupling = self.coupling or (self.late[value] if is_varying else None)
             if op.target is over_microbatches:
@@ -70,8 +71,11 @@ class Cadence:
             ):
                 self.kept.add(op)
                 stay.update(op.outputs)
-            depth.update(dict.fromkeys(op.outputs, level) if level else ())
-            weighted.update(op.outputs if is_weighted else ())
-            varying.update(op.outputs if is_varying else ())
+            if level:
+                depth.update(dict.fromkeys(op.outputs, level))
+            if is_weighted:
+                weighted.update(op.outputs)
+            if is_varying:
+                varying.update(op.outputs)
         for level, sums in reversed(list(enumerate(self.rounds))):
             self._early |= dict.fromkeys(live_ops(program.ops, {op.output for op in sums}), level)

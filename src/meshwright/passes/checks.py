@@ -35,6 +35,7 @@ def _faults(program: Program, context: Context) -> Iterator[str]:
 def _flow_faults(program: Program) -> Iterator[str]:
     defined = {port.value for port in program.inputs if not port.is_backward}
     flying: set[Value] = set()
+    seen: set[object] = set()
     for ops, is_backward in ((program.forward, False), (program.backward, True)):
         for op in ops:
             if not defined.issuperset(op.inputs):
@@ -47,7 +48,7 @@ def _flow_faults(program: Program) -> Iterator[str]:
             elif flying and not flying.isdisjoint(op.inputs):
                 yield f"{_place(op)} reads a collective's result before the wait"
             if isinstance(op.target, Reshard):
-                yield from _reshard_faults(op)
+                yield from _reshard_faults(op, seen)
                 flying.update(op.outputs if op.args.get("later") else ())
         if flying:
             yield "a collective is never waited for"
@@ -60,7 +61,7 @@ def _flow_faults(program: Program) -> Iterator[str]:
 
 def _type_faults(program: Program, context: Context) -> Iterator[str]:
     defined = [*(port.value for port in program.inputs), *(v for op in program.ops for v in op.outputs)]
-    for shape, layout in {(value.shape, value.layout) for value in defined}:
+    for shape, layout in {(v.shape, v.layout) for v in {v.token: v for v in defined}.values()}:
         fits = layout is not None and len(layout.dims) == len(shape) and layout.axes <= set(context.mesh.axes)
         if not fits or not all(
             divides(product(c.digit), n) for n, cuts in zip(shape, layout.dims) for c in cuts
@@ -72,8 +73,11 @@ def _type_faults(program: Program, context: Context) -> Iterator[str]:
             yield f"the {port.role} of {port.name} has another shape or dtype than {port.name}"
 
 
-def _reshard_faults(op: Op) -> Iterator[str]:
+def _reshard_faults(op: Op, seen: set[object]) -> Iterator[str]:
     for source, target in zip(op.inputs, op.outputs, strict=True):
+        if (key := (source.token, target.token, op["axes"])) in seen:
+            continue
+        seen.add(key)
         same_type = (source.shape, source.dtype) == (target.shape, target.dtype)
         if not same_type or source.layout.without(op["axes"]) != target.layout.without(op["axes"]):
             yield f"{_place(op)} changes more than the axes {op['axes']}"

@@ -40,35 +40,33 @@ class Flow:
 
 
 def is_collective(op: Op) -> bool:
-    return isinstance(op.target, Reshard) and op.target.communicates
+    return type(op.target) is Reshard and op.target.communicates
 
 
 def is_relabelling(op: Op) -> bool:
     """Whether the op only moves, views or casts its operand."""
-    return isinstance(op.target, Reshard | Control) or op.target is cast or may_alias(op.target)
+    return type(op.target) in (Reshard, Control) or op.target is cast or may_alias(op.target)
 
 
 def weight_ops(program: Program) -> set[Op]:
     """The ops that bring weights into the form in which they are used."""
     weights, ops = {port.value for port in program.ports(Role.PARAMETER)}, set()
     for op in program.ops:
-        if is_relabelling(op) and weights.issuperset(op.inputs):
+        if weights.issuperset(op.inputs) and is_relabelling(op):
             weights.update(op.outputs)
             ops.add(op)
     return ops
 
 
-def gradient_tails(program: Program, flow: Flow) -> set[Op]:
+def gradient_tails(program: Program) -> set[Op]:
     """The cheap ops that only finish gradients, on which the rest of the step does not wait."""
-    gradients = {port.value for port in program.ports(Role.GRADIENT)}
+    others = {port.value for port in program.outputs} - {port.value for port in program.ports(Role.GRADIENT)}
     tails: set[Op] = set()
     for op in reversed(program.ops):
-        is_cheap = is_relabelling(op) or op.target in _FINISHING
-        if is_cheap and all(
-            (value in gradients or value not in flow.returned) and tails.issuperset(flow.readers[value])
-            for value in op.outputs
-        ):
+        if others.isdisjoint(op.outputs) and (is_relabelling(op) or op.target in _FINISHING):
             tails.add(op)
+        else:
+            others.update(op.inputs)
     return tails
 
 
@@ -102,6 +100,10 @@ def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
     ordered: list[Op] = []
     waiting: list[Op] = []
     for op in ops:
+        if not waiting and missing.isdisjoint(op.inputs):
+            ordered.append(op)
+            missing.difference_update(op.outputs)
+            continue
         waiting.append(op)
         while ready := next((other for other in waiting if missing.isdisjoint(other.inputs)), None):
             waiting.remove(ready)

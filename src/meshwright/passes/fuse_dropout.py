@@ -18,11 +18,13 @@ from meshwright.rules.attention_dropout import (
 
 def with_dropout_in_kernels(step: Program) -> Program:
     """Only where every reader takes the draw as it was made, and so works on the same shard."""
-    flow, position = Flow(step), {op: index for index, op in enumerate(step.ops)}
     draws: dict[tuple[int, ...], list[Value]] = defaultdict(list)  # Recomputation repeats a draw.
     for op in step.ops:
         if op.target is torch.ops.aten.bernoulli.p:
             draws[op.draws].append(op.output)
+    if not draws:
+        return step
+    flow, position = Flow(step), {op: index for index, op in enumerate(step.ops)}
     new: dict[Op, list[Op]] = {}
     for draw, copies in draws.items():
         readers = sorted(

@@ -10,7 +10,7 @@ import pydantic
 
 from meshwright.cost.memory import peak_memory
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
-from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
 from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
 from meshwright.rules.work import is_product
@@ -40,7 +40,7 @@ class Overlap(Pass):
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
         flow, weights, pricer = Flow(step), weight_ops(step), context.pricer(step)
-        tails = gradient_tails(step, flow)
+        tails = gradient_tails(step)
 
         def size(op: Op) -> int:
             return max(sum(map(pricer.nbytes, values)) for values in (op.inputs, op.outputs))
@@ -48,8 +48,9 @@ class Overlap(Pass):
         if self.max_bytes is not None:
             budget = _Budget(self.max_bytes, self.max_bytes)
         else:
-            peak = sum(peak_memory(pricer, list(pricer.prices()), context.optimizer).values())
-            room = context.memory_limit - peak
+            room = context.memory_limit
+            if room < UNLIMITED:
+                room -= sum(peak_memory(pricer, list(pricer.prices()), context.optimizer).values())
             most = room // 2 if room >= 0 else math.inf  # Past the limit, show the usual step.
             usual = min(_usual_budget(step, context, weights | tails, size), most)
             # A CPU rank hides too little to be worth more memory.

@@ -29,7 +29,7 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
             removed.update(op.outputs)
         else:
             operands = [_zeros(value, mesh, ops) if value in removed else value for value in op.inputs]
-            ops.append(op.with_inputs(operands))
+            ops.append(op if removed.isdisjoint(op.inputs) else op.with_inputs(operands))
     outputs = tuple(port for port in program.outputs if port.value not in zero)
     inputs = tuple(port for port in program.inputs if port.value not in zero)
     return replace(

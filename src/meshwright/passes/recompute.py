@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pydantic
 
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
@@ -54,8 +55,8 @@ def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]
     return dropped
 
 
-def savings(step: Program, context: Context) -> list[int]:
-    """About how many bytes of a microbatch each level frees: every segment's selective, and then its full."""
+def saved_bytes(step: Program, context: Context) -> np.ndarray:
+    """About what each segment saves of a microbatch: with no recomputation, with selective and with full."""
     parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
     read, weights = {value for op in step.backward for value in op.inputs}, weight_ops(step)
 
@@ -70,8 +71,7 @@ def savings(step: Program, context: Context) -> list[int]:
             for ops in parts
         ]
 
-    levels = [held(dropped) for dropped in ({}, _dropped(step, parts, 0), _dropped(step, parts, len(parts)))]
-    return [more - less for pair in itertools.pairwise(levels) for more, less in zip(*pair)]
+    return np.array([held({}), *(held(_dropped(step, parts, full)) for full in (0, len(parts)))])
 
 
 def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:

@@ -157,41 +157,40 @@ def _changes(costs: Sequence[TaskCost]) -> list[Counter[str]]:
     return [Counter({k: n * count for k, n in cost.change.items()}) for cost, count in Counter(costs).items()]
 
 
-def memory_excess(
-    schedule: Schedule,
-    home: int,
-    mesh: Mesh,
-    cluster: Cluster,
-    optimizer: str,
-    memory_limit: int | None,
-    programs: Sequence[Program],
-) -> int:
-    """By how many bytes the stages at one index along `pp`, with these programs, are over their limit."""
-    own = [stage for stage, at in enumerate(schedule.homes) if at == home]
-    tasks = {stage: StageTasks(program, schedule, stage) for stage, program in zip(own, programs)}
-    return max(
-        sum(SubMeshCost(schedule, home, tasks, mesh, cluster, device).memory(optimizer).values())
-        - limit_of(device, memory_limit)
-        for device in cluster.kinds(mesh.stage(home))
-    )
+class Costs:
+    """Prices sub-meshes' programs once, whether to see if they fit or to predict the step."""
+
+    def __init__(self, schedule: Schedule, mesh: Mesh, cluster: Cluster, keeps_trails: bool = False) -> None:
+        self.schedule, self.mesh, self.cluster, self._keeps_trails = schedule, mesh, cluster, keeps_trails
+        self.of = functools.cache(self._of)
+
+    def _of(self, home: int, *programs: Program) -> list[SubMeshCost]:
+        """Of the stages at one index along `pp`, on each kind of device there."""
+        schedule, mesh, cluster = self.schedule, self.mesh, self.cluster
+        own = [stage for stage, at in enumerate(schedule.homes) if at == home]
+        tasks = {stage: StageTasks(program, schedule, stage) for stage, program in zip(own, programs)}
+        return [
+            SubMeshCost(schedule, home, tasks, mesh, cluster, device, self._keeps_trails)
+            for device in cluster.kinds(mesh.stage(home))
+        ]
+
+    def excess(self, home: int, optimizer: str, memory_limit: int | None, programs: Sequence[Program]) -> int:
+        """By how many bytes those stages, with these programs, are over their limit."""
+        return max(
+            sum(cost.memory(optimizer).values()) - limit_of(cost.device, memory_limit)
+            for cost in self.of(home, *programs)
+        )
 
 
 class PipelineCost:
-    def __init__(self, pipeline: Pipeline, mesh: Mesh, cluster: Cluster, keeps_trails: bool = False) -> None:
-        self._pipeline, self._cluster = pipeline, cluster
-        self.schedule = schedule = pipeline.schedule.limited(
-            len(pipeline.microbatches(pipeline.programs[0].sizes))
-        )
-        self._meshes = [mesh.stage(home) for home in range(mesh.depth)]
-        self.kinds = []
-        for home, own_mesh in enumerate(self._meshes):
-            tasks = {stage: pipeline.tasks[stage] for stage, at in enumerate(schedule.homes) if at == home}
-            self.kinds.append(
-                [
-                    SubMeshCost(schedule, home, tasks, mesh, cluster, d, keeps_trails)
-                    for d in cluster.kinds(own_mesh)
-                ]
-            )
+    def __init__(self, pipeline: Pipeline, costs: Costs) -> None:
+        self._pipeline, self._cluster, self.schedule = pipeline, costs.cluster, costs.schedule
+        self._meshes = [costs.mesh.stage(home) for home in range(costs.mesh.depth)]
+        placed = list(zip(pipeline.programs, self.schedule.homes))
+        self.kinds = [
+            costs.of(home, *(program for program, at in placed if at == home))
+            for home in range(costs.mesh.depth)
+        ]
         # Ranks meet in collectives, so the slowest kind of device sets the pace of a sub-mesh.
         self.paces = [max(kinds, key=lambda cost: cost.busy) for kinds in self.kinds]
         self.sends: Counter[Call] = Counter()
@@ -246,10 +245,10 @@ def _seconds(tasks: Sequence[TaskCost]) -> float:
 
 
 def predict_pipeline(
-    pipeline: Pipeline, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
+    pipeline: Pipeline, costs: Costs, optimizer: str, memory_limit: int | None
 ) -> Prediction:
     """Time is the busiest sub-mesh's, whose waits are the bubble. Collectives are those of all stages."""
-    cost = PipelineCost(pipeline, mesh, cluster)
+    cost, mesh = PipelineCost(pipeline, costs), costs.mesh
     slots, busiest = cost.slots(), max(cost.paces, key=lambda pace: pace.busy)
     time = {
         cause: sum(getattr(task.spent, part) * count for task, count in busiest.runs.items())

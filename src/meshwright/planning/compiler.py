@@ -11,7 +11,7 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request, Trace, capture
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
-from meshwright.ir.folding import fold, inline
+from meshwright.ir.folding import fold
 from meshwright.ir.hints import check_axes, check_ndim, check_patterns, matches, spec_for
 from meshwright.ir.layout import Layout, Spec, axes_of
 from meshwright.ir.program import Program, Role
@@ -69,8 +69,8 @@ def shard_step(captured: Captured, options: Options, kept: Commitments | None = 
     mesh = options.mesh.stage(0)
     context, program, network = fold_step(captured, options, kept)
     sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
-    whole = inline(partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes)))
-    return Step(captured, program, network, sharding, *into_stages(whole, captured, context, options, kept))
+    folded = partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes))
+    return Step(captured, program, network, sharding, *into_stages(folded, captured, context, options, kept))
 
 
 def fold_step(

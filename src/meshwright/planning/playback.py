@@ -13,7 +13,7 @@ from meshwright.cost.timeline import Moments, timeline
 from meshwright.cost.trail import Trail
 from meshwright.ir.program import Control, Op, Role
 from meshwright.passes.editing import is_collective, owner
-from meshwright.pipeline.prediction import PipelineCost, SubMeshCost, TaskCost
+from meshwright.pipeline.prediction import Costs, PipelineCost, SubMeshCost, TaskCost
 from meshwright.planning.details import Activity, ModuleFigures, Span, Track, Traffic, Turn
 from meshwright.planning.names import ROOT
 from meshwright.planning.options import Options
@@ -78,7 +78,9 @@ class _Playback:
     def scheduled(self) -> list[Track]:
         options = self._options
         assert self._step.pipeline is not None
-        cost = PipelineCost(self._step.pipeline, options.mesh, options.cluster, keeps_trails=True)
+        pipeline = self._step.pipeline
+        schedule = pipeline.schedule.limited(len(pipeline.microbatches(pipeline.programs[0].sizes)))
+        cost = PipelineCost(pipeline, Costs(schedule, options.mesh, options.cluster, keeps_trails=True))
         self.tally.add_sends(cost.sends)
         slots, busiest = cost.slots(), max(cost.paces, key=lambda pace: pace.busy)
         # The rounds of sums that need no weights come first, and the openings next.

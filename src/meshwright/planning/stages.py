@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 
 from meshwright.cost.collectives import like_mesh
-from meshwright.cost.memory import STATES
-from meshwright.cost.prediction import limit_of, predict
+from meshwright.cost.prediction import Prediction, limit_of, predict
 from meshwright.errors import MicrobatchError, PlanError
+from meshwright.ir.folding import inline
 from meshwright.ir.program import Program, Role
+from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context, Programs
 from meshwright.passes.cadence import Cadence
 from meshwright.passes.linearity import check_linear
@@ -21,9 +22,10 @@ from meshwright.pipeline.completion import held_pins, hinted_pins, misplaced, na
 from meshwright.pipeline.cutting import cut
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.prediction import memory_excess
+from meshwright.pipeline.prediction import Costs, predict_pipeline
 from meshwright.pipeline.staging import Setting, assign_stages
-from meshwright.planning.optimisation import Optimised, first_setup, optimise, run_passes
+from meshwright.planning.fitting import Sample, optimise, state_bytes
+from meshwright.planning.optimisation import Optimised, first_setup, run_passes
 from meshwright.planning.options import Options
 from meshwright.planning.step import Captured, Commitments
 from meshwright.rules.work import is_product
@@ -33,15 +35,27 @@ Holders = Mapping[str, frozenset[int]]
 
 
 def into_stages(
-    whole: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
-) -> tuple[Optimised, Pipeline | None]:
-    mesh, parts = options.mesh, context.facts.get(PARTS)
-    setting = options.cluster, options.optimizer, options.memory_limit
-    if parts is None and mesh.depth * options.chunks == 1:
-        only = [(Programs(whole, first_setup(whole, captured.dtypes)), context)]
-        if kept:
-            return run_passes(only, options, kept.recompute[0]), None
-        return optimise(only, options, lambda steps: predict(steps[0], mesh, *setting).excess)[0], None
+    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+) -> tuple[Optimised, Pipeline | None, Prediction | None]:
+    if PARTS in context.facts or options.mesh.depth * options.chunks > 1:
+        return _scheduled(folded, captured, context, options, kept)
+
+    def plain(step: Program) -> Optimised:
+        return [(Programs(step, first_setup(step, captured.dtypes)), context)]
+
+    if kept:
+        return run_passes(plain(inline(folded)), options, kept.recompute[0]), None, None
+    setting = options.mesh, options.cluster, options.optimizer, options.memory_limit
+    predicted = functools.cache(lambda step: predict(step, *setting))
+    sample = Sample(lambda: plain(inline(skeleton(folded)[0])), has_sums=False)
+    done, _ = optimise(plain(inline(folded)), options, lambda steps: predicted(*steps).excess, sample)
+    return done, None, predicted(done[0][0].step)
+
+
+def _scheduled(
+    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+) -> tuple[Optimised, Pipeline, Prediction | None]:
+    whole, mesh, parts = inline(folded), options.mesh, context.facts.get(PARTS)
     schedule = make_schedule(
         options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
     )
@@ -51,24 +65,31 @@ def into_stages(
     placed = kept.holders if kept else _planned_holders(whole, options, schedule.stages)
     programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, placed)
     holders = placed or _holders(whole, programs, options.stages)
+    costs, setting = Costs(expected, mesh, options.cluster), (options.optimizer, options.memory_limit)
+
+    def plain(home: int, *steps: Program) -> Optimised:
+        kinds = options.cluster.kinds(mesh.stage(home))
+        limit = min(limit_of(device, options.memory_limit) for device in kinds)
+        local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
+        return [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
+
+    def short() -> Optimised:
+        return plain(0, for_a_unit_cotangent(inline(skeleton(folded)[0]), context, options))
+
     stages: dict[int, tuple[Programs, Context]] = {}
-    level = 0
+    guess: Sample | int = Sample(short, has_sums=True) if schedule.stages == 1 else 0
     for home in range(mesh.depth):
         own = [stage for stage, at in enumerate(schedule.homes) if at == home]
-        limit = min(
-            limit_of(device, options.memory_limit) for device in options.cluster.kinds(mesh.stage(home))
-        )
-        local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
-        steps = [_with_parameters(programs[stage], whole, stage, holders) for stage in own]
-        plain = [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
+        steps = plain(home, *(_with_parameters(programs[stage], whole, stage, holders) for stage in own))
         if kept:
-            done = run_passes(plain, options, kept.recompute[own[0]])
+            done = run_passes(steps, options, kept.recompute[own[0]])
         else:  # Neighbours need about as much recomputation.
-            excess = functools.partial(memory_excess, expected, home, mesh, *setting)
-            done, level = optimise(plain, options, excess, list(map(expected.in_flight, own)), level)
+            excess = functools.partial(costs.excess, home, *setting)
+            done, guess = optimise(steps, options, excess, guess, list(map(expected.in_flight, own)))
         stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
-    return in_order, Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
+    pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
+    return in_order, pipeline, None if kept else predict_pipeline(pipeline, costs, *setting)
 
 
 def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
@@ -105,28 +126,11 @@ def _cut(
         return [whole]
     flow, mesh = Dataflow(whole), options.mesh
     pins = held_pins(flow, placed) if placed else hinted_pins(flow, options.stages, mesh, schedule)
-    state, may_recompute = _state_bytes(whole, context, options), options.recompute != "none"
+    state, may_recompute = state_bytes(whole, context, options), options.recompute != "none"
     setting = Setting(
         mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
     )
     return cut(flow, assign_stages(flow, pins, setting, is_first=not placed), schedule.homes, context.mesh)
-
-
-def _state_bytes(whole: Program, context: Context, options: Options) -> dict[str, float]:
-    pricer, trained = context.pricer(whole), {port.name for port in whole.ports(Role.GRADIENT)}
-    replicas = context.mesh.size("dp") if "dp" in context.mesh else 1
-    found = {}
-    for port in whole.ports(Role.PARAMETER):
-        used = pricer.nbytes(port.value)
-        stored = used * 4 / port.value.dtype.itemsize if options.precision else used
-        copies = copies_held(options.optimizer, options.zero, replicas)
-        found[port.name] = stored * copies + used * bool(options.zero) if port.name in trained else used
-    return found
-
-
-def copies_held(optimizer: str, zero: int, replicas: int) -> float:
-    """Of a trained weight as it is stored: itself, its gradient and the optimizer's state."""
-    return (1 + STATES[optimizer]) / (replicas if zero else 1) + 1 / (replicas if zero == 2 else 1)
 
 
 def _planned_holders(whole: Program, options: Options, stages: int) -> Holders:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from meshwright.capture.trace import Trace
-from meshwright.cost.prediction import Prediction, predict
+from meshwright.cost.prediction import Prediction
 from meshwright.ir.layout import Layout, Spec
 from meshwright.ir.program import Op, Port, Program, Role, live_ops
 from meshwright.ir.sizes import Size
@@ -14,8 +14,6 @@ from meshwright.passes import Context, Pass, Programs
 from meshwright.passes.base import TRAINED
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.prediction import predict_pipeline
-from meshwright.planning.options import Options
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.network import Network
 
@@ -50,6 +48,7 @@ class Step:
     sharding: Sharding
     stages: list[tuple[Programs, Context]]
     pipeline: Pipeline | None  # None for one stage with one microbatch.
+    prediction: Prediction | None  # None where an earlier step has settled all that it would decide.
 
     @property
     def trace(self) -> Trace:
@@ -123,7 +122,3 @@ class Step:
             self.holders,
             self.captured.dtypes,
         )
-
-    def predict(self, options: Options) -> Prediction:
-        setting = options.mesh, options.cluster, options.optimizer, options.memory_limit
-        return predict_pipeline(self.pipeline, *setting) if self.pipeline else predict(self.program, *setting)

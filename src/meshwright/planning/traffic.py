@@ -20,7 +20,7 @@ def op_name(op: Op) -> str:
 class Causes:
     def __init__(self, program: Program) -> None:
         self._flow, self._weights = Flow(program), weight_ops(program)
-        self._tails = gradient_tails(program, self._flow)
+        self._tails = gradient_tails(program)
         self._received = {port.value for port in program.ports(Role.RECEIVED)}
         self._sent = {port.value for port in program.outputs if port.role is Role.SENT}
         self.forward = set(program.forward)

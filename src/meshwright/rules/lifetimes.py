@@ -16,10 +16,13 @@ aten = torch.ops.aten
 def last_reads(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
     """For each op, the values that nothing needs after it."""
     needed = set(kept)
-    dying = []
+    dying: list[list[Value]] = []
     for op in reversed(ops):
-        dying.append([value for value in dict.fromkeys(op.inputs + op.outputs) if value not in needed])
-        needed.update(op.inputs)
+        dying.append(own := [])
+        for value in op.inputs + op.outputs:
+            if value not in needed:
+                own.append(value)
+                needed.add(value)
     return dying[::-1]
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Literal
 
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import MeshwrightError
@@ -28,6 +29,7 @@ from meshwright.search.verdicts import nothing_fits, rivals_of
 _OPS_COMPILED = 10_000
 _MOST_FINALISTS = 4
 _CLOSE = 1.02
+_CLOSE_IF_ALIKE = 1.005  # Estimates for one split of the layers, with no stages, err together.
 _BOUND_BY_TRAFFIC = 1 / 3  # Of a step, spent waiting.
 _MOST_MISFITS = 5
 _WORTH_NO_NAME = 1.03  # Axes give up their roles only for such a gain.
@@ -47,7 +49,8 @@ def _searched_axes(mesh: Mesh) -> list[str]:
 
 def compile_options(captured: Captured, options: Options) -> Compiled:
     step = shard_step(captured, options)
-    return Compiled(options, step, step.predict(options))
+    assert step.prediction is not None
+    return Compiled(options, step, step.prediction)
 
 
 def seconds_of(compiled: Compiled) -> float:
@@ -55,14 +58,16 @@ def seconds_of(compiled: Compiled) -> float:
 
 
 class Contest:
-    def __init__(self, captured: Captured, options: Options, show: Callable[[str], None]) -> None:
-        self._captured, self._options, self._show = captured, options, show
+    def __init__(self, subject: Subject, options: Options, show: Callable[[str], None]) -> None:
+        self._subject, self._captured, self._options, self._show = subject, subject.captured, options, show
         self.ran_out_of_time = False
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
         self._entered: dict[object, Compiled | MeshwrightError] = {}
         self._best: Compiled | None = None
         self._bias = 1.0  # The least that a final program has taken, as a share of its estimate.
-        self._affordable = min(_MOST_FINALISTS, max(_OPS_COMPILED // len(captured.trace.program.ops), 1))
+        self._affordable = min(
+            _MOST_FINALISTS, max(_OPS_COMPILED // len(self._captured.trace.program.ops), 1)
+        )
         self._has_free_axes = any(axis != "tp" for axis in _searched_axes(options.mesh))
 
     def _go_on(self, doing: str) -> bool:
@@ -75,13 +80,12 @@ class Contest:
 
     def run(self) -> tuple[Compiled | None, list[Rival]]:
         """With no result, the options' defaults are compiled, and say what is wrong."""
-        options = self._options
+        subject, options = self._subject, self._options
         is_named = "mesh" not in options.open and not self._has_free_axes
         if is_named and not self._go_on("starting"):
             return None, []
         if self._needs_no_search():
             return self._best, []
-        subject = Subject.of(self._captured, options)
         space = Space(subject, options)
         survey = Survey(subject, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on)
         recipes = {} if is_named else best_recipes(survey, options, space.on_any_mesh())
@@ -137,8 +141,13 @@ class Contest:
 
     def _among(self, survey: Survey, recipes: list[Estimate]) -> None:
         """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""
-        queue, fitting, misfits = sorted([*survey.estimates, *recipes], key=rank), 0, 0
-        was_surprised = False
+        queue = sorted([*survey.estimates, *recipes], key=rank)
+        if self._affordable == 1:  # A recipe that ties would have to be compiled too.
+            queue[:0] = [e for e in sorted(recipes, key=rank) if e.fits and _compare(e, queue[0]) == "ties"][
+                :1
+            ]
+        fitting, misfits, was_surprised = 0, 0, False
+        confirmed: list[Estimate] = []
         while queue and fitting < self._affordable + was_surprised and misfits < _MOST_MISFITS:
             estimate = queue.pop(0)
             if estimate.candidate in self._entered:
@@ -151,10 +160,19 @@ class Contest:
                 misfits += 1
                 continue
             fitting += 1
+            confirmed += [estimate] * (seconds_of(compiled) <= estimate.time)
             was_surprised |= seconds_of(compiled) > estimate.time * _CLOSE**2
             self._bias = min(self._bias, seconds_of(compiled) / estimate.time)
         for estimate in sorted(recipes, key=rank):
-            if estimate.fits and self._could_win(estimate) and self._go_on("compiling a recipe"):
+            has_lost = self._affordable == 1 and any(
+                _compare(estimate, other) == "loses" for other in confirmed
+            )
+            if (
+                estimate.fits
+                and not has_lost
+                and self._could_win(estimate)
+                and self._go_on("compiling a recipe")
+            ):
                 self._enter(estimate.candidate, self._options_of(estimate))
         if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
             self._without_names(survey, self._best.options)
@@ -236,6 +254,13 @@ class Contest:
         for schedule, chunks in others[: self._affordable]:
             if self._go_on("trying schedules"):
                 self._enter((schedule, chunks), replace(best, schedule=schedule, chunks=chunks))
+
+
+def _compare(recipe: Estimate, other: Estimate) -> Literal["ties", "loses", "unknown"]:
+    first, second = recipe.candidate, other.candidate
+    if first.profile is not second.profile or first.size("pp") * second.size("pp") > 1:
+        return "unknown"
+    return "loses" if recipe.time > other.time * _CLOSE_IF_ALIKE else "ties"
 
 
 def _merit(compiled: Compiled) -> tuple[int, float]:

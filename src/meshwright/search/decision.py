@@ -13,6 +13,7 @@ from meshwright.planning.plan import Rival
 from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
 from meshwright.search.contest import compile_options
+from meshwright.search.subject import Subject
 from meshwright.sharding.choices import Choices
 
 
@@ -45,8 +46,8 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
 _SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")
 
 
-def cache_entry(captured: Captured, options: Options, may_place: bool) -> Entry:
-    trace = captured.trace
+def cache_entry(subject: Subject, options: Options, may_place: bool) -> Entry:
+    captured, trace = subject.captured, subject.captured.trace
     given = {
         name: value for name, value in vars(options).items() if name not in ("cluster", "open", "time_budget")
     }
@@ -63,6 +64,6 @@ def cache_entry(captured: Captured, options: Options, may_place: bool) -> Entry:
     parts = (
         repr((given, may_place, model, placed)),
         json.dumps(options.cluster.to_dict()),
-        format_program(trace.program),
+        format_program(subject.network.program),
     )
     return Entry("plans", "\n".join(parts))

@@ -1,6 +1,8 @@
 """A quick estimate of a step from a profile, to rank thousands of candidates."""
 
 import functools
+import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,10 +85,26 @@ class Estimator:
         """As a share of what the devices have."""
         return float((self._upkeep.resting + self._upkeep.gradients).sum() / self._limits.sum())
 
-    def least_time(self, count: int, slowing: float) -> float:
-        """With equal stages, and no more recomputation than is asked for."""
-        times = (self._times(count, self._levels[0], kind) for kind in self._links.kinds)
-        return float(min(count * each.sum() * slowing + once.sum() for each, once in times) / self._depth)
+    def least_time(self, count: int, slowing: float, in_flight: float) -> float:
+        """With equal stages that pool their memory, and each hold so many microbatches."""
+
+        def seconds(level: int) -> float:
+            times = (self._times(count, level, kind) for kind in self._links.kinds)
+            return float(min(count * each.sum() * slowing + once.sum() for each, once in times) / self._depth)
+
+        def held(level: int) -> float:
+            return in_flight * self._figures(count, level, self._device).saved.sum()
+
+        if not in_flight or len(self._links.kinds) > 1:  # Stages on unlike devices are far from equal.
+            return seconds(self._levels[0])
+        room = self._limits.sum() - (self._upkeep.resting + self._upkeep.sums).sum()
+        if held(self._levels[0]) <= room:
+            return seconds(self._levels[0])
+        for level, higher in itertools.pairwise(self._levels):
+            if held(higher) <= room:
+                share = (held(level) - room) / (held(level) - held(higher))
+                return seconds(level) + share * (seconds(higher) - seconds(level))
+        return seconds(self._levels[-1]) if held(self._levels[-1]) <= room * in_flight else math.inf
 
     def estimate(self, count: int, schedule: str, chunks: int) -> Estimate | None:
         """Each sub-mesh's share of the units is adjusted a few times, to its speed and its memory."""

@@ -74,6 +74,19 @@ def delays_felt(name: str, depth: int, chunks: int, count: int, ratio: float) ->
 
 def least_bubble(name: str, depth: int, chunks: int) -> float:
     """In microbatches, from a shallow pipeline's, since it grows by the rank."""
-    shallow = min(depth, _SHALLOW)
-    pattern = pattern_of(name, shallow, chunks, 2 * shallow + 2) if depth > 1 else None
+    pattern, shallow = _shallow_pattern(name, depth, chunks)
     return pattern.bubble * (depth - 1) / (shallow - 1) if pattern else 0.0
+
+
+def least_in_flight(name: str, depth: int, chunks: int, count: int) -> float:
+    """On the average stage. That too grows by the rank, while there are microbatches to be had."""
+    pattern, shallow = _shallow_pattern(name, depth, chunks)
+    if pattern is None:
+        return 0.0
+    most = min(depth, count)
+    return 1 + min((pattern.in_flight.mean() - 1) / (shallow - 1), 0.5) * (most - 1)
+
+
+def _shallow_pattern(name: str, depth: int, chunks: int) -> tuple[Pattern | None, int]:
+    shallow = min(depth, _SHALLOW)
+    return pattern_of(name, shallow, chunks, 2 * shallow + 2) if depth > 1 else None, shallow

@@ -12,11 +12,11 @@ from meshwright.ir.sizes import evaluate
 from meshwright.passes.microbatches import Microbatches
 from meshwright.planning.options import Options
 from meshwright.planning.placement import place
-from meshwright.planning.plan import Rival
 from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
 from meshwright.search.contest import Contest, compile_options, has_choices
 from meshwright.search.decision import Decision, cache_entry
+from meshwright.search.subject import Subject
 from meshwright.search.verdicts import rivals_of_given
 
 _MICROBATCHES_PER_RANK = 4
@@ -26,28 +26,32 @@ def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compi
     """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
     if not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
-        return compiled, Decision.of(compiled, _beside(compiled, captured, options))
-    entry = cache_entry(captured, options, may_place)
+        rivals = rivals_of_given(compiled, Subject.of(captured, options)) if _has_rivals(options) else []
+        return compiled, Decision.of(compiled, rivals)
+    subject = Subject.of(captured, options)
+    entry = cache_entry(subject, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):
         decision = Decision.model_validate_json(entry.read())
         return decision.compile(captured, options), decision
     # It shows only on a terminal.
     with Console(stderr=True).status("Planning") as status:
-        contest = Contest(captured, options, lambda text: status.update(Text(f"Planning: {text}")))
+        contest = Contest(subject, options, lambda text: status.update(Text(f"Planning: {text}")))
         best, rivals = contest.run()
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
     )
-    decision = Decision.of(compiled, rivals or _beside(compiled, captured, options))
+    if not rivals and _has_rivals(options):
+        rivals = rivals_of_given(compiled, subject)
+    decision = Decision.of(compiled, rivals)
     if not contest.ran_out_of_time:
         entry.write(decision.model_dump_json())
     return compiled, decision
 
 
-def _beside(given: Compiled, captured: Captured, options: Options) -> list[Rival]:
+def _has_rivals(options: Options) -> bool:
     """A given mesh is compared with the recipes only on a given cluster. Any other's speeds are guesses."""
     is_wanted = options.search and options.time_budget != 0 and "cluster" not in options.open
-    return rivals_of_given(given, captured, options) if is_wanted and len(options.mesh) > 1 else []
+    return is_wanted and len(options.mesh) > 1
 
 
 def _placed(captured: Captured, compiled: Compiled, may_place: bool) -> Compiled:

@@ -24,15 +24,16 @@ from meshwright.ir.folding import inline
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.ir.program import Op, Program, Role
 from meshwright.ir.sizes import evaluate_shape
+from meshwright.ir.skeleton import skeleton
 from meshwright.passes import STANDARD, PassManager, Programs
-from meshwright.passes.editing import Flow, gradient_tails, is_collective, weight_ops
+from meshwright.passes.base import UNLIMITED
+from meshwright.passes.editing import gradient_tails, is_collective, weight_ops
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.planning.compiler import lay_out
 from meshwright.planning.optimisation import first_setup
 from meshwright.planning.options import Options
 from meshwright.rules.work import is_product
-from meshwright.search.skeleton import skeleton
 from meshwright.search.subject import Subject
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
@@ -148,7 +149,7 @@ class Profile:
     def _with_passes(self, level: int) -> Program:
         listed = [chosen for chosen in self.options.passes.passes if chosen.name in STANDARD]
         context = replace(
-            self._subject.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=1 << 60
+            self._subject.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=UNLIMITED
         )
         programs = Programs(self._plain, first_setup(self._plain, self._subject.captured.dtypes))
         return PassManager([*_RECOMPUTE[level], *listed]).run(programs, context).step
@@ -170,7 +171,7 @@ class Profile:
         program = replace(self._program(level), sizes=self._subject.sizes(rows))
         pricer = Pricer(program, self.options.mesh, self.options.cluster, device)
         prices = dict(zip(program.ops, pricer.prices()))
-        weights = weight_ops(program) | set(filter(is_collective, gradient_tails(program, Flow(program))))
+        weights = weight_ops(program) | set(filter(is_collective, gradient_tails(program)))
         ledger = memory.Ledger(pricer, program.ops, list(prices.values()), program.backward)
         last_read = {value: position for position, op in enumerate(program.ops) for value in op.inputs}
         last_read |= {port.value: len(prices) for port in program.outputs}

@@ -8,13 +8,13 @@ import sympy
 from meshwright.errors import MicrobatchError
 from meshwright.ir.folding import inline
 from meshwright.ir.sizes import Bindings, evaluate
+from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context
 from meshwright.passes.microbatches import Microbatches
 from meshwright.planning.compiler import fold_step
 from meshwright.planning.options import Options
 from meshwright.planning.stages import for_a_unit_cotangent
 from meshwright.planning.step import Captured
-from meshwright.search.skeleton import skeleton
 from meshwright.sharding.network import Network
 
 

@@ -14,12 +14,12 @@ from meshwright.ir.program import Role, Value
 from meshwright.passes.bucketing import Bucket
 from meshwright.passes.microbatches import MAX_MICROBATCHES
 from meshwright.planning.compiler import hinted_axes
+from meshwright.planning.fitting import copies_held
 from meshwright.planning.options import Options
-from meshwright.planning.stages import copies_held
 from meshwright.search.estimate import Estimate, Estimator, rank
 from meshwright.search.layouts import LayoutSearch, Limits
 from meshwright.search.links import Links, Shape, size_of
-from meshwright.search.patterns import least_bubble
+from meshwright.search.patterns import least_bubble, least_in_flight
 from meshwright.search.profile import NONE, Profile
 from meshwright.search.space import INNER, Inner, Space
 from meshwright.search.subject import Subject
@@ -132,7 +132,8 @@ class Survey:
                     bound < math.inf or count < min(estimator.rounds, MAX_MICROBATCHES)
                 ):
                     continue
-                if estimator.least_time(count, slowing) <= bound and (
+                in_flight = least_in_flight(schedule, size_of(shape, "pp"), chunks, count)
+                if estimator.least_time(count, slowing, in_flight) <= bound and (
                     new := estimator.estimate(count, schedule, chunks)
                 ):
                     if count == 1 < size_of(shape, "pp") and space.given is None:

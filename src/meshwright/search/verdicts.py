@@ -5,10 +5,8 @@ from collections.abc import Mapping
 
 from meshwright.cost import memory
 from meshwright.errors import FitError
-from meshwright.planning.options import Options
 from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import size
-from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
 from meshwright.search.estimate import LAYERS, Estimate
 from meshwright.search.recipes import NEEDS, best_recipes
@@ -61,9 +59,9 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
     return rivals
 
 
-def rivals_of_given(given: Compiled, captured: Captured, options: Options) -> list[Rival]:
+def rivals_of_given(given: Compiled, subject: Subject) -> list[Rival]:
     """The recipes beside a mesh that the user chose. They are only estimated, unless one is that plan."""
-    subject, settled = Subject.of(captured, options), given.options
+    options, settled = subject.options, given.options
     space = Space(subject, options).on_any_mesh()
     recipes = best_recipes(Survey(subject, options, space, lambda doing: True), options, space)
     own = tuple(zip(settled.mesh.axes, settled.mesh.shape)), settled.zero, settled.microbatches

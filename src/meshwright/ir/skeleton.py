@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from meshwright.ir.program import Function, Op, Program, Value
-from meshwright.passes.editing import substituted
 
 
 def skeleton(program: Program) -> tuple[Program, dict[str, str]]:
@@ -26,7 +25,7 @@ def skeleton(program: Program) -> tuple[Program, dict[str, str]]:
             if op.target in latest and stands_for.get(op.module, op.module) != op.module:
                 same.update(zip(op.outputs, latest[op.target].outputs))
                 continue
-            kept.append(substituted(op, same))
+            kept.append(op.with_inputs([same.get(value, value) for value in op.inputs]))
             if isinstance(op.target, Function):
                 latest[op.target] = op
         return tuple(kept)
