@@ -1,5 +1,6 @@
 """Between a flat program and one in which every op lies in a function that is held once."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -53,19 +54,21 @@ def _structure(scope: str, inputs: Sequence[Value], ops: list[Op], outputs: Sequ
     values = [*inputs, *(value for op in ops for value in op.outputs)]
     number = {value: position for position, value in enumerate(values)}
 
+    relative = functools.cache(lambda module: _relative(module, scope))
+
     def leaf_key(leaf: Any) -> Hashable:
         # Python holds 1, 1.0 and True equal, and 0.0 and -0.0; ops do not.
         return (
-            number[leaf] if type(leaf) is Value else repr(leaf) if isinstance(leaf, int | float) else (leaf,)
+            number[leaf] if type(leaf) is Value else repr(leaf) if isinstance(leaf, (int, float)) else (leaf,)
         )
 
     body = [
         (
             op.target,
-            _relative(op.module, scope),
+            relative(op.module),
             op.slots,
             op.ranks,
-            map_leaves(leaf_key, tuple(op.args.values())),
+            *[number[x] if type(x) is Value else map_leaves(leaf_key, x) for x in op.args.values()],
         )
         for op in ops
     ]
@@ -108,7 +111,7 @@ def inline(program: Program) -> Program:
                 continue
             local = dict(zip(op.target.inputs, (actual[value] for value in op.inputs)))
             for inner in op.target.ops:
-                draws = tuple(op.draws[draw] for draw in inner.draws)
+                draws = inner.draws and tuple(op.draws[draw] for draw in inner.draws)
                 yield _copy(inner, local, module_path(inner.module, op), draws)
             actual.update(zip(op.outputs, (local[value] for value in op.target.outputs)))
 

@@ -106,12 +106,14 @@ class _Packer:
         for op in ops:
             if op in done:
                 continue
-            members = buckets[op].members if op in buckets else [op]
-            yield from dict.fromkeys(
-                cast for member in members if op in buckets for cast in casts[member] if cast not in done
-            )
+            if op not in buckets:
+                done.add(op)
+                yield op
+                continue
+            members = buckets[op].members
+            yield from dict.fromkeys(cast for member in members for cast in casts[member] if cast not in done)
             yield _fused(members)
-            done.update(members, *(casts[member] for member in members if op in buckets))
+            done.update(members, *(casts[member] for member in members))
 
     def delayed(self, ops: Sequence[Op]) -> Iterator[Op]:
         """Any other collective waits for company until its result is needed."""
@@ -126,6 +128,9 @@ class _Packer:
                     del unmade[value]
 
         for op in ops:
+            if not is_collective(op) and unmade.keys().isdisjoint(op.inputs):
+                yield op
+                continue
             awaited = list(dict.fromkeys(unmade[value] for value in op.inputs if value in unmade))
             key = None if op in self._weights else self._key(op)
             if len(awaited) == 1 and op in self._tails and key is None:

@@ -1,5 +1,6 @@
 """Small tools for reading and rewriting flat programs."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -20,12 +21,19 @@ class Flow:
     """Who makes and who reads each value of a program."""
 
     def __init__(self, program: Program) -> None:
-        self.maker = {value: op for op in program.ops for value in op.outputs}
-        self.readers: dict[Value, list[Op]] = defaultdict(list)
-        for op in program.ops:
+        self._ops, self.returned = program.ops, {port.value for port in program.outputs}
+
+    @functools.cached_property
+    def maker(self) -> dict[Value, Op]:
+        return {value: op for op in self._ops for value in op.outputs}
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Op]]:
+        readers = defaultdict(list)
+        for op in self._ops:
             for value in op.inputs:
-                self.readers[value].append(op)
-        self.returned = {port.value for port in program.outputs}
+                readers[value].append(op)
+        return readers
 
     def made_by(self, value: Any, *targets: Any) -> Op | None:
         op = self.maker.get(value)
@@ -88,9 +96,17 @@ def substituted(op: Op, values: Mapping[Value, Value]) -> Op:
     )
 
 
+def copied(op: Op, values: Mapping[Value, Value]) -> Op:
+    """With results of its own."""
+    return op.with_inputs(
+        [values.get(v, v) for v in op.inputs], outputs=tuple([v.twin() for v in op.outputs])
+    )
+
+
 def with_outputs(program: Program, values: Mapping[Value, Value]) -> Program:
     return replace(
-        program, outputs=tuple(replace(p, value=values.get(p.value, p.value)) for p in program.outputs)
+        program,
+        outputs=tuple(replace(p, value=values[p.value]) if p.value in values else p for p in program.outputs),
     )
 
 
@@ -114,7 +130,9 @@ def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
 
 
 def cast_op(value: Value, dtype: torch.dtype, module: str, result: Value | None = None) -> Op:
-    return Op(cast, {"x": value, "dtype": dtype}, (result or replace(value, dtype=dtype),), module)
+    return Op(
+        cast, {"x": value, "dtype": dtype}, (result or Value(value.shape, dtype, value.layout),), module
+    )
 
 
 def reshard_op(kind: Reshard, axes: tuple[str, ...], value: Value, layout: Layout, module: str) -> Op:

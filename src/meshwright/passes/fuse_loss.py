@@ -6,7 +6,7 @@ import torch
 
 from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_dead_ops
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, in_dependency_order, map_phases, ones_op, scaled_op, substituted
+from meshwright.passes.editing import Flow, copied, in_dependency_order, map_phases, ones_op, scaled_op
 from meshwright.passes.linearity import first_nonlinear
 from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.rules.contractions import linear, matmul, outer_sum
@@ -155,7 +155,7 @@ def _hoisted(ops: tuple[Op, ...], grad: Value, scalar: Value | None) -> _Shares:
     made = [ones_op(scalar)] if scalar else []
     copies = {scalar: made[0].output} if scalar else {}
     for op in ops:
-        made.append(replace(substituted(op, copies), outputs=tuple(value.twin() for value in op.outputs)))
+        made.append(copied(op, copies))
         copies.update(zip(op.outputs, made[-1].outputs))
     return _Shares(made, copies.get(grad, grad), scalar)
 

@@ -14,7 +14,7 @@ from meshwright.ir.program import Op, Program, Reshard, Value
 from meshwright.ir.sizes import ROWS, Bindings
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.cadence import mentions_rows
-from meshwright.passes.editing import Flow, is_relabelling, map_phases, substituted
+from meshwright.passes.editing import Flow, copied, is_relabelling, map_phases
 from meshwright.passes.microbatch_split import one_microbatch
 from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
 from meshwright.rules.pointwise import cast, over_microbatches
@@ -102,13 +102,12 @@ def _with_late_sums(ops: Sequence[Op], flow: Flow, scattered: set[str]) -> Itera
     for op in ops:
         if op.target is over_microbatches:
             mark = op
-        elif op.inputs and all(value in marks for value in op.inputs):
+        elif marks.keys().isdisjoint(op.inputs):
+            yield op
+            continue
+        elif all(value in marks for value in op.inputs):
             terms = [marks.pop(value) for value in op.inputs]
-            yield (
-                moved := replace(
-                    substituted(op, {t.output: t["x"] for t in terms}), outputs=(op.output.twin(),)
-                )
-            )
+            yield (moved := copied(op, {term.output: term["x"] for term in terms}))
             mark = terms[0].with_inputs(moved.outputs, outputs=op.outputs)
         else:
             yield from (marks.pop(value) for value in op.inputs if value in marks)

@@ -12,7 +12,7 @@ from meshwright.cost.memory import peak_memory
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
-from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
+from meshwright.passes.editing import Flow, copied, gradient_tails, is_collective, map_phases, weight_ops
 from meshwright.rules.work import is_product
 
 
@@ -58,9 +58,19 @@ class Overlap(Pass):
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
             ops = list(_with_weight_gradients_delayed(ops, flow, weights, tails, context))
-            return _with_late_waits(list(_prefetched(ops, weights, size, budget)), tails, size, budget)
+            unhurried = tails | _only_for_later(ops, flow) - weights
+            return _with_late_waits(list(_prefetched(ops, weights, size, budget)), unhurried, size, budget)
 
         return replace(programs, step=map_phases(step, rewrite))
+
+
+def _only_for_later(ops: Sequence[Op], flow: Flow) -> set[Op]:
+    """Collectives that only backward reads. Left to its start, each would hold its operand until then."""
+    own = set(ops)
+    readers = {
+        op: [r for value in op.outputs for r in flow.readers[value]] for op in ops if is_collective(op)
+    }
+    return {op for op, later in readers.items() if later and own.isdisjoint(later)}
 
 
 def _usual_budget(step: Program, context: Context, movable: set[Op], size: Callable[[Op], int]) -> int:
@@ -79,25 +89,32 @@ def _with_weight_gradients_delayed(
     ops: Sequence[Op], flow: Flow, weights: set[Op], tails: set[Op], context: Context
 ) -> Iterator[Op]:
     """A product that only a weight's gradient needs moves behind the block's next blocking collective."""
-    upcoming: dict[Op, bool] = {}
-    block, is_ahead = None, False
+    blocking = {op for op in ops if is_collective(op)} - weights - tails
+    early: set[Op] = set()  # Those with a blocking collective ahead of them in their block.
+    block = None
     for op in reversed(ops):
-        is_ahead = is_ahead and block == context.block_of(op)
-        block, upcoming[op] = context.block_of(op), is_ahead
-        is_ahead |= is_collective(op) and op not in weights and op not in tails
+        if block is not None and block == context.block_of(op):
+            early.add(op)
+        else:
+            block = None
+        block = context.block_of(op) if op in blocking else block
     held: list[Op] = []
     unmade: set[Value] = set()
     for op in ops:
-        is_leaf = is_product(op) and all(
-            tails.issuperset(flow.readers[value]) and (flow.readers[value] or value in flow.returned)
-            for value in op.outputs
+        is_delayed = (
+            op in early
+            and is_product(op)
+            and all(
+                tails.issuperset(flow.readers[value]) and (flow.readers[value] or value in flow.returned)
+                for value in op.outputs
+            )
         )
-        if (is_leaf and upcoming[op]) or not unmade.isdisjoint(op.inputs):
+        if is_delayed or not unmade.isdisjoint(op.inputs):
             held.append(op)
             unmade.update(op.outputs)
             continue
         yield op
-        if is_collective(op) and op not in weights and op not in tails:
+        if op in blocking:
             yield from held
             held, unmade = [], set()
     yield from held
@@ -140,6 +157,9 @@ def _with_late_waits(
                 del unmade[value]
 
     for op in ops:
+        if not is_collective(op) and unmade.keys().isdisjoint(op.inputs):
+            yield op
+            continue
         awaited = list(dict.fromkeys(unmade[value] for value in op.inputs if value in unmade))
         if len(awaited) == 1 and op in tails and not is_collective(op):
             pending[awaited[0]].append(op)
@@ -150,7 +170,7 @@ def _with_late_waits(
         if not is_collective(op):
             yield op
             continue
-        start = replace(op.with_args(later=True), outputs=tuple(value.twin() for value in op.outputs))
+        start = copied(op.with_args(later=True), {})
         # An all-reduce works on its own copy, or on memory that nothing else needs.
         held = () if op.target is Reshard.ALL_REDUCE else op.inputs
         pending[op] = [Op(Control.WAIT, {"x": start.outputs, "held": held}, op.outputs, op.module)]

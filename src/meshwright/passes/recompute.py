@@ -9,7 +9,7 @@ import pydantic
 
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, is_collective, substituted, weight_ops
+from meshwright.passes.editing import Flow, copied, is_collective, substituted, weight_ops
 from meshwright.rules.lifetimes import memory_roots
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import is_product
@@ -42,28 +42,34 @@ class Recompute(Pass):
 
 def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]:
     """The values that forward does not save, and the op that makes each."""
-    flow, weights, forward = Flow(step), weight_ops(step), set(step.forward)
-    dropped = {v: op for op in weights & forward if not op.args.get("kept") for v in op.outputs}
+    forward = replace(step, backward=())
+    readers, weights = Flow(forward).readers, weight_ops(forward)
+    dropped = {v: op for op in weights if not op.args.get("kept") for v in op.outputs}
     for position, ops in enumerate(parts):
         inside = set(ops)
         for op in ops:
-            is_dear = is_product(op) or (is_collective(op) and op not in weights)
-            if op.args.get("kept") or op.target is over_microbatches or (is_dear and position >= full):
+            is_dear = position >= full and (is_product(op) or (is_collective(op) and op not in weights))
+            if is_dear or op.args.get("kept") or op.target is over_microbatches:
                 continue
             # What a later segment reads is that segment's input.
-            dropped |= {v: op for v in op.outputs if inside.issuperset(forward.intersection(flow.readers[v]))}
+            for value in op.outputs:
+                if inside.issuperset(readers[value]):
+                    dropped[value] = op
     return dropped
 
 
 def saved_bytes(step: Program, context: Context) -> np.ndarray:
     """About what each segment saves of a microbatch: with no recomputation, with selective and with full."""
     parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
-    read, weights = {value for op in step.backward for value in op.inputs}, weight_ops(step)
+    read, weights = (
+        {value for op in step.backward for value in op.inputs},
+        weight_ops(replace(step, backward=())),
+    )
 
     def held(dropped: dict[Value, Op]) -> list[int]:
         needed = set(read)
         for op in reversed(step.forward):
-            if any(value in needed and value in dropped for value in op.outputs):
+            if not dropped.keys().isdisjoint(needed.intersection(op.outputs)):
                 needed.update(op.inputs)
         kept = {roots.get(value, value) for value in needed - dropped.keys()}
         return [
@@ -79,8 +85,11 @@ def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:
     backward: list[Op] = []
     remade: dict[Value, Value] = {}
     for op in step.backward:
+        if dropped.keys().isdisjoint(op.inputs):
+            backward.append(op)
+            continue
         for source in sorted(_sources(op, dropped, remade), key=position_of.__getitem__):
-            copy = replace(substituted(source, remade), outputs=tuple(v.twin() for v in source.outputs))
+            copy = copied(source, remade)
             remade.update((v, new) for v, new in zip(source.outputs, copy.outputs) if v in dropped)
             backward.append(copy)
         backward.append(substituted(op, remade))

@@ -18,7 +18,7 @@ from meshwright.passes.editing import (
 from meshwright.rules.pointwise import cast
 from meshwright.sharding.routing import Router
 
-aten = torch.ops.aten
+_SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)
 
 
 @register
@@ -45,7 +45,7 @@ def _without_repeats(step: Program, context: Context) -> Program:
             if block != (block := context.block_of(op)):
                 seen.clear()
             op = substituted(op, same)
-            if isinstance(op.target, Reshard) or op.target is cast:
+            if type(op.target) is Reshard or op.target is cast:
                 first = seen.setdefault((op["x"], op.output.dtype, op.output.layout), op.output)
                 if first is not op.output:
                     same[op.output] = first
@@ -59,7 +59,7 @@ def _with_partials_summed_first(step: Program) -> Program:
     """`reduce(a) + reduce(b)` becomes `reduce(a + b)`."""
     flow, new = Flow(step), {}
     for op in step.ops:
-        if op.target not in (aten.add.Tensor, aten.sub.Tensor) or len(op.inputs) != 2:
+        if op.target not in _SUMS or len(op.inputs) != 2:
             continue
         reductions: list[Any] = [
             flow.made_by(value, Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER) for value in op.inputs
@@ -89,7 +89,7 @@ def _with_chains_rerouted(step: Program, router: Router) -> Program:
         return op is not None and isinstance(op.target, Reshard) and not op.args.get("kept")
 
     for last in filter(joins, step.ops):
-        if joins(flow.only_reader(last.output)):
+        if not joins(flow.maker.get(last["x"])) or joins(flow.only_reader(last.output)):
             continue
         chain = [last]
         while joins(op := flow.maker.get(chain[0]["x"])) and flow.only_reader(chain[0]["x"]):
@@ -103,6 +103,8 @@ def _with_chains_rerouted(step: Program, router: Router) -> Program:
                 reshard_op(hop.kind, hop.axes, ops[-1].output if ops else source, hop.target, chain[0].module)
             )
         new[last], same[last.output] = ops, ops[-1].output if ops else same.get(source, source)
+    if not new:
+        return without_dead_ops(step)
     rewritten = map_phases(
         step, lambda ops: (substituted(made, same) for op in ops for made in new.get(op, (op,)))
     )
