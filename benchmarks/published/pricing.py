@@ -44,7 +44,9 @@ def _subject(model: Model) -> Subject:
     given = {"cluster": "1x1xH100", "mesh": mw.Mesh(tp=1), "search": False, "recompute": "none"}
     options = Options.parse(given | {"hints": dict(hints), "precision": precision}, job_size=1)
     module, batch = on_meta(shape, EXAMPLE_ROWS)
-    captured = capture_step(module, Batch.of_example(module, batch), options, Request(), is_first=True)
+    captured = capture_step(
+        module, Batch.of_example(module, batch), options, Request(only_planned=True), is_first=True
+    )
     context, _, network = fold_step(captured, options)
     return Subject(captured, network, context, options)
 

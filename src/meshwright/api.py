@@ -45,7 +45,9 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     """Work out how to split a model, and predict a step. The model and the batch may be on `meta`."""
     _check_model(model)
     chosen = Options.parse(options, job_size(), local_cluster)
-    request = Request(device=torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu"))
+    request = Request(
+        device=torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu"), only_planned=True
+    )
     example = Batch.of_example(model, batch)
     captured = capture_step(model, example, chosen, request, is_first=True)
     compiled, decision = settle(captured, chosen, _is_order_free(options))
@@ -84,7 +86,7 @@ def parallelize(
             _check_plan(plan, model, options)
         chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
         job.check_mesh(chosen.mesh)
-        example, request = Batch.of_example(model, batch), Request(device=job.device, will_run=True)
+        example, request = Batch.of_example(model, batch), Request(device=job.device)
         captured = capture_step(model, example, chosen, request, is_first=True)
         check_has_values(captured.trace.constants)
         # Rank 0 searches, and the others compile what it has decided.

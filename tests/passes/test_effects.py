@@ -1,10 +1,14 @@
 """Each pass does what it is for, as the timeline and the memory trace price it."""
 
+import itertools
+
 import pytest
 import torch
 
 import meshwright as mw
-from meshwright.ir.program import Control, Reshard
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Control, Port, Program, Reshard, Role, Value
+from meshwright.passes.editing import cast_op, reshard_op
 from meshwright.rules.attention import attention
 from meshwright.rules.work import is_product
 from tests.models import llama, tokens
@@ -72,6 +76,19 @@ def test_overlap_keeps_within_the_memory_limit():
         for limit in (None, plain.peak_memory)
     )
     assert bound.peak_memory <= plain.peak_memory < free.peak_memory
+
+
+def test_a_collective_that_only_backward_reads_is_not_left_in_flight():
+    whole, mesh = Layout.whole(2), mw.Mesh(tp=2)
+    shards = [Value((8, 8), torch.float32, Layout.of(("tp", None), (8, 8), mesh)) for _ in range(4)]
+    gathers = [reshard_op(Reshard.ALL_GATHER, ("tp",), shard, whole, "") for shard in shards]
+    uses = [cast_op(gather.output, torch.bfloat16, "") for gather in gathers]
+    inputs = tuple(Port(Role.BATCH, str(number), shard) for number, shard in enumerate(shards))
+    step, empty = Program(inputs, tuple(gathers), tuple(uses), (), {}), Program((), (), (), (), {})
+    context = mw.passes.Context(mesh, mw.Cluster.load("1x2xA100"), memory_limit=2**30)
+    done = mw.passes.create("overlap", max_bytes=8 * 8 * 4).run(mw.passes.Programs(step, empty), context)
+    flying = itertools.accumulate(-1 if op.target is Control.WAIT else 1 for op in done.step.forward)
+    assert max(flying) == 2
 
 
 def test_weight_gradients_run_while_tensor_parallel_traffic_flies():

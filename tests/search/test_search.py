@@ -10,6 +10,8 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.errors import PlanError
 from meshwright.search import planner
+from meshwright.search.contest import Contest
+from meshwright.search.estimate import rank
 from tests.models import TRANSFORMERS, randomised
 from tests.passes.subjects import HINTS, Language, sentences
 from tests.search.subjects import language, made_up_cluster
@@ -149,3 +151,18 @@ def train_a_searched_plan(cluster, mesh):
 def test_rank_0_searches_and_all_train(two_ranks, mesh):
     first, second = two_ranks.run(train_a_searched_plan, made_up_cluster(random.Random(1), 2), mesh)
     assert first == second
+
+
+def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_path):
+    def estimates(cache):
+        monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
+        with mock.patch.object(Contest, "_among", autospec=True) as among:
+            mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**30)
+        return among.call_args.args[1].estimates
+
+    pruned = estimates("pruned")
+    with mock.patch("meshwright.search.survey.least_in_flight", return_value=0):
+        every = estimates("every")
+    best = min(pruned, key=rank)
+    assert best.candidate.size("pp") > 1 and best.parts["recomputation"] > 0
+    assert len(pruned) < len(every) and best.time == min(every, key=rank).time

@@ -52,7 +52,7 @@ class Request:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
     weight_dtype: torch.dtype | None = None  # Capture as if floating parameters had this type.
-    will_run: bool = False  # Even if the model is on meta now.
+    only_planned: bool = False  # The program will never run, so a model on meta is spared some tracing.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
 
 
@@ -172,7 +172,7 @@ class _Step:
         self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
         self.places = tensor_places(model)
         self.blocks, self.repeats = blocks_of(model), Repeats(self.recorder, self.marks)
-        self.is_only_planned = not request.will_run and any(tensor.is_meta for _, _, tensor in self.state)
+        self.is_only_planned = request.only_planned and any(tensor.is_meta for _, _, tensor in self.state)
 
     def plain_blocks(self) -> dict[str, nn.Module]:
         """Those that need not be traced if they repeat another. A hint inside a block sets it apart."""

@@ -87,7 +87,11 @@ def _simulate(
     if saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
         captured = capture_step(
-            outline, Batch.of_example(outline, batch), saved.options, Request(), is_first=True
+            outline,
+            Batch.of_example(outline, batch),
+            saved.options,
+            Request(only_planned=True),
+            is_first=True,
         )
         made, held = saved, compile_options(captured, saved.options).prediction.memory
     else:
