@@ -19,9 +19,9 @@ class Architecture:
     ffn: int
     vocab: int
     length: int
-    is_llama: bool  # SwiGLU, RMS norms and rotary positions; else GELU, layer norms and learned positions.
+    is_llama: bool  # SwiGLU, RMS norms, rotary positions; else GELU, layer norms, learned ones and biases.
     is_tied: bool
-    is_early_megatron: bool  # Biases, dropout, and attention that writes out its scores.
+    is_early_megatron: bool  # Dropout, and attention that writes out its scores.
     is_fused: bool  # Whether an RMS norm and a rotation are one kernel each.
     checkpointed: str = ""  # What the model recomputes by itself: "attention" or "every second layer".
 
@@ -53,7 +53,7 @@ def _norm(shape: Architecture) -> nn.Module:
 class Layer(nn.Module):
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
-        self.shape, self.head_dim, bias = shape, shape.hidden // shape.heads, shape.is_early_megatron
+        self.shape, self.head_dim, bias = shape, shape.hidden // shape.heads, not shape.is_llama
         self.is_checkpointed = shape.checkpointed == "every second layer" and index % 2 == 1
         self.attention_norm, self.mlp_norm = _norm(shape), _norm(shape)
         self.q, self.k, self.v, self.out = (

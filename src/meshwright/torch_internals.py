@@ -41,6 +41,7 @@ FunctionNode: Any = torch.autograd.function.BackwardCFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PLAIN_DEVICE: Any = torch._C.TensorBase.device
 APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
@@ -181,7 +182,7 @@ def intercepted_functions(intercept: Callable[..., Any]) -> Iterator[None]:
 
 
 def has_fake_kernel(op: OpOverload) -> bool:
-    return op.namespace in ("aten", "prim", "prims", "profiler") or torch._library.utils.has_fake_kernel(op)
+    return op.namespace in BUILT_IN_NAMESPACES or torch._library.utils.has_fake_kernel(op)
 
 
 def has_backward(op: OpOverload) -> bool:

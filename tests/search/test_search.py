@@ -157,7 +157,7 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
     def estimates(cache):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
         with mock.patch.object(Contest, "_among", autospec=True) as among:
-            mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**30)
+            mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**29)
         return among.call_args.args[1].estimates
 
     pruned = estimates("pruned")

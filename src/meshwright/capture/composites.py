@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshwright.capture.decompositions import MEAN, NO_REDUCTION
+from meshwright.capture.decompositions import MEAN, NO_REDUCTION, wide_type
 from meshwright.capture.mask_recipes import recipe_of
 from meshwright.capture.masks import plain_causality
 from meshwright.capture.recorder import TracedTensor
@@ -30,10 +30,6 @@ def _call(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
     results = result if isinstance(result, tuple) else (result,)
     results[0].recorder.define(results, kernel, **args)
     return result
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 class _Product(torch.autograd.Function):
@@ -100,7 +96,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: float
     ) -> Tensor:
         out = torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:-1], v.shape[-1])
-        lse = q.new_empty(q.shape[:-1], dtype=_wide(q.dtype))
+        lse = q.new_empty(q.shape[:-1], dtype=wide_type(q.dtype))
         ctx.options = {"causal": causal, "scale": scale}
         if dropout:
             survivors = q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.bool).bernoulli_(1 - dropout)
@@ -150,7 +146,7 @@ def _attention(
             mask, attn_mask, is_causal = None, None, causality
     if fits and 0 <= dropout_p < 1 and (mask is None or (not is_causal and _covers(mask, q, k))):
         return _Attention.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
-    q, k, v = (x.to(_wide(x.dtype)) for x in (q, k, v))
+    q, k, v = (x.to(wide_type(x.dtype)) for x in (q, k, v))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = (q * scale) @ k.mT
@@ -175,7 +171,7 @@ class _SoftmaxLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
-        top = logits.amax(-1, keepdim=True).to(_wide(logits.dtype))
+        top = logits.amax(-1, keepdim=True).to(wide_type(logits.dtype))
         total = _call(sum_exp, torch.empty_like(top), logits=logits, top=top)
         ctx.save_for_backward(logits, top, total, target)
         return top - logits.gather(-1, target) + total.log()
@@ -211,7 +207,7 @@ def _class_loss(
 
 
 def _nll_loss(self: Tensor, target: Tensor, **options: Any) -> Any:
-    return _class_loss(lambda x, index: -x.gather(-1, index).to(_wide(x.dtype)), self, target, **options)
+    return _class_loss(lambda x, index: -x.gather(-1, index).to(wide_type(x.dtype)), self, target, **options)
 
 
 def _cross_entropy(self: Tensor, target: Tensor, label_smoothing: float, **options: Any) -> Any:
@@ -267,7 +263,7 @@ def _batch_norm(
     eps: float,
     **_: Any,
 ) -> Tensor:
-    x, dims = input.to(_wide(input.dtype)), [0, *range(2, input.ndim)]
+    x, dims = input.to(wide_type(input.dtype)), [0, *range(2, input.ndim)]
     per_channel = [-1, *[1] * (input.ndim - 2)]
     mean = x.mean(dims) if training else running_mean
     centred = x - mean.view(per_channel)
@@ -282,7 +278,7 @@ def _batch_norm(
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | None) -> Tensor:
-    x = input.to(_wide(input.dtype))
+    x = input.to(wide_type(input.dtype))
     mean_square = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     result = x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
     return (result if weight is None else result * weight).to(input.dtype)
@@ -319,7 +315,7 @@ _RESIZING = [
 def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     if dim < 0 or v.ndim < 2:
         return NotImplemented
-    wide = v.to(_wide(v.dtype))
+    wide = v.to(wide_type(v.dtype))
     norm = wide.square().sum([d for d in range(v.ndim) if d != dim], keepdim=True).sqrt()
     return (wide * (g / norm)).to(v.dtype)
 

@@ -47,19 +47,19 @@ def _count(x: Tensor, dims: Any) -> Any:
     return math.prod(x.shape[dim] for dim in dims or range(x.ndim)) if x.ndim else 1
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
-    return (aten.sum.dim_IntList(x, dim, keepdim, dtype=_wide(dtype)) / _count(x, dim)).to(dtype)
+    return (aten.sum.dim_IntList(x, dim, keepdim, dtype=wide_type(dtype)) / _count(x, dim)).to(dtype)
 
 
 def _variance_and_mean(
     x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    wide = x.to(_wide(x.dtype))
+    wide = x.to(wide_type(x.dtype))
     mean = _mean(wide, dim, True)
     deviation = wide - mean
     freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)

@@ -55,8 +55,6 @@ def check_files(by_flag: dict[str, Path | None], read: dict[str, Path | None]) -
         if path is not None:
             if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
                 raise DataError(f"{path} is named for both {other} and {flag}. Choose another {flag}.")
-            if os.path.exists(path) and not os.path.isfile(
-                path
-            ):  # The write would replace a device or a pipe.
+            if path.exists() and not path.is_file():  # A pipe with no reader would hang after the work.
                 raise DataError(f"{path} is not a plain file. Choose another {flag}.")
             check_writable(path, path.parent, flag)

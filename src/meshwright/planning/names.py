@@ -15,7 +15,7 @@ def folded(name: str) -> str:
     return _NUMBER.sub("*", name) or ROOT
 
 
-def block_of(parameter: str) -> str:
+def holder_of(parameter: str) -> str:
     """The outermost numbered module that holds it, or else its own module."""
     number = _NUMBER.search(parameter)
     return parameter[: number.end()] if number else parameter.rpartition(".")[0] or parameter

@@ -7,7 +7,7 @@ from meshwright.cost import memory
 from meshwright.passes.recompute import Recompute
 from meshwright.passes.sharded_optimizer import ShardedOptimizer
 from meshwright.planning.details import Traffic
-from meshwright.planning.names import block_of, grouped, joined
+from meshwright.planning.names import grouped, holder_of, joined
 from meshwright.planning.plan import Plan, Subject
 
 _ROWS_SHOWN, _BLOCKS_SHOWN = 10, 6
@@ -126,7 +126,7 @@ def _rivals(plan: Plan) -> list[tuple[str, ...]]:
 def stage_rows(plan: Plan) -> list[tuple[str, ...]]:
     blocks: dict[str, set[str]] = {}
     for name in plan.subject.parameters:
-        blocks.setdefault(block_of(name), set()).add(name)
+        blocks.setdefault(holder_of(name), set()).add(name)
     return [
         (
             f"stage {number}",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import UsageError
-from meshwright.torch_internals import OpOverload, pytree, schema
+from meshwright.torch_internals import BUILT_IN_NAMESPACES, OpOverload, pytree, schema
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
@@ -16,7 +16,7 @@ def tensors_of(tree: Any) -> list[Tensor]:
 
 
 def is_library_op(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prim", "prims", "profiler")
+    return isinstance(target, OpOverload) and target.namespace not in BUILT_IN_NAMESPACES
 
 
 def without_draws(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -63,6 +63,7 @@ class Contest:
         self.ran_out_of_time = False
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
         self._entered: dict[object, Compiled | MeshwrightError] = {}
+        self._searched: set[object] = set()
         self._best: Compiled | None = None
         self._bias = 1.0  # The least that a final program has taken, as a share of its estimate.
         self._affordable = min(
@@ -213,7 +214,8 @@ class Contest:
     def _mixed(self, survey: Survey, options: Options) -> None:
         key = options.mesh, options.microbatches
         is_free = "zero" in options.open and not hinted_axes(self._captured, options)
-        if is_free and (key, 0) not in self._entered and self._go_on("searching mixed layouts"):
+        if is_free and key not in self._searched and self._go_on("searching mixed layouts"):
+            self._searched.add(key)
             axes = _searched_axes(options.mesh)
             found = search_free_axes(survey, options, axes, self._memory(survey), self._go_on)
             for number, (choices, gain) in enumerate(found):
