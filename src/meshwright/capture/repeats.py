@@ -32,7 +32,8 @@ class _Call(NamedTuple):
 class Repeats:
     def __init__(self, recorder: Recorder, marks: dict[str, Value]) -> None:
         self._recorder, self._marks = recorder, marks
-        self.originals: dict[Hashable, _Original] = {}
+        self.was_tried = False
+        self._originals: dict[Hashable, _Original] = {}
         self._differentiated: set[Value] = set()
         self._is_in_block = False
 
@@ -58,10 +59,13 @@ class Repeats:
         call = _Call(path, modules, sources, functools.partial(forward, *args, **kwargs))
         kind, self._is_in_block = self._kind(call, given), True
         try:
-            if kind is not None and kind not in self.originals:
-                self.originals[kind] = _Original(self._recorder, self._marks)
-                return self.originals[kind].trace(call)
-            return self.originals[kind].repeat(call) if kind is not None else call.run()
+            if kind is None:
+                return call.run()
+            if kind in self._originals:
+                return self._originals[kind].repeat(call)
+            self.was_tried = True
+            self._originals[kind] = _Original(self._recorder, self._marks, call)
+            return self._originals[kind].result
         finally:
             self._is_in_block = False
 
@@ -74,18 +78,13 @@ class Repeats:
         if is_shared or not torch.is_grad_enabled() or not any(x.requires_grad for x in given):
             return None
         first: dict[Value, int] = {}
-        return (
-            tuple([(type(m), *(x for x in vars(m).values() if type(x) in _SETTINGS)) for m in call.modules]),
-            tuple(
-                [
-                    (x.form, x.requires_grad, first.setdefault(v, len(first)))
-                    for x, v in zip(call.sources, values)
-                ]
-            ),
-            # How a mask was made decides the ops that read it.
-            tuple([value for value, x in zip(values, given) if not x.requires_grad]),
-            self._recorder.graph.ranks,
-        )
+        settings = [(type(m), *(x for x in vars(m).values() if type(x) in _SETTINGS)) for m in call.modules]
+        types = [
+            (x.form, x.requires_grad, first.setdefault(v, len(first))) for x, v in zip(call.sources, values)
+        ]
+        # These must be the same values, since how a mask was made decides the ops that read it.
+        fixed = [value for value, x in zip(values, given) if not x.requires_grad]
+        return tuple(settings), tuple(types), tuple(fixed), self._recorder.graph.ranks
 
 
 class _Backward(NamedTuple):
@@ -95,21 +94,18 @@ class _Backward(NamedTuple):
 
 
 class _Original:
-    """The call of a block that is traced."""
+    """A call of a block, which making this object runs and traces."""
 
-    def __init__(self, recorder: Recorder, marks: dict[str, Value]) -> None:
+    def __init__(self, recorder: Recorder, marks: dict[str, Value], call: _Call) -> None:
         self.recorder, self._marks = recorder, marks
         self.backward = functools.cache(self._backward)
-
-    def trace(self, call: _Call) -> Any:
-        recorder = self.recorder
         own: list[Any] = [*call.modules, *call.sources]
         self._call, self._inputs = call, list(map(recorder.value_of, call.sources))
         self._input_edges = [get_gradient_edge(x) for x in call.sources if x.requires_grad]
         start, writes, marked = len(recorder.graph.ops), self._writes(), len(self._marks)
         with Tape(recorder, own) as self._tape:
-            result = call.run()
-        self._tape.end(returned := pytree.tree_leaves(result))
+            self.result = call.run()
+        self._tape.end(returned := pytree.tree_leaves(self.result))
         made = self._tape.objects[len(own) :]
         self._ghosts = list(map(Ghost.like, made))
         self._places = [place for place, x in enumerate(made) if any(x is leaf for leaf in returned)]
@@ -121,7 +117,6 @@ class _Original:
         roots = [x.alias.root for x in self._results]
         is_apart = len({*roots} - {x.alias.root for x in call.sources}) == len(roots)
         self._can_repeat = self._tape.is_whole and is_apart and writes == self._writes()
-        return result
 
     def _writes(self) -> list[int]:
         aliases = [*(x.alias for x in self._call.sources), *(alias for _, alias in self.recorder.inputs)]

@@ -142,7 +142,7 @@ def _capture(
                 with internals.replayed_views(), step.recorder:
                     return step.run()
         except Exception:
-            if not step.repeats.originals:
+            if not step.repeats.was_tried:
                 raise
         finally:
             original.restore()
