@@ -144,6 +144,11 @@ def running_autograd_id() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As inside `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 @contextlib.contextmanager
 def replayed_views() -> Iterator[None]:
     """Make autograd undo a write to a view by replaying the view, not through strides."""

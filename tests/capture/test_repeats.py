@@ -106,6 +106,28 @@ class Reversed(torch.autograd.Function):
         return grad * -ctx.scale, None
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        return x * layer.index
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+class Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if not hasattr(ctx, "weights"):
+            ctx.weights = torch.arange(6)
+        return grad * ctx.weights
+
+
 def inside(context):
     def body(m, x, notes):
         with context(m.index == 4):
@@ -125,6 +147,11 @@ def hooking(layer, x, notes):
     return layer(x, notes)
 
 
+def hooking_a_node(m, x, notes):
+    (result := m.linear(x)).grad_fn.register_prehook(lambda grads: (grads[0] * 2,))
+    return result
+
+
 def forgiving(m, x, notes):
     try:
         x = x * (1 + (m.index == 4))
@@ -141,9 +168,6 @@ ALIKE = {
         lambda layer, x, notes: layer(x, notes)["x"],
     ),
     "a write between layers": stack(between=lambda layer, x, notes: layer(x, notes).mul_(2)),
-    "a checkpoint around each": stack(
-        between=lambda layer, x, notes: checkpoint(layer, x, notes, use_reentrant=False)
-    ),
 }
 UNLIKE = {
     "a number": stack(lambda m, x, notes: m.linear(x) / (1 + m.index // 4)),
@@ -156,6 +180,20 @@ UNLIKE = {
     "autocast": stack(inside(lambda odd: torch.autocast("cpu", enabled=odd))),
     "a caught exception": stack(forgiving),
     "a side result": stack(noting),
+    "a checkpoint around most": stack(
+        between=lambda layer, x, notes: (
+            checkpoint(layer, x, notes, use_reentrant=False) if layer.index else layer(x, notes)
+        )
+    ),
+    "a checkpoint inside": stack(
+        lambda m, x, notes: checkpoint(m.linear, x, use_reentrant=False) if m.index == 4 else m.linear(x)
+    ),
+    "a function that reads the layer": stack(lambda m, x, notes: Scaled.apply(m.linear(x), m)),
+    "a function that keeps a tensor": stack(lambda m, x, notes: Keeping.apply(m.linear(x))),
+    "a hook on a node": stack(hooking_a_node),
+    "a write to a view between layers": stack(
+        lambda m, x, notes: m.linear(x).repeat(1, 2)[:, :6], lambda layer, x, notes: layer(x, notes).mul_(2)
+    ),
     "a hook": stack(between=hooking),
     "a write to its buffers": stack(lambda m, x, notes: m.norm(m.linear(x))),
     "a write to its input": stack(lambda m, x, notes: x.add_(m.linear.bias).cos()),

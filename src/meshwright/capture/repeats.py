@@ -49,6 +49,12 @@ class Repeats:
                 stack.enter_context(mock.patch.object(block, "forward", watched(path, block, block.forward)))
             yield
 
+    def check(self, backward: Sequence[Op]) -> None:
+        """A function of the model's may have kept a tensor from a backward that was traced apart."""
+        unmade = set[Value]().union(*(original.unmade for original in self._originals.values()))
+        if unmade and not all(unmade.isdisjoint(op.inputs) for op in backward):
+            raise Diverged
+
     def _call(self, path: str, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._is_in_block or internals.running_autograd_id() is not None:
             return forward(*args, **kwargs)
@@ -70,12 +76,13 @@ class Repeats:
             self._is_in_block = False
 
     def _kind(self, call: _Call, given: list[TracedTensor]) -> tuple[Any, ...] | None:
-        """Equal for calls that are likely to be alike. None if gradients would be summed in another order."""
+        """Equal for calls that are likely to be alike. None for one whose backward a copy would not match."""
         values = list(map(self._recorder.value_of, call.sources))
         differentiated = {value for value, x in zip(values, call.sources) if x.requires_grad}
         is_shared = not self._differentiated.isdisjoint(differentiated)
         self._differentiated |= differentiated
-        if is_shared or not torch.is_grad_enabled() or not any(x.requires_grad for x in given):
+        is_ordinary = torch.is_grad_enabled() and not internals.has_saved_tensor_hooks()
+        if is_shared or not is_ordinary or not any(x.requires_grad for x in given):
             return None
         first: dict[Value, int] = {}
         settings = [(type(m), *(x for x in vars(m).values() if type(x) in _SETTINGS)) for m in call.modules]
@@ -99,21 +106,22 @@ class _Original:
     def __init__(self, recorder: Recorder, marks: dict[str, Value], call: _Call) -> None:
         self.recorder, self._marks = recorder, marks
         self.backward = functools.cache(self._backward)
-        own: list[Any] = [*call.modules, *call.sources]
+        self.unmade: set[Value] = set()  # Those of `backward`, which only copies bring into the program.
         self._call, self._inputs = call, list(map(recorder.value_of, call.sources))
         self._input_edges = [get_gradient_edge(x) for x in call.sources if x.requires_grad]
         start, writes, marked = len(recorder.graph.ops), self._writes(), len(self._marks)
-        with Tape(recorder, own) as self._tape:
+        with Tape(recorder, call.sources) as self._tape:
             self.result = call.run()
         self._tape.end(returned := pytree.tree_leaves(self.result))
-        made = self._tape.objects[len(own) :]
+        made = self._tape.tensors[len(call.sources) :]
         self._ghosts = list(map(Ghost.like, made))
         self._places = [place for place, x in enumerate(made) if any(x is leaf for leaf in returned)]
         self._results: list[TracedTensor] = [made[place] for place in self._places]
         self.outputs = [(x.form, recorder.value_of(x)) for x in self._results]
         self.output_edges = [get_gradient_edge(x) if x.requires_grad else None for x in self._results]
         self._ops, self._own_marks = recorder.graph.ops[start:], list(self._marks.items())[marked:]
-        # A result that is a view would lose its tie to what it shows.
+        self._views = [(x.alias, x.alias.root.writes) for x in self._results if x.alias.parent]
+        # A repeat's results share memory with nothing.
         roots = [x.alias.root for x in self._results]
         is_apart = len({*roots} - {x.alias.root for x in call.sources}) == len(roots)
         self._can_repeat = self._tape.is_whole and is_apart and writes == self._writes()
@@ -126,7 +134,7 @@ class _Original:
         if not self._can_repeat:
             return call.run()
         renamed = dict(zip(self._inputs, map(self.recorder.value_of, call.sources)))
-        with Playback(self.recorder, self._tape, [*call.modules, *call.sources, *self._ghosts]) as playback:
+        with Playback(self.recorder, self._tape, [*call.sources, *self._ghosts]) as playback:
             result = call.run()
         playback.end(pytree.tree_leaves(result))
         self.copy(self._ops, renamed, call.path)
@@ -154,8 +162,10 @@ class _Original:
 
     def _backward(self, forms: tuple[Form | None, ...]) -> _Backward:
         """For gradients of these forms. It is traced apart, before the step's own backward gets there."""
-        if any(internals.gradient_hooks(x)[0] for x in (*self._call.sources, *self._results)):
+        if any(internals.gradient_hooks(x)[0] for x in self._tape.tensors):
             raise Diverged  # They would run here, and belong to this block alone.
+        if any(alias.root.writes != writes for alias, writes in self._views):
+            raise Diverged  # A repeat's result is no view, so a write to it is not put back.
         recorder, start = self.recorder, len(self.recorder.graph.ops)
         seeds = [recorder.tensor(form, form.type.twin()) for form in forms if form]
         values, edges = (
@@ -168,6 +178,7 @@ class _Original:
         gradients = [None if x is None else (x.form, recorder.value_of(x)) for x in found]
         ops = recorder.graph.ops[start:]
         del recorder.graph.ops[start:]
+        self.unmade.update(values, *(op.outputs for op in ops))
         return _Backward(values, ops, gradients)
 
 
@@ -182,6 +193,8 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise Diverged  # A copy has no second derivative.
         original, recorder = ctx.original, ctx.original.recorder
         seeds, ops, gradients = original.backward(tuple(None if x is None else x.form for x in grads))
         renamed = ctx.renamed | dict(zip(seeds, (recorder.value_of(x) for x in grads if x is not None)))

@@ -14,6 +14,18 @@ from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor
 from meshwright.ir.program import leaves
 
 _SEQUENCES = (tuple, list, torch.Size)
+_PLAIN = (
+    type(None),
+    int,
+    float,
+    str,
+    torch.Tensor,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    *SYMBOLIC,
+)
 
 
 class Diverged(Exception):
@@ -35,7 +47,7 @@ class Ghost(TracedTensor):
 
 @dataclass(frozen=True, slots=True)
 class _Numbered:
-    """A tensor or a module, by its place among the block's own and then the results of its calls."""
+    """A tensor, by its place among the block's own and then the results of its calls."""
 
     number: int
 
@@ -61,7 +73,8 @@ class _Listener(TorchFunctionMode, abc.ABC):
 
     def _key(self, func: Any, args: Any, kwargs: Any) -> Any:
         autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
-        return func, autocast, self._described(args), kwargs and self._described(list(kwargs.items()))
+        modes = autocast, torch.is_inference_mode_enabled(), internals.has_saved_tensor_hooks()
+        return func, modes, self._described(args), kwargs and self._described(list(kwargs.items()))
 
     def _described(self, item: Any) -> Any:
         if (number := self._numbers.get(id(item))) is not None:
@@ -72,15 +85,18 @@ class _Listener(TorchFunctionMode, abc.ABC):
             return slice, self._described((item.start, item.stop, item.step))
         if isinstance(item, torch.Tensor):
             return type(item), id(item)
+        if isinstance(item, nn.Module):  # The call may read any of its attributes.
+            numbers = [x for module in item.modules() for x in vars(module).values() if type(x) is int]
+            return type(item), self._described([*numbers, *item.parameters(), *item.buffers()])
         return type(item), internals.expression_of(item) if isinstance(item, SYMBOLIC) else item
 
 
 class Tape(_Listener):
-    """While it is entered, calls run as usual and are noted. `own` are the block's tensors and modules."""
+    """While it is entered, calls run as usual and are noted. `own` are the block's tensors."""
 
-    def __init__(self, recorder: Recorder, own: Sequence[torch.Tensor | nn.Module]) -> None:
+    def __init__(self, recorder: Recorder, own: Sequence[TracedTensor]) -> None:
         super().__init__(recorder, _numbered(own))
-        self.objects: list[Any] = list(own)
+        self.tensors = list(own)
         self.calls: list[tuple[Any, Any]] = []
         self.is_whole = True  # Whether the block did nothing that these calls do not show.
 
@@ -90,14 +106,17 @@ class Tape(_Listener):
         self.is_whole &= not is_foreign and self._count() == self._progress
         key = self._key(func, args, kwargs)
         result = func(*args, **kwargs)
+        # Anything else, such as a node of autograd, would let a repeat reach into this block.
+        is_plain = all(isinstance(x, _PLAIN) for x in internals.pytree.tree_leaves(result))
+        self.is_whole &= is_plain and not internals.has_saved_tensor_hooks()
         self.calls.append((key, _mapped(TracedTensor, self._note, result)))
         self._progress = self._count()
         return result
 
     def _note(self, tensor: TracedTensor) -> _Numbered:
         if id(tensor) not in self._numbers:
-            self._numbers[id(tensor)] = _Numbered(len(self.objects))
-            self.objects.append(tensor)
+            self._numbers[id(tensor)] = _Numbered(len(self.tensors))
+            self.tensors.append(tensor)
         return self._numbers[id(tensor)]
 
     def end(self, returned: list[Any]) -> None:
@@ -107,19 +126,19 @@ class Tape(_Listener):
 class Playback(_Listener):
     """While it is entered, no call runs. Each must be the tape's next, and is answered from the tape.
 
-    `objects` stand for the tape's: this block's own, and then ghosts.
+    `tensors` stand for the tape's: this block's own, and then ghosts.
     """
 
-    def __init__(self, recorder: Recorder, tape: Tape, objects: Sequence[Any]) -> None:
-        super().__init__(recorder, _numbered(objects))
-        self._objects, self._calls = objects, iter(tape.calls)
+    def __init__(self, recorder: Recorder, tape: Tape, tensors: Sequence[TracedTensor]) -> None:
+        super().__init__(recorder, _numbered(tensors))
+        self._tensors, self._calls = tensors, iter(tape.calls)
 
     def _hear(self, func: Any, args: Any, kwargs: Any) -> Any:
         key, result = next(self._calls, (None, None))
         if key != self._key(func, args, kwargs):
             self._calls = iter(())  # The model may catch the exception.
             raise Diverged
-        return _mapped(_Numbered, lambda noted: self._objects[noted.number], result)
+        return _mapped(_Numbered, lambda noted: self._tensors[noted.number], result)
 
     def end(self, returned: list[Any]) -> None:
         self._hear(_returning, (returned,), {})
@@ -142,5 +161,5 @@ def _mapped(kind: type, function: Callable[[Any], Any], result: Any) -> Any:
     return internals.pytree.tree_map_only(kind, function, result)
 
 
-def _numbered(objects: Sequence[Any]) -> dict[int, _Numbered]:
-    return {id(item): _Numbered(number) for number, item in enumerate(objects)}
+def _numbered(tensors: Sequence[TracedTensor]) -> dict[int, _Numbered]:
+    return {id(item): _Numbered(number) for number, item in enumerate(tensors)}

@@ -219,6 +219,7 @@ class _Step:
         outputs += self._updates()
         outputs += self._backward(returned, leaves)
         backward, inputs = graph.ops[len(first.ops) :], tuple(port for port, _ in recorder.inputs)
+        self.repeats.check(backward)
         readings = list(recorder.readings)
         stashes: list[Place] = []
         # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.

@@ -150,7 +150,8 @@ class Op:
             }
         op = object.__new__(Op)
         for name in _CARRIED:
-            _set(op, name, changes[name] if name in changes else getattr(self, name))
+            _set(op, name, changes.pop(name) if name in changes else getattr(self, name))
+        assert not changes, f"an op has no {list(changes)} to change"
         _set(op, "args", args)
         _set(op, "inputs", operands)
         return op

@@ -15,6 +15,7 @@ from meshwright.planning.optimisation import Optimised, manager_for, run_passes
 from meshwright.planning.options import Options
 
 _FEW_SEGMENTS = 16  # Up to here, a run of the passes costs about as much as one on the skeleton.
+_DOUBTFUL_LEVELS = 2  # A step that is foreseen to need no more may well fit as it is.
 _SEGMENTS_PER_SPARE_LEVEL = 64  # Recomputing one in so many without need costs under 0.5% of a step.
 
 
@@ -29,8 +30,9 @@ def optimise(
     stages: Optimised,
     options: Options,
     excess: Callable[[list[Program]], int],
-    guess: Sample | int,
+    sample: Sample | None,
     in_flight: Sequence[int] = (1,),
+    guess: int = 0,
 ) -> tuple[Optimised, int]:
     """For the stages of one sub-mesh. `recompute="auto"` finds, and returns, the least level that fits."""
     attempt = functools.partial(run_passes, stages, options)
@@ -59,14 +61,12 @@ def optimise(
         return np.cumsum([0, *(-np.diff(saved(), axis=0)).clip(min=0).ravel()])
 
     spare = count // _SEGMENTS_PER_SPARE_LEVEL
-    if isinstance(guess, Sample):
-        # Users' passes and watchers see only the real step.
-        is_ours = options.passes.watch is None and all(
-            chosen.name in STANDARD for chosen in options.passes.passes
-        )
-        is_worth_it = is_ours and count > _FEW_SEGMENTS
-        over = _foreseen(stages, guess, options, excess, in_flight) + saved()[0].sum() if is_worth_it else 0
-        guess = int(np.searchsorted(freed(), over)) + spare // 2 if over > 0 else 0
+    # Users' passes and watchers see only the real step.
+    is_ours = options.passes.watch is None and all(each.name in STANDARD for each in options.passes.passes)
+    if sample and is_ours and count > _FEW_SEGMENTS:
+        over = _foreseen(stages, sample, options, excess, in_flight) + saved()[0].sum()
+        level = int(np.searchsorted(freed(), over))
+        guess = level + spare // 2 if level > _DOUBTFUL_LEVELS else 0
     done, over = tried[level := _least_that_fits(excess_at, freed, min(guess, 2 * count), spare)]
     return done if over <= 0 else attempt(at_level(level)), level
 
@@ -135,7 +135,11 @@ def _least_that_fits(
             return guess
         low, high = (guess, high) if found[guess] > 0 else (low, guess)
         if high - low == 1:
-            return high if high in found else min(found, key=found.__getitem__)
+            if high in found:
+                return high
+            if 0 not in found:
+                found[0] = excess(0)
+            return min(sorted(found), key=found.__getitem__)
         last, guess = guess, int(np.searchsorted(savings, savings[guess] + found[guess] / scale)) + spare // 2
         guess = min(max(guess, low + 1), high - 1)
         found[guess] = excess(guess)

@@ -77,7 +77,7 @@ def _scheduled(
         return plain(0, for_a_unit_cotangent(inline(skeleton(folded)[0]), context, options))
 
     stages: dict[int, tuple[Programs, Context]] = {}
-    guess: Sample | int = Sample(short, has_sums=True) if schedule.stages == 1 else 0
+    sample, level = Sample(short, has_sums=True) if schedule.stages == 1 else None, 0
     for home in range(mesh.depth):
         own = [stage for stage, at in enumerate(schedule.homes) if at == home]
         steps = plain(home, *(_with_parameters(programs[stage], whole, stage, holders) for stage in own))
@@ -85,7 +85,7 @@ def _scheduled(
             done = run_passes(steps, options, kept.recompute[own[0]])
         else:  # Neighbours need about as much recomputation.
             excess = functools.partial(costs.excess, home, *setting)
-            done, guess = optimise(steps, options, excess, guess, list(map(expected.in_flight, own)))
+            done, level = optimise(steps, options, excess, sample, list(map(expected.in_flight, own)), level)
         stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
     pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)

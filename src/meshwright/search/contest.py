@@ -143,10 +143,9 @@ class Contest:
     def _among(self, survey: Survey, recipes: list[Estimate]) -> None:
         """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""
         queue = sorted([*survey.estimates, *recipes], key=rank)
-        if self._affordable == 1:  # A recipe that ties would have to be compiled too.
-            queue[:0] = [e for e in sorted(recipes, key=rank) if e.fits and _compare(e, queue[0]) == "ties"][
-                :1
-            ]
+        ties = [recipe for recipe in recipes if recipe.fits and _compare(recipe, queue[0]) == "ties"]
+        if ties and self._affordable == 1:  # It would have to be compiled too.
+            queue.insert(0, min(ties, key=rank))
         fitting, misfits, was_surprised = 0, 0, False
         confirmed: list[Estimate] = []
         while queue and fitting < self._affordable + was_surprised and misfits < _MOST_MISFITS:
@@ -161,7 +160,8 @@ class Contest:
                 misfits += 1
                 continue
             fitting += 1
-            confirmed += [estimate] * (seconds_of(compiled) <= estimate.time)
+            if seconds_of(compiled) <= estimate.time:
+                confirmed.append(estimate)
             was_surprised |= seconds_of(compiled) > estimate.time * _CLOSE**2
             self._bias = min(self._bias, seconds_of(compiled) / estimate.time)
         for estimate in sorted(recipes, key=rank):
