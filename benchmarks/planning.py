@@ -36,6 +36,8 @@ JOBS = {
     "8b-devices": Job("llama3-8b", 1280, "80x8xH100"),
     "8b-few-layers": Job("llama3-8b", 128, "8x8xH100", layers=8),
     "8b-many-layers": Job("llama3-8b", 128, "8x8xH100", layers=80),
+    "8b-320-layers": Job("llama3-8b", 128, "8x8xH100", layers=320),
+    "8b-given-320-layers": Job("llama3-8b", 16, "8x8xH100", mesh={"a": 8, "b": 8}, layers=320),
     "mixtral": Job("mixtral-8x7b", 256, "8x8xH100", 4096),
     "deepseek": Job("deepseek-v3", 4096, "256x8xH100", 4096),
     "long": Job("llama3-8b", 8, "8x8xH100", 131072),
@@ -65,7 +67,7 @@ def plan_once(job: Job) -> dict[str, str]:
     chosen += [f"zero={options.zero}"] * bool(options.zero) + [options.schedule] * (plan.mesh.depth > 1)
     return {
         "Job": f"{job.shape}{layers}, {job.rows} x {job.length}, {job.cluster}",
-        "CPU s": f"{seconds:.0f}",
+        "CPU s": f"{seconds:.1f}",
         "GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f}",
         "Plan": ", ".join(chosen + [f"{options.microbatches} microbatches"] * (options.microbatches > 1)),
         "Step": f"{plan.step_time:.3g} s",

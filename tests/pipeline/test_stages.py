@@ -11,9 +11,10 @@ import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.errors import HintError, PlanError
+from meshwright.ir.printing import format_program
 from meshwright.planning.compiler import compile_step
 from tests.models import Lambda, llama, pairs, randomised, tokens
-from tests.passes.subjects import Language, checked, count, large, sentences
+from tests.passes.subjects import Language, checked, compiled, count, large, sentences
 from tests.pipeline.subjects import SCHEDULES, Chain
 
 PP = mw.Mesh(pp=3)
@@ -207,3 +208,10 @@ def test_a_plan_keeps_its_pipeline_in_a_file(tmp_path):
     plan.save(tmp_path / "plan.json")
     assert mw.Plan.load(tmp_path / "plan.json") == plan
     assert "zero-bubble-v" in str(plan)
+
+
+def test_each_rank_of_a_stage_compiles_the_same_program():
+    """Kept side by side, the steps lie at other addresses, by which a set of ops would be ordered."""
+    model, batch = llama(), tokens()
+    steps = [compiled(model, batch, mesh=mw.Mesh(pp=2, tp=2), microbatches=2) for _ in range(4)]
+    assert len({tuple(map(format_program, step.rank_programs)) for step in steps}) == 1

@@ -96,7 +96,7 @@ class _Stage:
     def receive(self, port: Port, mesh: Mesh, is_far: bool) -> None:
         """Replicas each receive a part and gather the rest, so that a byte crosses between meshes once."""
         value, readers = port.value, self.own.intersection(self._flow.readers[port.value])
-        reader = next(iter(readers))
+        reader = self._in_order(readers)[0]
         if is_far and len(readers) == 1 and reader.target in (Reshard.SLICE, Reshard.ALL_TO_ALL):
             self.own.remove(reader)  # The message itself changes the layout.
             value = reader.output
