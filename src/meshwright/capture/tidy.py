@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, without_dead_ops
 from meshwright.ir.sizes import Size
 from meshwright.rules.pointwise import cast, store
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Kind
+
+_SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
 
 
 def tidy(
@@ -45,27 +49,20 @@ def _with_final_sizes(
     def leaf(argument: object) -> object:
         return final(argument) if type(argument) is Value else resolve(argument)
 
-    def ops(phase: Sequence[Op]) -> tuple[Op, ...]:
-        return tuple(
-            Op(
-                op.target,
-                {k: map_leaves(leaf, v) for k, v in op.args.items()},
-                tuple(map(final, op.outputs)),
-                op.module,
-                op.slots,
-                op.draws,
-                ranks=op.ranks,
-            )
-            for op in phase
-        )
+    def rewritten(op: Op) -> Op:
+        outputs = tuple(map(final, op.outputs))
+        if _SIZE_FREE.issuperset(map(type, op.args.values())):
+            return op.with_inputs(map(final, op.inputs), outputs=outputs)
+        args = {name: map_leaves(leaf, argument) for name, argument in op.args.items()}
+        return Op(op.target, args, outputs, op.module, op.slots, op.draws, ranks=op.ranks)
 
     def ports(given: Sequence[Port]) -> tuple[Port, ...]:
         return tuple(replace(port, value=final(port.value)) for port in given)
 
     return Program(
         ports(program.inputs),
-        ops(program.forward),
-        ops(program.backward),
+        tuple(map(rewritten, program.forward)),
+        tuple(map(rewritten, program.backward)),
         ports(program.outputs),
         program.sizes,
     )

@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -139,25 +139,32 @@ class Op:
 
     def with_inputs(self, inputs: Iterable[Value], **changes: Any) -> "Op":
         """Passes spend much of their time here, so it goes round `replace` and the search for operands."""
-        operands, args = tuple(inputs), dict(self.args)
-        names = [name for name, argument in args.items() if type(argument) is Value]
-        if len(names) == len(self.inputs):
-            args.update(zip(names, operands, strict=True))
-        else:
+        operands, args, count = tuple(inputs), dict(self.args), 0
+        assert len(operands) == len(self.inputs), f"{self.name} has {len(self.inputs)} operands"
+        for name, argument in self.args.items():
+            if type(argument) is Value:
+                args[name] = operands[count]
+                count += 1
+        if count < len(operands):
             rest = iter(operands)
             args = {
-                k: map_leaves(lambda x: next(rest) if type(x) is Value else x, v) for k, v in args.items()
+                k: map_leaves(lambda x: next(rest) if type(x) is Value else x, v)
+                for k, v in self.args.items()
             }
-        op = object.__new__(Op)
-        for name in _CARRIED:
-            _set(op, name, changes.pop(name) if name in changes else getattr(self, name))
-        assert not changes, f"an op has no {list(changes)} to change"
-        _set(op, "args", args)
-        _set(op, "inputs", operands)
+        op: Any = _Unfrozen()
+        op.target, op.args, op.inputs, op.outputs = self.target, args, operands, self.outputs
+        op.module, op.slots, op.draws = self.module, self.slots, self.draws
+        op.extents, op.ranks = self.extents, self.ranks
+        for name, change in changes.items():
+            setattr(op, name, change)
+        op.__class__ = Op
         return op
 
 
-_CARRIED = tuple(part.name for part in fields(Op) if part.name not in ("args", "inputs"))
+class _Unfrozen:
+    """An op while it is filled in. Setting a frozen one's fields takes three times as long."""
+
+    __slots__ = Op.__slots__
 
 
 def target_name(target: Any) -> str:

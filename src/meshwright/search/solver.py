@@ -33,8 +33,10 @@ class Budget:
 
 def solve(own: list[np.ndarray], pairs: Pairs, budget: Budget, start: list[int]) -> list[int]:
     """The optimum, to a part in a thousand. An infinite cost bars an option or a pair; `start` has none."""
-    picks = _solve(own, pairs, None, start)
-    return _solve(own, pairs, budget, start) if budget.cost(picks) else picks
+    # Without the budget more sites fold away. That is worth a try only where memory has not been short.
+    if not budget.cost(start) and not budget.cost(picks := _solve(own, pairs, None, start)):
+        return picks
+    return _solve(own, pairs, budget, start)
 
 
 def total(own: list[np.ndarray], pairs: Pairs, picks: list[int]) -> np.ndarray:

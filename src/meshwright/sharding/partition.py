@@ -1,5 +1,6 @@
 """Rewrites a program into the one that every rank runs on its own shards."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,8 +19,12 @@ Router = Callable[[Value, Layout], list[Hop]]
 
 
 def partition(network: Network, sharding: Sharding, mesh: Mesh, router: Router) -> Program:
+    @functools.cache
+    def typed(tensor: Value) -> Value:
+        return Value(tensor.shape, tensor.dtype, sharding.layouts[tensor])
+
     def held(value: Value) -> Value:
-        return Value(value.shape, value.dtype, sharding.layouts[network.tensor(value)])
+        return typed(network.tensor(value)).twin()
 
     def write_function(function: Function) -> Function:
         writer = _Writer(router, {value: held(value) for value in function.inputs})
