@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import pydantic
 
+from meshwright.cluster import Device
 from meshwright.cost.collectives import wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
@@ -20,7 +21,7 @@ _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time
 # A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.
 _MEMORY_SHARE = 1 / 16
 _NEGLIGIBLE_BYTES = 1 << 22
-_SIZES = [1 << power for power in range(10, 29)]
+SIZES = [1 << power for power in range(10, 29)]
 
 
 @register
@@ -43,15 +44,19 @@ class Bucket(Pass):
 
 
 def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
-    """The largest collective that is worth copying, and the largest bucket."""
-    times = [wire_time(kind, size, axes, pricer.mesh, pricer.cluster) for size in _SIZES]
-    full = next((size for size, time in zip(_SIZES, times) if time * _LATENCY_SHARE >= times[0]), _SIZES[-1])
     weights = sum(
         math.prod(port.value.shape) * port.value.dtype.itemsize
         for port in pricer.program.ports(Role.PARAMETER)
     )
+    times = [wire_time(kind, size, axes, pricer.mesh, pricer.cluster) for size in SIZES]
+    return limits_for(times, pricer.device, weights)
+
+
+def limits_for(times: Sequence[float], device: Device, weights: float) -> tuple[int, int]:
+    """The largest collective that is worth copying, and the largest bucket. `times` are for `SIZES`."""
+    full = next((size for size, time in zip(SIZES, times) if time * _LATENCY_SHARE >= times[0]), SIZES[-1])
     full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
-    small = max((size for size in _SIZES if memory_time(pricer.device, 2 * size) <= times[0]), default=0)
+    small = max((size for size in SIZES if memory_time(device, 2 * size) <= times[0]), default=0)
     return min(small, full // 2), full
 
 

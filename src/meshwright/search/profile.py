@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -63,6 +63,16 @@ class Weights(NamedTuple):
     tensors: np.ndarray  # How many are trained.
     first_use: np.ndarray  # The share of the elements that no earlier unit reads.
     largest: np.ndarray
+    counts: dict[tuple[int, bool], np.ndarray]  # Of tensors, by their elements and whether they are trained.
+
+
+class _Read(NamedTuple):
+    """Of a weight, by a group of ops."""
+
+    group: Group
+    elements: int
+    is_trained: bool
+    is_first: bool
 
 
 class Profile:
@@ -118,33 +128,40 @@ class Profile:
         """By the axes, among those that split the data, that cut the weights in use, as `ep` may."""
         mesh, trained = self.options.mesh, {port.name for port in self._plain.ports(Role.GRADIENT)}
         values = {port.name: port.value for port in self._plain.ports(Role.PARAMETER)}
-        sums: dict[frozenset[str], dict[Group, np.ndarray]] = defaultdict(
-            lambda: defaultdict(lambda: np.zeros(5))
-        )
+        reads: dict[frozenset[str], list[_Read]] = defaultdict(list)
         seen: set[str] = set()
         for group, ops in groups.items():
             for name in dict.fromkeys(name for op in ops for name in flow.parameters(op)):
                 layout = self.sharding.in_use[name]
-                count = math.prod(
-                    evaluate_shape(layout.local_shape(values[name].shape, mesh), first_rank_sizes({}, mesh))
+                shape = evaluate_shape(
+                    layout.local_shape(values[name].shape, mesh), first_rank_sizes({}, mesh)
                 )
-                own, is_trained = sums[layout.axes.intersection(DATA_AXES)][group], name in trained
-                own[:4] += (
-                    count * is_trained,
-                    count * (not is_trained),
-                    is_trained,
-                    count * (name not in seen),
-                )
-                own[4] = max(own[4], count)
+                read = _Read(group, math.prod(shape), name in trained, name not in seen)
+                reads[layout.axes.intersection(DATA_AXES)].append(read)
                 seen.add(name)
-        found = {}
-        for axes, by_group in sums.items():
-            columns = [
-                self._spread({g: own[i] for g, own in by_group.items()}, divides=i < 4) for i in range(5)
-            ]
-            columns[3] = columns[3] / np.maximum(columns[0] + columns[1], 1)
-            found[axes] = Weights(*columns)
-        return found
+        return {axes: self._tally(own) for axes, own in reads.items()}
+
+    def _tally(self, reads: list[_Read]) -> Weights:
+        def summed(amount: Callable[[_Read], float]) -> np.ndarray:
+            sums: dict[Group, float] = defaultdict(float)
+            for read in reads:
+                sums[read.group] += amount(read)
+            return self._spread(sums)
+
+        def count(kind: tuple[int, bool]) -> np.ndarray:
+            return summed(lambda read: (read.elements, read.is_trained) == kind)
+
+        elements = summed(lambda read: read.elements)
+        trained = summed(lambda read: read.elements * read.is_trained)
+        largest = {read.group: float(read.elements) for read in sorted(reads, key=lambda read: read.elements)}
+        return Weights(
+            trained,
+            elements - trained,
+            summed(lambda read: read.is_trained),
+            summed(lambda read: read.elements * read.is_first) / np.maximum(elements, 1),
+            self._spread(largest, divides=False),
+            {kind: count(kind) for kind in sorted({(read.elements, read.is_trained) for read in reads})},
+        )
 
     def _with_passes(self, level: int) -> Program:
         listed = [chosen for chosen in self.options.passes.passes if chosen.name in STANDARD]

@@ -1,14 +1,15 @@
 """What a profile's weights cost to store, to fetch and to update, on one mesh under one ZeRO stage."""
 
+import functools
+
 import numpy as np
 import torch
 
 from meshwright.cost.memory import STATES
 from meshwright.ir.mesh import DATA_AXES
+from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.profile import Profile, Weights
-
-_BUCKET_BYTES = 1 << 25  # Smaller weights travel together.
 
 
 class Upkeep:
@@ -36,35 +37,43 @@ class Upkeep:
         self.resting, self.gradients, self.sums, self.gathered = zeros(4)
         self.stepped, self.tensors = zeros(2)  # The optimizer's elements and tensors.
         self.tied = 0.0  # Bytes of the gradients that two stages exchange.
+        elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
+        self._stage_bytes = elements * self._wide * size_of(shape, "tp", "ep") / size_of(shape, "pp")
+        self._has_buckets = options.lists(Bucket)
         for in_use, weights in profile.weights.items():
             data = [axis for axis in DATA_AXES if axis not in in_use and size_of(shape, axis) > 1]
             stored = [axis for axis in data if axis != "dp"] if "fsdp" in dict(shape) else []
-            own = (
-                weights.trained
-                / size_of(shape, *stored)
-                * (1 if size_of(shape, "pp") > 1 else weights.first_use)
+            once = 1 if size_of(shape, "pp") > 1 else weights.first_use
+            self._add_traffic(weights, once, stored, [axis for axis in data if axis not in stored])
+            self._add_bytes(
+                weights, weights.trained / size_of(shape, *stored) * once, size_of(shape, *stored)
             )
-            self._add_traffic(weights, own, stored, [axis for axis in data if axis not in stored])
-            self._add_bytes(weights, own, size_of(shape, *stored))
 
-    def _add_traffic(self, weights: Weights, own: np.ndarray, stored: list[str], others: list[str]) -> None:
-        """`own` are the trained elements that a rank has, when they are stored in shards along `stored`."""
-
-        def wire(op: str, nbytes: np.ndarray, axes: list[str]) -> np.ndarray:
-            if not axes or not nbytes.any():
-                return np.zeros_like(nbytes)
-            calls = np.minimum(nbytes / _BUCKET_BYTES, np.maximum(weights.tensors, 1))
-            calls = np.maximum(calls, nbytes / nbytes.sum()) + np.finfo(float).tiny
-            return calls * self._links.time(op, nbytes / calls, self._shape, axes)
-
-        self.gathers += wire("all_gather", (weights.trained + weights.frozen) * self._narrow, stored)
-        self.scatters += wire("reduce_scatter", weights.trained * self._wide, stored)
+    def _add_traffic(
+        self, weights: Weights, once: np.ndarray | int, stored: list[str], others: list[str]
+    ) -> None:
+        """They lie in shards along `stored`. `once` is the share of a unit's weights that it updates."""
+        elements, is_trained = map(np.array, zip(*weights.counts))
+        counts = np.array(list(weights.counts.values()))
+        trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
+        self.gathers += self._wire("all_gather", elements * self._narrow, counts, stored)
+        self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored)
         if self._replicas == 1:
-            self.closing += wire("all_reduce", own * self._wide, others)
+            self.closing += self._wire("all_reduce", shards * self._wide, trained * once, others)
             return
-        self.opening += wire("all_gather", own * self._narrow, ["dp"])
+        self.opening += self._wire("all_gather", shards * self._narrow, trained * once, ["dp"])
         reductions = self.scatters if self._zero == 2 else self.closing
-        reductions += wire("reduce_scatter", own * self._wide, others)
+        reductions += self._wire("reduce_scatter", shards * self._wide, trained * once, others)
+
+    def _wire(self, op: str, nbytes: np.ndarray, counts: np.ndarray, axes: list[str]) -> np.ndarray:
+        """For each unit, which has `counts` of the tensors of each size. Small ones share buckets."""
+        if not axes:
+            return np.zeros(counts.shape[1])
+        time = functools.partial(self._links.time, op, shape=self._shape, axes=axes)
+        small, full = limits_for(time(np.array(SIZES)).tolist(), self._links.kinds[0], self._stage_bytes)
+        is_small = (nbytes <= small) & self._has_buckets
+        bucket = np.clip((nbytes * is_small @ counts).sum(), 1, full)
+        return np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes)) @ counts
 
     def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas
