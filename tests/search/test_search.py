@@ -166,3 +166,11 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
     best = min(pruned, key=rank)
     assert best.candidate.size("pp") > 1 and best.parts["recomputation"] > 0
     assert len(pruned) < len(every) and best.time == min(every, key=rank).time
+
+
+@pytest.mark.parametrize("width", [1024, 4096])
+def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(width, monkeypatch):
+    monkeypatch.setattr(Contest, "_needs_no_search", lambda _: False)
+    with mock.patch.object(Contest, "_among", autospec=True, side_effect=Contest._among) as among:
+        plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", mesh=mw.Mesh(fsdp=256))
+    assert min(among.call_args.args[1].estimates, key=rank).time == pytest.approx(plan.step_time, rel=0.05)

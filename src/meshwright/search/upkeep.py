@@ -1,7 +1,5 @@
 """What a profile's weights cost to store, to fetch and to update, on one mesh under one ZeRO stage."""
 
-import functools
-
 import numpy as np
 import torch
 
@@ -69,7 +67,12 @@ class Upkeep:
         """For each unit, which has `counts` of the tensors of each size. Small ones share buckets."""
         if not axes:
             return np.zeros(counts.shape[1])
-        time = functools.partial(self._links.time, op, shape=self._shape, axes=axes)
+        # On many ranks a tree that sums the whole, of which each keeps its shard, may beat the ring.
+        ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
+
+        def time(size: np.ndarray) -> np.ndarray:
+            return np.min([self._links.time(way, size, self._shape, axes) for way in ways], axis=0)
+
         small, full = limits_for(time(np.array(SIZES)).tolist(), self._links.kinds[0], self._stage_bytes)
         is_small = (nbytes <= small) & self._has_buckets
         bucket = np.clip((nbytes * is_small @ counts).sum(), 1, full)
