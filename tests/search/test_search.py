@@ -1,11 +1,13 @@
 """The whole search, as users meet it."""
 
 import random
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import meshwright as mw
 from meshwright.errors import PlanError
@@ -109,6 +111,48 @@ def test_what_the_user_fixes_is_kept():
 def test_when_nothing_fits_the_error_says_what_would_help():
     with pytest.raises(PlanError, match=r"smallest found needs [\d.]+ MiB.*about \d+ devices"):
         mw.plan(*language(), cluster="1x2xA100", memory_limit=2**26)
+
+
+def least_peak(model, batch, **options):
+    return mw.plan(model, batch, search=False, recompute="full", **options).peak_memory
+
+
+def test_a_recipe_that_just_fits_is_never_lost():
+    model, batch = language(layers=2, rows=28, vocabulary=2**17)
+    given = {"cluster": "1x7xA100", "microbatches": 1}
+    given["memory_limit"] = least_peak(model, batch, mesh={"fsdp": 7}, **given)
+    plan, recipe = (mw.plan(model, batch, **given, **own) for own in ({}, {"mesh": {"fsdp": 7}}))
+    assert recipe.fits and plan.step_time <= recipe.step_time
+    assert plan.rivals[0].verdict.startswith("does not fit") and plan.rivals[1].fits
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "advice"), [(64, 512, r"a batch of (\d+) rows"), (1, 16384, r"rows (\d+)% as long")]
+)
+def test_the_smaller_batch_that_is_advised_fits(rows, length, advice):
+    given = {"cluster": "1x1xA100", "microbatches": 1}
+    given["memory_limit"] = least_peak(*language(2, rows, length), **given) * 3 // 4
+    with pytest.raises(PlanError, match=advice) as error:
+        mw.plan(*language(2, rows, length), **given)
+    number = int(re.search(advice, str(error.value))[1])
+    smaller = (number, length) if rows > 1 else (1, length * number // 100)
+    assert mw.plan(*language(2, *smaller), **given).fits
+
+
+def test_a_search_that_was_cut_short_says_so_when_nothing_fits():
+    with pytest.raises(PlanError, match="a larger time_budget"):
+        mw.plan(*language(), cluster="1x2xA100", memory_limit=2**26, time_budget=0)
+
+
+def test_stages_that_cannot_be_had_are_refused():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    with pytest.raises(PlanError, match="returns no loss"):
+        mw.plan(model, (torch.ones(8, 8),), cluster="1x4xA100", stages={"2": 1})
+
+
+@pytest.mark.parametrize(("model", "rows"), [(nn.Identity(), 8), (nn.Linear(8, 8), 0)], ids=["ops", "rows"])
+def test_a_step_with_nothing_to_do_has_a_plan(model, rows):
+    assert mw.plan(model, (torch.ones(rows, 8),), cluster="1x4xA100").mesh == mw.Mesh(dp=4)
 
 
 def test_plans_are_deterministic_cached_and_saved(tmp_path, monkeypatch):

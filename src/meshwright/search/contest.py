@@ -17,13 +17,14 @@ from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import seconds
 from meshwright.planning.step import Captured
 from meshwright.planning.summary import Compiled
+from meshwright.search.advice import nothing_fits
 from meshwright.search.estimate import Estimate, rank
 from meshwright.search.free_axes import search_free_axes
 from meshwright.search.recipes import best_recipes
 from meshwright.search.space import Space
 from meshwright.search.subject import Subject
 from meshwright.search.survey import MARGIN, Survey
-from meshwright.search.verdicts import nothing_fits, rivals_of
+from meshwright.search.verdicts import rivals_of
 
 # Compiling costs by the op, so a small model can afford more finalists. Counts keep plans deterministic.
 _OPS_COMPILED = 10_000
@@ -96,7 +97,7 @@ class Contest:
             survey.run()
             self._among(survey, list(recipes.values()))
         if self._best and self._best.prediction.excess > 0 and not is_named:
-            raise nothing_fits(self._best, subject.rows)
+            raise nothing_fits(self._best, subject, self.ran_out_of_time)
         if self._best is None and not is_named and self._entered:
             raise next(iter(self._entered.values()))  # type: ignore[misc]
         exact = {name: self._entered.get(estimate.candidate) for name, estimate in recipes.items()}
@@ -168,12 +169,9 @@ class Contest:
             has_lost = self._affordable == 1 and any(
                 _compare(estimate, other) == "loses" for other in confirmed
             )
-            if (
-                estimate.fits
-                and not has_lost
-                and self._could_win(estimate)
-                and self._go_on("compiling a recipe")
-            ):
+            # One that is estimated to miss the limit narrowly may yet fit.
+            hopeful = estimate._replace(memory=estimate.memory / MARGIN)
+            if not has_lost and self._could_win(hopeful) and self._go_on("compiling a recipe"):
                 self._enter(estimate.candidate, self._options_of(estimate))
         if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
             self._without_names(survey, self._best.options)

@@ -157,11 +157,13 @@ class Estimator:
         kinds = enumerate(self._links.devices(self._shape))
         return np.array([np.max([times[kind][:, home] for kind in own], axis=0) for home, own in kinds]).T
 
-    def _memory(self, count: int, level: int, cuts: _Cuts) -> np.ndarray:
+    def _memory(self, count: int, level: int, cuts: _Cuts, overlaps: bool = True) -> np.ndarray:
         figures, upkeep = self._figures(count, level, self._device), self._upkeep
-        passing = figures.transient + upkeep.gathered
-        if count * len(cuts.starts) == 1:  # Backward frees activations as it makes gradients.
-            passing = passing + np.cumsum(figures.saved) + np.cumsum(upkeep.gradients[::-1])[::-1]
+        working = figures.transient + upkeep.fetched + upkeep.ahead * (self._profile.is_block & overlaps)
+        passing = np.maximum(working, upkeep.leaving - figures.saved)
+        if count * len(cuts.starts) == 1:  # Backward frees activations and copies as it makes gradients.
+            made = upkeep.gradients - upkeep.copies
+            passing = passing + np.cumsum(figures.saved) + np.cumsum(made[::-1])[::-1]
             return np.array([upkeep.resting.sum() + passing.max()])
         np.maximum.at(most := np.zeros(self._depth), cuts.homes, passing)
         remade = self._figures(count, NONE, self._device).saved - figures.saved
@@ -178,6 +180,9 @@ class Estimator:
                 share = np.clip((held - self._limits) / np.maximum(held - less, 1), 0, 1) * (less < held)
                 each = each + share * (self._paces(count, level, cuts)[0] - each)
                 held = np.floor(held + share * (less - held))
+        if (held > self._limits).any():  # As a last resort, nothing is fetched ahead.
+            least = self._memory(count, self._levels[-1], cuts, overlaps=False)
+            held = np.minimum(held, np.maximum(least, self._limits))
         return each, held
 
     def _messages(self, candidate: Candidate, cuts: _Cuts, pace: float) -> float:

@@ -24,9 +24,11 @@ _MICROBATCHES_PER_RANK = 4
 
 def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compiled, Decision]:
     """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
-    if not has_choices(options):
+    is_empty = captured.rows == 0 or not captured.trace.program.ops
+    if is_empty or not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
-        rivals = rivals_of_given(compiled, Subject.of(captured, options)) if _has_rivals(options) else []
+        is_compared = _has_rivals(options) and not is_empty
+        rivals = rivals_of_given(compiled, Subject.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
     subject = Subject.of(captured, options)
     entry = cache_entry(subject, options, may_place)

@@ -91,7 +91,8 @@ class Space:
         if self.given is not None:
             return [self.given]
         rest, found = self._devices // math.prod(inner), []
-        for depth in sympy.divisors(rest) if self.may_stage else [1]:
+        # Stages that are asked for and cannot be had are left to the compiler, which says why.
+        for depth in sympy.divisors(rest) if self.may_stage or "pp" in self._wanted else [1]:
             for shards in sympy.divisors(rest // depth):
                 sizes = {
                     "pp": depth,

@@ -12,7 +12,6 @@ from meshwright.errors import MeshError
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.passes.bucketing import Bucket
-from meshwright.passes.microbatches import MAX_MICROBATCHES
 from meshwright.planning.compiler import hinted_axes
 from meshwright.planning.fitting import copies_held
 from meshwright.planning.options import Options
@@ -129,7 +128,7 @@ class Survey:
             for zero in zeros[: 2 if count == 1 else None]:  # The stages differ only under microbatches.
                 estimator = self.estimator(profile, shape, zero)
                 if estimator.least_memory > 1 and (
-                    bound < math.inf or count < min(estimator.rounds, MAX_MICROBATCHES)
+                    bound < math.inf or count < space.counts(estimator.rounds)[-1]
                 ):
                     continue
                 in_flight = least_in_flight(schedule, size_of(shape, "pp"), chunks, count)

@@ -32,7 +32,10 @@ class Upkeep:
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
         self.casts, self.widening, self.summing = zeros(3)
         # Bytes held: throughout, as final gradients, as sums over microbatches, and while a unit runs.
-        self.resting, self.gradients, self.sums, self.gathered = zeros(4)
+        self.resting, self.gradients, self.sums = zeros(3)
+        self.copies = zeros(1)[0]  # Of the resting bytes, those that ZeRO gathers for a step.
+        # Bytes that come and go: the weights in use, one gradient on its way, and what overlap adds to both.
+        self.fetched, self.leaving, self.ahead = zeros(3)
         self.stepped, self.tensors = zeros(2)  # The optimizer's elements and tensors.
         self.tied = 0.0  # Bytes of the gradients that two stages exchange.
         elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
@@ -89,10 +92,12 @@ class Upkeep:
         self.resting += weights.frozen * weights.first_use * narrow / shards
         self.gradients += own * wide / replicas
         self.sums += sums
+        self.copies += own * narrow * (replicas > 1)
+        sharded = (weights.trained + weights.frozen) * (shards > 1)
+        self.fetched += narrow * sharded
         if shards > 1 or replicas > 1 or cast:
-            self.gathered += (narrow + wide) * (
-                weights.largest + (weights.trained + weights.frozen) * (shards > 1)
-            )
+            self.leaving += (narrow + wide) * np.minimum(weights.largest, weights.trained)
+            self.ahead += (narrow + wide) * weights.largest + wide * sharded
         self.tied += (own * (1 - weights.first_use)).sum() * wide / replicas
         self.stepped += own / replicas
         self.tensors += weights.tensors

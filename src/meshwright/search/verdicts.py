@@ -1,10 +1,7 @@
-"""What the search tells the user: why each recipe lost, and what would help when nothing fits."""
+"""Why each of the usual recipes lost."""
 
-import math
 from collections.abc import Mapping
 
-from meshwright.cost import memory
-from meshwright.errors import FitError
 from meshwright.planning.plan import Rival
 from meshwright.planning.plan_text import size
 from meshwright.planning.summary import Compiled
@@ -71,25 +68,3 @@ def rivals_of_given(given: Compiled, subject: Subject) -> list[Rival]:
         if (candidate.shape, candidate.zero, candidate.microbatches) == own
     }
     return rivals_of(given, recipes, same)
-
-
-def nothing_fits(smallest: Compiled, rows: int) -> FitError:
-    options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
-    peak, devices = sum(held.values()), len(options.mesh)
-    activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
-    helps = [f"about {math.ceil(devices * peak / limit):,} devices or more, in place of {devices:,}"]
-    if activations > peak - limit:
-        share = 1 - (peak - limit) / activations
-        on_a_rank = -(-rows // (options.mesh.replicas * options.microbatches))
-        helps.append(
-            f"a batch of about {max(int(rows * share), 1):,} rows"
-            if on_a_rank * share >= 1
-            else f"rows about {share:.0%} as long"
-        )
-    helps += ["precision='bf16', if the model is in fp32"] * (options.precision is None)
-    helps += ["recompute='auto'"] * (options.recompute in ("none", "selective"))
-    helps += ["freezing weights, as LoRA does"] * (held[memory.OPTIMIZER] > peak - limit)
-    return FitError(
-        f"No plan fits in {size(limit)} a device. The smallest found needs {size(peak)}, on {options.mesh}. "
-        f"What would help: {'; '.join(helps)}; or a higher memory_limit, to ask what if."
-    )
