@@ -169,8 +169,9 @@ class Contest:
             has_lost = self._affordable == 1 and any(
                 _compare(estimate, other) == "loses" for other in confirmed
             )
-            # One that is estimated to miss the limit narrowly may yet fit.
-            hopeful = estimate._replace(memory=estimate.memory / MARGIN)
+            # A narrow miss may be the estimate's, of memory or, where compiling is cheap, of time.
+            doubt = MARGIN if self._affordable > 1 else 1
+            hopeful = estimate._replace(time=estimate.time / doubt, memory=estimate.memory / MARGIN)
             if not has_lost and self._could_win(hopeful) and self._go_on("compiling a recipe"):
                 self._enter(estimate.candidate, self._options_of(estimate))
         if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):

@@ -142,7 +142,7 @@ class Estimator:
             pairs = ((forward, fetched), (backward, returned))
             return np.sum([np.maximum(*pair) + self._leak * np.minimum(*pair) for pair in pairs], axis=0)
 
-        returned = upkeep.gathers + upkeep.scatters
+        returned = upkeep.regathers + upkeep.scatters
         each = with_traffic(upkeep.gathers, returned)
         return each, with_traffic(upkeep.gathers + upkeep.opening, returned + upkeep.closing) - each
 

@@ -62,6 +62,7 @@ class Weights(NamedTuple):
     frozen: np.ndarray
     tensors: np.ndarray  # How many are trained.
     first_use: np.ndarray  # The share of the elements that no earlier unit reads.
+    read_again: np.ndarray  # The share that backward reads. It needs no table, nor a fused loss's weight.
     largest: np.ndarray
     counts: dict[tuple[int, bool], np.ndarray]  # Of tensors, by their elements and whether they are trained.
 
@@ -73,6 +74,7 @@ class _Read(NamedTuple):
     elements: int
     is_trained: bool
     is_first: bool
+    is_read_again: bool
 
 
 class Profile:
@@ -101,8 +103,8 @@ class Profile:
         self.is_block = np.repeat([not is_after for _, is_after in self._order], self._pieces)
         sizes = {port.value: math.prod(port.value.shape) for port in self._plain.ports(Role.PARAMETER)}
         self.dtype = max(sizes, key=sizes.__getitem__).dtype if sizes else torch.float32  # Of most weights.
-        self.weights = self._weights(flow, groups[0])
         self._program, self._priced = functools.cache(self._with_passes), functools.cache(self._price)
+        self.weights = self._weights(flow, groups[0])
         self.at = functools.cache(self._at)
 
     def __len__(self) -> int:
@@ -130,13 +132,15 @@ class Profile:
         values = {port.name: port.value for port in self._plain.ports(Role.PARAMETER)}
         reads: dict[frozenset[str], list[_Read]] = defaultdict(list)
         seen: set[str] = set()
+        passed = Dataflow(self._program(NONE))
+        again = {name for op in passed.backward for name in passed.parameters(op)}
         for group, ops in groups.items():
             for name in dict.fromkeys(name for op in ops for name in flow.parameters(op)):
                 layout = self.sharding.in_use[name]
                 shape = evaluate_shape(
                     layout.local_shape(values[name].shape, mesh), first_rank_sizes({}, mesh)
                 )
-                read = _Read(group, math.prod(shape), name in trained, name not in seen)
+                read = _Read(group, math.prod(shape), name in trained, name not in seen, name in again)
                 reads[layout.axes.intersection(DATA_AXES)].append(read)
                 seen.add(name)
         return {axes: self._tally(own) for axes, own in reads.items()}
@@ -159,6 +163,7 @@ class Profile:
             elements - trained,
             summed(lambda read: read.is_trained),
             summed(lambda read: read.elements * read.is_first) / np.maximum(elements, 1),
+            summed(lambda read: read.elements * read.is_read_again) / np.maximum(elements, 1),
             self._spread(largest, divides=False),
             {kind: count(kind) for kind in sorted({(read.elements, read.is_trained) for read in reads})},
         )

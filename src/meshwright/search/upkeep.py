@@ -27,13 +27,12 @@ class Upkeep:
         def zeros(count: int) -> np.ndarray:
             return np.zeros((count, len(profile)))
 
-        # Seconds on the wire: in each phase of a microbatch, in its backward, and before and after them all.
-        self.gathers, self.scatters, self.opening, self.closing = zeros(4)
+        # Seconds on the wire: in a microbatch (forward, then backward), and before and after them all.
+        self.gathers, self.regathers, self.scatters, self.opening, self.closing = zeros(5)
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
         self.casts, self.widening, self.summing = zeros(3)
-        # Bytes held: throughout, as final gradients, as sums over microbatches, and while a unit runs.
-        self.resting, self.gradients, self.sums = zeros(3)
-        self.copies = zeros(1)[0]  # Of the resting bytes, those that ZeRO gathers for a step.
+        # Bytes held: throughout (ZeRO's gathered copies among them), as gradients, and as their sums so far.
+        self.resting, self.copies, self.gradients, self.sums = zeros(4)
         # Bytes that come and go: the weights in use, one gradient on its way, and what overlap adds to both.
         self.fetched, self.leaving, self.ahead = zeros(3)
         self.stepped, self.tensors = zeros(2)  # The optimizer's elements and tensors.
@@ -57,7 +56,9 @@ class Upkeep:
         elements, is_trained = map(np.array, zip(*weights.counts))
         counts = np.array(list(weights.counts.values()))
         trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
-        self.gathers += self._wire("all_gather", elements * self._narrow, counts, stored)
+        gathers = self._wire("all_gather", elements * self._narrow, counts, stored)
+        self.gathers += gathers
+        self.regathers += gathers * weights.read_again
         self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored)
         if self._replicas == 1:
             self.closing += self._wire("all_reduce", shards * self._wide, trained * once, others)
