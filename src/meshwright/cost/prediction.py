@@ -15,10 +15,10 @@ from meshwright.ir.program import Op, Program, Reshard, Role
 
 # What a device's memory must also hold: the runtime's own buffers, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
-# A CPU's optimizer runs so many ops on each parameter. On a DTensor, each costs the host as much as twelve
+# A CPU's optimizer runs so many ops on each parameter. On a DTensor, each costs the host as much as nine
 # plain ones, as measured with AdamW on two gloo ranks.
 _LOOP_OPS = {"adamw": 8, "sgd": 1}
-_DTENSOR_DISPATCH = 12
+_DTENSOR_DISPATCH = 9
 
 Call = tuple[str, int, tuple[str, ...], str, float]  # A collective, but for its count.
 

@@ -211,7 +211,12 @@ def _kernels(sizes: _Sizes, device: torch.device) -> Iterator[tuple[_Kernel, _Se
 
 def _tiny_ops(device: torch.device) -> Callable[[], Any]:
     x, aten = torch.ones(4, 4, device=device), torch.ops.aten
-    return lambda: aten.view.default(aten.sum.dim_IntList((torch.mm(x, x.t()) * 2.0 + x), [0]), [2, 2])
+
+    def call() -> Tensor:
+        return aten.view.default(aten.sum.dim_IntList((torch.mm(x, x.t()) * 2.0 + x), [0]), [2, 2])
+
+    _burst(call, _LONGEST_BURST, device)  # The first calls after large kernels take twice as long.
+    return call
 
 
 def _forward(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
