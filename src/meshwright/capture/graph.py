@@ -46,6 +46,11 @@ class Graph:
             self.producers[value] = op
         return op
 
+    def clear(self) -> None:
+        """Cycles keep a graph until the collector runs, and planning can use its memory before then."""
+        self.ops.clear()
+        self.producers.clear()
+
     def emit(self, target: Any, like: Value, /, **args: Any) -> Value:
         """Add an op whose one result has the shape and dtype of `like`."""
         return self.add(target, args, [like.twin()]).output

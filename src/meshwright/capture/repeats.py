@@ -6,6 +6,7 @@ A repeat's Python still runs, against the earlier block's tape. Its ops, in both
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -150,15 +151,12 @@ class _Original:
 
     def copy(self, ops: Sequence[Op], renamed: dict[Value, Value], path: str) -> None:
         """`renamed` gains their results."""
-        moved = functools.cache(lambda module: self._moved(module, path))
+        moved = functools.cache(functools.partial(self._moved, path=path))
         for op in ops:
-            outputs = tuple([value.twin() for value in op.outputs])
-            draws = op.draws and (self.recorder.new_draw(outputs),)
-            inputs = [renamed.get(value, value) for value in op.inputs]
+            copy = op.copy(renamed, moved(op.module))
             self.recorder.graph.append(
-                op.with_inputs(inputs, outputs=outputs, module=moved(op.module), draws=draws)
+                replace(copy, draws=(self.recorder.new_draw(copy.outputs),)) if op.draws else copy
             )
-            renamed.update(zip(op.outputs, outputs))
 
     def _backward(self, forms: tuple[Form | None, ...]) -> _Backward:
         """For gradients of these forms. It is traced apart, before the step's own backward gets there."""

@@ -35,10 +35,10 @@ def bytes_of(tensor: torch.Tensor) -> np.ndarray:
     return dense.view(torch.uint8).numpy()
 
 
-def tensor_places(model: nn.Module) -> list[tuple[Place, torch.Tensor]]:
+def tensor_places(model: nn.Module, current: "Snapshot | None" = None) -> list[tuple[Place, torch.Tensor]]:
     """Wherever the model holds a parameter or a buffer: in its tables, and in plain lists and dicts."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    boxes = {id(box): box for _, box in _containers(model) if isinstance(box, (dict, list)) and box}
+    boxes = {id(box): box for box, _ in (current or Snapshot(model)).filled if isinstance(box, dict | list)}
     boxes |= {id(table): table for module in model.modules() for table in tensor_tables(module)}
     return [(Place(box, key), x) for box in boxes.values() for key, x in _items(box) if id(x) in registered]
 
@@ -83,28 +83,32 @@ class Snapshot:
     """The attributes of a model at one moment."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._entries: list[tuple[str, Any, Any]] = [
-            (name, box, tuple(box) if isinstance(box, tuple) else box.copy())
-            for name, box in _containers(model)
-        ]
         # Most containers are empty tables of hooks, and the check below runs on every step.
-        sized = [(box, saved) for _, box, saved in self._entries if not isinstance(box, np.ndarray)]
-        self._empty = [box for box, saved in sized if not saved]
-        self._filled = [(box, saved) for box, saved in sized if saved]
+        self._empty_names: list[str] = []
+        self._empty: list[Any] = []
+        self._entries: list[tuple[str, Any, Any]] = []
+        for name, box in _containers(model):
+            if isinstance(box, np.ndarray) or len(box):
+                self._entries.append((name, box, tuple(box) if isinstance(box, tuple) else box.copy()))
+            else:
+                self._empty_names.append(name)
+                self._empty.append(box)
+        self.filled = [(box, saved) for _, box, saved in self._entries if not isinstance(box, np.ndarray)]
         self._arrays = [(box, box.tobytes()) for _, box, _ in self._entries if isinstance(box, np.ndarray)]
 
     def is_current(self) -> bool:
         """Whether nothing has changed since."""
         return (
             not any(self._empty)
-            and all(_is_unchanged(box, saved) for box, saved in self._filled)
+            and all(_is_unchanged(box, saved) for box, saved in self.filled)
             and all(array.tobytes() == saved for array, saved in self._arrays)
         )
 
     def changes(self) -> dict[str, Place]:
         """Where a value differs from the snapshot's, by name."""
         changed = {}
-        for name, box, saved in () if self.is_current() else self._entries:
+        were_empty = ((name, box, ()) for name, box in zip(self._empty_names, self._empty))
+        for name, box, saved in () if self.is_current() else (*self._entries, *were_empty):
             now, then = dict(_items(box)), dict(_items(saved))
             for key in now.keys() | then.keys():
                 if key not in now or key not in then or not _is_same(now[key], then[key]):
@@ -112,6 +116,8 @@ class Snapshot:
         return changed
 
     def restore(self) -> None:
+        for box in filter(len, self._empty):
+            box.clear()
         for _, box, saved in self._entries:
             if isinstance(box, list):
                 box[:] = saved

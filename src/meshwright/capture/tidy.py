@@ -1,6 +1,5 @@
 """From the recorder's list of ops to a program that is worth planning."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -19,16 +18,7 @@ def tidy(
     program: Program, marks: Mapping[str, Value], resolve: Callable[[Size], Size]
 ) -> tuple[Program, dict[str, Value]]:
     """Also returns what has become of the marked values."""
-
-    types: dict[object, Value] = {}
-
-    @functools.cache
-    def final(value: Value) -> Value:
-        if value.token not in types:
-            types[value.token] = Value(tuple(map(resolve, value.shape)), value.dtype)
-        return types[value.token].twin()
-
-    program = _with_final_sizes(without_dead_ops(program), final, resolve)
+    program, final = _with_final_sizes(without_dead_ops(program), resolve)
     program = without_dead_ops(_with_stores(_with_weight_views_remade(program)))
     return program, {name: final(value) for name, value in marks.items()}
 
@@ -42,30 +32,33 @@ def check_rules_fit(program: Program) -> None:
 
 
 def _with_final_sizes(
-    program: Program, final: Callable[[Value], Value], resolve: Callable[[Size], Size]
-) -> Program:
+    program: Program, resolve: Callable[[Size], Size]
+) -> tuple[Program, Callable[[Value], Value]]:
     """Tracing may learn late that two sizes are equal, or that one is fixed."""
+    types: dict[object, Value] = {}
+    renamed: dict[Value, Value] = {}
 
-    def leaf(argument: object) -> object:
-        return final(argument) if type(argument) is Value else resolve(argument)
+    def resized(value: Value) -> Value:
+        if value.token not in types:
+            types[value.token] = Value(tuple(map(resolve, value.shape)), value.dtype)
+        return types[value.token].twin()
+
+    def final(value: Value) -> Value:
+        return renamed.get(value) or renamed.setdefault(value, resized(value))
 
     def rewritten(op: Op) -> Op:
-        outputs = tuple(map(final, op.outputs))
+        copy = op.copy(renamed, op.module, resized)
         if _SIZE_FREE.issuperset(map(type, op.args.values())):
-            return op.with_inputs(map(final, op.inputs), outputs=outputs)
-        args = {name: map_leaves(leaf, argument) for name, argument in op.args.items()}
-        return Op(op.target, args, outputs, op.module, op.slots, op.draws, ranks=op.ranks)
+            return copy
+        sized = {name: map_leaves(resolve, x) for name, x in copy.args.items() if type(x) not in _SIZE_FREE}
+        return copy.with_inputs(copy.inputs, args={**copy.args, **sized})
 
     def ports(given: Sequence[Port]) -> tuple[Port, ...]:
         return tuple(replace(port, value=final(port.value)) for port in given)
 
-    return Program(
-        ports(program.inputs),
-        tuple(map(rewritten, program.forward)),
-        tuple(map(rewritten, program.backward)),
-        ports(program.outputs),
-        program.sizes,
-    )
+    inputs = ports(program.inputs)
+    forward, backward = tuple(map(rewritten, program.forward)), tuple(map(rewritten, program.backward))
+    return Program(inputs, forward, backward, ports(program.outputs), program.sizes), final
 
 
 def _with_weight_views_remade(program: Program) -> Program:

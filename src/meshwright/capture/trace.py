@@ -128,7 +128,7 @@ def _capture(
         torch.inference_mode(False),
         torch.set_grad_enabled(request.training),
     ):
-        step = _Step(model, batch, request, varying)
+        step = _Step(model, batch, request, varying, tensor_places(model, original))
         step.recorder.counts = counts
         try:
             with contextlib.ExitStack() as stack:
@@ -146,6 +146,7 @@ def _capture(
                 raise
         finally:
             original.restore()
+            step.recorder.graph.clear()
             torch.clear_autocast_cache()
     # Whatever went wrong, tracing every block either mends it or tells what it is.
     if counts:
@@ -154,8 +155,15 @@ def _capture(
 
 
 class _Step:
-    def __init__(self, model: nn.Module, batch: Batch, request: Request, varying: frozenset[DimOf]) -> None:
-        self.model, self.batch, self.request = model, batch, request
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        request: Request,
+        varying: frozenset[DimOf],
+        places: list[tuple[Place, torch.Tensor]],
+    ) -> None:
+        self.model, self.batch, self.request, self.places = model, batch, request, places
         self.scopes = Scopes()
         self.recorder = Recorder(request.device, self.scopes.current)
         self.paths: dict[nn.Module, list[str]] = {}
@@ -170,7 +178,6 @@ class _Step:
         self.state: list[tuple[Role, str, torch.Tensor]] = []
         self.state += [(Role.PARAMETER, *p) for p in model.named_parameters()]
         self.state += [(Role.BUFFER, *b) for b in model.named_buffers()]
-        self.places = tensor_places(model)
         self.blocks, self.repeats = blocks_of(model), Repeats(self.recorder, self.marks)
         self.is_only_planned = request.only_planned and any(tensor.is_meta for _, _, tensor in self.state)
 

@@ -29,11 +29,13 @@ def fold(program: Program, scope_of: Callable[[Op], str], traits: Mapping[Value,
         draws = tuple(dict.fromkeys(draw for op in ops for draw in op.draws))
         twin = forward_of.get(scope) if phase == "backward" else None
         key = (phase, twin, tuple(map(traits.get, inputs)), _structure(scope, inputs, ops, outputs))
-        if key not in functions:
-            functions[key] = _function(f"{phase}{len(functions)}", scope, inputs, ops, outputs, draws)
+        if (function := functions.get(key)) is None:
+            function = functions[key] = _function(
+                f"{phase}{len(functions)}", scope, inputs, ops, outputs, draws
+            )
         if phase == "forward":
-            forward_of[scope] = functions[key]
-        return Op(functions[key], {"inputs": inputs}, outputs, scope, draws=draws)
+            forward_of[scope] = function
+        return Op(function, {"inputs": inputs}, outputs, scope, draws=draws)
 
     forward = tuple(call(scope, ops, "forward") for scope, ops in phases[0])
     backward = tuple(call(scope, ops, "backward") for scope, ops in phases[1])
@@ -89,10 +91,8 @@ def _function(
 
 
 def _copy(op: Op, renamed: dict[Value, Value], module: str, draws: tuple[int, ...]) -> Op:
-    outputs = tuple([value.twin() for value in op.outputs])
-    copy = op.with_inputs([renamed[v] for v in op.inputs], outputs=outputs, module=module, draws=draws)
-    renamed.update(zip(op.outputs, outputs))
-    return copy
+    copy = op.copy(renamed, module)
+    return replace(copy, draws=draws) if draws else copy
 
 
 def module_path(module: str, call: Op) -> str:
@@ -107,12 +107,17 @@ def inline(program: Program) -> Program:
     def expand(ops: Iterable[Op]) -> Iterable[Op]:
         for op in ops:
             if not isinstance(op.target, Function):
-                yield _copy(op, actual, op.module, op.draws)
+                yield op.copy(actual, op.module)
                 continue
             local = dict(zip(op.target.inputs, (actual[value] for value in op.inputs)))
+            path_of = functools.cache(functools.partial(module_path, call=op))
             for inner in op.target.ops:
-                draws = inner.draws and tuple(op.draws[draw] for draw in inner.draws)
-                yield _copy(inner, local, module_path(inner.module, op), draws)
+                copy = inner.copy(local, path_of(inner.module))
+                yield (
+                    replace(copy, draws=tuple(op.draws[draw] for draw in inner.draws))
+                    if inner.draws
+                    else copy
+                )
             actual.update(zip(op.outputs, (local[value] for value in op.target.outputs)))
 
     forward, backward = tuple(expand(program.forward)), tuple(expand(program.backward))

@@ -15,9 +15,13 @@ def format_type(value: Value) -> str:
 
 def format_program(program: Program) -> str:
     names: dict[Value, str] = {}
+    types: dict[object, str] = {}
+
+    def typed(value: Value) -> str:
+        return types.get(value.token) or types.setdefault(value.token, format_type(value))
 
     def define(values: Iterable[Value]) -> str:
-        return ", ".join(f"{names.setdefault(v, f'%{len(names)}')}: {format_type(v)}" for v in values)
+        return ", ".join(f"{names.setdefault(v, f'%{len(names)}')}: {typed(v)}" for v in values)
 
     def show(argument: Any) -> str:
         if type(argument) is tuple:

@@ -64,12 +64,16 @@ class Value:
         return len(self.shape)
 
     def twin(self) -> "Value":
-        twin = object.__new__(Value)
-        _set(twin, "shape", self.shape)
-        _set(twin, "dtype", self.dtype)
-        _set(twin, "layout", self.layout)
-        _set(twin, "token", self.token)
+        twin: Any = _UnfrozenValue()
+        twin.shape, twin.dtype, twin.layout, twin.token = self.shape, self.dtype, self.layout, self.token
+        twin.__class__ = Value
         return twin
+
+
+class _UnfrozenValue:
+    """A value while it is filled in. Setting a frozen one's fields takes three times as long."""
+
+    __slots__ = Value.__slots__
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -151,7 +155,7 @@ class Op:
                 k: map_leaves(lambda x: next(rest) if type(x) is Value else x, v)
                 for k, v in self.args.items()
             }
-        op: Any = _Unfrozen()
+        op: Any = _UnfrozenOp()
         op.target, op.args, op.inputs, op.outputs = self.target, args, operands, self.outputs
         op.module, op.slots, op.draws = self.module, self.slots, self.draws
         op.extents, op.ranks = self.extents, self.ranks
@@ -160,10 +164,29 @@ class Op:
         op.__class__ = Op
         return op
 
+    def copy(
+        self, renamed: dict[Value, Value], module: str, twin: Callable[[Value], Value] = Value.twin
+    ) -> "Op":
+        """It reads what `renamed` puts in its operands' place, and `renamed` gains its results."""
+        op: Any = _UnfrozenOp()
+        op.args, inputs, outputs = {**self.args}, [], []
+        for name, argument in self.args.items():
+            if type(argument) is Value:
+                op.args[name] = operand = renamed.get(argument, argument)
+                inputs.append(operand)
+        if len(inputs) < len(self.inputs):
+            inputs = [*map(renamed.get, self.inputs, self.inputs)]
+            op.args = self.with_inputs(inputs).args
+        for value in self.outputs:
+            renamed[value] = result = twin(value)
+            outputs.append(result)
+        op.target, op.inputs, op.outputs, op.module = self.target, tuple(inputs), tuple(outputs), module
+        op.slots, op.draws, op.extents, op.ranks = self.slots, self.draws, self.extents, self.ranks
+        op.__class__ = Op
+        return op
 
-class _Unfrozen:
-    """An op while it is filled in. Setting a frozen one's fields takes three times as long."""
 
+class _UnfrozenOp:
     __slots__ = Op.__slots__
 
 

@@ -18,21 +18,23 @@ _FINISHING = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, over_microbatch
 
 
 class Flow:
-    """Who makes and who reads each value of a program."""
+    """Who makes and who reads each value of a program, or only the results of the ops that it is `about`."""
 
-    def __init__(self, program: Program) -> None:
-        self._ops, self.returned = program.ops, {port.value for port in program.outputs}
+    def __init__(self, program: Program, about: Sequence[Op] | None = None) -> None:
+        self._ops, self._about = program.ops, program.ops if about is None else about
+        self.returned = {port.value for port in program.outputs}
 
     @functools.cached_property
     def maker(self) -> dict[Value, Op]:
-        return {value: op for op in self._ops for value in op.outputs}
+        return {value: op for op in self._about for value in op.outputs}
 
     @functools.cached_property
     def readers(self) -> dict[Value, list[Op]]:
-        readers = defaultdict(list)
+        readers, known = defaultdict(list), None if self._about is self._ops else self.maker
         for op in self._ops:
             for value in op.inputs:
-                readers[value].append(op)
+                if known is None or value in known:
+                    readers[value].append(op)
         return readers
 
     def made_by(self, value: Any, *targets: Any) -> Op | None:
@@ -45,6 +47,10 @@ class Flow:
         if len(readers) != 1 or value in self.returned or (targets and readers[0].target not in targets):
             return None
         return readers[0]
+
+
+def reshards(program: Program) -> list[Op]:
+    return [op for op in program.ops if type(op.target) is Reshard]
 
 
 def is_collective(op: Op) -> bool:
@@ -98,9 +104,7 @@ def substituted(op: Op, values: Mapping[Value, Value]) -> Op:
 
 def copied(op: Op, values: Mapping[Value, Value]) -> Op:
     """With results of its own."""
-    return op.with_inputs(
-        [values.get(v, v) for v in op.inputs], outputs=tuple([v.twin() for v in op.outputs])
-    )
+    return op.copy({value: values[value] for value in op.inputs if value in values}, op.module)
 
 
 def with_outputs(program: Program, values: Mapping[Value, Value]) -> Program:
@@ -136,7 +140,7 @@ def cast_op(value: Value, dtype: torch.dtype, module: str, result: Value | None 
 
 
 def reshard_op(kind: Reshard, axes: tuple[str, ...], value: Value, layout: Layout, module: str) -> Op:
-    return Op(kind, {"x": value, "axes": axes}, (replace(value, layout=layout),), module)
+    return Op(kind, {"x": value, "axes": axes}, (Value(value.shape, value.dtype, layout),), module)
 
 
 def ones_op(scalar: Value) -> Op:

@@ -49,7 +49,7 @@ class FuseAttention(Pass):
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
             for op in ops:
-                if op.target not in BY_FORM or op["mask"] is None or op["mask"].dtype != torch.bool:
+                if op.args.get("mask") is None or op.target not in BY_FORM or op["mask"].dtype != torch.bool:
                     yield op
                     continue
                 queries, keys = (
@@ -74,7 +74,7 @@ def _with_masks_built(step: Program, mesh: Mesh) -> Program:
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
         for op in ops:
-            if op.target not in BY_FORM or "recipe" not in op.args:
+            if "recipe" not in op.args or op.target not in BY_FORM:
                 yield op
                 continue
             q, args = op["q"], dict(op.args)

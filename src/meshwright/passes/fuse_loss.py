@@ -63,7 +63,7 @@ class _Shares:
 
 def _fusions(step: Program) -> dict[Op, list[Op]]:
     losses = [op for op in step.ops if op.target is softmax_loss_backward]
-    if not losses:
+    if all(op["logits"].layout.dims[-1] for op in losses):
         return {}
     flow, logits = Flow(step), {op["logits"] for op in losses}
     new: dict[Op, list[Op]] = {}

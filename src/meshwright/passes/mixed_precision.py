@@ -91,7 +91,9 @@ def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Pro
 
 
 def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:
-    flow, results = Flow(step), {}
+    gradients = {port.value for port in step.ports(Role.GRADIENT)}
+    about = [op for op in step.ops if type(op.target) is Reshard or not gradients.isdisjoint(op.outputs)]
+    flow, results = Flow(step, about), {}
     new: dict[Op, list[Op]] = {}
     for port in step.ports(Role.GRADIENT):
         dtype = stored.get(port.name, port.value.dtype)
@@ -111,7 +113,9 @@ def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], befor
         last = flow.maker.get(port.value) or step.backward[-1]
         chain = [cast_op(source, dtype, last.module)]
         for op in moves:
-            chain.append(op.with_inputs([chain[-1].output], outputs=(replace(op.output, dtype=dtype),)))
+            chain.append(
+                op.with_inputs([chain[-1].output], outputs=(Value(op.output.shape, dtype, op.output.layout),))
+            )
         new[last], results[port.value] = [*new.get(last, [last]), *chain], chain[-1].output
     return with_ops_replaced(with_outputs(step, results), new)
 

@@ -12,7 +12,7 @@ from meshwright.cost.memory import peak_memory
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
-from meshwright.passes.editing import Flow, copied, gradient_tails, is_collective, map_phases, weight_ops
+from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
 from meshwright.rules.work import is_product
 
 
@@ -39,8 +39,8 @@ class Overlap(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        flow, weights, pricer = Flow(step), weight_ops(step), context.pricer(step)
-        tails = gradient_tails(step)
+        flow = Flow(step, [op for op in step.ops if is_collective(op) or is_product(op)])
+        weights, tails, pricer = weight_ops(step), gradient_tails(step), context.pricer(step)
 
         def size(op: Op) -> int:
             return max(sum(map(pricer.nbytes, values)) for values in (op.inputs, op.outputs))
@@ -170,7 +170,7 @@ def _with_late_waits(
         if not is_collective(op):
             yield op
             continue
-        start = copied(op.with_args(later=True), {})
+        start = op.with_inputs(op.inputs, args={**op.args, "later": True}).copy({}, op.module)
         # An all-reduce works on its own copy, or on memory that nothing else needs.
         held = () if op.target is Reshard.ALL_REDUCE else op.inputs
         pending[op] = [Op(Control.WAIT, {"x": start.outputs, "held": held}, op.outputs, op.module)]

@@ -9,7 +9,7 @@ import pydantic
 
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, copied, is_collective, substituted, weight_ops
+from meshwright.passes.editing import copied, is_collective, substituted, weight_ops
 from meshwright.rules.lifetimes import memory_roots
 from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import is_product
@@ -36,24 +36,34 @@ class Recompute(Pass):
     def run(self, programs: Programs, context: Context) -> Programs:
         parts = segments(programs.step, context)
         full = len(parts[: self.full])
-        dropped = _dropped(programs.step, parts[: max(full, len(parts[: self.selective]))], full)
-        return replace(programs, step=_remade_in_backward(programs.step, dropped))
+        step, chosen = programs.step, parts[: max(full, len(parts[: self.selective]))]
+        dropped = _dropped(chosen, full, _weights(step), _passed_on(step, chosen))
+        return replace(programs, step=_remade_in_backward(step, dropped))
 
 
-def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]:
+def _weights(step: Program) -> set[Op]:
+    return weight_ops(replace(step, backward=()))
+
+
+def _passed_on(step: Program, parts: list[list[Op]]) -> set[Value]:
+    """What forward reads outside the segment that makes it."""
+    inside = set[Op]().union(*parts)
+    passed = {value for op in step.forward if op not in inside for value in op.inputs}
+    for ops in parts:
+        passed |= {v for op in ops for v in op.inputs}.difference(*(op.outputs for op in ops))
+    return passed
+
+
+def _dropped(parts: list[list[Op]], full: int, weights: set[Op], passed_on: set[Value]) -> dict[Value, Op]:
     """The values that forward does not save, and the op that makes each."""
-    forward = replace(step, backward=())
-    readers, weights = Flow(forward).readers, weight_ops(forward)
     dropped = {v: op for op in weights if not op.args.get("kept") for v in op.outputs}
     for position, ops in enumerate(parts):
-        inside = set(ops)
         for op in ops:
             is_dear = position >= full and (is_product(op) or (is_collective(op) and op not in weights))
             if is_dear or op.args.get("kept") or op.target is over_microbatches:
                 continue
-            # What a later segment reads is that segment's input.
             for value in op.outputs:
-                if inside.issuperset(readers[value]):
+                if value not in passed_on:  # That is a later segment's input.
                     dropped[value] = op
     return dropped
 
@@ -61,23 +71,22 @@ def _dropped(step: Program, parts: list[list[Op]], full: int) -> dict[Value, Op]
 def saved_bytes(step: Program, context: Context) -> np.ndarray:
     """About what each segment saves of a microbatch: with no recomputation, with selective and with full."""
     parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
-    read, weights = (
-        {value for op in step.backward for value in op.inputs},
-        weight_ops(replace(step, backward=())),
-    )
+    weights, passed_on = _weights(step), _passed_on(step, parts)
+    read = {value for op in step.forward for value in op.outputs}
+    read.intersection_update(itertools.chain.from_iterable([op.inputs for op in step.backward]))
+    made = [[value for op in ops if op not in weights for value in op.outputs] for ops in parts]
 
     def held(dropped: dict[Value, Op]) -> list[int]:
         needed = set(read)
-        for op in reversed(step.forward):
-            if not dropped.keys().isdisjoint(needed.intersection(op.outputs)):
-                needed.update(op.inputs)
+        for op in reversed(step.forward) if dropped else ():
+            for value in op.outputs:
+                if value in needed and value in dropped:
+                    needed.update(op.inputs)
         kept = {roots.get(value, value) for value in needed - dropped.keys()}
-        return [
-            sum(pricer.nbytes(v) for op in ops if op not in weights for v in op.outputs if v in kept)
-            for ops in parts
-        ]
+        return [sum(map(pricer.nbytes, kept.intersection(values))) for values in made]
 
-    return np.array([held({}), *(held(_dropped(step, parts, full)) for full in (0, len(parts)))])
+    levels = (_dropped(parts, full, weights, passed_on) for full in (0, len(parts)))
+    return np.array([held({}), *map(held, levels)])
 
 
 def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:

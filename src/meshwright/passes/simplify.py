@@ -11,6 +11,7 @@ from meshwright.passes.editing import (
     Flow,
     map_phases,
     reshard_op,
+    reshards,
     substituted,
     with_ops_replaced,
     with_outputs,
@@ -57,10 +58,9 @@ def _without_repeats(step: Program, context: Context) -> Program:
 
 def _with_partials_summed_first(step: Program) -> Program:
     """`reduce(a) + reduce(b)` becomes `reduce(a + b)`."""
-    flow, new = Flow(step), {}
-    for op in step.ops:
-        if op.target not in _SUMS or len(op.inputs) != 2:
-            continue
+    sums = [op for op in step.ops if len(op.inputs) == 2 and op.target in _SUMS]
+    flow, new = Flow(step, [*reshards(step), *sums]), {}
+    for op in sums:
         reductions: list[Any] = [
             flow.made_by(value, Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER) for value in op.inputs
         ]
@@ -81,14 +81,15 @@ def _with_partials_summed_first(step: Program) -> Program:
 
 def _with_chains_rerouted(step: Program, router: Router) -> Program:
     """A run of reshards takes the cheapest route between its ends, as all-reduce and slice do not."""
-    flow, forward = Flow(step), set(step.forward)
+    moves, forward = reshards(step), set(step.forward)
+    flow = Flow(step, moves)
     new: dict[Op, list[Op]] = {}
     same: dict[Value, Value] = {}
 
     def joins(op: Op | None) -> bool:
         return op is not None and isinstance(op.target, Reshard) and not op.args.get("kept")
 
-    for last in filter(joins, step.ops):
+    for last in filter(joins, moves):
         if not joins(flow.maker.get(last["x"])) or joins(flow.only_reader(last.output)):
             continue
         chain = [last]

@@ -69,7 +69,7 @@ def shard_step(captured: Captured, options: Options, kept: Commitments | None = 
     mesh = options.mesh.stage(0)
     context, program, network = fold_step(captured, options, kept)
     sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
-    folded = partition(network, sharding, mesh, Router(mesh, options.cluster, program.sizes))
+    folded = partition(network.program, network, sharding, mesh, Router(mesh, options.cluster, program.sizes))
     return Step(captured, program, network, sharding, *into_stages(folded, captured, context, options, kept))
 
 
@@ -79,8 +79,12 @@ def fold_step(
     """The one-device program as the passes prepare it: flat, and folded."""
     context, hints, stored = _context(captured, options, kept), captured.hints, kept.storage if kept else {}
     program = manager_for(options).prepare(captured.trace.program, context)
-    traits = {port.value: (port.role, hints.get(port.key), stored.get(port.key)) for port in program.inputs}
-    return context, program, Network(fold(program, context.block_of, traits), context.whole_draws)
+    is_as_captured = program is captured.trace.program and not stored
+    networks = captured.networks if is_as_captured else {}
+    if context.whole_draws not in networks:
+        traits = {p.value: (p.role, hints.get(p.key), stored.get(p.key)) for p in program.inputs}
+        networks[context.whole_draws] = Network(fold(program, context.block_of, traits), context.whole_draws)
+    return context, program, networks[context.whole_draws]
 
 
 def lay_out(

@@ -1,7 +1,7 @@
 """A model's step, as the compiler leaves it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -36,6 +36,8 @@ class Captured:
     rows: Size
     dtypes: Mapping[str, torch.dtype]  # The parameters', as they are now.
     trained: frozenset[str]
+    # The program as it was captured, once it is folded, by whether random ops draw whole tensors.
+    networks: dict[bool, Network] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from meshwright.ir.folding import inline
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.ir.program import Op, Program, Role
 from meshwright.ir.sizes import evaluate_shape
-from meshwright.ir.skeleton import skeleton
 from meshwright.passes import STANDARD, PassManager, Programs
 from meshwright.passes.base import UNLIMITED
 from meshwright.passes.editing import gradient_tails, is_collective, weight_ops
@@ -84,8 +83,8 @@ class Profile:
         self.options, self._subject, mesh = options, subject, options.mesh
         self.sharding = lay_out(subject.captured, subject.network, subject.captured.rows, options, {})
         router = Router(mesh, options.cluster, subject.sizes(mesh.replicas))
-        short, stands_for = skeleton(partition(subject.network, self.sharding, mesh, router))
-        self._plain = inline(short)
+        short, stands_for = subject.skeleton
+        self._plain = inline(partition(short, subject.network, self.sharding, mesh, router))
         groups = self._grouped(self._plain)
         order: list[Group] = [
             ("", True),

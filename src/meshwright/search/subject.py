@@ -7,6 +7,7 @@ import sympy
 
 from meshwright.errors import MicrobatchError
 from meshwright.ir.folding import inline
+from meshwright.ir.program import Program
 from meshwright.ir.sizes import Bindings, evaluate
 from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context
@@ -37,12 +38,13 @@ class Subject:
         return int(evaluate(self.captured.rows, self.network.program.sizes))
 
     @functools.cached_property
+    def skeleton(self) -> tuple[Program, dict[str, str]]:
+        return skeleton(self.network.program)
+
+    @functools.cached_property
     def why_not_split(self) -> str | None:
         """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
-        program, context = (
-            inline(skeleton(self.network.program)[0]),
-            replace(self.context, facts={}, renamed={}),
-        )
+        program, context = inline(self.skeleton[0]), replace(self.context, facts={}, renamed={})
         try:
             if (part := Microbatches().prepare(program, context)) is program:
                 return "the step has one row or no backward"

@@ -18,7 +18,9 @@ from meshwright.sharding.reshard import Hop
 Router = Callable[[Value, Layout], list[Hop]]
 
 
-def partition(network: Network, sharding: Sharding, mesh: Mesh, router: Router) -> Program:
+def partition(program: Program, network: Network, sharding: Sharding, mesh: Mesh, router: Router) -> Program:
+    """`program` is the network's own, or its skeleton."""
+
     @functools.cache
     def typed(tensor: Value) -> Value:
         return Value(tensor.shape, tensor.dtype, sharding.layouts[tensor])
@@ -35,7 +37,6 @@ def partition(network: Network, sharding: Sharding, mesh: Mesh, router: Router) 
         return Function(function.name, inputs, tuple(writer.ops), outputs)
 
     functions = {function: write_function(function) for function in network.bodies}
-    program = network.program
     main = _Writer(router, {port.value: held(port.value) for port in program.inputs})
     inputs = tuple(replace(port, value=main.values[port.value]) for port in program.inputs)
 
