@@ -218,3 +218,13 @@ def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(widt
     with mock.patch.object(Contest, "_among", autospec=True, side_effect=Contest._among) as among:
         plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", mesh=mw.Mesh(fsdp=256))
     assert min(among.call_args.args[1].estimates, key=rank).time == pytest.approx(plan.step_time, rel=0.05)
+
+
+@pytest.mark.parametrize("recipe, mesh", [("DDP", mw.Mesh(dp=8)), ("FSDP", mw.Mesh(fsdp=8))])
+def test_the_estimate_follows_the_final_program_where_the_host_sets_the_pace(recipe, mesh):
+    job, options = language(12, rows=8, length=128, width=256), {"cluster": "1x8xA100", "precision": "bf16"}
+    compiled = mw.plan(*job, mesh=mesh, search=False, **options)
+    (estimated,) = (r for r in mw.plan(*job, mesh=mw.Mesh(a=8), **options).rivals if r.name == recipe)
+    assert compiled.prediction.time["host"] > compiled.prediction.time["compute"] / 2
+    assert "estimated" in estimated.verdict
+    assert estimated.step_time == pytest.approx(compiled.step_time, rel=0.05)

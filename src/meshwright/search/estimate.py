@@ -138,9 +138,18 @@ class Estimator:
         forward = figures.forward + upkeep.casts / rate
         backward = figures.backward + (upkeep.casts + upkeep.widening + upkeep.summing * (count > 1)) / rate
 
+        backward_calls = figures.backward_calls + upkeep.tensors * (count > 1)
+
+        def phase(busy: np.ndarray, own_calls: np.ndarray, traffic: np.ndarray) -> np.ndarray:
+            wire, calls = traffic
+            if device.type == "cpu":
+                busy = busy + calls * device.host_overhead
+            else:
+                busy = np.maximum(busy, (own_calls + calls) * device.host_overhead)
+            return np.maximum(busy, wire) + self._leak * np.minimum(busy, wire)
+
         def with_traffic(fetched: np.ndarray, returned: np.ndarray) -> np.ndarray:
-            pairs = ((forward, fetched), (backward, returned))
-            return np.sum([np.maximum(*pair) + self._leak * np.minimum(*pair) for pair in pairs], axis=0)
+            return phase(forward, figures.forward_calls, fetched) + phase(backward, backward_calls, returned)
 
         returned = upkeep.regathers + upkeep.scatters
         each = with_traffic(upkeep.gathers, returned)
@@ -205,7 +214,7 @@ class Estimator:
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
         # Only one stage of a rank hides what it does once in a step.
         once = np.average(
-            [ends.max(), cuts.summed(upkeep.opening + upkeep.closing).max()],
+            [ends.max(), cuts.summed((upkeep.opening + upkeep.closing)[0]).max()],
             weights=[1, candidate.chunks - 1],
         )
         sends = self._messages(candidate, cuts, each.mean()) if self._depth > 1 else 0.0

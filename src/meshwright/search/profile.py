@@ -49,6 +49,8 @@ class Figures(NamedTuple):
 
     forward: np.ndarray
     backward: np.ndarray
+    forward_calls: np.ndarray  # Those that the host makes.
+    backward_calls: np.ndarray
     saved: np.ndarray
     transient: np.ndarray  # Beyond what is saved, at the fullest moment.
     crossing: np.ndarray
@@ -61,7 +63,8 @@ class Weights(NamedTuple):
     frozen: np.ndarray
     tensors: np.ndarray  # How many are trained.
     first_use: np.ndarray  # The share of the elements that no earlier unit reads.
-    read_again: np.ndarray  # The share that backward reads. It needs no table, nor a fused loss's weight.
+    # Rows of the share that backward reads, by elements and by tensors. It needs no table and no bias.
+    read_again: np.ndarray
     largest: np.ndarray
     counts: dict[tuple[int, bool], np.ndarray]  # Of tensors, by their elements and whether they are trained.
 
@@ -154,6 +157,9 @@ class Profile:
         def count(kind: tuple[int, bool]) -> np.ndarray:
             return summed(lambda read: (read.elements, read.is_trained) == kind)
 
+        def share_read_again(amount: Callable[[_Read], float]) -> np.ndarray:
+            return summed(lambda read: amount(read) * read.is_read_again) / np.maximum(summed(amount), 1e-9)
+
         elements = summed(lambda read: read.elements)
         trained = summed(lambda read: read.elements * read.is_trained)
         largest = {read.group: float(read.elements) for read in sorted(reads, key=lambda read: read.elements)}
@@ -162,7 +168,7 @@ class Profile:
             elements - trained,
             summed(lambda read: read.is_trained),
             summed(lambda read: read.elements * read.is_first) / np.maximum(elements, 1),
-            summed(lambda read: read.elements * read.is_read_again) / np.maximum(elements, 1),
+            np.array([share_read_again(lambda read: read.elements), share_read_again(lambda read: 1)]),
             self._spread(largest, divides=False),
             {kind: count(kind) for kind in sorted({(read.elements, read.is_trained) for read in reads})},
         )
@@ -198,11 +204,12 @@ class Profile:
         last_read |= {port.value: len(prices) for port in program.outputs}
         position = {op: number for number, op in enumerate(program.ops)}
         rows_of: list[dict[Group, float]] = [defaultdict(float) for _ in Figures._fields]
-        forward, backward, saved, transient, crossing = rows_of
-        for seconds, groups in zip((forward, backward), self._grouped(program)):
+        forward, backward, *calls_by_phase, saved, transient, crossing = rows_of
+        for seconds, calls, groups in zip((forward, backward), calls_by_phase, self._grouped(program)):
             for group, ops in sorted(groups.items(), key=lambda item: position[item[1][0]]):
                 timed = [op for op in ops if op not in weights]
                 seconds[group] = timeline(timed, [prices[op] for op in timed], device).end
+                calls[group] = sum(prices[op].launches for op in timed)
                 kept = [
                     v for op in ops for v in op.inputs + op.outputs if last_read.get(v, 0) > position[ops[-1]]
                 ]
@@ -219,7 +226,7 @@ class Profile:
                 if read_in_forward.get(v, 0) > position[ops[-1]]
             ]
             crossing[group] = max(map(pricer.nbytes, passed), default=0)
-        return np.array([self._spread(row, divides=number < 3) for number, row in enumerate(rows_of)])
+        return np.array([self._spread(row, divides=number < 5) for number, row in enumerate(rows_of)])
 
 
 def _activations(held: Mapping[str, int]) -> int:

@@ -27,8 +27,9 @@ class Upkeep:
         def zeros(count: int) -> np.ndarray:
             return np.zeros((count, len(profile)))
 
-        # Seconds on the wire: in a microbatch (forward, then backward), and before and after them all.
-        self.gathers, self.regathers, self.scatters, self.opening, self.closing = zeros(5)
+        # Rows of seconds on the wire, and of the host's calls, those for casts among them: in a microbatch
+        # (forward, then backward), and before and after them all.
+        self.gathers, self.regathers, self.scatters, self.opening, self.closing = (zeros(2) for _ in range(5))
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
         self.casts, self.widening, self.summing = zeros(3)
         # Bytes held: throughout (ZeRO's gathered copies among them), as gradients, and as their sums so far.
@@ -56,21 +57,24 @@ class Upkeep:
         elements, is_trained = map(np.array, zip(*weights.counts))
         counts = np.array(list(weights.counts.values()))
         trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
-        gathers = self._wire("all_gather", elements * self._narrow, counts, stored)
+        casts = np.outer([0, self._wide != self._narrow], weights.tensors)
+        gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
+            self._replicas == 1
+        )
         self.gathers += gathers
         self.regathers += gathers * weights.read_again
-        self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored)
+        self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored) + casts
         if self._replicas == 1:
             self.closing += self._wire("all_reduce", shards * self._wide, trained * once, others)
             return
-        self.opening += self._wire("all_gather", shards * self._narrow, trained * once, ["dp"])
+        self.opening += self._wire("all_gather", shards * self._narrow, trained * once, ["dp"]) + casts
         reductions = self.scatters if self._zero == 2 else self.closing
         reductions += self._wire("reduce_scatter", shards * self._wide, trained * once, others)
 
     def _wire(self, op: str, nbytes: np.ndarray, counts: np.ndarray, axes: list[str]) -> np.ndarray:
         """For each unit, which has `counts` of the tensors of each size. Small ones share buckets."""
         if not axes:
-            return np.zeros(counts.shape[1])
+            return np.zeros((2, counts.shape[1]))
         # On many ranks a tree that sums the whole, of which each keeps its shard, may beat the ring.
         ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
 
@@ -80,7 +84,10 @@ class Upkeep:
         small, full = limits_for(time(np.array(SIZES)).tolist(), self._links.kinds[0], self._stage_bytes)
         is_small = (nbytes <= small) & self._has_buckets
         bucket = np.clip((nbytes * is_small @ counts).sum(), 1, full)
-        return np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes)) @ counts
+        seconds = np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes))
+        # Alone, a tensor takes a start and a wait. It is copied into a bucket, and out of one that gathers.
+        calls = np.where(is_small & (op != "all_gather"), 1, 2)
+        return np.array([seconds, calls]) @ counts
 
     def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas
