@@ -197,6 +197,13 @@ def test_rank_0_searches_and_all_train(two_ranks, mesh):
     assert first == second
 
 
+def test_one_finalist_that_disappoints_does_not_rule_out_its_like():
+    job = language(layers=12, rows=64)
+    options = {"cluster": "2x4xA100@25", "precision": "bf16", "memory_limit": 2**29}
+    runner_up = mw.plan(*job, mesh=mw.Mesh(pp=2, dp=4), zero=2, microbatches=4, schedule="1f1b", **options)
+    assert runner_up.fits and mw.plan(*job, **options).step_time <= runner_up.step_time
+
+
 def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_path):
     def estimates(cache):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))

@@ -149,11 +149,14 @@ class Contest:
             queue.insert(0, min(ties, key=rank))
         fitting, misfits, was_surprised = 0, 0, False
         confirmed: list[Estimate] = []
+        # Errors are only partly shared. Where compiling is cheap, a correction delays and does not rule out.
+        uncorrected = {e.candidate: e.time for e in queue if self._affordable > 1}
         while queue and fitting < self._affordable + was_surprised and misfits < _MOST_MISFITS:
             estimate = queue.pop(0)
             if estimate.candidate in self._entered:
                 continue
-            if not self._could_win(estimate) or (self._fits and not self._go_on("compiling")):
+            hopeful = estimate._replace(time=uncorrected.get(estimate.candidate, estimate.time))
+            if not self._could_win(hopeful) or (self._fits and not self._go_on("compiling")):
                 break
             compiled = self._enter(estimate.candidate, self._options_of(estimate))
             queue = sorted(_corrected(queue, estimate, compiled), key=rank)
