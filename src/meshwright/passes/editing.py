@@ -18,7 +18,10 @@ _FINISHING = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, over_microbatch
 
 
 class Flow:
-    """Who makes and who reads each value of a program, or only the results of the ops that it is `about`."""
+    """Who makes and who reads each value of a program.
+
+    With `about`, it knows only those ops' results: any other value seems to have no maker and no reader.
+    """
 
     def __init__(self, program: Program, about: Sequence[Op] | None = None) -> None:
         self._ops, self._about = program.ops, program.ops if about is None else about

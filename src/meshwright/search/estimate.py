@@ -16,7 +16,7 @@ from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.patterns import delays_felt, pattern_of
 from meshwright.search.profile import FULL, NONE, SELECTIVE, Figures, Profile
 from meshwright.search.tariff import LEAK
-from meshwright.search.upkeep import Upkeep
+from meshwright.search.upkeep import CALLS, SECONDS, Upkeep
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
 _REBALANCINGS = 3
@@ -141,7 +141,7 @@ class Estimator:
         backward_calls = figures.backward_calls + upkeep.tensors * (count > 1)
 
         def phase(busy: np.ndarray, own_calls: np.ndarray, traffic: np.ndarray) -> np.ndarray:
-            wire, calls = traffic
+            wire, calls = traffic[SECONDS], traffic[CALLS]
             if device.type == "cpu":
                 busy = busy + calls * device.host_overhead
             else:
@@ -214,7 +214,7 @@ class Estimator:
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
         # Only one stage of a rank hides what it does once in a step.
         once = np.average(
-            [ends.max(), cuts.summed((upkeep.opening + upkeep.closing)[0]).max()],
+            [ends.max(), cuts.summed((upkeep.opening + upkeep.closing)[SECONDS]).max()],
             weights=[1, candidate.chunks - 1],
         )
         sends = self._messages(candidate, cuts, each.mean()) if self._depth > 1 else 0.0

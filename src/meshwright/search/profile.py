@@ -56,6 +56,9 @@ class Figures(NamedTuple):
     crossing: np.ndarray
 
 
+_PEAKS = ("transient", "crossing")  # Each piece of a block has the whole of these.
+
+
 class Weights(NamedTuple):
     """For each unit, the elements of the weights that it reads, as one rank uses them."""
 
@@ -226,7 +229,9 @@ class Profile:
                 if read_in_forward.get(v, 0) > position[ops[-1]]
             ]
             crossing[group] = max(map(pricer.nbytes, passed), default=0)
-        return np.array([self._spread(row, divides=number < 5) for number, row in enumerate(rows_of)])
+        return np.array(
+            [self._spread(row, name not in _PEAKS) for name, row in zip(Figures._fields, rows_of)]
+        )
 
 
 def _activations(held: Mapping[str, int]) -> int:

@@ -9,6 +9,8 @@ from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.profile import Profile, Weights
 
+SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include those for casts.
+
 
 class Upkeep:
     """Each array has an entry for each unit."""
@@ -27,8 +29,8 @@ class Upkeep:
         def zeros(count: int) -> np.ndarray:
             return np.zeros((count, len(profile)))
 
-        # Rows of seconds on the wire, and of the host's calls, those for casts among them: in a microbatch
-        # (forward, then backward), and before and after them all.
+        # With the rows `SECONDS` and `CALLS`: in a microbatch (forward, then backward), and before and after
+        # them all.
         self.gathers, self.regathers, self.scatters, self.opening, self.closing = (zeros(2) for _ in range(5))
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
         self.casts, self.widening, self.summing = zeros(3)
@@ -57,7 +59,8 @@ class Upkeep:
         elements, is_trained = map(np.array, zip(*weights.counts))
         counts = np.array(list(weights.counts.values()))
         trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
-        casts = np.outer([0, self._wide != self._narrow], weights.tensors)
+        casts = np.zeros_like(self.gathers)
+        casts[CALLS] = weights.tensors * (self._wide != self._narrow)
         gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
             self._replicas == 1
         )
