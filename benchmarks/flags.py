@@ -9,7 +9,10 @@ from benchmarks.workload import SHAPES, Shape
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print for programs.")
 quick = click.option("--quick", is_flag=True, help="A smoke test at a tiny size, whose figures mean nothing.")
-rounds = click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+
+
+def rounds(default: int) -> Callable[..., Any]:
+    return click.option("--rounds", type=click.IntRange(1), default=default, show_default=True)
 
 
 def steps(default: int) -> Callable[..., Any]:

@@ -72,7 +72,7 @@ def compare(
 @flags.shapes("compute")
 @click.option("--layout", type=click.Choice(LAYOUTS), default="dp", show_default=True)
 @flags.some_of("--changes", CHANGES)
-@flags.rounds
+@flags.rounds(3)
 @flags.steps(2)
 @flags.quick
 @flags.as_json

@@ -113,7 +113,7 @@ def _run(shape: Shape, names: list[str], effort: Effort, is_quick: bool) -> list
 
 @click.command(help=__doc__)
 @flags.some_of("--schedules", PEERS)
-@flags.rounds
+@flags.rounds(3)
 @flags.steps(3)
 @flags.quick
 @flags.as_json

@@ -33,7 +33,7 @@ def compare(shapes: list[Shape], effort: Effort) -> list[Ratio]:
 
 @click.command(help=__doc__)
 @flags.shapes("compute", "weights", "activations", "768x32x4")
-@flags.rounds
+@flags.rounds(10)  # Three cannot tell 1.05 from 1 on a shared machine.
 @flags.steps(3)
 @flags.quick
 @flags.as_json

@@ -30,7 +30,7 @@ def compare(shapes: list[Shape], names: list[str], effort: Effort) -> list[Ratio
 @click.command(help=f"{__doc__} Only the peers of the chosen modes run.")
 @flags.shapes("compute", "weights")
 @flags.some_of("--modes", OURS)
-@flags.rounds
+@flags.rounds(3)
 @flags.steps(3)
 @flags.quick
 @flags.as_json
