@@ -125,6 +125,13 @@ def test_programs_print_before_and_after_each_pass():
     assert "f32[B@dp, 10] = mw.linear" in before
 
 
+def test_a_watcher_sees_only_the_winner_of_a_search():
+    seen = []
+    manager = PassManager(["bucket"], watch=lambda name, before, after: seen.append(name))
+    mw.plan(MLP(), pairs(), mesh=mw.Mesh(dp=2), passes=manager)
+    assert seen == ["bucket"]
+
+
 def test_an_fx_pass_runs_on_each_ranks_ops():
     calls = []
 

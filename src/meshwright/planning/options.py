@@ -120,6 +120,10 @@ class Options:
         passes = [chosen for chosen in self.passes.passes if not isinstance(chosen, Microbatches)]
         return replace(self, microbatches=1, passes=PassManager(passes, required=self.passes.required))
 
+    def unwatched(self) -> "Options":
+        listed = self.passes
+        return replace(self, passes=PassManager(listed.passes, solve=listed.solve, required=listed.required))
+
     def lists(self, kind: type[Pass]) -> bool:
         return any(isinstance(chosen, kind) for chosen in self.passes.passes)
 

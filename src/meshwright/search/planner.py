@@ -30,6 +30,9 @@ def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compi
         is_compared = _has_rivals(options) and not is_empty
         rivals = rivals_of_given(compiled, Subject.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
+    if options.passes.watch is not None:  # It is shown only the winner.
+        _, decision = settle(captured, options.unwatched(), may_place)
+        return decision.compile(captured, options), decision
     subject = Subject.of(captured, options)
     entry = cache_entry(subject, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):
