@@ -30,7 +30,7 @@ def test_alone(name, options):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_random_combinations(seed):
     chance = random.Random(seed)
     mesh = mw.Mesh(**chance.choice(MESHES))

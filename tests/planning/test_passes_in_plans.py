@@ -40,6 +40,7 @@ def test_a_plan_that_could_not_be_loaded_is_not_saved(tmp_path):
     ids=["fsdp", "microbatches"],
 )
 @pytest.mark.parametrize("share", [0.6, 0.9])
+@pytest.mark.sampled(3)
 def test_a_deep_model_recomputes_as_little_as_fits_in_few_tries(options, share):
     def plan(**more):
         return large(layers=20, rows=128, **options, **more)

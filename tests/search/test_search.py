@@ -197,6 +197,7 @@ def test_rank_0_searches_and_all_train(two_ranks, mesh):
     assert first == second
 
 
+@pytest.mark.full
 def test_one_finalist_that_disappoints_does_not_rule_out_its_like():
     job = language(layers=12, rows=64)
     options = {"cluster": "2x4xA100@25", "precision": "bf16", "memory_limit": 2**29}

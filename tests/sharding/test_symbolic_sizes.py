@@ -24,7 +24,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_an_op_on_symbolic_sizes(name):
     model = Lambda(lambda m, x: FUNCTIONS[name](x @ m.weight).sin().sum(), weight=real(6, 6))
     plan = verified_plan(model, (real(5, 4, 6),), {"a": 2, "b": 3}, {"x": ("a", "b", None)})
