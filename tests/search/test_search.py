@@ -1,5 +1,6 @@
 """The whole search, as users meet it."""
 
+import os
 import random
 import re
 from unittest import mock
@@ -14,6 +15,7 @@ from meshwright.errors import PlanError
 from meshwright.search import planner
 from meshwright.search.contest import Contest
 from meshwright.search.estimate import rank
+from meshwright.training import calibration
 from tests.models import TRANSFORMERS, randomised
 from tests.passes.subjects import HINTS, Language, sentences
 from tests.search.subjects import language, made_up_cluster
@@ -195,6 +197,25 @@ def train_a_searched_plan(cluster, mesh):
 def test_rank_0_searches_and_all_train(two_ranks, mesh):
     first, second = two_ranks.run(train_a_searched_plan, made_up_cluster(random.Random(1), 2), mesh)
     assert first == second
+
+
+def parallelize_twice(cache):
+    outcomes = []
+    for _ in range(2):
+        with (
+            mock.patch.dict(os.environ, MESHWRIGHT_CACHE=cache),
+            mock.patch.object(calibration, "calibrate", wraps=calibration.calibrate) as calibrate,
+        ):
+            plan = mw.parallelize(Decoder(layers=2), text(6)).plan
+        outcomes.append((calibrate.called, plan.step_time))
+    return outcomes
+
+
+@pytest.mark.full
+def test_a_job_with_no_cluster_is_calibrated_once(two_ranks, tmp_path):
+    first, second = two_ranks.run(parallelize_twice, str(tmp_path))
+    step_time = first[0][1]
+    assert first == second == [(True, step_time), (False, step_time)]
 
 
 @pytest.mark.full
