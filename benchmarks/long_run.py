@@ -15,7 +15,7 @@ import meshwright as mw
 from benchmarks.tables import markdown
 from benchmarks.workload import Shape
 from meshwright.cli.launch import run_on_ranks
-from meshwright.training import variants
+from meshwright.training import step_cache as variants
 
 RANKS, STEPS, SETTLED = 2, 500, 100
 SHAPE = Shape(hidden=64, length=96, batch=4, layers=2, vocabulary=64)

@@ -22,7 +22,7 @@ from meshwright.errors import CaptureError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
 from meshwright.rules.registry import rule_for
-from meshwright.runtime.rule_check import check_every_strategy, record
+from meshwright.verification.check_rule import check_every_strategy, record
 
 MESHES = (Mesh(a=2), Mesh(a=3))
 # Their results are uninitialised memory, or the memory around their operand.

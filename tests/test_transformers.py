@@ -11,7 +11,7 @@ import transformers as hf
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import compile_step
+from meshwright.compiler.compile import compile_step
 from tests import models
 from tests.models import (
     COLUMN,

@@ -10,8 +10,8 @@ from benchmarks.ratios import MIB
 from benchmarks.tables import by_cause, markdown
 from benchmarks.workload import STEP_SHAPES, TINY, Shape
 from meshwright.cluster import Cluster
+from meshwright.distributed.job import Job
 from meshwright.training.calibration import calibrate
-from meshwright.training.job import Job
 
 TIME_BAR, MEMORY_BAR = 0.25, 0.10
 # Rounds of one run can agree by luck more closely than two runs do.

@@ -8,13 +8,13 @@ from benchmarks.published.decoder import Architecture, on_meta
 from benchmarks.published.runs import Run
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.compiler.compile import capture_step, fold_step
+from meshwright.compiler.options import Options
 from meshwright.errors import PlanError
-from meshwright.planning.compiler import capture_step, fold_step
-from meshwright.planning.options import Options
 from meshwright.search.estimate import Estimate, Estimator
+from meshwright.search.layer_costs import Profile
 from meshwright.search.links import Links
-from meshwright.search.profile import Profile
-from meshwright.search.subject import Subject
+from meshwright.search.problem import Subject
 
 EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
 

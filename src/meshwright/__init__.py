@@ -9,16 +9,16 @@ if TYPE_CHECKING:
     from meshwright import passes
     from meshwright.api import parallelize, plan, verify
     from meshwright.capture.annotations import local_map, shard, shard_call
+    from meshwright.checkpoint.export import export
+    from meshwright.checkpoint.save_load import load, save, save_in_background
     from meshwright.cluster import Cluster
     from meshwright.ir.mesh import Mesh
-    from meshwright.planning.plan import Plan
-    from meshwright.report.profiling import profile
+    from meshwright.report.plan import Plan
     from meshwright.rules.user import register_rule
-    from meshwright.runtime.rule_check import check_rule
     from meshwright.schedules import register_schedule
-    from meshwright.training.storage.checkpoint import load, save, save_in_background
-    from meshwright.training.storage.export import export
+    from meshwright.training.profiling import profile
     from meshwright.training.whole_model import clip_grad_norm_, full_state_dict
+    from meshwright.verification.check_rule import check_rule
 
 __all__ = [
     "Cluster",
@@ -48,16 +48,16 @@ __all__ = [
 _HOMES = {
     "Cluster": "cluster",
     "Mesh": "ir.mesh",
-    "Plan": "planning.plan",
-    "profile": "report.profiling",
+    "Plan": "report.plan",
+    "profile": "training.profiling",
     "register_rule": "rules.user",
-    "check_rule": "runtime.rule_check",
+    "check_rule": "verification.check_rule",
     "register_schedule": "schedules",
     **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
     **dict.fromkeys(("local_map", "shard", "shard_call"), "capture.annotations"),
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),
-    **dict.fromkeys(("load", "save", "save_in_background"), "training.storage.checkpoint"),
-    "export": "training.storage.export",
+    **dict.fromkeys(("load", "save", "save_in_background"), "checkpoint.save_load"),
+    "export": "checkpoint.export",
 }
 
 

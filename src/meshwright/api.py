@@ -11,21 +11,22 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.checkpoint.loading import Filling, check_has_values
+from meshwright.compiler.compile import capture_step
+from meshwright.compiler.options import Options
+from meshwright.distributed.agreement import gather_or_raise, sharing_failure
+from meshwright.distributed.job import Job, checksum, job_size, local_cluster
 from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import ROLES, Mesh
-from meshwright.planning.compiler import capture_step
-from meshwright.planning.options import Options
-from meshwright.planning.plan import Plan
-from meshwright.planning.summary import plan_of
-from meshwright.runtime.verification import verify_step
+from meshwright.plans.build import plan_of
+from meshwright.report.plan import Plan
 from meshwright.search.planner import settle
 from meshwright.torch_internals import local_part
 from meshwright.training.calibration import measured_cluster
-from meshwright.training.job import Job, checksum, job_size, local_cluster
 from meshwright.training.module import ParallelModule, check_same_batch
 from meshwright.training.parameters import distribute, storage_of
-from meshwright.training.storage.loading import Filling, check_has_values
-from meshwright.training.variants import Variants
+from meshwright.training.step_cache import Variants
+from meshwright.verification.verify import verify_step
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     example = Batch.of_example(model, batch)
     captured = capture_step(model, example, chosen, request, is_first=True)
     compiled, decision = settle(captured, chosen, _is_order_free(options))
-    return plan_of(model, example, compiled, decision.rivals)
+    return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
 def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
@@ -79,7 +80,7 @@ def parallelize(
     cluster = (
         measured_cluster(job) if all(job.gather_objects(is_searched)) and job.size > 1 else job.cluster()
     )
-    with _telling_others(job):
+    with sharing_failure(job):
         _check_model(model)
         filling = Filling(model, weights)
         if plan is not None:
@@ -91,10 +92,10 @@ def parallelize(
         check_has_values(captured.trace.constants)
         # Rank 0 searches, and the others compile what it has decided.
         found = settle(captured, chosen, plan is None and _is_order_free(options)) if job.rank == 0 else None
-    decision = _heard(job, found and found[1])[0]
-    with _telling_others(job):
+    decision = gather_or_raise(job, found and found[1])[0]
+    with sharing_failure(job):
         compiled = found[0] if found else decision.compile(captured, chosen)
-        made, step = plan_of(model, example, compiled, decision.rivals), compiled.step
+        made, step = Plan.from_record(plan_of(model, example, compiled, decision.rivals)), compiled.step
     storage = storage_of(step.setup)
     _check_ranks_agree(
         job,
@@ -135,25 +136,8 @@ def _searches_mesh(options: dict[str, Any]) -> bool:
     return options.get("search") is not False and not set(axes) <= set(ROLES)
 
 
-@contextlib.contextmanager
-def _telling_others(job: Job) -> Iterator[None]:
-    """The others go on to `_heard`, where they would wait for a rank that has failed."""
-    try:
-        yield
-    except Exception as error:
-        job.gather_objects(str(error))
-        raise
-
-
-def _heard(job: Job, own: Any) -> list[Any]:
-    for rank, word in enumerate(words := job.gather_objects(own)):
-        if isinstance(word, str):
-            raise UsageError(f"Rank {rank} could not plan: {word}")
-    return words
-
-
 def _check_ranks_agree(job: Job, batch: object, plan: object) -> None:
-    verdicts = _heard(job, (checksum(repr(batch)), checksum(repr(plan))))
+    verdicts = gather_or_raise(job, (checksum(repr(batch)), checksum(repr(plan))))
     check_same_batch([verdict[0] for verdict in verdicts])
     if len(set(verdicts)) > 1:
         raise UsageError("The ranks made different plans. Give every rank the same model and options.")

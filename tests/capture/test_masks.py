@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.rules.attention import attention
+from meshwright.kernels.attention.sdpa import attention
 from tests.models import Lambda, llama, tokens
 from tests.passes.subjects import compiled
 

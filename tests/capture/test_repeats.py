@@ -10,9 +10,9 @@ import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from meshwright.capture import repeats
 from meshwright.capture import trace as tracing
 from meshwright.capture.batch import Batch
+from meshwright.capture.repeats import blocks as repeats
 from meshwright.capture.trace import Request, capture
 from meshwright.errors import CaptureError
 from meshwright.ir.printing import format_program

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-from meshwright.capture.windows import as_windows
+from meshwright.decompositions.windows import as_windows
 from tests.models import Lambda, verified_plan
 
 

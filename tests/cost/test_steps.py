@@ -8,7 +8,7 @@ import meshwright as mw
 from benchmarks.published.pricing import estimated, planned
 from benchmarks.published.runs import Run
 from meshwright.cost.pricing import Price
-from meshwright.cost.timeline import timeline
+from meshwright.cost.streams import timeline
 from meshwright.ir.program import Control, Op, Reshard, Value
 
 H100 = mw.Cluster.load("1x1xH100")

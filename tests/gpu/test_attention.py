@@ -5,9 +5,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from meshwright.rules.attention import attention, attention_backward
-from meshwright.rules.attention_dropout import drawing_attention, drawing_attention_backward
-from meshwright.runtime.rank import seeded
+from meshwright.distributed.rank import seeded
+from meshwright.kernels.attention.dropout import drawing_attention, drawing_attention_backward
+from meshwright.kernels.attention.sdpa import attention, attention_backward
 from tests.gpu.twins import DEVICE, assert_close
 
 KERNELS = ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"]

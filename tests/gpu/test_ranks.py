@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
-from meshwright.runtime.transport import COMBINE, NativeTransport
-from meshwright.training.job import Job, checksum
+from meshwright.distributed.collectives import COMBINE, NativeTransport
+from meshwright.distributed.job import Job, checksum
 from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
 
 # A mesh of two or four ranks, and its options. Every model trains under each.

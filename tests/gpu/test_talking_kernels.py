@@ -7,13 +7,13 @@ import torch
 
 import meshwright as mw
 from meshwright.ir.program import Op, Value
-from meshwright.rules import grouped
-from meshwright.rules.attention import attention, attention_backward
-from meshwright.rules.formula import Formula
-from meshwright.rules.mask_recipe import KEY, QUERY, Recipe
-from meshwright.rules.tiled_attention import tiled_attention, tiled_attention_backward
-from meshwright.runtime.simulator import Simulator
-from meshwright.runtime.verification import TOLERANCES
+from meshwright.kernels.attention.masks import KEY, QUERY, Recipe
+from meshwright.kernels.attention.sdpa import attention, attention_backward
+from meshwright.kernels.attention.tiled import tiled_attention, tiled_attention_backward
+from meshwright.kernels.formula import Formula
+from meshwright.kernels.moe import grouped
+from meshwright.verification.simulator import Simulator
+from meshwright.verification.verify import TOLERANCES
 from tests.gpu.twins import assert_close, gradients
 from tests.models import randomised, tokens
 from tests.sharding.test_experts import mixtral

@@ -12,9 +12,9 @@ import transformers as hf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import meshwright as mw
-from meshwright.runtime.rank import seeded
-from meshwright.runtime.verification import TOLERANCES
+from meshwright.distributed.rank import seeded
 from meshwright.torch_internals import TorchDispatchMode
+from meshwright.verification.verify import TOLERANCES
 from tests import models
 
 DEVICE = "cuda"

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from meshwright.distributed.slices import shard_of
 from meshwright.errors import HintError
 from meshwright.ir.layout import Cut, Layout, is_one_range, local_start
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import coordinate_symbol, evaluate, evaluate_shape, symbol
-from meshwright.runtime.regions import shard_of
 
 MESH = Mesh(a=2, b=3)
 B = symbol("B")

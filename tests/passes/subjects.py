@@ -6,8 +6,8 @@ from torch import nn
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import compile_step
-from meshwright.planning.options import Options
+from meshwright.compiler.compile import compile_step
+from meshwright.compiler.options import Options
 
 HINTS = {"*.qkv.weight": ("tp", None), "*.up.weight": ("tp", None)}
 

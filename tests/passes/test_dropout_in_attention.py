@@ -6,7 +6,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.capture.batch import Batch
-from meshwright.runtime.comparison import run_simulated
+from meshwright.verification.reference import run_simulated
 from tests.models import Lambda
 from tests.passes.subjects import compiled
 

@@ -8,8 +8,8 @@ import torch
 import meshwright as mw
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Control, Port, Program, Reshard, Role, Value
-from meshwright.passes.editing import cast_op, reshard_op
-from meshwright.rules.attention import attention
+from meshwright.ir.rewrite import cast_op, reshard_op
+from meshwright.kernels.attention.sdpa import attention
 from meshwright.rules.work import is_product
 from tests.models import llama, tokens
 from tests.passes.subjects import HINTS, Language, compiled, count, large, sentences

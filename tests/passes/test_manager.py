@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.ir.rewrite import scaled_op, with_setup_step
 from meshwright.passes import Context, Kind, Pass, PassManager, Programs
-from meshwright.passes.editing import scaled_op, with_setup_step
 from tests.models import MLP, pairs
 from tests.passes.subjects import compiled
 

@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import meshwright as mw
-from meshwright.passes.editing import is_collective, scaled_op, with_setup_step
-from meshwright.rules.fused import Region
+from meshwright.ir.analysis import is_collective
+from meshwright.ir.region import Region
+from meshwright.ir.rewrite import scaled_op, with_setup_step
 from tests.models import Lambda
 from tests.passes.subjects import checked, compiled, count
 

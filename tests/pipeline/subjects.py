@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from meshwright.capture.batch import Batch
-from meshwright.runtime.comparison import run_eagerly, run_simulated
+from meshwright.verification.reference import run_eagerly, run_simulated
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v"]
 

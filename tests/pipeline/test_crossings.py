@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.distributed.cross_mesh import Crossing, Side
+from meshwright.distributed.slices import shard_of
 from meshwright.ir.layout import Layout
 from meshwright.pipeline.cutting import spread
-from meshwright.runtime.crossings import Crossing, Side
-from meshwright.runtime.regions import shard_of
-from meshwright.runtime.simulator import Simulator
+from meshwright.verification.simulator import Simulator
 from tests.passes.subjects import HINTS, large
 
 SHAPE = (5, 7)

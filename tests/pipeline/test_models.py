@@ -8,8 +8,8 @@ import torch
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import capture_step, shard_step
-from meshwright.planning.options import Options
+from meshwright.compiler.compile import capture_step, shard_step
+from meshwright.compiler.options import Options
 from tests import models
 from tests.pipeline.subjects import SCHEDULES, UNet, assert_three_steps_equal, pictures
 

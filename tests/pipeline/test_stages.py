@@ -10,9 +10,9 @@ from torch import nn
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.compiler.compile import compile_step
 from meshwright.errors import HintError, PlanError
 from meshwright.ir.printing import format_program
-from meshwright.planning.compiler import compile_step
 from tests.models import Lambda, llama, pairs, randomised, tokens
 from tests.passes.subjects import Language, checked, compiled, count, large, sentences
 from tests.pipeline.subjects import SCHEDULES, Chain

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
-from meshwright.training.absent import is_absent
+from meshwright.training.remote import is_absent
 from tests.models import pairs
 from tests.passes.subjects import Language, sentences
 from tests.pipeline.subjects import SCHEDULES, Chain

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 import meshwright as mw
-from meshwright.planning import fitting
+from meshwright.compiler import auto_recompute as fitting
 from tests.models import MLP, pairs
 from tests.passes.subjects import Language, large, sentences
 

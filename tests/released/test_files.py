@@ -9,7 +9,7 @@ import pytest
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import compile_step
+from meshwright.compiler.compile import compile_step
 from meshwright.sharding.choices import record
 from tests.cli.conftest import cli  # noqa: F401  A fixture.
 from tests.released import subjects, write

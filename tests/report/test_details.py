@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.planning.names import joined
+from meshwright.formatting import joined
 from meshwright.report.tree import module_tree
 from tests.models import COLUMN, Lambda, plain_plan
 

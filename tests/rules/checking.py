@@ -3,9 +3,9 @@
 import torch
 
 from meshwright.ir.program import Op, Program, Value, map_leaves
-from meshwright.runtime import rule_check
-from meshwright.runtime.rule_check import Recording
 from meshwright.torch_internals import schema
+from meshwright.verification import check_rule as rule_check
+from meshwright.verification.check_rule import Recording
 
 
 def record(function, *operands, training=True):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import meshwright as mw
-from meshwright.rules.pointwise import over_microbatches
+from meshwright.ir.primitives import over_microbatches
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from meshwright.rules import attention_cuda as kernels
+from meshwright.kernels.attention import cuda as kernels
 
 
 @pytest.mark.parametrize("dim", [64, 20])

@@ -13,7 +13,7 @@ from meshwright.rules.strategy import (
     pass_partials,
     strategies,
 )
-from meshwright.runtime.rule_check import check_strategy
+from meshwright.verification.check_rule import check_strategy
 from tests.rules.checking import record
 from tests.rules.inference import infer_backward, infer_forward
 from tests.rules.samples import ids, real

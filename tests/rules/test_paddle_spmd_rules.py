@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
-from meshwright.rules.attention import attention
+from meshwright.kernels.attention.sdpa import attention
 from meshwright.rules.registry import rule_for
-from meshwright.runtime.rule_check import check_strategy
+from meshwright.verification.check_rule import check_strategy
 from tests.rules.checking import record
 from tests.rules.inference import infer_backward, infer_forward
 

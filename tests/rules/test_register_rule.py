@@ -6,7 +6,7 @@ import torch
 import meshwright as mw
 from meshwright.errors import RuleError, VerificationError
 from meshwright.rules.registry import RULES
-from meshwright.runtime.rule_check import check_every_strategy
+from meshwright.verification.check_rule import check_every_strategy
 from tests.models import Lambda
 from tests.rules.checking import record
 from tests.rules.samples import real

@@ -7,11 +7,11 @@ import torch
 
 from meshwright.errors import RuleError
 from meshwright.ir.program import Value, map_leaves, target_name
-from meshwright.rules.experts import EXPERTS
+from meshwright.kernels.moe.experts import EXPERTS
 from meshwright.rules.registry import RULES, pointwise, rule_for
 from meshwright.rules.rule import FIRST, einsum
-from meshwright.runtime.rule_check import check_every_strategy
 from meshwright.torch_internals import OpOverload
+from meshwright.verification.check_rule import check_every_strategy
 from tests.rules.checking import record, record_call
 from tests.rules.samples import SAMPLES, real
 

@@ -6,7 +6,7 @@ import torch
 from meshwright.errors import VerificationError
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
-from meshwright.runtime.simulator import MAX_SIMULATED_RANKS, Simulator, assemble
+from meshwright.verification.simulator import MAX_SIMULATED_RANKS, Simulator, assemble
 
 PAIR, GRID = Mesh(a=2), Mesh(a=2, b=3)
 

@@ -9,15 +9,15 @@ import pytest
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import capture_step, fold_step, lay_out
-from meshwright.planning.options import Options
+from meshwright.compiler.compile import capture_step, fold_step, lay_out
+from meshwright.compiler.options import Options
 from meshwright.search import layouts
+from meshwright.search.candidates import Survey
 from meshwright.search.free_axes import search_free_axes
+from meshwright.search.layout_costs import Tariff
+from meshwright.search.problem import Subject
 from meshwright.search.solver import Budget, solve, total
 from meshwright.search.space import Space
-from meshwright.search.subject import Subject
-from meshwright.search.survey import Survey
-from meshwright.search.tariff import Tariff
 from tests.models import randomised
 from tests.passes.subjects import Language, sentences
 from tests.search.subjects import feedforward, language
@@ -62,7 +62,9 @@ def test_no_hints_on_one_axis_do_better(sizes):
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.sampled(2)
 def test_one_axis_at_a_time_comes_near_the_joint_program(sizes, monkeypatch):
-    monkeypatch.setattr("meshwright.search.survey.LEAK", 1.0)  # One sum, so that the joint optimum is exact.
+    monkeypatch.setattr(
+        "meshwright.search.candidates.LEAK", 1.0
+    )  # One sum, so that the joint optimum is exact.
     model, batch = feedforward(*sizes)
     options = Options.parse({"cluster": "2x4xA100@400", "mesh": mw.Mesh(a=2, b=4)}, 1)
     captured = capture_step(model, Batch.of_example(model, batch), options, Request(), is_first=True)

@@ -13,8 +13,8 @@ from torch import nn
 import meshwright as mw
 from meshwright.errors import PlanError
 from meshwright.search import planner
-from meshwright.search.contest import Contest
 from meshwright.search.estimate import rank
+from meshwright.search.selection import Contest
 from meshwright.training import calibration
 from tests.models import TRANSFORMERS, randomised
 from tests.passes.subjects import HINTS, Language, sentences
@@ -234,7 +234,7 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
         return among.call_args.args[1].estimates
 
     pruned = estimates("pruned")
-    with mock.patch("meshwright.search.survey.least_in_flight", return_value=0):
+    with mock.patch("meshwright.search.candidates.least_in_flight", return_value=0):
         every = estimates("every")
     best = min(pruned, key=rank)
     assert best.candidate.size("pp") > 1 and best.parts["recomputation"] > 0

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.compiler.compile import compile_step
 from meshwright.ir.layout import Cut
-from meshwright.planning.compiler import compile_step
 from tests.models import COLUMN, MLP, ROW, Lambda, pairs, verified_plan
 from tests.rules.samples import real
 

@@ -14,13 +14,13 @@ from transformers.integrations.moe import use_experts_implementation
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.compiler.compile import compile_step
 from meshwright.cost.pricing import Pricer
 from meshwright.errors import MeshError, PlanError
-from meshwright.planning.compiler import compile_step
-from meshwright.rules.experts import EXPERTS
-from meshwright.runtime import comparison
-from meshwright.runtime.simulator import Simulator
+from meshwright.kernels.moe.experts import EXPERTS
 from meshwright.sharding.experts import expert_count
+from meshwright.verification import reference as comparison
+from meshwright.verification.simulator import Simulator
 from tests.models import MLP, VOCABULARY, Lambda, pairs, plain_plan, randomised, tokens, verified_plan
 
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}

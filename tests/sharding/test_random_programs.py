@@ -9,8 +9,8 @@ import torch
 import meshwright as mw
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
-from meshwright.planning.compiler import compile_step
-from meshwright.runtime.comparison import run_eagerly, run_simulated
+from meshwright.compiler.compile import compile_step
+from meshwright.verification.reference import run_eagerly, run_simulated
 from tests.sharding.random_programs import random_case
 
 

@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
+from meshwright.distributed.reshard import Move, Transfer
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Reshard
-from meshwright.runtime.rule_check import collect, distribute
-from meshwright.runtime.simulator import Simulator
-from meshwright.runtime.transfers import Move, Transfer
 from meshwright.sharding.reshard import route
+from meshwright.verification.check_rule import collect, distribute
+from meshwright.verification.simulator import Simulator
 
 GRID = Mesh(a=2, b=3)
 

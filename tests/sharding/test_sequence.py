@@ -10,11 +10,11 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import MeshError
-from meshwright.rules import tiled_attention
-from meshwright.runtime import comparison
-from meshwright.runtime.simulator import Simulator
+from meshwright.kernels.attention import tiled as tiled_attention
 from meshwright.sharding import sequence
 from meshwright.torch_internals import TorchDispatchMode
+from meshwright.verification import reference as comparison
+from meshwright.verification.simulator import Simulator
 from tests.models import MLP, Lambda, llama, pairs, plain_plan, randomised, tokens, verified_plan
 from tests.sharding.test_experts import SIZES, compiled, mixtral, train_alike
 

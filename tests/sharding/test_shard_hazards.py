@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshwright as mw
-from meshwright.runtime import comparison
-from meshwright.runtime.simulator import Simulator
+from meshwright.verification import reference as comparison
+from meshwright.verification.simulator import Simulator
 from tests.models import COLUMN, LLAMA_HINTS, MLP, ROW, Lambda, llama, pairs, tokens, verified_plan
 from tests.rules.samples import real
 from tests.sharding.random_programs import random_case

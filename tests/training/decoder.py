@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshwright as mw
-from meshwright.training import variants
+from meshwright.training import step_cache as variants
 
 VOCABULARY = 13
 HINTS = {"*.qkv.weight": ("tp", None), "*.up.weight": ("tp", None), "embed.weight": ("tp", None)}

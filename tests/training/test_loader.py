@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import meshwright as mw
+from meshwright.checkpoint.values import packed, unpacked
+from meshwright.data import dataset_reader as fetching
 from meshwright.errors import BatchError, CheckpointError
-from meshwright.training import fetching
-from meshwright.training.storage.values import packed, unpacked
 from tests.training.decoder import HINTS, VOCABULARY, Decoder, assert_equal, text, twins
 
 

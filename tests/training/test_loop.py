@@ -8,7 +8,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import UsageError
-from meshwright.training.absent import is_absent
+from meshwright.training.remote import is_absent
 from tests.training.decoder import Decoder, assert_equal, counting_captures, text, twins
 
 DP, FSDP, PP = {"dp": 2}, {"fsdp": 2}, {"pp": 2}

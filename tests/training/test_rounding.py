@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.errors import VerificationError
-from meshwright.runtime import verification
+from meshwright.verification import verify as verification
 
 
 class Cancelling(nn.Module):

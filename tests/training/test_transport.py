@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
-from meshwright.runtime.transport import COMBINE, NativeTransport, PairwiseTransport
+from meshwright.distributed.collectives import COMBINE, NativeTransport, PairwiseTransport
 
 
 def contents(rank, length):

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.functions import Call
-from meshwright.capture.nesting import named_tensors
+from meshwright.capture.custom_ops.functions import Call
 from meshwright.capture.recorder import TracedTensor
 from meshwright.errors import HintError
 from meshwright.ir.hints import check_ndim, parse_spec
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Symbolic
-from meshwright.rules.library import tensors_of
-from meshwright.rules.local_map import LocalFunction, OnShards
+from meshwright.kernels.library import tensors_of
+from meshwright.kernels.local_map import LocalFunction, OnShards
 from meshwright.torch_internals import pytree
+from meshwright.trees import named_tensors
 
 SpecLike = Sequence[str | Sequence[str] | None]
 

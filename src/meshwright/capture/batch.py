@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshwright.capture.nesting import map_nested
 from meshwright.errors import BatchError
+from meshwright.trees import map_nested
 
 _PLAIN = (
     type(None),

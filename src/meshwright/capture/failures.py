@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from meshwright.capture.graph import ReadsValues
+from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 

@@ -10,22 +10,22 @@ import sympy
 import torch
 
 from meshwright import torch_internals as internals
-from meshwright.capture.aliases import Alias, out_of_place
-from meshwright.capture.canonical import SPELLINGS
-from meshwright.capture.decompositions import DECOMPOSITIONS
-from meshwright.capture.draws import Draws
-from meshwright.capture.graph import Graph, ReadsValues
-from meshwright.capture.library_ops import check_only_tensors, opaque_call
+from meshwright.capture.custom_ops.library_ops import check_only_tensors, opaque_call
+from meshwright.capture.functionalize import Alias, out_of_place
 from meshwright.capture.one_device import check_no_collective
-from meshwright.capture.selections import put_under_mask
-from meshwright.capture.windows import as_windows
+from meshwright.capture.rng import Draws
+from meshwright.decompositions.aten import DECOMPOSITIONS
+from meshwright.decompositions.canonical import SPELLINGS
+from meshwright.decompositions.graph import Graph, ReadsValues
+from meshwright.decompositions.selections import put_under_mask
+from meshwright.decompositions.windows import as_windows
 from meshwright.errors import CaptureError
 from meshwright.ir.layout import Spec
+from meshwright.ir.primitives import constrain
 from meshwright.ir.program import Op, Port, Role, Symbolic, Value, map_leaves
 from meshwright.ir.sizes import normal, quotient
+from meshwright.kernels.library import OnCopies, is_library_op, tensors_of
 from meshwright.rules.factories import FILLED_BY_CHANCE, is_random
-from meshwright.rules.library import OnCopies, is_library_op, tensors_of
-from meshwright.rules.pointwise import constrain
 from meshwright.torch_internals import OpOverload, schema
 
 aten = torch.ops.aten

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from meshwright import torch_internals as internals
-from meshwright.capture.nesting import has_attributes, is_record, map_nested, named_tensors
 from meshwright.errors import PlanError, UsageError
 from meshwright.ir.sizes import Bindings, Shape, Size, evaluate, evaluate_shape
+from meshwright.trees import has_attributes, is_record, map_nested, named_tensors
 
 
 class Slot:

@@ -13,28 +13,28 @@ from torch import nn
 
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch, DimOf
-from meshwright.capture.composites import COMPOSITES
-from meshwright.capture.experts import with_our_experts
+from meshwright.capture.cleanup import check_rules_fit, tidy
+from meshwright.capture.custom_ops.functions import apply_function, check_batch_only
+from meshwright.capture.custom_ops.library_ops import with_shapes_checked
 from meshwright.capture.failures import explain
-from meshwright.capture.functions import apply_function, check_batch_only
-from meshwright.capture.graph import ReadsValues
-from meshwright.capture.hidden_state import (
+from meshwright.capture.guards.attributes import Place, Snapshot, tensor_places
+from meshwright.capture.guards.carried_state import (
     Call,
     check_next_call,
     python_randomness,
     tensors_in,
     without_mirrors,
 )
-from meshwright.capture.library_ops import with_shapes_checked
+from meshwright.capture.guards.values import Readings
 from meshwright.capture.one_device import without_process_group
-from meshwright.capture.readings import Readings
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
-from meshwright.capture.repeats import Repeats
+from meshwright.capture.repeats.blocks import Repeats
+from meshwright.capture.repeats.tape import Ghost
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
-from meshwright.capture.state import Place, Snapshot, tensor_places
-from meshwright.capture.tape import Ghost
-from meshwright.capture.tidy import check_rules_fit, tidy
+from meshwright.capture.transformers_moe import with_our_experts
+from meshwright.decompositions.composites import COMPOSITES
+from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
 from meshwright.ir.hints import check_ndim, spec_for
 from meshwright.ir.layout import Spec

@@ -42,7 +42,7 @@ def calibrate(nproc: int | None, seconds: int, out: Path | None, as_json: bool) 
 
 
 def _measure(seconds: int) -> dict[str, Any]:
+    from meshwright.distributed.job import Job
     from meshwright.training import calibration
-    from meshwright.training.job import Job
 
     return calibration.calibrate(Job.join(), seconds).to_dict()

@@ -16,7 +16,7 @@ from meshwright.cli.shapes import SHAPES
 if TYPE_CHECKING:
     from meshwright.ir.layout import Spec
     from meshwright.ir.mesh import Mesh
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
 COUNT = click.IntRange(min=1)
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -179,7 +179,7 @@ plan_file_flag = click.option(
 
 
 def saved_plan(path: Path | None, options: dict[str, Any]) -> Plan | None:
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
     if path is not None and options:
         flags = ", ".join(PLAN_OPTIONS[name][0] for name in options)
@@ -197,6 +197,6 @@ def files_read(model: str | None, options: dict[str, Any]) -> dict[str, Path | N
 
 def mesh_of(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:
     """The mesh that the flags ask for, in a job of `ranks`. This checks all that needs no model."""
-    from meshwright.planning.options import Options
+    from meshwright.compiler.options import Options
 
     return (saved or Options.parse(options, ranks)).mesh

@@ -19,8 +19,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from meshwright.cli.output import chatter_to_stderr
+from meshwright.distributed.faults import announce
 from meshwright.errors import MeshwrightError, UsageError
-from meshwright.training.faults import announce
 
 Result = TypeVar("Result")
 

@@ -159,7 +159,7 @@ def _failure_in(path: Path, error: Exception) -> DataError:
 
 
 def _cast(batch: Any, dtype: torch.dtype) -> Any:
-    from meshwright.capture.nesting import map_nested
+    from meshwright.trees import map_nested
 
     def cast(name: str, leaf: Any) -> Any:
         return leaf.to(dtype) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf

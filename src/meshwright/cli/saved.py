@@ -19,7 +19,7 @@ def show(path: Path, views: Views) -> None:
       meshwright show plan.json --report plan.html --trace trace.json
       meshwright show plan.json --explain model.layers.0.mlp.down_proj.weight
     """
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
     views.show(Plan.load(path))
 
@@ -35,7 +35,7 @@ def compare(first: Path, second: Path, as_json: bool) -> None:
     Examples:
       meshwright compare mine.json searched.json
     """
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
     ours, theirs = Plan.load(first), Plan.load(second)
     output.show(ours.compare(theirs), {"first": figures(ours), "second": figures(theirs)}, as_json)

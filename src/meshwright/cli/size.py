@@ -59,8 +59,8 @@ def size(
     output.check_files({"--report": report}, flags.files_read(name, options))
     from meshwright.cli.examples import BatchSize, example_batch
     from meshwright.cli.models import find_model
+    from meshwright.cli.sizing import sweep
     from meshwright.cluster import Cluster
-    from meshwright.report.sizing import sweep
 
     clusters = [Cluster.load(f"{count}x{machine}") for count in nodes]
     largest = flags.mesh_of(options | {"cluster": clusters[-1]}, None, ranks=1)

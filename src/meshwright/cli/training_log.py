@@ -11,9 +11,9 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from meshwright.planning.plan import Plan
-from meshwright.planning.plan_text import size
-from meshwright.training.job import Job, gather_on_hosts
+from meshwright.distributed.job import Job, gather_on_hosts
+from meshwright.formatting import size
+from meshwright.report.plan import Plan
 
 _LINES_SHOWN, _LONGEST_GAP = 20, 100
 

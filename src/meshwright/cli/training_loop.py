@@ -17,10 +17,10 @@ from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, state_in
 from meshwright.cli.training_log import Log, resident_bytes
+from meshwright.distributed.agreement import together
+from meshwright.distributed.job import Job
 from meshwright.errors import DataError, UsageError
-from meshwright.planning.plan_text import size
-from meshwright.training.job import Job
-from meshwright.training.storage.agreement import together
+from meshwright.formatting import size
 
 _MAX_NORM = 1.0
 _OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from meshwright import api
+from meshwright.checkpoint.export import clash_in
 from meshwright.cli import corpus, flags, hub, output
 from meshwright.cli.examples import BatchSize, example_batch, task_of, token_table
 from meshwright.cli.lora import Lora
@@ -20,10 +21,9 @@ from meshwright.cli.models import Source, find_model, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state
 from meshwright.cli.training_loop import Rates, Recipe
 from meshwright.errors import DataError, MeshError, UsageError
+from meshwright.formatting import size
 from meshwright.ir.mesh import Mesh
-from meshwright.planning.plan import Plan
-from meshwright.planning.plan_text import size
-from meshwright.training.storage.export import clash_in
+from meshwright.report.plan import Plan
 
 _SHORTEST = 16
 _EVALUATED_BATCHES = 50

@@ -13,7 +13,7 @@ from meshwright.errors import UsageError
 if TYPE_CHECKING:
     from meshwright.cli.examples import BatchSize
     from meshwright.cli.models import Source
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
 _ROWS, _LENGTH, _RANKS = 4, 32, 2
 # Beside the ranks' own: the model, the gradients put together, and the reference with its gradients.
@@ -75,9 +75,9 @@ def _simulate(
     from meshwright.capture.trace import Request
     from meshwright.cli.examples import example_batch
     from meshwright.cli.models import weight_bytes
+    from meshwright.compiler.compile import capture_step
     from meshwright.cost.memory import OPTIMIZER
-    from meshwright.planning.compiler import capture_step
-    from meshwright.search.contest import compile_options
+    from meshwright.search.selection import compile_options
 
     mesh = flags.mesh_of(options, saved, _RANKS)
     outline, own_batch = source.outline()
@@ -106,7 +106,7 @@ def _simulate(
 def _check_room(weights: int, ranks: int, per_rank: int) -> None:
     import psutil
 
-    from meshwright.planning.plan_text import size
+    from meshwright.formatting import size
 
     needed, free = _WHOLE_COPIES * weights + ranks * per_rank, psutil.virtual_memory().available
     if needed > free:

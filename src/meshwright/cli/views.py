@@ -13,7 +13,7 @@ import click
 from meshwright.cli import flags, output
 
 if TYPE_CHECKING:
-    from meshwright.planning.plan import Plan
+    from meshwright.report.plan import Plan
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -56,7 +56,7 @@ def view_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def figures(plan: Plan) -> dict[str, Any]:
-    from meshwright.planning.plan_text import parameter_count
+    from meshwright.report.text import parameter_count
 
     subject, prediction, options = plan.subject, plan.prediction, plan.options
     lists = {name: getattr(plan, name) for name in ("collectives", "fallbacks", "rivals", "stages")}

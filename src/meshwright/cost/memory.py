@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from meshwright.cost.pricing import Price, Pricer
+from meshwright.ir.liveness import last_reads
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Control, Op, Port, Program, Reshard, Role, Value
-from meshwright.rules.lifetimes import last_reads
-from meshwright.rules.pointwise import cast
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"

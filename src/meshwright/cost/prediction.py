@@ -9,7 +9,7 @@ from meshwright.cluster import Cluster, Device
 from meshwright.cost.kernels import optimizer_time
 from meshwright.cost.memory import peak_memory
 from meshwright.cost.pricing import Price, Pricer
-from meshwright.cost.timeline import timeline
+from meshwright.cost.streams import timeline
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Reshard, Role
 

@@ -11,8 +11,8 @@ from meshwright.cost.collectives import collective_bytes, first_rank_sizes, pack
 from meshwright.cost.kernels import attention_time, matmul_time, memory_time, under_load
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
+from meshwright.ir.region import Region
 from meshwright.ir.sizes import evaluate_shape
-from meshwright.rules.fused import Region
 from meshwright.rules.strides import Extent, dense, result_strides
 from meshwright.rules.work import Attention, Exchange, Product, Stream, work_of
 

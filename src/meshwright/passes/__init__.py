@@ -13,8 +13,8 @@ from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     simplify,
 )
 from meshwright.passes.base import Context, Kind, Pass, Programs, create, register
+from meshwright.passes.compile import from_fx
 from meshwright.passes.manager import PassManager
-from meshwright.passes.regions import from_fx
 
 STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias")
 

@@ -12,10 +12,11 @@ from meshwright.cluster import Device
 from meshwright.cost.collectives import wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
+from meshwright.ir.accumulation import Cadence
+from meshwright.ir.analysis import gradient_tails, is_collective, weight_ops
 from meshwright.ir.program import Op, Reshard, Role, Value
+from meshwright.ir.rewrite import map_phases
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.cadence import Cadence
-from meshwright.passes.editing import gradient_tails, is_collective, map_phases, weight_ops
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
 # A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.

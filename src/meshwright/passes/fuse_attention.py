@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.ir.analysis import Flow
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Value
+from meshwright.ir.rewrite import map_phases, with_ops_replaced
+from meshwright.kernels.attention.mask_form import BY_FORM, mask_form
+from meshwright.kernels.attention.masks import built_mask
+from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, map_phases, with_ops_replaced
 from meshwright.passes.fuse_dropout import with_dropout_in_kernels
-from meshwright.rules.attention import attention, attention_backward
-from meshwright.rules.fused import BY_FORM, mask_form
-from meshwright.rules.mask_recipe import built_mask
 from meshwright.rules.work import ATTENTIONS
 
 aten = torch.ops.aten

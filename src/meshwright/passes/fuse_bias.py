@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.ir.analysis import Flow
 from meshwright.ir.program import Op, Program
+from meshwright.ir.rewrite import with_ops_replaced
+from meshwright.kernels.linear import linear, linear_with_bias
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, with_ops_replaced
-from meshwright.rules.contractions import linear
-from meshwright.rules.fused import linear_with_bias
 
 aten = torch.ops.aten
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.ir.analysis import Flow
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Program, Value
-from meshwright.passes.editing import Flow, with_ops_replaced
-from meshwright.rules.attention_dropout import (
+from meshwright.ir.rewrite import with_ops_replaced
+from meshwright.kernels.attention.dropout import (
     drawing_attention,
     drawing_attention_backward,
     dropped_attention,

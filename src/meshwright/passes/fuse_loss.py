@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from meshwright.ir.analysis import Flow
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_dead_ops
+from meshwright.ir.rewrite import copied, in_dependency_order, map_phases, ones_op, scaled_op
+from meshwright.kernels.linear import linear, matmul, outer_sum
+from meshwright.kernels.loss import projected_loss, softmax_loss_backward, sum_exp
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import Flow, copied, in_dependency_order, map_phases, ones_op, scaled_op
 from meshwright.passes.linearity import first_nonlinear
 from meshwright.passes.mixed_precision import LOSS_SCALE
-from meshwright.rules.contractions import linear, matmul, outer_sum
-from meshwright.rules.fused import projected_loss
-from meshwright.rules.normalization import softmax_loss_backward, sum_exp
-from meshwright.rules.pointwise import cast
 
 aten = torch.ops.aten
 

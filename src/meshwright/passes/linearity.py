@@ -9,7 +9,7 @@ import torch
 
 from meshwright.errors import PlanError
 from meshwright.ir.program import Op, Program, Role, Value
-from meshwright.rules.user import Opaque
+from meshwright.kernels.user import Opaque
 
 aten = torch.ops.aten
 

@@ -16,12 +16,12 @@ from meshwright.errors import MicrobatchError
 from meshwright.ir.folding import fold
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Program, Role, Value, map_leaves
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Size, chunk, coordinate_symbol, normal, product, quotient
 from meshwright.passes.base import Context
-from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.strategy import input_layouts, local_op, output_layouts
-from meshwright.sharding.network import Network, Node
+from meshwright.sharding.graph import Network, Node
 from meshwright.sharding.propagation import Propagation
 
 aten = torch.ops.aten

@@ -10,14 +10,15 @@ import sympy
 import torch
 
 from meshwright.errors import MicrobatchError
+from meshwright.ir.accumulation import mentions_rows
+from meshwright.ir.analysis import Flow, is_relabelling
+from meshwright.ir.primitives import cast, over_microbatches
 from meshwright.ir.program import Op, Program, Reshard, Value
+from meshwright.ir.rewrite import copied, map_phases
 from meshwright.ir.sizes import ROWS, Bindings
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.cadence import mentions_rows
-from meshwright.passes.editing import Flow, copied, is_relabelling, map_phases
 from meshwright.passes.microbatch_split import one_microbatch
 from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
-from meshwright.rules.pointwise import cast, over_microbatches
 from meshwright.sharding.storage import storage_axes
 
 aten = torch.ops.aten

@@ -8,21 +8,20 @@ from typing import Literal
 import torch
 
 from meshwright.errors import PlanError
+from meshwright.ir.analysis import Flow, owner
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
-from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import (
-    Flow,
+from meshwright.ir.rewrite import (
     cast_op,
     map_phases,
-    owner,
     scaled_op,
     substituted,
     with_ops_replaced,
     with_outputs,
     with_setup_step,
 )
+from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
 from meshwright.passes.linearity import check_linear
 
 aten = torch.ops.aten

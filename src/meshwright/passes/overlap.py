@@ -9,10 +9,11 @@ from typing import NamedTuple
 import pydantic
 
 from meshwright.cost.memory import peak_memory
+from meshwright.ir.analysis import Flow, gradient_tails, is_collective, weight_ops
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
+from meshwright.ir.rewrite import map_phases
 from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
-from meshwright.passes.editing import Flow, gradient_tails, is_collective, map_phases, weight_ops
 from meshwright.rules.work import is_product
 
 

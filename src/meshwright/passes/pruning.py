@@ -7,7 +7,7 @@ import torch
 
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
-from meshwright.rules.fused import Region
+from meshwright.ir.region import Region
 
 
 def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:

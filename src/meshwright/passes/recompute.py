@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pydantic
 
+from meshwright.ir.analysis import is_collective, weight_ops
+from meshwright.ir.liveness import memory_roots
+from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
+from meshwright.ir.rewrite import copied, substituted
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import copied, is_collective, substituted, weight_ops
-from meshwright.rules.lifetimes import memory_roots
-from meshwright.rules.pointwise import over_microbatches
 from meshwright.rules.work import is_product
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
+from meshwright.ir.analysis import owner
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Program, Reshard, Role, Value
+from meshwright.ir.rewrite import map_phases, reshard_op, with_setup_step
 from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import map_phases, owner, reshard_op, with_setup_step
 from meshwright.sharding.storage import sharded_further
 
 SCATTERED_AT_ONCE = "axes over which each microbatch's gradients are scattered"

@@ -5,18 +5,11 @@ from typing import Any
 
 import torch
 
+from meshwright.ir.analysis import Flow, reshards
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Reshard, Value, without_dead_ops
+from meshwright.ir.rewrite import map_phases, reshard_op, substituted, with_ops_replaced, with_outputs
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.passes.editing import (
-    Flow,
-    map_phases,
-    reshard_op,
-    reshards,
-    substituted,
-    with_ops_replaced,
-    with_outputs,
-)
-from meshwright.rules.pointwise import cast
 from meshwright.sharding.routing import Router
 
 _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.ir.accumulation import Cadence
+from meshwright.ir.analysis import is_relabelling
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Route, Value, live_ops
+from meshwright.ir.rewrite import substituted
 from meshwright.ir.sizes import Shape, magnitude
-from meshwright.passes.cadence import Cadence
-from meshwright.passes.editing import is_relabelling, substituted
 from meshwright.pipeline.dataflow import Dataflow
-from meshwright.rules.pointwise import over_microbatches
 
 aten = torch.ops.aten
 

@@ -1,7 +1,7 @@
 """Which ops of a step live on one stage, and which are rebuilt wherever they are used."""
 
+from meshwright.ir.analysis import Flow, is_relabelling
 from meshwright.ir.program import Op, Program, Role, Value
-from meshwright.passes.editing import Flow, is_relabelling
 
 
 class Dataflow(Flow):

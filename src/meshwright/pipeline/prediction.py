@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from meshwright.cluster import Cluster, Device
 from meshwright.cost import memory
 from meshwright.cost.collectives import like_mesh, send_time
+from meshwright.cost.log import Trail
 from meshwright.cost.prediction import (
     Call,
     Prediction,
@@ -20,8 +21,7 @@ from meshwright.cost.prediction import (
     update_time,
 )
 from meshwright.cost.pricing import Pricer
-from meshwright.cost.timeline import Timeline, timeline
-from meshwright.cost.trail import Trail
+from meshwright.cost.streams import Timeline, timeline
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.pipeline.pipeline import Pipeline

@@ -14,9 +14,9 @@ from meshwright.errors import HintError, PlanError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Value
 from meshwright.pipeline.balance import Demands, Seat, balance
-from meshwright.pipeline.completion import Pin, in_stage_order
 from meshwright.pipeline.dataflow import Dataflow
-from meshwright.pipeline.units import Units, find_units
+from meshwright.pipeline.split_points import Units, find_units
+from meshwright.pipeline.stage_hints import Pin, in_stage_order
 from meshwright.schedules.actions import Schedule
 
 _TYPICAL_MESSAGE = 1 << 24

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from meshwright.ir.accumulation import Cadence
+from meshwright.ir.liveness import overwritable
+from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Port, Program, Role, Value, live_ops
-from meshwright.passes.cadence import Cadence
-from meshwright.rules.lifetimes import overwritable
-from meshwright.rules.pointwise import over_microbatches
 from meshwright.schedules.actions import Phase, Schedule
 
 aten = torch.ops.aten

@@ -7,16 +7,16 @@ from typing import Any
 
 from meshwright.cost.memory import KINDS
 from meshwright.errors import PlanError
-from meshwright.planning.details import Details, Track
-from meshwright.planning.plan import Plan
-from meshwright.planning.writing import write_whole
+from meshwright.files import write_whole
+from meshwright.plans.details import Details, Track
+from meshwright.plans.record import PlanRecord
 
 # Past so many spans, only a task's first run has them, and the trace stays one that viewers can open.
 _MOST_SPANS = 300_000
 _MICROSECONDS = 1e6
 
 
-def write_trace(plan: Plan, path: Path) -> None:
+def write_trace(plan: PlanRecord, path: Path) -> None:
     if (details := plan.details) is None:
         raise PlanError("This plan's file is of version 1, which kept no timeline. Plan again to get one.")
     spans = sum(len(details.tasks[turn.task]) for track in details.tracks for turn in track.turns)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshwright.cost.memory import KINDS
-from meshwright.planning import plan_text
-from meshwright.planning.details import Details, Span
-from meshwright.planning.names import joined
-from meshwright.planning.plan import Plan
+from meshwright.formatting import joined
+from meshwright.plans.details import Details, Span
+from meshwright.plans.record import PlanRecord
+from meshwright.report import text as plan_text
 from meshwright.report.page import Page, render
 from meshwright.report.tree import module_tree
 
@@ -31,7 +31,7 @@ class Axis(NamedTuple):
     grid: list[list[int | None]]  # Each device's index along it, by its place in its machine and by machine.
 
 
-def plan_page(plan: Plan) -> Page:
+def plan_page(plan: PlanRecord) -> Page:
     details, prediction = plan.details, plan.prediction
     traffic = details.traffic if details else plan_text.folded_collectives(plan)
     machines, axes = _axes(plan)
@@ -80,7 +80,7 @@ def _timeline(details: Details, tick: float) -> dict[str, Any]:
     return {"tick": tick, "captions": list(captions), "tasks": tasks, "tracks": tracks}
 
 
-def _axes(plan: Plan) -> tuple[list[int], list[Axis]]:
+def _axes(plan: PlanRecord) -> tuple[list[int], list[Axis]]:
     """The machines that the mesh uses, and how each axis lies on them."""
     mesh = plan.mesh
     _, machine_ids, seats = plan.cluster.topology.seats(list(mesh.ranks))

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from meshwright.planning.plan_text import seconds, size
-from meshwright.planning.writing import write_whole
+from meshwright.files import write_whole
+from meshwright.formatting import seconds, size
 
 
 @dataclass(frozen=True)

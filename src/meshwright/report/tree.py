@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from meshwright.formatting import ranges
 from meshwright.ir.layout import Spec, axes_of
-from meshwright.planning.details import ModuleFigures, total
-from meshwright.planning.names import ranges
-from meshwright.planning.plan import Plan
+from meshwright.plans.details import ModuleFigures, total
+from meshwright.plans.record import PlanRecord
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Module:
         return module
 
 
-def module_tree(plan: Plan) -> Branch:
+def module_tree(plan: PlanRecord) -> Branch:
     root, details = _Module(""), plan.details
     for name in plan.subject.parameters:
         root.at(name.rpartition(".")[0]).weights.append(name)
@@ -56,7 +56,7 @@ def module_tree(plan: Plan) -> Branch:
 
 
 class _Folder:
-    def __init__(self, plan: Plan, reasons: dict[str, list[str]]) -> None:
+    def __init__(self, plan: PlanRecord, reasons: dict[str, list[str]]) -> None:
         self._layouts, self._shapes, self._reasons = plan.layouts, plan.subject.parameters, reasons
 
     def branch(self, label: str, alike: list[_Module]) -> Branch:

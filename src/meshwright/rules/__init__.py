@@ -2,8 +2,6 @@
 
 from meshwright.rules import (
     attention,
-    attention_dropout,
-    attention_rule,
     contractions,
     experts,
     factories,
@@ -14,12 +12,11 @@ from meshwright.rules import (
     reductions,
     shapes,
     spatial,
+    user,
 )
 
 __all__ = [
     "attention",
-    "attention_dropout",
-    "attention_rule",
     "contractions",
     "experts",
     "factories",
@@ -30,4 +27,5 @@ __all__ = [
     "reductions",
     "shapes",
     "spatial",
+    "user",
 ]

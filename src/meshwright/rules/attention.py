@@ -1,85 +1,64 @@
-"""Attention as one op on every device: `[batch, heads, length, dim]`, with grouped KV heads."""
+"""How attention may be split, and which kernel a rank then runs."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from meshwright.ir.program import Op, Symbolic
+from meshwright.kernels.attention.dropout import dropped_attention, dropped_attention_backward
+from meshwright.kernels.attention.sdpa import attention, attention_backward
+from meshwright.kernels.attention.tiled import tiled_attention, tiled_attention_backward
+from meshwright.rules.registry import rule
+from meshwright.rules.rule import Kind, Rule, Shard, factors
 
-from meshwright.rules import attention_cuda, attention_math
-from meshwright.rules.attention_math import additive
-from meshwright.rules.mask_recipe import Recipe, built_mask
-
-aten = torch.ops.aten
-
-
-def _dense_rows(*tensors: Tensor) -> list[Tensor]:
-    return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
+_TILED = {attention: tiled_attention, attention_backward: tiled_attention_backward}
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
-    parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
-    first_query: int = 0,
-) -> Any:
-    """The result, and each row's log-sum-exp. A `recipe` over `parts` may stand for the mask."""
-    mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
-    if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
-        return attention_cuda.forward(call, v.shape[-1])[:2]
-    if not q.is_cpu or q.shape[-1] != v.shape[-1]:
-        return attention_math.forward(q, k, v, mask, causal, scale)
-    return aten._scaled_dot_product_flash_attention_for_cpu(
-        *_dense_rows(q, k, v), 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
+@rule(attention, attention_backward)
+def _attention(op: Op) -> Rule:
+    rows = ["batch", ("kv", "group"), "query"]
+    q, out = [*rows, "dim"], [*rows, "value_dim"]
+    k, v, mask = ["batch", "kv", "key", "dim"], ["batch", "kv", "key", "value_dim"], [*rows, "key"]
+    named: dict[str, Any] = {"grad": out, "q": q, "k": k, "v": v, "mask": mask, "out": out, "lse": rows}
+    inputs = [named[name] for name, given in op.args.items() if name in named and given is not None]
+    recipe = op.args.get("recipe")
+    # A mask's parts come last. They are small, and every rank has their whole length.
+    inputs += (
+        [[dict(enumerate(rows[:2])).get(at) for at in places] for places in recipe.places] if recipe else []
+    )
+    return factors(
+        op,
+        inputs,
+        [out, rows] if op.target is attention else [q, k, v, mask],
+        sizes={"kv": op["k"].shape[1]},
+        pinned=["key", "dim", "value_dim", *(["query"] if op["causal"] else [])],
+        ranged=["query"] if recipe else [],
+        exchanged=frozenset({"query", "key"}),
+        kind=Kind.ATTENTION,
+        lower=lambda shard: _lowered(op, shard),
     )
 
 
-def attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    causal: bool,
-    scale: float,
-    mask_grad: bool,
-    parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
-    first_query: int = 0,
-) -> Any:
-    """The gradients of `q`, `k`, `v` and, if asked, `mask`."""
-    mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
-    if call := attention_cuda.prepare(q, k, v, mask, causal, scale, mask_grad):
-        inputs = [q, k, v, mask] if mask is not None and mask_grad else [q, k, v]
-        return attention_cuda.backward(call, grad, out, lse, inputs)
-    if mask_grad or not q.is_cpu or q.shape[-1] != v.shape[-1]:
-        return attention_math.backward(grad, q, k, v, mask, causal, scale, mask_grad)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *_dense_rows(grad, q, k, v, out), lse, 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
-    )
+def _lowered(op: Op, shard: Shard) -> Op:
+    has_recipe, length = "recipe" in op.args, op["q"].shape[2]
+    kept = {name: given for name, given in op.args.items() if name not in ("mask", "mask_grad")}
+    if shard.is_cut("key"):
+        axes = (shard.cuts["key"][0].axis,)
+        ring = {"pieces": 2 * shard.mesh.size(*axes), "axes": axes, "rank": Symbolic.RANK}
+        return op.with_args(_TILED[op.target], **kept, length=length, **ring)
+    if has_recipe and shard.is_cut("query"):
+        return op.with_args(first_query=shard.start("query"))
+    has_all_queries = any(cut.axis == "cp" for cut in shard.cuts.get("kv", ()))
+    if has_recipe and has_all_queries and op["k"].shape[2] == length:  # The whole mask is never built.
+        return op.with_args(_TILED[op.target], **kept, length=length, pieces=shard.mesh.size("cp"), axes=())
+    return op
 
 
-def attention_backward_in_part(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    causal: bool,
-    scale: float,
-) -> Any:
-    """The terms of the gradients that come from some of the keys, given `out` and `lse` for all of them."""
-    if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
-        return attention_cuda.backward(call, grad, out, lse, [q, k, v])
-    if q.is_cpu and q.shape[-1] == v.shape[-1]:
-        return attention_backward(grad, q, k, v, mask, out, lse, causal, scale, False)
-    return attention_math.backward_in_part(grad, q, k, v, mask, out, lse, causal, scale)
+@rule(dropped_attention, dropped_attention_backward)
+def _dropped_attention(op: Op) -> Rule:
+    rows = ["batch", ("kv", "group"), "query"]
+    q, out, scores = [*rows, "dim"], [*rows, "value_dim"], [*rows, "key"]
+    k, v = ["batch", "kv", "key", "dim"], ["batch", "kv", "key", "value_dim"]
+    inputs: dict[str, Any] = {"grad": out, "q": q, "k": k, "v": v, "out": out, "lse": rows}
+    inputs |= {"mask": scores, "survivors": scores}
+    outputs: list[Any] = [out, rows] if op.target is dropped_attention else [q, k, v, scores]
+    pinned = ["key", "dim", "value_dim", *(["query"] if op["causal"] else [])]
+    return factors(op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=Kind.ATTENTION)

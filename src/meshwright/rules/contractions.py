@@ -3,27 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import quotient
+from meshwright.kernels.linear import linear, matmul, outer_sum
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import Kind, Rule, Shard, each, einsum, factors
 
 aten = torch.ops.aten
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.nn.functional.linear(x, weight)
-
-
-def outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """The sum over rows of outer products, which is the gradient of a weight."""
-    return left.flatten(0, -2).T @ right.flatten(0, -2)
-
-
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
 
 
 @rule(linear)

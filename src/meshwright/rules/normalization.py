@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import product
+from meshwright.kernels.loss import ctc_loss, softmax_loss_backward, sum_exp
+from meshwright.kernels.normalization import layer_norm_backward
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import Rule, Shard, einsum, factors, numbered
 
@@ -29,10 +29,6 @@ def _layer_norm(op: Op) -> Rule:
     return factors(op, inputs, outputs, lower=lower)  # type: ignore[arg-type]
 
 
-def layer_norm_backward(mean: Tensor, rstd: Tensor, **rest: object) -> tuple[Tensor, ...]:
-    return aten.native_layer_norm_backward(mean=mean.contiguous(), rstd=rstd.contiguous(), **rest)
-
-
 @rule(aten.native_group_norm.default, aten.native_group_norm_backward.default)
 def _group_norm(op: Op) -> Rule:
     channels, statistics = [("group", "channel")], ["batch", "group"]
@@ -50,20 +46,6 @@ def _group_norm(op: Op) -> Rule:
     return factors(op, inputs, outputs, sizes=sizes, pinned=["channel"], dense=True, lower=lower)
 
 
-def sum_exp(logits: Tensor, top: Tensor) -> Tensor:
-    return (logits - top).exp_().sum(-1, keepdim=True)
-
-
-def softmax_loss_backward(
-    grad: Tensor, logits: Tensor, top: Tensor, total: Tensor, target: Tensor, start: int
-) -> Tensor:
-    """`grad * (softmax - one_hot(target))`, for the classes from `start` on."""
-    result = (logits - top).exp_().mul_(grad / total)
-    local = target - start
-    held = local.clamp(0, logits.shape[-1] - 1)
-    return result.scatter_add_(-1, held, torch.where(held == local, -grad, 0)).to(logits.dtype)
-
-
 @rule(sum_exp)
 def _sum_exp(op: Op) -> Rule:
     return einsum(op, "... class, ... _ -> ... _")
@@ -75,16 +57,6 @@ def _softmax_loss_backward(op: Op) -> Rule:
     return einsum(
         op, notation, ranged=["class"], lower=lambda shard: op.with_args(start=shard.start("class"))
     )
-
-
-def ctc_loss(
-    log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient. PyTorch's own op saves a tensor whose shape depends on the data."""
-    with torch.enable_grad():
-        source = log_probs.detach().requires_grad_()
-        losses = F.ctc_loss(source, targets, input_lengths, target_lengths, reduction="none", **options)
-        return losses.detach(), torch.autograd.grad(losses.sum(), source)[0]
 
 
 @rule(ctc_loss)

@@ -1,33 +1,14 @@
 """Element-wise ops. Most need no entry here, since their `pointwise` tag gives their rule."""
 
+import sympy
 import torch
-from torch import Tensor
 
-from meshwright.ir.layout import Spec
-from meshwright.ir.program import Op, Value
-from meshwright.rules.registry import pointwise, rule
+from meshwright.ir.primitives import cast, constrain, over_microbatches, store
+from meshwright.ir.program import Op, Value, leaves
+from meshwright.rules.registry import pointwise, rule, rule_for
 from meshwright.rules.rule import FIRST, Kind, Rule, each, factors, numbered, together
 
 aten = torch.ops.aten
-
-
-def constrain(x: Tensor, spec: Spec) -> Tensor:
-    """`x`, with its layout pinned by a hint."""
-    return x
-
-
-def store(x: Tensor, like: Tensor) -> Tensor:
-    """`x`, laid out as the program's input `like` is stored: its gradient, or its new contents."""
-    return x
-
-
-def over_microbatches(x: Tensor, cause: str) -> Tensor:
-    """The sum of `x` over a step's microbatches. `cause` names the op that summed over the batch."""
-    return x
-
-
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype)
 
 
 @rule(constrain, store)
@@ -119,3 +100,17 @@ ELEMENTWISE_LOSS_GRADIENTS = (
 def _loss(op: Op) -> Rule | None:
     # Capture splits the sum or mean off.
     return None if op["reduction"] else pointwise(op)
+
+
+def is_elementwise(op: Op) -> bool:
+    """Whether a formula can hold the op, which must not depend on sizes."""
+    if op.target is torch.ops.aten.full.default:
+        return not op.output.ndim and not isinstance(op["fill_value"], sympy.Basic)
+    if op.slots is not None or op.draws or sum(type(x) is Value for x in op.args.values()) != len(op.inputs):
+        return False
+    if any(isinstance(leaf, sympy.Basic) for leaf in leaves(op.args.values())):
+        return False
+    if torch.Tag.pointwise in getattr(op.target, "tags", ()):
+        return True
+    rule = rule_for(op)
+    return rule is not None and rule.kind is Kind.POINTWISE and rule.lower is None

@@ -57,5 +57,5 @@ def rule_for(op: Op) -> Rule | None:
         return RULES[op.target](op)
     if isinstance(op.target, OpOverload):
         return pointwise(op) if torch.Tag.pointwise in op.target.tags else None
-    # A kernel that is made for one of the user's functions brings its own.
-    return op.target.rule(op) if hasattr(op.target, "rule") else None
+    # A kernel that is made for one of the user's functions has the rule of its class.
+    return RULES[type(op.target)](op) if type(op.target) in RULES else None

@@ -10,7 +10,7 @@ from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, is_
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
-from meshwright.rules.local_map import OnShards
+from meshwright.kernels.local_map import OnShards
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Dim, Dims, Rule, Shard
 

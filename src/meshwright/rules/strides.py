@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from meshwright.ir.liveness import may_alias
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op
-from meshwright.rules.fused import BY_FORM
-from meshwright.rules.lifetimes import may_alias
-from meshwright.rules.pointwise import cast
+from meshwright.kernels.attention.mask_form import BY_FORM
 
 aten = torch.ops.aten
 

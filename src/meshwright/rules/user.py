@@ -1,4 +1,4 @@
-"""Users' own ops: the rules that they declare, and the kernel that runs one as a single op."""
+"""Users' own ops: the sharding rules that they declare."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from meshwright.errors import RuleError
 from meshwright.ir.program import Op, Value
-from meshwright.ir.sizes import Shape, product
-from meshwright.rules.library import OnCopies, tensors_of, without_draws
-from meshwright.rules.registry import RULES
+from meshwright.ir.sizes import product
+from meshwright.kernels.library import OnCopies
+from meshwright.kernels.local_map import OnShards
+from meshwright.kernels.user import Opaque, name_of
+from meshwright.rules.registry import RULES, replicated, rule
 from meshwright.rules.rule import Groups, Rule, Shard, einsum, factors, split_notation
-from meshwright.torch_internals import OpOverload, pytree
+from meshwright.torch_internals import OpOverload
 
 BATCH_ONLY = "batch only"
 
@@ -29,10 +30,10 @@ class Declared:
 
     def __call__(self, op: Op) -> Rule:
         if self.notation != BATCH_ONLY:
-            rule = einsum(op, self.notation, pinned=self.pinned, linear=self.linear, dense=True)
+            found = einsum(op, self.notation, pinned=self.pinned, linear=self.linear, dense=True)
             # Only its operands tell the op which shard to make.
-            given = {factor for dims in rule.inputs for dim in dims for factor in dim}
-            return replace(rule, pinned=rule.pinned | (rule.sizes.keys() - given))
+            given = {factor for dims in found.inputs for dim in dims for factor in dim}
+            return replace(found, pinned=found.pinned | (found.sizes.keys() - given))
         rows = op.output.shape[:1]
         if not rows or any(v.shape[:1] != rows for v in op.outputs) or not batched_operands(op):
             shapes = ", ".join(str(list(value.shape)) for value in op.inputs + op.outputs)
@@ -54,6 +55,34 @@ def batched_operands(op: Op) -> list[Value]:
 def declared_for(function: Any) -> Declared | None:
     found = RULES.get(function.op if isinstance(function, OnCopies) else function)
     return found if isinstance(found, Declared) else None
+
+
+@rule(Opaque)
+def _opaque(op: Op) -> Rule | None:
+    """The declared rule of a user's function, or the rule of its backward that follows from it."""
+    declared = declared_for(op.target.function)
+    if declared is None:
+        return None
+    if op.target.is_backward:
+        forward = declared(Op(Opaque(op.target.function), {"leaves": op["leaves"]}, op["grads"]))
+        gradients = tuple(forward.inputs[position] for position in op["wanted"])
+        found = replace(forward, inputs=forward.inputs + forward.outputs, outputs=gradients, linear=())
+    else:
+        found = declared(op)
+
+    def lower(shard: Shard) -> Op:
+        shapes = tuple(
+            tuple(product(map(shard.size, dim)) if dim else size for dim, size in zip(dims, value.shape))
+            for dims, value in zip(found.outputs, op.outputs)
+        )
+        return op.with_args(shapes=shapes)
+
+    return replace(found, lower=lower)
+
+
+@rule(OnShards)
+def _on_shards(op: Op) -> Rule:
+    return replicated(op)  # No cut spreads through it, and no pass may split it.
 
 
 def register_rule(op: Any, notation: str, *, pinned: str = "", linear: Iterable[Iterable[int]] = ()) -> None:
@@ -92,10 +121,6 @@ def user_op(op: Any) -> Any:
     return op
 
 
-def name_of(function: Any) -> str:
-    return str(function) if isinstance(function, OpOverload | OnCopies) else function.__name__
-
-
 def _operand_groups(linear: Sequence[Iterable[int]], count: int, op: Any) -> Groups:
     groups = [set(group) if isinstance(group, Iterable) else set() for group in linear]
     if not all(group and group <= set(range(count)) for group in groups):
@@ -104,91 +129,3 @@ def _operand_groups(linear: Sequence[Iterable[int]], count: int, op: Any) -> Gro
             "tensor operands: [[0], [1]] for a product, or [[0, 1]] for a sum."
         )
     return tuple(dict.fromkeys(tuple(sorted(group)) for group in groups))
-
-
-@dataclass(frozen=True)
-class Opaque:
-    """The target of an op that runs a user's function, or its backward, without looking inside.
-
-    Backward runs forward again, since nothing says how the tensors that it saves are sharded.
-    """
-
-    function: Any
-    is_backward: bool = False
-    is_linear: bool = True  # Whether backward was seen to be linear in its gradients.
-
-    @property
-    def label(self) -> str:
-        if isinstance(self.function, OpOverload | OnCopies) and not self.is_backward:
-            return str(self.function)
-        return f"{name_of(self.function)}.{'backward' if self.is_backward else 'forward'}"
-
-    def __call__(
-        self,
-        leaves: Sequence[Any],
-        structure: Any,
-        autocast: torch.dtype | None,
-        grads: Sequence[Tensor] = (),
-        wanted: Sequence[int] = (),
-        shapes: Sequence[Shape] | None = None,
-    ) -> list[Any]:
-        """`wanted` has the positions, among the tensors in `leaves`, of those that get a gradient."""
-        if self.is_backward:
-            tensors, found = self.gradients(leaves, structure, autocast, grads, wanted)
-            results = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(tensors, found)]
-        else:
-            results = tensors_of(self.forward(leaves, structure, autocast))
-        if shapes is not None and [list(x.shape) for x in results] != list(map(list, shapes)):
-            raise RuleError(
-                f"{self.label} returned shapes {[list(x.shape) for x in results]}, where the program needs "
-                f"{list(map(list, shapes))}. They must follow from its operands' shapes, not their values."
-            )
-        # A program may write over a result, so none shares memory with another tensor.
-        taken, owned = {x.untyped_storage().data_ptr() for x in tensors_of([*leaves, *grads])}, []
-        for result in results:
-            address = result.untyped_storage().data_ptr()
-            owned.append((result.clone() if address in taken else result).detach().contiguous())
-            taken.add(address)
-        return owned
-
-    def forward(self, leaves: Sequence[Any], structure: Any, autocast: torch.dtype | None) -> Any:
-        args, kwargs = pytree.tree_unflatten(list(leaves), structure)
-        call = getattr(self.function, "apply", self.function)
-        with torch.autocast(tensors_of(leaves)[0].device.type, autocast, enabled=autocast is not None):
-            return without_draws(call, *args, **kwargs) if type(call) is OnCopies else call(*args, **kwargs)
-
-    def gradients(
-        self,
-        leaves: Sequence[Any],
-        structure: Any,
-        autocast: torch.dtype | None,
-        grads: Sequence[Tensor],
-        wanted: Sequence[int],
-    ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
-        # Copies, because hand-written backward kernels often write over what they are given.
-        own = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        sources = [tensors_of(own)[position].requires_grad_() for position in wanted]
-        with torch.enable_grad():
-            results = tensors_of(self.forward(own, structure, autocast))
-        roots, seeds = zip(*((x, grad.clone()) for x, grad in zip(results, grads) if x.requires_grad))
-        return sources, torch.autograd.grad(roots, sources, seeds, allow_unused=True)
-
-    def rule(self, op: Op) -> Rule | None:
-        declared = declared_for(self.function)
-        if declared is None:
-            return None
-        if self.is_backward:
-            forward = declared(Op(Opaque(self.function), {"leaves": op["leaves"]}, op["grads"]))
-            gradients = tuple(forward.inputs[position] for position in op["wanted"])
-            rule = replace(forward, inputs=forward.inputs + forward.outputs, outputs=gradients, linear=())
-        else:
-            rule = declared(op)
-
-        def lower(shard: Shard) -> Op:
-            shapes = tuple(
-                tuple(product(map(shard.size, dim)) if dim else size for dim, size in zip(dims, value.shape))
-                for dims, value in zip(rule.outputs, op.outputs)
-            )
-            return op.with_args(shapes=shapes)
-
-        return replace(rule, lower=lower)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 
 from meshwright.ir.program import Op, Value
-from meshwright.rules.attention_dropout import dropped_attention, dropped_attention_backward
-from meshwright.rules.contractions import linear, matmul, outer_sum
-from meshwright.rules.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
-from meshwright.rules.fused import BY_FORM, linear_with_bias, loss_chunk_rows, projected_loss
-from meshwright.rules.indexing import embedding_shard, gather_shard, index
-from meshwright.rules.normalization import softmax_loss_backward, sum_exp
+from meshwright.kernels.attention.dropout import dropped_attention, dropped_attention_backward
+from meshwright.kernels.attention.mask_form import BY_FORM
+from meshwright.kernels.attention.tiled import TILED, is_balanced
+from meshwright.kernels.indexing import embedding_shard, gather_shard, index
+from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
+from meshwright.kernels.loss import loss_chunk_rows, projected_loss, softmax_loss_backward, sum_exp
+from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Kind, Rule
-from meshwright.rules.tiled_attention import TILED, is_balanced
 
 aten = torch.ops.aten
 

@@ -12,15 +12,15 @@ from typing import Any
 import sympy
 import torch
 
+from meshwright.distributed.rank import Activity, neutral, seeded
+from meshwright.distributed.reshard import Move, Transfer
+from meshwright.ir.accumulation import mentions_rows
+from meshwright.ir.liveness import in_place, last_reads, memory_roots, overwritable
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value
 from meshwright.ir.sizes import FIRST_ROW, Size
-from meshwright.passes.cadence import mentions_rows
+from meshwright.kernels.library import is_library_op, without_draws
 from meshwright.pipeline.tasks import Task
-from meshwright.rules.library import is_library_op, without_draws
-from meshwright.rules.lifetimes import in_place, last_reads, memory_roots, overwritable
-from meshwright.runtime.rank import Activity, neutral, seeded
-from meshwright.runtime.transfers import Move, Transfer
 from meshwright.torch_internals import OpOverload, schema
 
 _LAP = "# lap: "  # Starts a line that only timed code runs.

@@ -9,13 +9,13 @@ import sympy
 import torch
 from torch import Tensor
 
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.reshard import Transfer
+from meshwright.distributed.slices import shard_of
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role
 from meshwright.ir.sizes import FIRST_ROW, Bindings, coordinate_symbol, evaluator
 from meshwright.runtime.codegen import Code
-from meshwright.runtime.rank import Rank
-from meshwright.runtime.regions import shard_of
-from meshwright.runtime.transfers import Transfer
 
 SHAPES_KEPT = 64
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from meshwright.distributed.rank import Rank
+from meshwright.ir.liveness import memory_roots
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.pruning import with_only_cotangents
-from meshwright.rules.lifetimes import memory_roots
 from meshwright.runtime.codegen import generate, saved_values
 from meshwright.runtime.compiled import Compiled, as_compiled, own_input
-from meshwright.runtime.rank import Rank
 
 
 @dataclass

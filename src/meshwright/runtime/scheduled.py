@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.compiler.step import Step
+from meshwright.distributed.collectives import Pending
+from meshwright.distributed.cross_mesh import Crossing, Side
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.slices import own_part
 from meshwright.errors import UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role, Value
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.tasks import CLOSING, Task
-from meshwright.planning.step import Step
 from meshwright.runtime.codegen import generate_task
 from meshwright.runtime.compiled import SHAPES_KEPT, Compiled, as_compiled, own_input
-from meshwright.runtime.crossings import Crossing, Side
 from meshwright.runtime.executable import Executable, Run
-from meshwright.runtime.rank import Rank
-from meshwright.runtime.regions import own_part
-from meshwright.runtime.transport import Pending
 from meshwright.schedules.actions import Action
 from meshwright.schedules.messages import Receive, Release, Send, instructions
 from meshwright.torch_internals import multiply_each

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from meshwright.capture.graph import run_op
+from meshwright.decompositions.graph import run_op
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.reshard import Move, Transfer
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Program, Reshard, Symbolic, Value, live_ops
-from meshwright.rules.pointwise import cast
-from meshwright.runtime.rank import Rank
-from meshwright.runtime.transfers import Move, Transfer
 
 
 def set_up(setup: Program, name: str, whole: Tensor, rank: Rank) -> Tensor:

@@ -3,7 +3,7 @@
 from meshwright.schedules.actions import Action, Phase, Schedule
 from meshwright.schedules.messages import Instruction, Receive, Release, Send, instructions
 from meshwright.schedules.schedule import SCHEDULES, default_chunks, make_schedule, register_schedule
-from meshwright.schedules.timeline import Slot, simulate
+from meshwright.schedules.simulation import Slot, simulate
 
 __all__ = [
     "SCHEDULES",

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from meshwright.errors import PlanError
 from meshwright.schedules.actions import Action, Phase, Schedule
-from meshwright.schedules.timeline import Route, Slot, simulate
+from meshwright.schedules.simulation import Route, Slot, simulate
 
 _USUAL_COSTS = {Phase.FORWARD: 1, Phase.BACKWARD: 2, Phase.INPUTS: 1, Phase.WEIGHTS: 1}
 _ACTIONS_BEFORE_RELEASE = 2

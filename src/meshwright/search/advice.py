@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import sympy
 
+from meshwright.compiler.compile import shard_step
+from meshwright.compiler.step import Compiled
 from meshwright.cost import memory
 from meshwright.errors import FitError, MeshwrightError
+from meshwright.formatting import size
 from meshwright.ir.program import Role
-from meshwright.planning.compiler import shard_step
-from meshwright.planning.plan_text import size
-from meshwright.planning.summary import Compiled
-from meshwright.search.subject import Subject
+from meshwright.search.problem import Subject
 
 _TRIES = 3  # Of a smaller batch, each half of the last.
 

@@ -11,8 +11,8 @@ from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import Size, product, quotient
 from meshwright.rules.strategy import Strategy, factor_offsets, locate
 from meshwright.sharding.choices import laid_over, legal
-from meshwright.sharding.grain import best_grain
-from meshwright.sharding.network import Network, Node
+from meshwright.sharding.granularity import best_grain
+from meshwright.sharding.graph import Network, Node
 
 Digit = tuple[Size, Size]  # Blocks and extent.
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 import pydantic
 
 from meshwright.cache import Entry
+from meshwright.compiler.options import Options
+from meshwright.compiler.step import Captured, Compiled
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
-from meshwright.planning.options import Options
-from meshwright.planning.plan import Rival
-from meshwright.planning.step import Captured
-from meshwright.planning.summary import Compiled
-from meshwright.search.contest import compile_options
-from meshwright.search.subject import Subject
+from meshwright.plans.record import Rival
+from meshwright.search.problem import Subject
+from meshwright.search.selection import compile_options
 from meshwright.sharding.choices import Choices
 
 

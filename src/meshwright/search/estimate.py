@@ -12,11 +12,11 @@ from meshwright.cluster import Device
 from meshwright.cost.kernels import STREAM_EFFICIENCY
 from meshwright.cost.prediction import limit_of, stepping_time
 from meshwright.ir.mesh import BATCH_AXES
+from meshwright.search.layer_costs import FULL, NONE, SELECTIVE, Figures, Profile
+from meshwright.search.layout_costs import LEAK
 from meshwright.search.links import Links, Shape, size_of
+from meshwright.search.parameter_costs import CALLS, SECONDS, Upkeep
 from meshwright.search.patterns import delays_felt, pattern_of
-from meshwright.search.profile import FULL, NONE, SELECTIVE, Figures, Profile
-from meshwright.search.tariff import LEAK
-from meshwright.search.upkeep import CALLS, SECONDS, Upkeep
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
 _REBALANCINGS = 3

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from meshwright.compiler.compile import hinted_axes, lay_out
+from meshwright.compiler.options import Options
 from meshwright.cost.collectives import wire_time
 from meshwright.ir.program import Role
-from meshwright.planning.compiler import hinted_axes, lay_out
-from meshwright.planning.options import Options
+from meshwright.search.candidates import Survey
+from meshwright.search.layout_costs import Tariff
 from meshwright.search.layouts import SMALL_NETWORK, LayoutSearch
-from meshwright.search.survey import Survey
-from meshwright.search.tariff import Tariff
 from meshwright.sharding.choices import Choices, follow, record
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.storage import sharded_further

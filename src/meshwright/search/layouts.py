@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from meshwright.ir.layout import Layout
+from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import Size
-from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.strategy import Strategy, input_layouts, output_layouts
 from meshwright.search.alternatives import Alternatives
+from meshwright.search.layout_costs import COMPUTE, Tariff
 from meshwright.search.solver import Budget, solve, total
-from meshwright.search.tariff import COMPUTE, Tariff
 from meshwright.sharding.choices import frozen_nodes, settled, without_axes
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.network import EXIT, Node
+from meshwright.sharding.graph import EXIT, Node
 from meshwright.sharding.storage import storage_layout
 
 _MARKERS = (EXIT, store, constrain)

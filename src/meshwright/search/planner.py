@@ -7,17 +7,16 @@ import pydantic
 from rich.console import Console
 from rich.text import Text
 
+from meshwright.compiler.options import Options
+from meshwright.compiler.step import Captured, Compiled
 from meshwright.errors import MicrobatchError
 from meshwright.ir.sizes import evaluate
 from meshwright.passes.microbatches import Microbatches
-from meshwright.planning.options import Options
-from meshwright.planning.placement import place
-from meshwright.planning.step import Captured
-from meshwright.planning.summary import Compiled
-from meshwright.search.contest import Contest, compile_options, has_choices
+from meshwright.search.baselines import rivals_of_given
 from meshwright.search.decision import Decision, cache_entry
-from meshwright.search.subject import Subject
-from meshwright.search.verdicts import rivals_of_given
+from meshwright.search.mesh_placement import place
+from meshwright.search.problem import Subject
+from meshwright.search.selection import Contest, compile_options, has_choices
 
 _MICROBATCHES_PER_RANK = 4
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import sympy
 
+from meshwright.compiler.compile import hinted_axes
+from meshwright.compiler.options import Options
 from meshwright.ir.mesh import ROLES
 from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
-from meshwright.planning.compiler import hinted_axes
-from meshwright.planning.options import Options
 from meshwright.search.links import Shape
-from meshwright.search.subject import Subject
+from meshwright.search.problem import Subject
 from meshwright.sharding.experts import expert_count
 from meshwright.sharding.sequence import sequence_length
 

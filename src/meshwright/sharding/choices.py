@@ -16,9 +16,9 @@ import sympy
 from meshwright.ir.folding import module_path
 from meshwright.ir.layout import Cut, Layout
 from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Function, Op, Role, Value
 from meshwright.ir.sizes import ROWS, Size, divides, magnitude, normal, product
-from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.rule import Rule
 from meshwright.rules.strategy import (
     Operand,
@@ -30,7 +30,7 @@ from meshwright.rules.strategy import (
     with_cut,
 )
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Network, Node
 from meshwright.sharding.storage import storage_layout
 
 # An axis; the factor or dim that it cuts; the cut's blocks and extent. With no extent, it is a pending sum,

@@ -8,14 +8,14 @@ from meshwright.cluster import Cluster
 from meshwright.errors import MeshError
 from meshwright.ir.layout import Layout, Spec, cuts_over
 from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Op, Role, Value
 from meshwright.ir.sizes import Size
-from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.rule import Kind
 from meshwright.rules.strategy import Strategy, layouts_under, pass_partials
 from meshwright.sharding.experts import expert_count, split_experts
-from meshwright.sharding.grain import best_grain, hinted_layout
-from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.granularity import best_grain, hinted_layout
+from meshwright.sharding.graph import EXIT, Network, Node
 from meshwright.sharding.propagation import Causes, Propagation
 from meshwright.sharding.sequence import settle_sequence, split_sequence
 from meshwright.sharding.storage import storage_layout

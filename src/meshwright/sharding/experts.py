@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.program import Value
-from meshwright.rules.experts import EXPERTS
-from meshwright.sharding.network import Network
+from meshwright.kernels.moe.experts import EXPERTS
+from meshwright.sharding.graph import Network
 from meshwright.sharding.propagation import Propagation
 
 

@@ -8,11 +8,11 @@ import torch
 
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Function, Op, Program, Role, Value
-from meshwright.rules.pointwise import constrain, store
 from meshwright.rules.strategy import layouts_under, local_op
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.network import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Network, Node
 from meshwright.sharding.reshard import Hop
 
 Router = Callable[[Value, Layout], list[Hop]]

@@ -13,7 +13,7 @@ from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.rules.rule import Kind, Rule
 from meshwright.rules.strategy import Operand, Strategy, input_layouts, merge, output_layouts
-from meshwright.sharding.network import Network, Node
+from meshwright.sharding.graph import Network, Node
 
 _URGENCY = {Kind.VIEW: 0, Kind.POINTWISE: 0, Kind.OTHER: 1, Kind.CONTRACTION: 2, Kind.ATTENTION: 2}
 

@@ -12,7 +12,7 @@ from meshwright.ir.program import Op, Port, Program, Role, Value
 from meshwright.ir.sizes import evaluate
 from meshwright.rules.rule import Kind, Rule
 from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts
-from meshwright.sharding.network import Network, Node
+from meshwright.sharding.graph import Network, Node
 from meshwright.sharding.propagation import Propagation
 from meshwright.sharding.routing import Router
 

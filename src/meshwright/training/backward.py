@@ -10,8 +10,8 @@ from torch import Tensor
 from meshwright import torch_internals as internals
 from meshwright.errors import UsageError
 from meshwright.runtime.executable import Run
-from meshwright.training.absent import absent_gradient, is_absent
-from meshwright.training.variants import Variant
+from meshwright.training.remote import absent_gradient, is_absent
+from meshwright.training.step_cache import Variant
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from meshwright.cache import Entry
 from meshwright.cluster import Cluster, Timing
+from meshwright.distributed.job import Job, gather_numbers
+from meshwright.distributed.rank import Rank
 from meshwright.errors import ClusterError
 from meshwright.ir.mesh import Mesh
-from meshwright.rules.attention import attention, attention_backward
-from meshwright.runtime.rank import Rank
-from meshwright.training.job import Job, gather_numbers
+from meshwright.kernels.attention.sdpa import attention, attention_backward
 
 _SHORT_SECONDS = 8.0
 _BURST_SECONDS = 0.004

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.distributed.job import gather_numbers
+from meshwright.distributed.rank import Rank
 from meshwright.passes.mixed_precision import FIRST_LOSS_SCALE
-from meshwright.runtime.rank import Rank
 from meshwright.torch_internals import local_part
-from meshwright.training.absent import is_absent
-from meshwright.training.job import gather_numbers
+from meshwright.training.remote import is_absent
 
 # The scale starts low, so that no early step is lost, and climbs quickly until it first overflows.
 _STEPS_TO_DOUBLE = {False: 20, True: 2000}

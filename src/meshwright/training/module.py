@@ -14,24 +14,24 @@ from torch import Tensor, nn
 
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch
+from meshwright.data.lazy_batch import for_runtime, is_unread
+from meshwright.data.loader import Loader
+from meshwright.distributed.job import checksum, gather_numbers
+from meshwright.distributed.rank import Rank
 from meshwright.errors import BatchError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.mixed_precision import LOSS_SCALE
-from meshwright.planning.plan import Plan
+from meshwright.report.plan import Plan
 from meshwright.runtime.executable import Run
-from meshwright.runtime.rank import Rank
-from meshwright.training.absent import without_absent_gradients
 from meshwright.training.backward import Link
-from meshwright.training.job import checksum, gather_numbers
-from meshwright.training.loader import Loader
 from meshwright.training.loss_scale import LossScale
 from meshwright.training.optimizer_hook import before_each_step
 from meshwright.training.optimizers import check_optimizer
 from meshwright.training.parameters import Holders, sharded_like
-from meshwright.training.rows import for_runtime, is_unread
-from meshwright.training.variants import Variant, Variants
+from meshwright.training.remote import without_absent_gradients
+from meshwright.training.step_cache import Variant, Variants
 
 _UNKNOWN = -1  # No checksum is negative.
 # These read the weights past the compiled step. On shards they fail obscurely, or wait for other ranks.

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import torch_internals as internals
-from meshwright.capture.state import tensor_places
+from meshwright.capture.guards.attributes import tensor_places
+from meshwright.distributed.job import Job
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.reshard import Move, Transfer
+from meshwright.distributed.slices import shard_of
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Program, Reshard
-from meshwright.runtime.rank import Rank
-from meshwright.runtime.regions import shard_of
 from meshwright.runtime.setup import set_up
-from meshwright.runtime.transfers import Move, Transfer
-from meshwright.training.absent import absent_parameter, is_absent
-from meshwright.training.job import Job
+from meshwright.training.remote import absent_parameter, is_absent
 
 Holders = Mapping[str, tuple[int, ...]]  # For each parameter, the indices along `pp` that hold it.
 

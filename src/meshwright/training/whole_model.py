@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
-from meshwright.training.absent import is_absent
 from meshwright.training.module import ParallelModule
 from meshwright.training.parameters import gathered
+from meshwright.training.remote import is_absent
 
 
 def as_parallel(model: nn.Module, caller: str) -> ParallelModule:

@@ -15,10 +15,10 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import meshwright as mw
+from meshwright.checkpoint import folder
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.torch_internals import local_part
-from meshwright.training.absent import is_absent
-from meshwright.training.storage import folder
+from meshwright.training.remote import is_absent
 from tests.ranks import Ranks
 from tests.training.decoder import assert_equal
 from tests.training.storage.runs import Model, Run, Small, assert_identical, listed, on_first_rank, rows

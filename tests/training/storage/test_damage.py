@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
+from meshwright.checkpoint.folder import MANIFEST
 from meshwright.errors import CheckpointError
-from meshwright.training.storage.folder import MANIFEST
 from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
 
 

@@ -12,13 +12,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import meshwright as mw
+from meshwright.checkpoint.loading import Filling
+from meshwright.checkpoint.weight_files import WeightFiles
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.slices import shard_of
 from meshwright.errors import CaptureError, DataError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Port, Program, Role, Value
-from meshwright.runtime.rank import Rank
-from meshwright.runtime.regions import shard_of
-from meshwright.training.storage.loading import Filling
-from meshwright.training.storage.weight_files import WeightFiles
 from tests import models
 from tests.training.storage.on_ranks import from_meta
 from tests.training.storage.runs import Model, assert_identical, listed

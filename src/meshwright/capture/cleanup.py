@@ -1,0 +1,109 @@
+"""From the recorder's list of ops to a program that is worth planning."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from meshwright.ir.primitives import cast, store
+from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, without_dead_ops
+from meshwright.ir.sizes import Size
+from meshwright.rules.registry import rule_for
+from meshwright.rules.rule import Kind
+
+_SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
+
+
+def tidy(
+    program: Program, marks: Mapping[str, Value], resolve: Callable[[Size], Size]
+) -> tuple[Program, dict[str, Value]]:
+    """Also returns what has become of the marked values."""
+    program, final = _with_final_sizes(without_dead_ops(program), resolve)
+    program = without_dead_ops(_with_stores(_with_weight_views_remade(program)))
+    return program, {name: final(value) for name, value in marks.items()}
+
+
+def check_rules_fit(program: Program) -> None:
+    """Raises `RuleError` where two sizes are equal only under a guard, which no rule can know."""
+    if program.sizes:
+        kinds = {(op.target, *[value.token for value in op.inputs + op.outputs]): op for op in program.ops}
+        for op in kinds.values():
+            rule_for(op)
+
+
+def _with_final_sizes(
+    program: Program, resolve: Callable[[Size], Size]
+) -> tuple[Program, Callable[[Value], Value]]:
+    """Tracing may learn late that two sizes are equal, or that one is fixed."""
+    types: dict[object, Value] = {}
+    renamed: dict[Value, Value] = {}
+
+    def resized(value: Value) -> Value:
+        if value.token not in types:
+            types[value.token] = Value(tuple(map(resolve, value.shape)), value.dtype)
+        return types[value.token].twin()
+
+    def final(value: Value) -> Value:
+        return renamed.get(value) or renamed.setdefault(value, resized(value))
+
+    def rewritten(op: Op) -> Op:
+        copy = op.copy(renamed, op.module, resized)
+        if _SIZE_FREE.issuperset(map(type, op.args.values())):
+            return copy
+        sized = {name: map_leaves(resolve, x) for name, x in copy.args.items() if type(x) not in _SIZE_FREE}
+        return copy.with_inputs(copy.inputs, args={**copy.args, **sized})
+
+    def ports(given: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(replace(port, value=final(port.value)) for port in given)
+
+    inputs = ports(program.inputs)
+    forward, backward = tuple(map(rewritten, program.forward)), tuple(map(rewritten, program.backward))
+    return Program(inputs, forward, backward, ports(program.outputs), program.sizes), final
+
+
+def _with_weight_views_remade(program: Program) -> Program:
+    """Backward makes its own views and casts of weights: saving one would keep a gathered weight alive."""
+    derived: dict[Value, Op | None] = {port.value: None for port in program.ports(Role.PARAMETER)}
+    for op in program.forward:
+        if len(op.inputs) == 1 and op.inputs[0] in derived:
+            rule = rule_for(op)
+            if op.target is cast or (rule and rule.kind is Kind.VIEW):
+                derived.update(dict.fromkeys(op.outputs, op))
+    backward: list[Op] = []
+
+    def remade(value: Value) -> Value:
+        source = derived.get(value)
+        if source is None:
+            return value
+        outputs = tuple(output.twin() for output in source.outputs)
+        backward.append(source.with_inputs([remade(source.inputs[0])], outputs=outputs, module=user.module))
+        return outputs[source.outputs.index(value)]
+
+    for user in program.backward:
+        backward.append(
+            user.with_inputs([remade(v) for v in user.inputs]) if any(map(derived.get, user.inputs)) else user
+        )
+    return replace(program, backward=tuple(backward))
+
+
+def _with_stores(program: Program) -> Program:
+    """Put each gradient and update into its input's stored layout as soon as it is made."""
+    inputs = {port.key: port.value for port in program.inputs}
+    waiting: dict[Value, list[Port]] = {}
+    for port in program.ports(Role.GRADIENT, Role.UPDATE):
+        waiting.setdefault(port.value, []).append(port)
+    stored: dict[Port, Value] = {}
+
+    def stores(values: Sequence[Value], role: Role, module: str) -> Iterator[Op]:
+        for port in (port for value in values for port in waiting.get(value, ())):
+            if port.role is role and port not in stored:
+                stored[port] = port.value.twin()
+                yield Op(store, {"x": port.value, "like": inputs[port.name]}, (stored[port],), module)
+
+    def phase(ops: Sequence[Op], role: Role) -> tuple[Op, ...]:
+        made = [new for op in ops for new in (op, *stores(op.outputs, role, op.module))]
+        return (*made, *stores(list(waiting), role, ""))
+
+    forward, backward = phase(program.forward, Role.UPDATE), phase(program.backward, Role.GRADIENT)
+    outputs = tuple(replace(port, value=stored.get(port, port.value)) for port in program.outputs)
+    return replace(program, forward=forward, backward=backward, outputs=outputs)

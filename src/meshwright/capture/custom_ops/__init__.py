@@ -1,0 +1,1 @@
+"""Users' own `autograd.Function`s and `torch.library` ops under capture."""

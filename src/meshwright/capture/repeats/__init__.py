@@ -1,0 +1,1 @@
+"""Captures a repeated block once, and copies it for the later ones."""

@@ -1,0 +1,1 @@
+"""Weights on disk: checkpoints, export, and a model's initial weights."""

@@ -1,0 +1,225 @@
+"""`mw.export`: safetensors for the model's own library, gathered and written a tensor at a time."""
+
+import copy
+import functools
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from meshwright.checkpoint.folder import flush
+from meshwright.checkpoint.huggingface.adapters import is_instance, saves_only_adapters
+from meshwright.distributed.agreement import everyones, own_rank, together
+from meshwright.errors import DataError, UsageError
+from meshwright.files import bytes_of
+from meshwright.training.module import ParallelModule
+from meshwright.training.parameters import gathered
+from meshwright.training.whole_model import as_parallel
+
+Tensors: TypeAlias = dict[str, Tensor]
+
+_WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Tensors that are gathered together, and how they become those of the file."""
+
+    names: list[str]
+    convert: Callable[[Tensors], Tensors]
+
+
+def export(path: str | os.PathLike[str], model: nn.Module) -> None:
+    """Write the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
+    parallel = as_parallel(model, "export")
+    _Export(Path(path), parallel).run()
+    if clash := clash_in(Path(path), saves_only_adapters(parallel._inner)):  # Refusing might lose the run.
+        warnings.warn(clash, stacklevel=2)
+
+
+def clash_in(folder: Path, as_adapters: bool) -> str | None:
+    """Why an export to this folder would load as another model."""
+    other = "config.json" if as_adapters else "adapter_config.json"
+    if not (folder / other).exists():
+        return None
+    return (
+        f"{folder} holds an earlier model's {other}. With both kinds of export there, from_pretrained puts "
+        "the folder's adapters on the folder's weights. Move the earlier files away, or use another folder."
+    )
+
+
+class _Export:
+    def __init__(self, path: Path, model: ParallelModule) -> None:
+        self._path, self._draft, self._model = path, path / ".partial", model
+        self._state = model.state_dict(keep_vars=True)
+        self._stored_as = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._outline = {
+            name: torch.empty(entry.shape, dtype=self._original_dtype(entry), device="meta")
+            for name, entry in self._state.items()
+            if isinstance(entry, Tensor)
+        }
+
+    def run(self) -> None:
+        try:
+            self._on_first_rank(self._begin)
+            if saves_only_adapters(self._model._inner):
+                self._write_adapters()
+            else:
+                self._write_weights()
+            self._on_first_rank(self._commit)
+        finally:
+            if own_rank() == 0:
+                shutil.rmtree(self._draft, ignore_errors=True)
+
+    def _on_first_rank(self, action: Callable[..., Any], *args: Any) -> Any:
+        failure = f"Cannot export to {self._path}"
+        return together(lambda: action(*args) if own_rank() == 0 else None, failure, DataError)
+
+    def _begin(self) -> None:
+        for name in self._state.keys() - self._outline.keys():
+            raise UsageError(f"{name} is no tensor, so safetensors cannot hold it. Use mw.full_state_dict.")
+        shutil.rmtree(self._draft, ignore_errors=True)
+        self._draft.mkdir(parents=True)
+
+    def _commit(self) -> None:
+        """Files take their places only once all are whole, so a full disk spoils no earlier export."""
+        files = sorted(file for file in self._draft.rglob("*") if file.is_file())
+        flush(*files)
+        for file in files:
+            place = self._path / file.relative_to(self._draft)
+            place.parent.mkdir(exist_ok=True)
+            file.replace(place)
+            if file.name == _WEIGHTS:  # Some readers would prefer an earlier export's index.
+                (self._path / f"{_WEIGHTS}.index.json").unlink(missing_ok=True)
+
+    def _original_dtype(self, tensor: Tensor) -> torch.dtype:
+        may_be_widened = self._model.plan.options.precision and id(tensor) in self._stored_as
+        loaded = self._model._variants._kept.dtypes
+        return loaded[self._stored_as[id(tensor)]] if may_be_widened else tensor.dtype
+
+    def _gather(self, names: list[str]) -> Tensors:
+        """Only rank 0 keeps them."""
+        wholes = {}
+        for name in names:
+            whole = self._state[name].detach()
+            if stored := self._stored_as.get(id(self._state[name])):
+                whole = gathered(
+                    whole, self._model._storage[stored], self._model._rank, self._model._holders[stored]
+                )
+            if own_rank() == 0:
+                wholes[name] = whole.to("cpu", self._outline[name].dtype)
+        return wholes
+
+    def _write_adapters(self) -> None:
+        wholes = self._gather(everyones(self._on_first_rank(self._adapter_names))[0])
+        self._on_first_rank(lambda: self._model.save_pretrained(str(self._draft), state_dict=wholes))
+
+    def _adapter_names(self) -> list[str]:
+        from peft import get_peft_model_state_dict
+
+        model = self._model._inner
+        chosen = {
+            id(tensor)
+            for adapter in self._model.peft_config
+            for tensor in get_peft_model_state_dict(model, dict(self._outline), adapter).values()
+        }
+        names = [name for name, tensor in self._outline.items() if id(tensor) in chosen]
+        kept = {id(self._state[name]) for name in names}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and id(parameter) not in kept:
+                raise UsageError(
+                    f"{name} is trained, and PEFT would leave it out of the adapter. Name its module in the "
+                    "config's modules_to_save, or use mw.full_state_dict."
+                )
+        return names
+
+    def _write_weights(self) -> None:
+        model, outline = self._model._inner, self._outline
+        if is_instance(model, "transformers", "PreTrainedModel"):
+            self._on_first_rank(self._write_configs, model)
+            pieces = _transformers_pieces(model, self._without_ties(model))
+        else:
+            pieces = [_Piece([name], dict) for name in outline]
+        written: Tensors = {}
+        for piece in pieces:
+            written |= piece.convert({name: outline[name] for name in piece.names})
+        file = _StreamedFile(self._draft / _WEIGHTS, written)
+        self._on_first_rank(file.write_header)
+        for piece in pieces:
+            self._on_first_rank(file.write, piece.convert, self._gather(piece.names))
+
+    def _without_ties(self, model: Any) -> Tensors:
+        """transformers ties these again by its config. Any other tie is written twice."""
+        tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+        return {
+            name: tensor
+            for name, tensor in self._outline.items()
+            if self._state.get(tied.get(name)) is not self._state[name]
+        }
+
+    def _write_configs(self, model: Any) -> None:
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        config.dtype = next(self._original_dtype(p) for p in model.parameters() if p.is_floating_point())
+        config.save_pretrained(self._draft)
+        if model.can_generate():
+            # Its save_pretrained refuses settings that many published models have, and that load well.
+            model.generation_config.to_json_file(self._draft / "generation_config.json")
+
+
+def _transformers_pieces(model: nn.Module, outline: Tensors) -> list[_Piece]:
+    """Files have the names and shapes that `save_pretrained` gives, such as a tensor for each expert."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    revert = functools.partial(revert_weight_conversion, model)
+    renamed = {id(tensor): name for name, tensor in revert(dict(outline)).items()}
+    pieces = []
+    blocks: dict[tuple[str, ...], _Piece] = {}
+    for name, tensor in outline.items():
+        if id(tensor) in renamed:
+            pieces.append(_Piece([name], functools.partial(_under_name, renamed[id(tensor)])))
+        else:  # What a file fuses, such as Q, K and V, belongs to sibling modules.
+            blocks.setdefault(tuple(name.split(".")[:-2]), _Piece([], revert)).names.append(name)
+    return [*pieces, *blocks.values()]
+
+
+def _under_name(name: str, tensors: Tensors) -> Tensors:
+    return dict(zip([name], tensors.values(), strict=True))
+
+
+class _StreamedFile:
+    """The safetensors library writes only a file whose tensors are all in memory."""
+
+    def __init__(self, path: Path, outline: Mapping[str, Tensor]) -> None:
+        self._path, self._outline = path, outline
+        self._starts: dict[str, int] = {}
+
+    def write_header(self) -> None:
+        header: dict[str, Any] = {}
+        end = 0
+        for name, x in sorted(self._outline.items(), key=lambda item: -item[1].itemsize):  # To align them.
+            header[name] = {"dtype": _code(x.dtype), "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
+            end += x.nbytes
+        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        start = self._path.write_bytes(len(text).to_bytes(8, "little") + text)
+        self._starts = {name: start + entry["data_offsets"][0] for name, entry in header.items()}
+
+    def write(self, convert: Callable[[Tensors], Tensors], tensors: Tensors) -> None:
+        with self._path.open("r+b") as stream:
+            for name, tensor in convert(tensors).items():
+                stream.seek(self._starts[name])
+                stream.write(bytes_of(tensor).data)
+
+
+@functools.cache
+def _code(dtype: torch.dtype) -> str:
+    return safetensors.deserialize(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)}))[0][1]["dtype"]

@@ -1,0 +1,1 @@
+"""What loading and export must know of transformers and PEFT."""

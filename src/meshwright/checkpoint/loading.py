@@ -1,0 +1,189 @@
+"""A rank's first shards, from `weights=` or from the initialisers of a `meta` model."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.capture.guards.attributes import tensor_places
+from meshwright.checkpoint.huggingface import adapters
+from meshwright.checkpoint.huggingface.sources import Source, find_sources, is_expected_to_be_unused, part_of
+from meshwright.checkpoint.initialiser import Initialiser
+from meshwright.checkpoint.weight_files import WeightFiles
+from meshwright.distributed.agreement import everyones, together
+from meshwright.distributed.heap import return_freed_memory
+from meshwright.distributed.rank import Rank
+from meshwright.distributed.slices import Region, region
+from meshwright.errors import DataError, UsageError
+from meshwright.ir.layout import Layout
+from meshwright.ir.program import Program, Value
+from meshwright.runtime.setup import only_slices_and_casts, set_up
+from meshwright.training.parameters import Holders
+
+_SHOWN = 3
+
+
+class Filling:
+    """Where each tensor's values will come from. That is settled before planning, which takes longer."""
+
+    def __init__(self, model: nn.Module, weights: str | os.PathLike[str] | None) -> None:
+        self._model = model
+        self._tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self._sources: dict[str, list[Source]] = {}  # A tied weight may be stored under several names.
+        self._failure = "Cannot initialise the model" if weights is None else f"Cannot load weights={weights}"
+        self._fingerprint: int | None = None
+        if weights is not None:
+            try:
+                self._match(WeightFiles(weights))
+            except DataError as error:
+                raise DataError(f"{self._failure}: {error}") from error
+        self._blank = {n: x for n, x in self._tensors.items() if x.is_meta and n not in self._sources}
+
+    def _match(self, files: WeightFiles) -> None:
+        prefix, base = adapters.base_of(self._model)
+        added = adapters.adapter_tensors(self._model)
+        aliases: dict[int, list[str]] = {}
+        state = self._model.state_dict(keep_vars=True)
+        for name, tensor in state.items():
+            if name.startswith(prefix) and name not in added:
+                aliases.setdefault(id(tensor), []).append(adapters.name_in_base(name).removeprefix(prefix))
+        wanted = {
+            name: aliases[id(original)]
+            for name, tensor in self._tensors.items()
+            if id(original := state.get(adapters.original_of(name), tensor)) in aliases
+        }
+        names = {alias: self._tensors[name] for name in wanted for alias in wanted[name]}
+        sources = find_sources(files, base, names)
+        for name, own in wanted.items():
+            for alias in filter(sources.__contains__, own):
+                _check_fits(alias, sources[alias].outline, self._tensors[name])
+                self._sources.setdefault(name, []).append(sources[alias])
+        # A part that was given real values, such as a new head, need not be in the files.
+        has_blanks = any(tensor.is_meta for tensor in self._tensors.values())
+        lacking = [
+            n for n in wanted if n not in self._sources and (self._tensors[n].is_meta or not has_blanks)
+        ]
+        if lacking:
+            raise DataError(
+                f"the files lack {_some([wanted[name][0] for name in lacking])}. Check that they are this "
+                "model's. In a meta model, a new layer that has real values keeps them."
+            )
+        if unused := [n for n in sources if n not in names and not is_expected_to_be_unused(n, base)]:
+            warnings.warn(f"The model has no place for {_some(unused)} of weights=.", stacklevel=4)
+        self._fingerprint = files.fingerprint
+
+    def shards(self, setup: Program, holders: Holders, rank: Rank) -> dict[str, Tensor]:
+        """What this rank stores of each parameter that has no values yet. Buffers are filled in place.
+
+        A parameter of another stage gets an empty entry, so that no rank waits for rank 0's values of it.
+        """
+        needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._blank.values())
+        with torch.random.fork_rng(devices=[], enabled=not needs_seed):
+            seed = int(torch.randint(1 << 32, (), device="cpu"))
+        origins, seeds = zip(*everyones((self._fingerprint, list(self._blank)))), everyones(seed)
+        if any(each != kind[0] for kind in origins for each in kind):
+            raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
+        kind = UsageError if self._fingerprint is None else DataError
+        elsewhere = {name for name, homes in holders.items() if rank.home not in homes}
+        shards = together(lambda: dict(self._shards(setup, elsewhere, rank, seeds[0])), self._failure, kind)
+        buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
+        for (container, key), tensor in tensor_places(self._model) if buffers else ():
+            container[key] = buffers.get(id(tensor), tensor)
+        filled = elsewhere & {*self._sources, *self._blank}
+        return shards | {name: torch.empty(0, device="meta") for name in filled}
+
+    def _shards(
+        self, setup: Program, elsewhere: Collection[str], rank: Rank, seed: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        stored = {port.name: port.value for port in setup.outputs}
+        held = {
+            name: Value(tuple(x.shape), x.dtype, Layout.whole(x.ndim)) for name, x in self._tensors.items()
+        }
+        # The standard passes only slice and widen, which reading can do. Any other setup gets whole tensors.
+        is_direct = only_slices_and_casts(setup)
+        held = {
+            name: x for name, x in (held | stored if is_direct else held).items() if name not in elsewhere
+        }
+        regions = {n: region(x.shape, x.layout, rank.mesh, rank.coordinates, {}) for n, x in held.items()}
+
+        def placed(name: str, part: Tensor) -> tuple[str, Tensor]:
+            return_freed_memory()  # Or the whole tensors that were made so far could add up to the model.
+            shard = torch.empty(part.shape, dtype=held[name].dtype, device=rank.device)
+            declared = self._tensors[name].dtype
+            shard.copy_(part if shard.dtype == declared else part.to(declared))
+            return name, shard if is_direct or name not in stored else set_up(setup, name, shard, rank)
+
+        for name in filter(held.__contains__, self._sources):
+            yield placed(name, self._read(name, regions[name]))
+        for name, whole in self._initialised(held.keys(), seed) if self._blank else ():
+            yield placed(name, part_of(whole, regions[name]))
+            del whole  # Before the next module is made.
+
+    def _initialised(self, held: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+        initialiser = Initialiser(self._model, seed)
+        for path, names in self._blanks_by_module().items():
+            if needed := [name for name in names if name in held]:
+                originals = {name: self._original_of(name) for name in names}
+                values = initialiser.values(path, {n: self._blank[n] for n in originals.values()})
+                yield from ((name, values[originals[name]]) for name in needed)
+                del values
+        if initialiser.customised:
+            warnings.warn(
+                f"Building the model wrote to {_some(initialiser.customised)} by code that is not run again "
+                "for a meta model. Move that code from __init__ to reset_parameters() or init_weights().",
+                stacklevel=1,
+            )
+
+    def _read(self, name: str, own: Region) -> Tensor:
+        first, *others = self._sources[name]
+        part = first.read(own)
+        if any(not torch.equal(part, other.read(own).to(part.dtype)) for other in others):
+            raise DataError(
+                f"the model ties {name} to a weight that has other values in the files. Untie them."
+            )
+        return part
+
+    def _blanks_by_module(self) -> dict[str, list[str]]:
+        modules: dict[str, list[str]] = {}
+        for name in self._blank:
+            modules.setdefault(self._original_of(name).rpartition(".")[0], []).append(name)
+        return modules
+
+    def _original_of(self, name: str) -> str:
+        original = adapters.original_of(name)
+        if original == name:
+            return name
+        tensor = self._model.state_dict(keep_vars=True).get(original)
+        return next((first for first, blank in self._blank.items() if blank is tensor), name)
+
+
+def check_has_values(constants: Mapping[str, Tensor]) -> None:
+    for name, tensor in constants.items():
+        if tensor.is_meta:
+            raise UsageError(
+                f"Forward reads a tensor on the meta device ({name}, of shape {list(tensor.shape)}) that is "
+                "neither a parameter nor a buffer, so nothing fills it. Build it with device='cpu'."
+            )
+
+
+def _check_fits(name: str, stored: Tensor, tensor: Tensor) -> None:
+    if stored.shape != tensor.shape:
+        raise DataError(
+            f"{name} has shape {list(stored.shape)} in the files, and {list(tensor.shape)} in the model. "
+            "Build the model from the config that came with them."
+        )
+    if stored.dtype != tensor.dtype and _is_unquantised(stored) != _is_unquantised(tensor):
+        raise DataError(
+            f"{name} is {stored.dtype} in the files, and {tensor.dtype} in the model. "
+            "Use weights that are not quantised."
+        )
+
+
+def _is_unquantised(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

@@ -1,0 +1,139 @@
+"""An optimizer's state and groups, by the names of their parameters."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from meshwright.checkpoint.archive import Archive
+from meshwright.checkpoint.shards import Shard
+from meshwright.checkpoint.values import packed, unpacked
+from meshwright.errors import CheckpointError
+from meshwright.torch_internals import local_part, wrap_like
+
+# These choose a kernel, which is a matter for the machine that resumes.
+_NOT_RESTORED = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
+
+
+class OptimizerState:
+    """State that is shaped like its parameter is stored as shards. The rest is small, and stored whole."""
+
+    def __init__(
+        self, optimizer: Optimizer, prefix: str, names: Mapping[int, str], shards: Mapping[str, Shard]
+    ) -> None:
+        """`names` go by each parameter's id. `shards` has the parameters that this rank holds."""
+        self._optimizer, self._prefix, self._shards = optimizer, prefix, shards
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if any(id(p) not in names for p in parameters):
+            raise CheckpointError(
+                "the optimizer trains a tensor that is no parameter of the model. Register it in the model, "
+                "or give it an optimizer of its own, passed as an extra."
+            )
+        self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        self._held = {names[id(p)]: p for p in parameters if names[id(p)] in shards}
+
+    def entries(self) -> dict[str, Shard | bytes]:
+        optimizer = self._optimizer
+        settings = [{k: v for k, v in g.items() if k not in _NOT_RESTORED} for g in optimizer.param_groups]
+        summary = {"class": type(optimizer).__name__, "groups": self._groups, "settings": settings}
+        entries: dict[str, Shard | bytes] = {self._prefix: packed(summary, "The optimizer's param_groups")}
+        states = {name: optimizer.state[p] for name, p in self._held.items() if optimizer.state.get(p)}
+        # A count of steps has the shape of a parameter that is a scalar.
+        counts = {"step"} | {
+            key
+            for name, state in states.items()
+            for key, value in state.items()
+            if self._held[name].ndim and isinstance(value, Tensor) and not value.ndim
+        }
+        for name, state in states.items():
+            parameter, shard = self._held[name], self._shards[name]
+            sharded = [key for key in state if key not in counts and _is_placed_like(state[key], parameter)]
+            whole = {key: _unwrapped(value) for key, value in state.items() if key not in sharded}
+            record = {"dtype": parameter.dtype, "sharded": sharded, "whole": whole}
+            entries[f"{self._prefix}.{name}"] = packed(record, f"The optimizer's state for {name}")
+            entries |= {f"{self._prefix}.{name}.{key}": shard.holding(state[key]) for key in sharded}
+        return entries
+
+    def restorer(self, archive: Archive) -> Callable[[], None]:
+        """Checks the archive, and changes nothing until the result is called."""
+        summary = unpacked(archive.read_bytes(self._prefix))
+        self._check(summary)
+        records = {
+            name: unpacked(archive.read_bytes(f"{self._prefix}.{name}"))
+            for name in self._held
+            if f"{self._prefix}.{name}" in archive.entries
+        }
+
+        def restore() -> None:
+            self._optimizer.state.clear()
+            shards: dict[str, Shard] = {}
+            for group, names, settings in zip(
+                self._optimizer.param_groups, self._groups, summary["settings"]
+            ):
+                group.update(copy.deepcopy(settings))
+                for name in filter(records.__contains__, names):
+                    shards |= self._make_state(name, records[name], group, archive)
+            archive.fill(shards)
+
+        return restore
+
+    def _check(self, summary: Mapping[str, Any]) -> None:
+        if summary["class"] != (kind := type(self._optimizer).__name__):
+            raise CheckpointError(
+                f"it was saved with {summary['class']}, and this optimizer is {kind}. Build the same one, "
+                "or pass None for it to load only the weights."
+            )
+        then, now = (
+            {name: f"in group {index}" for index, names in enumerate(groups) for name in names}
+            for groups in (summary["groups"], self._groups)
+        )
+        for name in then | now:
+            if then.get(name) != now.get(name):
+                raise CheckpointError(
+                    f"{name} was {then.get(name, 'in no group')} of the optimizer, and is now "
+                    f"{now.get(name, 'in no group')}. Build the optimizer with the same groups."
+                )
+
+    def _make_state(
+        self, name: str, record: Mapping[str, Any], group: Mapping[str, Any], archive: Archive
+    ) -> dict[str, Shard]:
+        """Returns the shards that are still to be filled."""
+        parameter, shard = self._held[name], self._shards[name]
+        state, unfilled = self._optimizer.state[parameter], {}
+
+        def dtype_for(saved: torch.dtype) -> torch.dtype:
+            return parameter.dtype if saved == record["dtype"] else saved
+
+        for key, value in record["whole"].items():
+            if isinstance(value, Tensor) and value.ndim:
+                value = _replicated_like(value.to(shard.local.device, dtype_for(value.dtype)), parameter)
+            elif isinstance(value, Tensor) and (group.get("fused") or group.get("capturable")):
+                value = value.to(shard.local.device)
+            state[key] = value
+        for key in record["sharded"]:
+            entry = f"{self._prefix}.{name}.{key}"
+            local = torch.empty_like(shard.local, dtype=dtype_for(archive.entries[entry].properties.dtype))
+            state[key], unfilled[entry] = wrap_like(local, parameter), shard.holding(local)
+        return unfilled
+
+
+def _is_placed_like(value: Any, parameter: Tensor) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.shape == parameter.shape
+        and getattr(value, "placements", None) == getattr(parameter, "placements", None)
+    )
+
+
+def _unwrapped(value: Any) -> Any:
+    placements = getattr(value, "placements", None)
+    return local_part(value) if placements and all(p.is_replicate() for p in placements) else value
+
+
+def _replicated_like(whole: Tensor, parameter: Any) -> Tensor:
+    if local_part(parameter) is parameter:
+        return whole
+    return type(parameter).from_local(whole, parameter.device_mesh, run_check=False)

@@ -1,0 +1,218 @@
+"""`mw.save` and `mw.load`: everything that a run needs to go on, under any plan."""
+
+import functools
+import hashlib
+import logging
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from meshwright.checkpoint.archive import Archive, Entries
+from meshwright.checkpoint.folder import open_checkpoint, write_checkpoint
+from meshwright.checkpoint.optimizer_state import OptimizerState
+from meshwright.checkpoint.shards import Shard
+from meshwright.checkpoint.values import packed, unpacked
+from meshwright.distributed.agreement import everyones, own_rank, together
+from meshwright.distributed.collectives import time_limit
+from meshwright.errors import CheckpointError, UsageError
+from meshwright.ir.layout import Layout
+from meshwright.torch_internals import pytree
+from meshwright.training.module import ParallelModule
+from meshwright.training.remote import is_absent
+from meshwright.training.whole_model import as_parallel
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
+
+_MODEL = "model."
+_writer = ThreadPoolExecutor(1, "meshwright-save")  # The interpreter waits for it before it exits.
+_under_way: list[Future[None]] = []
+
+
+def save(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> None:
+    """Write a checkpoint that does not depend on the plan. Call it on every rank, between steps."""
+    write_checkpoint(Path(path).resolve(), _collect(path, as_parallel(model, "save"), optimizer, extra))
+
+
+def save_in_background(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> Future[None]:
+    """As `save`, but return once the state is copied to the host's memory. The next save or load waits."""
+    entries = _collect(path, as_parallel(model, "save_in_background"), optimizer, extra)
+    copies = together(lambda: _copied(entries), f"Cannot save to {path}", CheckpointError)
+    group = _side_group(dist.group.WORLD) if dist.is_initialized() else None
+    future = _writer.submit(write_checkpoint, Path(path).resolve(), copies, group)
+    future.add_done_callback(_report_failure)
+    _under_way.append(future)
+    return future
+
+
+def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
+    """Restore a checkpoint in place, and return its extras. Call it on every rank."""
+    parallel = as_parallel(model, "load")
+    _wait_for_background()
+    archive = open_checkpoint(Path(path))
+    restore = together(
+        lambda: _Run(parallel, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
+    )
+    return together(restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError)
+
+
+def _collect(path: PathLike, model: ParallelModule, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
+    _wait_for_background()
+    entries, own = together(
+        lambda: (_Run(model, optimizer).entries(), _own_values(model, extra)),
+        f"Cannot save to {path}",
+        CheckpointError,
+    )
+    # Named by their contents, so that what is equal on all ranks is written once.
+    keys = {name: f"value.{hashlib.sha256(contents).hexdigest()}" for name, contents in own.items()}
+    entries |= {keys[name]: contents for name, contents in own.items()}
+    return entries | {"ranks": packed(everyones(keys), "The extras' names")}
+
+
+def _own_values(model: ParallelModule, extra: Mapping[str, Any]) -> dict[str, bytes]:
+    """What may differ from rank to rank."""
+    device = model._rank.device
+    generators = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+    if device.type == "cuda":
+        generators["cuda"] = torch.cuda.get_rng_state(device)
+    values = {"random": packed(generators, "The random state")}
+    for name, value in extra.items():
+        state = pytree.tree_map(lambda x: x.state_dict() if hasattr(x, "state_dict") else x, value)
+        values[f"extra.{name}"] = packed(state, f"The extra {name!r}")
+    return values
+
+
+def _set_generators(generators: Mapping[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(generators["torch"])
+    random.setstate(generators["python"])
+    np.random.set_state(generators["numpy"])
+    if device.type == "cuda" and "cuda" in generators:
+        torch.cuda.set_rng_state(generators["cuda"], device)
+
+
+class _Run:
+    """A model and its optimizers, as this rank holds them."""
+
+    def __init__(self, model: ParallelModule, optimizer: Optimizers) -> None:
+        self._model, rank = model, model._rank
+        persistent = {id(entry) for entry in model.state_dict(keep_vars=True).values()}
+        tensors = dict(model.named_parameters()) | {
+            name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent
+        }
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self._shards = {
+            name: Shard.of(tensor, model._storage.get(name) or Layout.whole(tensor.ndim), rank)
+            for name, tensor in tensors.items()
+            if not is_absent(tensor)
+        }
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._optimizers = [
+            OptimizerState(each, f"optimizer{index}", names, self._shards)
+            for index, each in enumerate(_listed(optimizer))
+        ]
+        self._stateful = {
+            path: module
+            for path, module in model._inner.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+
+    def entries(self) -> dict[str, Shard | bytes]:
+        scale = self._model._loss_scale
+        summary = {
+            "optimizers": len(self._optimizers),
+            "loss scale": scale and scale.state_dict(),
+            "modules": {path: module.get_extra_state() for path, module in self._stateful.items()},
+        }
+        entries: dict[str, Shard | bytes] = {"run": packed(summary, "A module's extra state")}
+        entries |= {_MODEL + name: shard for name, shard in self._shards.items()}
+        for optimizer in self._optimizers:
+            entries |= optimizer.entries()
+        return entries
+
+    def restorer(self, archive: Archive) -> Callable[[], dict[str, Any]]:
+        """Checks the archive, and changes nothing until the result is called."""
+        model, summary = self._model, unpacked(archive.read_bytes("run"))
+        self._check(archive, summary)
+        restorers = [optimizer.restorer(archive) for optimizer in self._optimizers]
+        ranks = unpacked(archive.read_bytes("ranks"))
+        keys = ranks[own_rank() if len(ranks) == len(model._rank.mesh) else 0]
+        own = {name: unpacked(archive.read_bytes(key)) for name, key in keys.items()}
+
+        def restore() -> dict[str, Any]:
+            model.zero_grad()
+            archive.fill({_MODEL + name: shard for name, shard in self._shards.items()})
+            for path, module in self._stateful.items():
+                module.set_extra_state(summary["modules"][path])
+            for restore_optimizer in restorers:
+                restore_optimizer()
+            if model._loss_scale and summary["loss scale"]:
+                model._loss_scale.load_state_dict(summary["loss scale"])
+            _set_generators(own.pop("random"), model._rank.device)
+            return {name.removeprefix("extra."): value for name, value in own.items()}
+
+        return restore
+
+    def _check(self, archive: Archive, summary: Mapping[str, Any]) -> None:
+        saved = {
+            name.removeprefix(_MODEL): f"of shape {list(entry.size)}"
+            for name, entry in archive.entries.items()
+            if name.startswith(_MODEL)
+        }
+        saved |= {f"The extra state of {path!r}": "present" for path in summary["modules"]}
+        ours = {name: f"of shape {list(shape)}" for name, shape in self._shapes.items()}
+        ours |= {f"The extra state of {path!r}": "present" for path in self._stateful}
+        for name in ours | saved:
+            if ours.get(name) != saved.get(name):
+                raise CheckpointError(
+                    f"it is another model's. {name} is {saved.get(name, 'absent')} there, and "
+                    f"{ours.get(name, 'absent')} here. Build the model as it was built for saving."
+                )
+        if len(self._optimizers) not in (0, summary["optimizers"]):
+            raise CheckpointError(
+                f"it has the state of {summary['optimizers']} optimizers, and {len(self._optimizers)} were "
+                "given. Pass the same ones, or None to load only the weights."
+            )
+
+
+def _listed(optimizer: Any) -> Sequence[Optimizer]:
+    listed = () if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in listed:
+        if not isinstance(each, Optimizer):
+            raise UsageError(
+                f"the optimizer is a {type(each).__name__}. Give a torch.optim.Optimizer, a list of them, or "
+                "None. Anything else goes by keyword, as an extra."
+            )
+    return listed
+
+
+def _copied(entries: Entries) -> Entries:
+    return {
+        name: entry.holding(entry.local.to("cpu", copy=True)) if isinstance(entry, Shard) else entry
+        for name, entry in entries.items()
+    }
+
+
+@functools.cache
+def _side_group(world: object) -> Any:
+    """A thread's collectives must not mix with those of the steps that run meanwhile."""
+    return dist.new_group(backend="gloo", timeout=time_limit())
+
+
+def _wait_for_background() -> None:
+    while _under_way:
+        _under_way.pop().result()
+
+
+def _report_failure(future: Future[None]) -> None:
+    """After the last save of a run, nothing may be left to raise it."""
+    if future.exception() and own_rank() == 0:
+        logging.getLogger("meshwright").error("A save in the background failed. %s", future.exception())

@@ -1,0 +1,78 @@
+"""Safetensors in a folder or on the hub. A tensor is mapped, so only the pages that are used are read."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from meshwright.errors import DataError
+from meshwright.files import bytes_of
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAMPLED = 16
+
+
+class WeightFiles:
+    def __init__(self, place: str | os.PathLike[str]) -> None:
+        self.outline: dict[str, Tensor] = {}  # On meta.
+        self._homes: dict[str, Path] = {}
+        samples = {}
+        for file in _files_in(_local(place)):
+            with _opened(file) as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    if name in self._homes:
+                        raise DataError(f"{self._homes[name].name} and {file.name} both hold {name}.")
+                    tensor = tensors.get_tensor(name)
+                    self._homes[name], self.outline[name] = file, torch.empty_like(tensor, device="meta")
+                    samples[name] = bytes_of(tensor.flatten()[:_SAMPLED]).tobytes()
+        self.fingerprint = zlib.crc32(repr(sorted(samples.items())).encode())
+
+    def mapped(self, name: str) -> Tensor:
+        """Its pages leave this process with it."""
+        with _opened(self._homes[name]) as tensors:
+            return tensors.get_tensor(name)
+
+
+def _opened(file: Path) -> safetensors.safe_open:
+    try:
+        return safetensors.safe_open(file, "pt")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DataError(f"{file.name} is missing or damaged ({error}). Fetch it again.") from error
+
+
+def _local(place: str | os.PathLike[str]) -> Path:
+    path = Path(place).expanduser()
+    if path.exists():
+        return path
+    if not isinstance(place, str) or path.is_absolute() or place.startswith(".") or len(path.parts) > 2:
+        raise DataError("there is no such folder.")
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(place, allow_patterns=["model*.safetensors", _INDEX]))
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise DataError(f"there is no such folder, and the hub's client says: {cause}") from error
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / _SINGLE).exists():
+        return [path / _SINGLE]
+    if (path / _INDEX).exists():
+        try:
+            names = set(json.loads((path / _INDEX).read_bytes())["weight_map"].values())
+            return sorted(path / name for name in names)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"{_INDEX} is damaged. Fetch it again.") from error
+    if not (files := sorted(path.glob("*.safetensors"))):
+        raise DataError(
+            "it has no safetensors. Convert pickled weights with save_pretrained, and load a checkpoint of "
+            "mw.save with mw.load."
+        )
+    return files

@@ -1,0 +1,1 @@
+"""The options, and the stages that turn a captured step into rank programs."""

@@ -1,0 +1,162 @@
+"""The compiler's stages in order: capture, fold, complete, partition, cut into stages, optimise."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from meshwright.capture.batch import Batch
+from meshwright.capture.trace import Request, Trace, capture
+from meshwright.compiler.options import Options
+from meshwright.compiler.run_passes import manager_for
+from meshwright.compiler.stages import into_stages
+from meshwright.compiler.step import Captured, Commitments, Step
+from meshwright.cost.prediction import limit_of
+from meshwright.errors import HintError
+from meshwright.ir.folding import fold
+from meshwright.ir.hints import check_axes, check_ndim, check_patterns, matches, spec_for
+from meshwright.ir.layout import Layout, Spec, axes_of
+from meshwright.ir.primitives import constrain
+from meshwright.ir.program import Program, Role
+from meshwright.ir.sizes import Size
+from meshwright.passes import Context
+from meshwright.passes.base import TRAINED
+from meshwright.passes.mixed_precision import DTYPES
+from meshwright.sharding.choices import follow
+from meshwright.sharding.completion import Sharding, complete
+from meshwright.sharding.graph import Network
+from meshwright.sharding.partition import partition
+from meshwright.sharding.routing import Router
+
+
+def compile_step(
+    model: nn.Module, batch: Batch, options: Options, request: Request, kept: Commitments | None = None
+) -> Step:
+    return shard_step(capture_step(model, batch, options, request, is_first=kept is None), options, kept)
+
+
+def capture_step(
+    model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool
+) -> Captured:
+    aliases = names_by_key(model, batch)
+    if is_first:
+        modules = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+        check_patterns(options.hints, [name for names in aliases.values() for name in names] + modules)
+        check_patterns(options.stages, [*modules, *(name for name, _ in model.named_parameters())])
+    narrow = DTYPES.get(options.precision)
+    request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=narrow)
+    # Autocast settles what a narrow weight does with a wide input or buffer.
+    with torch.autocast(request.device.type, narrow) if narrow else contextlib.nullcontext():
+        trace = capture(model, batch, request)
+    if is_first:
+        _check_modules_ran(options, aliases, trace)
+    for op in trace.program.forward:
+        if op.target is constrain:
+            check_axes(op["spec"], options.known_axes, f"mw.shard in {op.module or 'the model'}")
+    parameters = dict(model.named_parameters())
+    return Captured(
+        trace,
+        _input_hints(trace.program, aliases, options),
+        _rows(trace, batch),
+        {name: parameter.dtype for name, parameter in parameters.items()},
+        frozenset(name for name, parameter in parameters.items() if parameter.requires_grad),
+    )
+
+
+def shard_step(captured: Captured, options: Options, kept: Commitments | None = None) -> Step:
+    mesh = options.mesh.stage(0)
+    context, program, network = fold_step(captured, options, kept)
+    sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
+    folded = partition(network.program, network, sharding, mesh, Router(mesh, options.cluster, program.sizes))
+    return Step(captured, program, network, sharding, *into_stages(folded, captured, context, options, kept))
+
+
+def fold_step(
+    captured: Captured, options: Options, kept: Commitments | None = None
+) -> tuple[Context, Program, Network]:
+    """The one-device program as the passes prepare it: flat, and folded."""
+    context, hints, stored = _context(captured, options, kept), captured.hints, kept.storage if kept else {}
+    program = manager_for(options).prepare(captured.trace.program, context)
+    is_as_captured = program is captured.trace.program and not stored
+    networks = captured.networks if is_as_captured else {}
+    if context.whole_draws not in networks:
+        traits = {p.value: (p.role, hints.get(p.key), stored.get(p.key)) for p in program.inputs}
+        networks[context.whole_draws] = Network(fold(program, context.block_of, traits), context.whole_draws)
+    return context, program, networks[context.whole_draws]
+
+
+def lay_out(
+    captured: Captured, network: Network, rows: Size, options: Options, stored: Mapping[str, Layout]
+) -> Sharding:
+    """Complete the hints and the axes' roles, and follow whatever a search has chosen."""
+    mesh, choices = options.mesh.stage(0), options.choices
+    is_tp_free = options.search and "tp" in mesh and "tp" not in hinted_axes(captured, options)
+    weight_axes = [*["tp"] * is_tp_free, *choices.weight_axes]
+    sharding = complete(
+        network, mesh, captured.hints, rows, stored, options.cluster, weight_axes, choices.batch_axes
+    )
+    return follow(network, sharding, choices, mesh, captured.hints, stored) if choices.axes else sharding
+
+
+def hinted_axes(captured: Captured, options: Options) -> set[str]:
+    marks = (op["spec"] for op in captured.trace.program.forward if op.target is constrain)
+    return {axis for spec in (*options.hints.values(), *marks) for entry in spec for axis in axes_of(entry)}
+
+
+def _context(captured: Captured, options: Options, kept: Commitments | None) -> Context:
+    trace = captured.trace
+    return Context(
+        mesh=options.mesh.stage(0),
+        cluster=options.cluster,
+        memory_limit=min(
+            limit_of(device, options.memory_limit) for device in options.cluster.kinds(options.mesh.ranks)
+        ),
+        optimizer=options.optimizer,
+        whole_draws=options.rng == "global",
+        loss=trace.loss,
+        rows=captured.rows,
+        block_of=lambda op: trace.blocks.get(op.module, ""),
+        constants=dict(trace.constants),
+        facts={TRAINED: (kept or captured).trained},
+    )
+
+
+def names_by_key(model: nn.Module, batch: Batch) -> dict[str, list[str]]:
+    """Every name of each input that a hint can address. A tied weight has several."""
+    names: dict[str, list[str]] = {}
+    keys: dict[int, str] = {}
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        names.setdefault(keys.setdefault(id(tensor), name), []).append(name)
+    return names | {Role.BATCH.key(name): [name] for name in batch.tensors}
+
+
+def _input_hints(program: Program, aliases: Mapping[str, list[str]], options: Options) -> dict[str, Spec]:
+    hints = {}
+    for port in program.inputs:
+        if (spec := spec_for(aliases.get(port.key, ()), options.hints)) is not None:
+            check_ndim(spec, port.value.shape, port.name)
+            hints[port.key] = spec
+    return hints
+
+
+def _check_modules_ran(options: Options, aliases: Mapping[str, list[str]], trace: Trace) -> None:
+    names = [*trace.marks, *(name for names in aliases.values() for name in names)]
+    for pattern in options.hints:
+        if not any(matches(name, pattern) for name in names):
+            raise HintError(
+                f"The hint pattern {pattern!r} matches only modules that give no tensor on this batch. "
+                f"For their weights, write {pattern + '.weight'!r}."
+            )
+
+
+def _rows(trace: Trace, batch: Batch) -> Size:
+    """The batch size, as the program has it."""
+    ports = trace.program.ports(Role.BATCH)
+    return next(
+        (port.value.shape[0] for port in ports if batch.tensors[port.name].shape[:1] == (batch.rows,)), 1
+    )

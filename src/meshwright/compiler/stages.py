@@ -1,0 +1,164 @@
+"""From the partitioned program to each stage's optimised one, and the schedule that runs them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from meshwright.compiler.auto_recompute import Sample, optimise, state_bytes
+from meshwright.compiler.options import Options
+from meshwright.compiler.run_passes import Optimised, first_setup, run_passes
+from meshwright.compiler.step import Captured, Commitments
+from meshwright.cost.collectives import like_mesh
+from meshwright.cost.prediction import Prediction, limit_of, predict
+from meshwright.errors import MicrobatchError, PlanError
+from meshwright.ir.accumulation import Cadence
+from meshwright.ir.folding import inline
+from meshwright.ir.program import Program, Role
+from meshwright.ir.skeleton import skeleton
+from meshwright.passes import Context, Programs
+from meshwright.passes.linearity import check_linear
+from meshwright.passes.microbatch_split import coupled
+from meshwright.passes.microbatches import PARTS, WITHOUT_GRADIENTS
+from meshwright.passes.pruning import with_only_cotangents
+from meshwright.pipeline.cutting import cut
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.pipeline.pipeline import Pipeline
+from meshwright.pipeline.prediction import Costs, predict_pipeline
+from meshwright.pipeline.stage_hints import held_pins, hinted_pins, misplaced, named_pin
+from meshwright.pipeline.staging import Setting, assign_stages
+from meshwright.rules.work import is_product
+from meshwright.schedules import Schedule, make_schedule
+
+Holders = Mapping[str, frozenset[int]]
+
+
+def into_stages(
+    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+) -> tuple[Optimised, Pipeline | None, Prediction | None]:
+    if PARTS in context.facts or options.mesh.depth * options.chunks > 1:
+        return _scheduled(folded, captured, context, options, kept)
+
+    def plain(step: Program) -> Optimised:
+        return [(Programs(step, first_setup(step, captured.dtypes)), context)]
+
+    if kept:
+        return run_passes(plain(inline(folded)), options, kept.recompute[0]), None, None
+    setting = options.mesh, options.cluster, options.optimizer, options.memory_limit
+    predicted = functools.cache(lambda step: predict(step, *setting))
+    sample = Sample(lambda: plain(inline(skeleton(folded)[0])), has_sums=False)
+    done, _ = optimise(plain(inline(folded)), options, lambda steps: predicted(*steps).excess, sample)
+    return done, None, predicted(done[0][0].step)
+
+
+def _scheduled(
+    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+) -> tuple[Optimised, Pipeline, Prediction | None]:
+    whole, mesh, parts = inline(folded), options.mesh, context.facts.get(PARTS)
+    schedule = make_schedule(
+        options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
+    )
+    schedule = schedule if whole.ports(Role.GRADIENT) else schedule.forward_only()
+    # The example's rows decide how many microbatches are in flight.
+    expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
+    placed = kept.holders if kept else _planned_holders(whole, options, schedule.stages)
+    programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, placed)
+    holders = placed or _holders(whole, programs, options.stages)
+    costs, setting = Costs(expected, mesh, options.cluster), (options.optimizer, options.memory_limit)
+
+    def plain(home: int, *steps: Program) -> Optimised:
+        kinds = options.cluster.kinds(mesh.stage(home))
+        limit = min(limit_of(device, options.memory_limit) for device in kinds)
+        local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
+        return [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
+
+    def short() -> Optimised:
+        return plain(0, for_a_unit_cotangent(inline(skeleton(folded)[0]), context, options))
+
+    stages: dict[int, tuple[Programs, Context]] = {}
+    sample, level = Sample(short, has_sums=True) if schedule.stages == 1 else None, 0
+    for home in range(mesh.depth):
+        own = [stage for stage, at in enumerate(schedule.homes) if at == home]
+        steps = plain(home, *(_with_parameters(programs[stage], whole, stage, holders) for stage in own))
+        if kept:
+            done = run_passes(steps, options, kept.recompute[own[0]])
+        else:  # Neighbours need about as much recomputation.
+            excess = functools.partial(costs.excess, home, *setting)
+            done, level = optimise(steps, options, excess, sample, list(map(expected.in_flight, own)), level)
+        stages.update(zip(own, done))
+    in_order = [stages[stage] for stage in range(schedule.stages)]
+    pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
+    return in_order, pipeline, None if kept else predict_pipeline(pipeline, costs, *setting)
+
+
+def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
+    """A schedule runs backward inside the forward call, for the loss alone, and its scale comes later."""
+    if not whole.ports(Role.GRADIENT):
+        return whole
+    is_staged = options.mesh.depth * options.chunks > 1
+    feature, remedy = (
+        ("A pipeline", "Use a mesh with no pp axis.")
+        if is_staged
+        else ("Microbatches", "Use microbatches=1, and recompute to save memory.")
+    )
+    if context.loss is None:
+        raise MicrobatchError(f"A model that returns no loss runs as one stage. {remedy} {WITHOUT_GRADIENTS}")
+    step = with_only_cotangents(whole, [context.loss], context.mesh)
+    check_linear(step, feature, remedy, MicrobatchError)
+    is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
+        is_product(op) and op.output.dtype == torch.float16 for op in step.backward
+    )
+    if is_mixed and options.precision != "fp16":
+        raise MicrobatchError(
+            "Under microbatches or stages a GradScaler comes too late, and small fp16 gradients would be "
+            "lost. Use precision='fp16' in place of autocast and the scaler."
+        )
+    if (total := Cadence(step).coupling) is not None:
+        raise coupled(total["cause"], total.module)
+    return step
+
+
+def _cut(
+    whole: Program, context: Context, options: Options, schedule: Schedule, placed: Holders
+) -> list[Program]:
+    if schedule.stages == 1:
+        return [whole]
+    flow, mesh = Dataflow(whole), options.mesh
+    pins = held_pins(flow, placed) if placed else hinted_pins(flow, options.stages, mesh, schedule)
+    state, may_recompute = state_bytes(whole, context, options), options.recompute != "none"
+    setting = Setting(
+        mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
+    )
+    return cut(flow, assign_stages(flow, pins, setting, is_first=not placed), schedule.homes, context.mesh)
+
+
+def _planned_holders(whole: Program, options: Options, stages: int) -> Holders:
+    """A plan that has been made keeps its cuts, whatever batch it is later compiled for."""
+    planned = {name: frozenset(own) for name, own in options.choices.holders.items() if stages > 1}
+    for port in whole.ports(Role.PARAMETER) if planned else ():
+        if not planned.get(port.name) or not planned[port.name] <= set(range(stages)):
+            raise PlanError(f"The plan puts {port.name} on none of its {stages} stages. Plan again.")
+    return planned
+
+
+def _holders(whole: Program, programs: Sequence[Program], hints: Mapping[str, int]) -> Holders:
+    """A parameter that only other calls read goes where it is hinted, or stays with the one before it."""
+    readers = [{port.name for port in program.ports(Role.PARAMETER)} for program in programs]
+    holders, latest = {}, frozenset([0])
+    for port in whole.ports(Role.PARAMETER):
+        stages = frozenset(stage for stage, names in enumerate(readers) if port.name in names)
+        pin = None if stages else named_pin(hints, port.name)
+        holders[port.name] = pin.stages if pin else stages or latest
+        latest = frozenset([min(holders[port.name])])
+    return holders
+
+
+def _with_parameters(program: Program, whole: Program, stage: int, holders: Holders) -> Program:
+    for port in program.ports(Role.PARAMETER):
+        if stage not in holders[port.name]:
+            raise misplaced(port.name)
+    held = [port for port in whole.ports(Role.PARAMETER) if stage in holders[port.name]]
+    return replace(
+        program, inputs=(*held, *(port for port in program.inputs if port.role is not Role.PARAMETER))
+    )

@@ -1,0 +1,1 @@
+"""The data loader, and the ways in which a batch reaches a rank."""

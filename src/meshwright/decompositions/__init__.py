@@ -1,0 +1,1 @@
+"""From PyTorch's ops to the canonical ops that have sharding rules."""

@@ -1,0 +1,1 @@
+"""The job and its ranks: process groups, faults, collectives, and resharding of real tensors."""

@@ -1,0 +1,77 @@
+"""Moves a tensor from any layout on one mesh to any layout on another, by sends and receives."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.distributed.collectives import Pending, Transport
+from meshwright.distributed.slices import Region, Selection, region, select
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.sizes import Bindings, Shape
+
+
+class Side(NamedTuple):
+    mesh: Mesh
+    layout: Layout
+
+
+class Crossing:
+    """One rank's part in it. Each element that a rank needs comes from one replica, and replicas take turns.
+
+    Terms of a pending sum stay apart, so both sides must have such an axis alike.
+    """
+
+    def __init__(
+        self, shape: Shape, source: Side, target: Side, rank: int, device: torch.device, sizes: Bindings
+    ) -> None:
+        assert source.layout.partial == target.layout.partial
+
+        def held(side: Side, number: int) -> Region:
+            return region(shape, side.layout, side.mesh, side.mesh.coordinates(number), sizes)
+
+        is_sender = rank in source.mesh
+        own = held(source if is_sender else target, rank)
+        if is_sender:
+            peers = {
+                peer: held(target, peer) for peer in target.mesh if _supplies(source, rank, target, peer)
+            }
+        else:
+            peers = {
+                peer: held(source, peer) for peer in source.mesh if _supplies(source, peer, target, rank)
+            }
+        pieces = {peer: select(theirs, own, device) for peer, theirs in sorted(peers.items())}
+        self._pieces: dict[int, Selection] = {peer: part for peer, part in pieces.items() if part.elements}
+        self._shape, self._device = tuple(map(len, own)), device
+
+    def send(self, x: Tensor, transport: Transport) -> list[Pending]:
+        return [transport.send(x[part.index].contiguous(), peer) for peer, part in self._pieces.items()]
+
+    def receive(self, dtype: torch.dtype, transport: Transport) -> Callable[[], Tensor]:
+        arrivals = [
+            (part, transport.receive(torch.empty(part.shape, dtype=dtype, device=self._device), peer))
+            for peer, part in self._pieces.items()
+        ]
+        if len(arrivals) == 1:
+            return arrivals[0][1]
+
+        def joined() -> Tensor:
+            result = torch.empty(self._shape, dtype=dtype, device=self._device)
+            for part, arrival in arrivals:
+                result[part.index] = arrival()
+            return result
+
+        return joined
+
+
+def _supplies(source: Side, sender: int, target: Side, receiver: int) -> bool:
+    ours, theirs = source.mesh.coordinates(sender), target.mesh.coordinates(receiver)
+    turn = target.mesh.ranks.index(receiver)
+    for axis in reversed(source.mesh.axes):
+        if axis not in source.layout.cut_axes:
+            turn, own_turn = divmod(turn, source.mesh.size(axis))
+            if ours[axis] != theirs.get(axis, own_turn) % source.mesh.size(axis):
+                return False
+    return True

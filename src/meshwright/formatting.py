@@ -1,0 +1,68 @@
+"""Short names for modules that differ only in their numbers."""
+
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+ROOT = "(the model)"
+_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+
+
+def folded(name: str) -> str:
+    return _NUMBER.sub("*", name) or ROOT
+
+
+def holder_of(parameter: str) -> str:
+    """The outermost numbered module that holds it, or else its own module."""
+    number = _NUMBER.search(parameter)
+    return parameter[: number.end()] if number else parameter.rpartition(".")[0] or parameter
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As in `0-3,7`."""
+    groups = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(texts if len(texts) <= 4 else [*texts[:2], "...", texts[-1]])
+
+
+def joined(names: Iterable[str]) -> str:
+    """One name for those that fold alike, as in `layers.{0-31}.mlp`."""
+    names = list(names)
+    columns = (set(map(int, column)) for column in zip(*map(_NUMBER.findall, names)))
+    texts = (f"{{{ranges(column)}}}" if len(column) > 1 else "" for column in columns)
+    return _NUMBER.sub(lambda number: next(texts, "") or number[0], names[0]) or ROOT
+
+
+def grouped(
+    items: Iterable[Item], key: Callable[[Item], tuple[str, Hashable]]
+) -> list[tuple[str, list[Item]]]:
+    """`key` gives an item's name and its kind. Those of a kind whose names fold alike get one name."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        name, kind = key(item)
+        groups.setdefault((folded(name), kind), []).append(item)
+    return [(joined(key(item)[0] for item in alike), alike) for alike in groups.values()]
+
+
+def by_fold(names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    return grouped(names, lambda name: (name, None))
+
+
+def seconds(value: float) -> str:
+    unit, scale = next((pair for pair in (("s", 1), ("ms", 1e-3)) if value >= pair[1]), ("us", 1e-6))
+    return f"{value / scale:,.0f} {unit}" if value / scale >= 100 else f"{value / scale:.3g} {unit}"
+
+
+def size(value: float) -> str:
+    power = min(max(int(value).bit_length() - 1, 0) // 10, 4)
+    return f"{value / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

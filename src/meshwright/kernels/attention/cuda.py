@@ -1,0 +1,130 @@
+"""PyTorch's three fused attention kernels for CUDA, called one direction at a time.
+
+Each gives the same log-sum-exp, so without dropout one kernel's backward may follow another's forward.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import pad
+
+from meshwright.kernels.attention.unfused import additive, repeated_heads, summed_heads
+from meshwright.torch_internals import attention_backend
+
+aten = torch.ops.aten
+
+CUDNN, FLASH, EFFICIENT = (
+    SDPBackend.CUDNN_ATTENTION.value,
+    SDPBackend.FLASH_ATTENTION.value,
+    SDPBackend.EFFICIENT_ATTENTION.value,
+)
+_ALIGNMENT = 8  # Of a head's features and a mask's rows, in elements.
+_EFFICIENT_ROWS = 32  # That kernel keeps its log-sum-exp in blocks of so many.
+
+
+class Call(NamedTuple):
+    """Operands in the form that a kernel takes."""
+
+    kernel: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    causal: bool
+    scale: float
+    dropout: float
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Kernels load 16 bytes at a time, which a slice of a wider tensor may not allow."""
+    if missing := -x.shape[-1] % _ALIGNMENT:
+        x = pad(x, (0, missing))
+    is_aligned = x.stride(-1) == 1 and not any(n % _ALIGNMENT for n in (x.storage_offset(), *x.stride()[:-1]))
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
+def _cut(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else x[..., :size].contiguous()
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    mask_grad: bool = False,
+    dropout: float = 0.0,
+    kernel: int | None = None,
+) -> Call | None:
+    """For `kernel`, or else for the one that PyTorch would pick. None if there is no fused one."""
+    if q.is_cpu:
+        return None
+    q, k, v = map(_aligned, (q, k, v))
+    heads, keys, bias = q.shape[1], k.shape[2], additive(mask, q.dtype)
+    if bias is not None:
+        bias = _aligned(bias.to(q.dtype).expand(*bias.shape[:3], keys))[..., :keys]
+        bias = bias.expand(q.shape[0], -1, q.shape[2], -1)
+    if kernel is None:
+        kernel = attention_backend(q, k, v, bias, causal, dropout, mask_grad)
+        if kernel not in (CUDNN, FLASH, EFFICIENT) and k.shape[1] != heads:
+            like_k, like_v = (x[:, :1].expand(-1, heads, -1, -1) for x in (k, v))
+            kernel = attention_backend(q, like_k, like_v, bias, causal, dropout, mask_grad)
+    if kernel == EFFICIENT:
+        k, v = repeated_heads(k, heads), repeated_heads(v, heads)
+        bias = None if bias is None else bias.expand(-1, heads, -1, -1)
+    is_fused = kernel in (CUDNN, FLASH, EFFICIENT)
+    return Call(kernel, q, k, v, bias, causal, scale, dropout) if is_fused else None
+
+
+def forward(call: Call, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, its log-sum-exp, and the seed and offset from which backward draws the same dropout."""
+    kernel, q, k, v, bias, causal, scale, dropout = call
+    if kernel == FLASH:
+        made = aten._scaled_dot_product_flash_attention.default(q, k, v, dropout, causal, scale=scale)
+    elif kernel == CUDNN:
+        made = aten._scaled_dot_product_cudnn_attention.default(
+            q, k, v, bias, True, dropout, causal, scale=scale
+        )
+    else:
+        made = aten._scaled_dot_product_efficient_attention.default(
+            q, k, v, bias, True, dropout, causal, scale=scale
+        )
+    seed, offset = made[2:] if kernel == EFFICIENT else made[6:8]
+    return _cut(made[0], value_dim), _cut(made[1].flatten(2), q.shape[2]), seed, offset
+
+
+def backward(
+    call: Call, grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor], drawn: Any = None
+) -> tuple[Tensor, ...]:
+    """The gradients of `inputs`: `q`, `k`, `v` as they were given, and perhaps the mask."""
+    kernel, q, k, v, bias, causal, scale, dropout = call
+    grad, out, lse = _aligned(grad), _aligned(out), lse.contiguous()
+    seed, offset = drawn or [q.new_empty(2 if kernel == FLASH else (), dtype=torch.int64)] * 2
+    lengths = None, None, q.shape[2], k.shape[2]
+    if kernel == FLASH:
+        grads = aten._scaled_dot_product_flash_attention_backward.default(
+            grad, q, k, v, out, lse, *lengths, dropout, causal, seed.view(torch.uint64), offset, scale=scale
+        )
+    elif kernel == CUDNN:
+        # Its plans are remembered by the strides of q, k and v alone, so these two must follow from them.
+        grad, out = (_laid_out_as(q, x) for x in (grad, out))
+        grads = aten._scaled_dot_product_cudnn_attention_backward.default(
+            grad, q, k, v, out, lse.unsqueeze(-1), seed, offset, bias, *lengths, dropout, causal, scale=scale
+        )
+    else:
+        out, wanted = out.transpose(1, 2).contiguous().transpose(1, 2), [True, True, True, len(inputs) > 3]
+        lse = pad(lse, (0, -lse.shape[-1] % _EFFICIENT_ROWS), value=torch.inf)
+        grads = aten._scaled_dot_product_efficient_attention_backward.default(
+            grad, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal, scale=scale
+        )
+    results = [summed_heads(_cut(made, x.shape[-1]), x.shape[1]) for made, x in zip(grads, inputs[:3])]
+    return *results, *(grads[3].sum_to_size(mask.shape).to(mask.dtype) for mask in inputs[3:])
+
+
+def _laid_out_as(q: Tensor, x: Tensor) -> Tensor:
+    order = [*sorted(range(3), key=q.stride, reverse=True), 3]
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

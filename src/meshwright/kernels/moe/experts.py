@@ -1,0 +1,122 @@
+"""A layer of experts: each token's result is a weighted sum over the feed-forward blocks that it chose.
+
+The kernels hand each other rows, which the program sees as `[tokens, choices, width]`. That is their size
+when routing is balanced, and their true number stays inside the kernels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.formula import Formula
+from meshwright.kernels.moe.dispatch import Courier, Placement, Routes, find_routes
+from meshwright.kernels.moe.grouped import grouped_outer_sum, grouped_product
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What lies between the two products. Each feature comes from one of each of the first's `parts`."""
+
+    parts: int
+    is_interleaved: bool
+    forward: Formula  # From the parts.
+    backward: Formula  # From the parts and the result's gradient, to the result and the parts' gradients.
+
+    def split(self, hidden: Tensor) -> Sequence[Tensor]:
+        if self.is_interleaved:
+            return [hidden[:, part :: self.parts] for part in range(self.parts)]
+        return hidden.tensor_split(self.parts, 1)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        if self.is_interleaved:
+            return torch.stack(list(parts), 2).flatten(1)
+        return torch.cat(list(parts), 1) if self.parts > 1 else parts[0].contiguous()
+
+
+def _scaled(rows: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded once, and with no wide copy of the rows."""
+    return torch.mul(rows, shares, out=rows.new_empty(rows.shape, dtype=dtype))
+
+
+def experts_up(
+    x: Tensor,
+    up: Tensor,
+    bias: Tensor | None,
+    index: Tensor,
+    weights: Tensor,
+    gate: Gate,
+    placement: Placement | None = None,
+    rank: Any = None,
+) -> tuple[Tensor, ...]:
+    """The first product, its input, each row's share of its token, and the routes."""
+    routes = find_routes(index, len(up), placement, rank)
+    courier = Courier(routes, index.shape, placement, rank)
+    rows = courier.copies(x)
+    hidden = grouped_product(rows, up.mT, routes.ends)
+    if bias is not None:
+        owners = torch.bucketize(torch.arange(len(rows), device=x.device), routes.ends, right=True)
+        hidden += bias.index_select(0, owners)
+    return hidden, rows, courier.weights(weights), *routes
+
+
+def experts_down(
+    hidden: Tensor,
+    down: Tensor,
+    index: Tensor,
+    shares: Tensor,
+    routes: Sequence[Tensor],
+    gate: Gate,
+    placement: Placement | None = None,
+    rank: Any = None,
+) -> Tensor:
+    """Rows are weighted before the second product, so that backward does not need its result."""
+    routes = Routes(*routes)
+    features = _scaled(gate.forward(*gate.split(hidden))[0], shares, down.dtype)
+    rows = grouped_product(features, down.mT, routes.ends)
+    return Courier(routes, index.shape, placement, rank).home(rows).sum(1)
+
+
+def experts_backward(
+    grad: Tensor,
+    up: Tensor,
+    down: Tensor,
+    index: Tensor,
+    hidden: Tensor,
+    shares: Tensor,
+    routes: Sequence[Tensor],
+    gate: Gate,
+    placement: Placement | None = None,
+    rank: Any = None,
+) -> tuple[Tensor, ...]:
+    """The gradients of the tokens and their weights, and the rows that those of the experts are made of."""
+    routes = Routes(*routes)
+    courier = Courier(routes, index.shape, placement, rank)
+    rows_grad = courier.copies(grad)
+    features_grad = grouped_product(rows_grad, down, routes.ends)
+    features, *parts_grad = gate.backward(*gate.split(hidden), _scaled(features_grad, shares, down.dtype))
+    shares_grad = (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
+    hidden_grad, features = gate.join(parts_grad), _scaled(features, shares, down.dtype)
+    del features_grad, parts_grad
+    x_grad = courier.home(grouped_product(hidden_grad, up, routes.ends)).sum(1)
+    return x_grad, courier.home(shares_grad).squeeze(2), hidden_grad, rows_grad, features
+
+
+def experts_outer_sum(
+    left: Tensor,
+    right: Tensor | None,
+    ends: Tensor,
+    of: str,
+    gate: Gate,
+    placement: Placement | None = None,
+    rank: Any = None,
+) -> Tensor:
+    """The gradient `of` the experts' "up", "down" or "bias"."""
+    if right is None:
+        return grouped_outer_sum(left, left.new_ones(len(left), 1), ends).squeeze(2)
+    return grouped_outer_sum(left, right, ends)
+
+
+EXPERTS = (experts_up, experts_down, experts_backward, experts_outer_sum)

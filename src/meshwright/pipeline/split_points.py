@@ -1,0 +1,130 @@
+"""The places at which a model may be cut, and so the *units* of ops that stay together."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshwright.ir.analysis import is_relabelling
+from meshwright.ir.primitives import over_microbatches
+from meshwright.ir.program import Op, Role, Value
+from meshwright.pipeline.dataflow import Dataflow
+from meshwright.pipeline.stage_hints import Pin
+from meshwright.rules.work import is_product
+
+
+@dataclass(frozen=True)
+class Units:
+    of: dict[Op, int]  # For each placed op, forward and backward.
+    crossing: list[int]  # For each unit, the bytes that a cut before it sends on.
+
+    def __len__(self) -> int:
+        return len(self.crossing)
+
+
+def find_units(
+    flow: Dataflow,
+    order: Sequence[Op],
+    pins: Mapping[Op, Pin],
+    nbytes: Callable[[Value], int],
+    block_of: Callable[[Op], str],
+) -> Units:
+    """Between two ops that read weights, cut where least crosses.
+
+    Inside a repeated block, cut only where no more crosses than enters it, as between attention and the MLP.
+    """
+    live = _live_bytes(order, nbytes)
+    anchors = [position for position, op in enumerate(order) if op in pins or flow.parameters(op)]
+    checkpointed = _checkpointed_blocks(flow, block_of)
+    starts, entering = [0], 0
+    for before, after in itertools.pairwise(anchors):
+        first, second = order[before], order[after]
+        is_forced = first in pins and second in pins and pins[first].stages != pins[second].stages
+        is_forced |= (first in pins) != (second in pins)
+        if first.module == second.module and not is_product(second) and not is_forced:
+            continue
+        start = min(
+            range(after, before, -1),
+            key=lambda at: (live[at], len(_shared_path(order[at - 1].module, order[at].module))),
+        )
+        block = block_of(second)
+        if not block or block != block_of(first):
+            entering = live[start]
+        elif not is_forced and (
+            block in checkpointed
+            or (live[start] > entering and not _are_members(first.module, second.module))
+        ):
+            continue
+        starts.append(start)
+    units = {op: bisect.bisect_right(starts, position) - 1 for position, op in enumerate(order)}
+    return Units(units | _backward_units(flow, units, len(starts)), [live[start] for start in starts])
+
+
+def _live_bytes(order: Sequence[Op], nbytes: Callable[[Value], int]) -> list[int]:
+    """Before each op. A pending sum counts double, so that it is reduced before it travels."""
+    last_read = {value: position for position, op in enumerate(order) for value in op.inputs}
+    changes = [0] * (len(order) + 1)
+    for position, op in enumerate(order):
+        for value in op.outputs:
+            size = nbytes(value) * (2 if value.layout.partial else 1)
+            changes[position + 1] += size
+            changes[last_read.get(value, position) + 1] -= size
+    return list(itertools.accumulate(changes))
+
+
+def _shared_path(first: str, second: str) -> list[tuple[str, str]]:
+    return list(
+        itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.split("."), second.split(".")))
+    )
+
+
+def _are_members(first: str, second: str) -> bool:
+    """Whether two modules lie in different members of one list."""
+    depth = len(_shared_path(first, second))
+    return all("".join(path.split(".")[depth : depth + 1]).isdigit() for path in (first, second))
+
+
+def _checkpointed_blocks(flow: Dataflow, block_of: Callable[[Op], str]) -> set[str]:
+    """Blocks whose forward the model itself runs again in backward, which one stage must then do."""
+    gradients = {port.value for port in flow.program.ports(Role.COTANGENT)}
+    blocks = set()
+    for op in flow.program.backward:
+        if not gradients.isdisjoint(op.inputs):
+            gradients.update(op.outputs)
+        elif is_product(op):
+            blocks.add(block_of(op))
+    return blocks
+
+
+def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> dict[Op, int]:
+    """A backward op follows its forward op, which is in the same module and has seen the same values."""
+    in_module: dict[str, set[int]] = defaultdict(set)
+    seen_in: dict[Value | str, set[int]] = defaultdict(set)
+    for op, unit in forward.items():
+        in_module[op.module].add(unit)
+        for value in op.inputs + op.outputs:
+            seen_in[flow.weights.get(value, value)].add(unit)
+    units: dict[Op, int] = {}
+    gradient_of = _gradient_forms(flow)
+    for op in flow.backward:
+        makers = (flow.maker[value] for value in op.inputs if value in flow.placed)
+        latest = min([units[maker] for maker in makers if maker in units], default=count - 1)
+        choices = {unit for unit in in_module[op.module] if unit <= latest}
+        for value in op.inputs:
+            if value in flow.placed or value in flow.weights:
+                places = {unit for unit in seen_in.get(flow.weights.get(value, value), ()) if unit <= latest}
+                choices = (choices & places) or choices or places
+        # A stage that made a weight's gradient would have to hold the weight too.
+        readers = seen_in.get(gradient_of.get(op.output, ""), set())
+        units[op] = max((choices & readers) or choices, default=latest)
+    return units
+
+
+def _gradient_forms(flow: Dataflow) -> dict[Value, str]:
+    """For each value that needs only moving and summing to be an input's gradient, the input's key."""
+    names = {port.value: port.name for port in flow.program.ports(Role.GRADIENT)}
+    for op in reversed(flow.backward):
+        if op.output in names and (is_relabelling(op) or op.target is over_microbatches):
+            names[op.inputs[0]] = names[op.output]
+    return names

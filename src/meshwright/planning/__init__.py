@@ -1,1 +1,0 @@
-"""Options in, a plan out: the compiler's stages in order, and the plan as users see and store it."""

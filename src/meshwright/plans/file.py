@@ -1,0 +1,124 @@
+"""Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
+
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from meshwright.cluster import Cluster
+from meshwright.compiler.options import Options
+from meshwright.cost.prediction import Prediction
+from meshwright.errors import MeshwrightError, PassError, PlanError
+from meshwright.files import write_whole
+from meshwright.ir.layout import Spec
+from meshwright.ir.mesh import Mesh
+from meshwright.passes.base import Pass, as_pass
+from meshwright.plans.details import Deferred, Details
+from meshwright.plans.record import Fallback, PlanRecord, Rival, Subject
+from meshwright.sharding.choices import Choices
+
+VERSION = 2  # Version 1 had no pipelines and no search, so it lacks only fields that have defaults.
+_APART = ("mesh", "cluster", "choices", "open", "time_budget")
+MAX_BYTES = 256 * 2**20
+
+
+class _Header(pydantic.BaseModel):
+    format: Literal["meshwright-plan"]
+    version: pydantic.PositiveInt
+
+
+class _Document(_Header, extra="forbid", allow_inf_nan=False):
+    mesh: list[tuple[str, int]]
+    ranks: list[int] | None
+    cluster: dict[str, Any]
+    options: dict[str, Any]
+    choices: Choices = Choices()
+    subject: Subject
+    layouts: dict[str, Spec]
+    fallbacks: list[Fallback]
+    passes: list[str]
+    pass_options: dict[str, dict[str, Any]] = {}
+    skipped_passes: dict[str, str]
+    prediction: Prediction
+    rivals: list[Rival] = []
+    details: Details | None = None
+
+
+def to_json(plan: PlanRecord) -> dict[str, Any]:
+    mesh = plan.mesh
+    options = {name: value for name, value in vars(plan.options).items() if name not in _APART}
+    return _Document(
+        format="meshwright-plan",
+        version=VERSION,
+        mesh=list(zip(mesh.axes, mesh.shape)),
+        ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
+        cluster=plan.cluster.to_dict(),
+        options=options | {"passes": list(map(_entry, plan.options.passes.passes))},
+        choices=plan.options.choices,
+        rivals=plan.rivals,
+        subject=plan.subject,
+        layouts=plan.layouts,
+        fallbacks=plan.fallbacks,
+        passes=plan.passes,
+        pass_options=plan.pass_options,
+        skipped_passes=plan.skipped_passes,
+        prediction=plan.prediction,
+        details=plan.details,
+    ).model_dump(mode="json")
+
+
+def _entry(chosen: Pass) -> dict[str, Any]:
+    """Fail while the pass is at hand, not when the file is read."""
+    try:
+        entry = {"name": chosen.name, **chosen.model_dump(mode="json")}
+        if type(as_pass(entry)) is type(chosen):
+            return entry
+    except (PassError, ValueError):
+        pass
+    raise PlanError(
+        f"A saved plan could not bring back the pass {chosen.name!r}. Register it with mw.passes.register, "
+        "and give it only options that JSON can hold."
+    )
+
+
+def write(plan: PlanRecord, path: Path) -> None:
+    document = to_json(plan)
+    # The details are many and are for programs, so they take one line.
+    details = json.dumps(document.pop("details"), separators=(",", ":"))
+    head = json.dumps(document, indent=1).removesuffix("\n}")
+    write_whole(f'{head},\n "details": {details}\n}}\n', path, "the plan")
+
+
+def read(path: Path) -> PlanRecord:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise PlanError(f"it is over {MAX_BYTES >> 20} MiB, the limit for a plan")
+        data = json.loads(path.read_bytes())
+        if (version := _Header.model_validate(data).version) > VERSION:
+            raise PlanError(
+                f"it has format version {version}, and this release reads up to {VERSION}; upgrade Meshwright"
+            )
+        document = _Document.model_validate(data)
+        places = {
+            "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
+            "cluster": Cluster.from_dict(document.cluster),
+        }
+        options = replace(
+            Options.parse(document.options | places, job_size=1), choices=document.choices, open=frozenset()
+        )
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top"
+        raise PlanError(
+            f"{path} is not a whole Meshwright plan: at {place}, {first['msg']}. Plan again."
+        ) from None
+    except OSError as error:
+        raise PlanError(f"Cannot read the plan {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise PlanError(f"{path} is not JSON, so it is no Meshwright plan: {error}.") from None
+    except MeshwrightError as error:
+        raise PlanError(f"Cannot read the plan {path}: {error}") from None
+    results = {field.name: getattr(document, field.name) for field in fields(PlanRecord)[1:-1]}
+    return PlanRecord(options, **results, _details=Deferred(document.details))

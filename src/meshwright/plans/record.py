@@ -1,0 +1,122 @@
+"""The plan as plain data."""
+
+import difflib
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from meshwright.cluster import Cluster
+from meshwright.compiler.options import Options
+from meshwright.cost.prediction import Collective, Prediction, StageFigures
+from meshwright.errors import PlanError
+from meshwright.ir.layout import Spec
+from meshwright.ir.mesh import Mesh
+from meshwright.plans.details import Deferred, Details
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that every rank runs whole, for want of a rule."""
+
+    op: str
+    module: str
+    count: int
+    gathered_bytes: int  # What a rank must gather for it, in each step.
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model and the batch that a plan was made for."""
+
+    name: str
+    parameters: dict[str, tuple[int, ...]]
+    batch: dict[str, tuple[int, ...]]
+    items: int  # Tokens in a step, or rows where the batch holds no tokens.
+    unit: str
+
+
+@dataclass(frozen=True)
+class Rival:
+    """One of the usual recipes, at its best, and how it fared."""
+
+    name: str
+    setting: str
+    step_time: float | None  # None if it cannot be built.
+    peak_memory: int | None
+    fits: bool
+    verdict: str
+
+
+@dataclass(frozen=True, repr=False)
+class PlanRecord:
+    """A plan's decisions and predicted figures. `Plan` adds the ways to show and store them."""
+
+    options: Options
+    subject: Subject
+    layouts: dict[str, Spec]
+    fallbacks: list[Fallback]
+    passes: list[str]  # Those that ran, in order.
+    pass_options: dict[str, dict[str, Any]]  # What each ran with, which shows what "auto" chose.
+    skipped_passes: dict[str, str]  # Why each of the others did not.
+    prediction: Prediction
+    rivals: list[Rival] = field(default_factory=list, compare=False)
+    _details: Deferred = field(default_factory=Deferred, compare=False)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.options.mesh
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.options.cluster
+
+    @property
+    def step_time(self) -> float:
+        """Predicted seconds, the optimizer included."""
+        return sum(self.prediction.time.values())
+
+    @property
+    def rate(self) -> float:
+        """Predicted tokens a second, or rows where the batch holds no tokens."""
+        return self.subject.items / (self.step_time or math.inf)
+
+    @property
+    def peak_memory(self) -> int:
+        """Predicted bytes on the fullest device."""
+        return sum(self.prediction.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_memory <= self.prediction.memory_limit
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return list(self.prediction.collectives)
+
+    @property
+    def stages(self) -> list[StageFigures]:
+        """Each stage's place, parameters and predicted figures. A plan with no pipeline lists none."""
+        return list(self.prediction.stages)
+
+    @property
+    def details(self) -> Details | None:
+        """What reports and explanations are made from. A file of version 1 has none."""
+        return self._details.get()
+
+    def layout(self, name: str) -> Spec:
+        """The layout in use of a parameter, an input or a module's first output, as a hint would give it."""
+        if name not in self.layouts:
+            near = ", ".join(difflib.get_close_matches(name, self.layouts, cutoff=0))
+            raise PlanError(f"The plan has no parameter, input or module {name!r}. The nearest are {near}.")
+        return self.layouts[name]
+
+    def check_model(self, model: nn.Module) -> None:
+        ours, theirs = self.subject.parameters, {name: tuple(p.shape) for name, p in model.named_parameters()}
+        for name in {**ours, **theirs}:
+            if ours.get(name) != theirs.get(name):
+                raise PlanError(
+                    f"The plan was made for another model: parameter {name} is {ours.get(name, 'absent')} "
+                    f"there and {theirs.get(name, 'absent')} here. Make a plan for this model."
+                )

@@ -1,0 +1,46 @@
+"""Why a tensor has its layout, as text for a person."""
+
+import textwrap
+from collections.abc import Iterator
+
+from meshwright.errors import PlanError
+from meshwright.formatting import joined, seconds, size
+from meshwright.ir.analysis import owner
+from meshwright.ir.hints import matches
+from meshwright.plans.details import Details
+from meshwright.plans.record import PlanRecord
+
+_WIDTH = 108
+
+
+def explain(plan: PlanRecord, name: str) -> str:
+    if not isinstance(name, str):
+        raise PlanError(f"Cannot explain a {type(name).__name__}. Give its name, as in 'layers.0.weight'.")
+    head = f"{name}: {plan.layout(name)}"
+    if (details := plan.details) is None:
+        hints = plan.options.hints.items()
+        lines = [f"It is pinned by the hint {p!r}: {spec}." for p, spec in hints if matches(name, p)][:1]
+        lines = lines or ["This plan's file is of version 1, which kept no causes. Plan again to see them."]
+    else:
+        lines = next((reason.lines for reason in details.reasons if name in reason.names), [])
+        lines = [*lines, *_costs(plan, details, owner(name) if name in plan.subject.parameters else name)]
+    wrapper = textwrap.TextWrapper(_WIDTH, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join([head, *map(wrapper.fill, lines)])
+
+
+def _costs(plan: PlanRecord, details: Details, module: str) -> Iterator[str]:
+    for traffic in details.traffic:
+        if module in traffic.modules:
+            yield (
+                f"{joined(traffic.modules)} has {traffic.count:,} x {traffic.op} of {size(traffic.bytes)} "
+                f"over {', '.join(traffic.axes)}, {seconds(traffic.time)} each. {traffic.cause}"
+            )
+    others = [
+        (r.step_time, r) for r in plan.rivals if r.fits and r.step_time and r.step_time > plan.step_time
+    ]
+    if others:
+        time, rival = min(others, key=lambda pair: pair[0])
+        yield (
+            f"This plan takes {seconds(plan.step_time)} a step. The nearest slower recipe, "
+            f"{rival.name} ({rival.setting}), takes {seconds(time)}."
+        )

@@ -1,0 +1,179 @@
+"""A plan as text for a person."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from meshwright.cost import memory
+from meshwright.formatting import grouped, holder_of, joined, seconds, size, table
+from meshwright.passes.recompute import Recompute
+from meshwright.passes.sharded_optimizer import ShardedOptimizer
+from meshwright.plans.details import Traffic
+from meshwright.plans.record import PlanRecord, Subject
+
+_ROWS_SHOWN, _BLOCKS_SHOWN = 10, 6
+
+
+def parameter_count(subject: Subject) -> int:
+    return sum(map(math.prod, subject.parameters.values()))
+
+
+def batch_text(subject: Subject) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in subject.batch.items())
+
+
+def describe(plan: PlanRecord) -> str:
+    subject, prediction, options = plan.subject, plan.prediction, plan.options
+    verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
+    limit = size(prediction.memory_limit)
+    speed = f"{plan.rate:,.0f} {subject.unit}/s"
+    sections = [
+        [f"Plan for {subject.name} ({parameter_count(subject):,} parameters)"],
+        table([("Batch", batch_text(subject)), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
+        ["", f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation"],
+        table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
+        [
+            "",
+            f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {limit}",
+        ],
+        table((kind, size(held)) for kind, held in prediction.memory.items() if held),
+        _titled("What would help", [(advice,) for advice in remedies(plan)]),
+        _titled("Idle axes", _idle_axes(plan)),
+        _titled("The usual recipes", _rivals(plan)),
+        _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
+        _titled("Weights split in use", _split_weights(plan)),
+        _titled(
+            "Dearest collectives" + ", summed over the stages" * (plan.mesh.depth > 1), _collectives(plan)
+        ),
+        ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
+        table(pass_settings(plan)),
+        table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
+        _titled("Ops that run replicated, for want of a rule", fallback_rows(plan)),
+    ]
+    return "\n".join(line for section in sections for line in section)
+
+
+def remedies(plan: PlanRecord) -> Iterator[str]:
+    if plan.fits:
+        return
+    held, excess, mesh = plan.prediction.memory, plan.prediction.excess, plan.mesh
+    state = held[memory.WEIGHTS] + held[memory.GRADIENTS] + held[memory.OPTIMIZER]
+    activations = held[memory.ACTIVATIONS] + held[memory.TEMPORARIES]
+    is_sharded = ShardedOptimizer.name in plan.passes
+    replicas = mesh.size("dp") if "dp" in mesh and not is_sharded else 1
+    if replicas > 1:
+        saved = size(state - state / replicas)
+        yield f"Name the dp axis fsdp, to shard weights and their state: up to {saved} less."
+    if is_sharded and held[memory.GATHERED]:
+        saved = size(held[memory.GATHERED])
+        yield f"Name the dp axis fsdp, to free weights between uses: up to {saved} less."
+    if activations > excess:
+        count = math.ceil(plan.options.microbatches * activations / (activations - excess))
+        yield f"Run each step in about {count} microbatches, or pass that much fewer {plan.subject.unit}."
+    if plan.options.recompute in ("none", "selective"):
+        yield f"Set recompute='auto', which can drop most of {size(held[memory.ACTIVATIONS])} of activations."
+    if plan.options.precision is None:
+        yield "If the model is in fp32, set precision='bf16', which about halves activations."
+    room = plan.prediction.memory_limit - held[memory.GATHERED]
+    if room > 0:
+        devices = math.ceil(len(mesh) * (state / replicas + activations) / room)
+        if devices > len(mesh):
+            yield f"Use about {devices:,} devices, on fsdp while the batch has a row for each, then on tp."
+    if room <= 0 or "tp" not in mesh:
+        yield "Add a tp axis, which splits each layer's weights and most of its activations."
+
+
+def pass_settings(plan: PlanRecord) -> Iterator[tuple[str, str]]:
+    for name, options in plan.pass_options.items():
+        if name == Recompute.name:
+            full, selective = (options.get(kind) for kind in ("full", "selective"))
+            rest = "the rest" if selective is None else max(selective - (full or 0), 0)
+            yield (
+                name,
+                "every segment in full" if full is None else f"segments: {full} full, {rest} selective",
+            )
+        elif given := [f"{option}={value}" for option, value in options.items() if value is not None]:
+            yield name, ", ".join(given)
+
+
+def _idle_axes(plan: PlanRecord) -> list[tuple[str, ...]]:
+    used = {axis for collective in plan.collectives for axis in collective.axes}
+    return [
+        (axis, "its ranks repeat one another's work, so fewer devices would be as fast")
+        for axis in plan.mesh.axes
+        if plan.mesh.size(axis) > 1 and axis not in used
+    ]
+
+
+def _rivals(plan: PlanRecord) -> list[tuple[str, ...]]:
+    return [
+        (rival.name, rival.setting, seconds(rival.step_time), size(rival.peak_memory), rival.verdict)
+        if rival.step_time is not None and rival.peak_memory is not None
+        else (rival.name, "", "", "", rival.verdict)
+        for rival in plan.rivals
+    ]
+
+
+def stage_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
+    blocks: dict[str, set[str]] = {}
+    for name in plan.subject.parameters:
+        blocks.setdefault(holder_of(name), set()).add(name)
+    return [
+        (
+            f"stage {number}",
+            f"pp={stage.home}",
+            seconds(stage.time),
+            size(stage.memory),
+            _holdings(stage.parameters, blocks),
+        )
+        for number, stage in enumerate(plan.stages)
+    ]
+
+
+def _holdings(parameters: Sequence[str], blocks: dict[str, set[str]]) -> str:
+    """A stage's parameters are not in the order in which they run, so its first and last would mislead."""
+    own = set(parameters)
+    held = (block for block, names in blocks.items() if not names.isdisjoint(own))
+    groups = grouped(held, lambda block: (block, None if blocks[block] <= own else block))
+    names = [name if blocks[alike[0]] <= own else f"part of {name}" for name, alike in groups]
+    if len(names) > _BLOCKS_SHOWN:
+        names[_BLOCKS_SHOWN - 1 :] = [f"{len(names) - _BLOCKS_SHOWN + 1} more"]
+    return ", ".join(names)
+
+
+def _split_weights(plan: PlanRecord) -> list[tuple[str, ...]]:
+    groups = grouped(plan.subject.parameters, lambda name: (name, plan.layouts[name]))
+    return [(name, str(spec)) for name, alike in groups if any(spec := plan.layouts[alike[0]])]
+
+
+def _collectives(plan: PlanRecord) -> list[tuple[str, ...]]:
+    return [
+        (
+            seconds(t.time * t.count),
+            f"{t.count:,} x {t.op}",
+            size(t.bytes),
+            ", ".join(t.axes),
+            joined(t.modules),
+        )
+        for t in folded_collectives(plan)
+    ]
+
+
+def folded_collectives(plan: PlanRecord) -> list[Traffic]:
+    """Dearest first. These have no causes, and so need no details."""
+    found = []
+    for _, alike in grouped(plan.collectives, lambda c: (c.module, (c.op, c.bytes, c.axes, c.time))):
+        first, modules, count = alike[0], tuple(c.module for c in alike), sum(c.count for c in alike)
+        found.append(Traffic(first.op, first.bytes, first.axes, modules, "", count, first.time, None))
+    return sorted(found, key=lambda traffic: -traffic.time * traffic.count)
+
+
+def fallback_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
+    groups = grouped(plan.fallbacks, lambda each: (each.module, each.op))
+    rows = [(sum(each.gathered_bytes for each in alike), alike[0].op, name) for name, alike in groups]
+    rows.sort(key=lambda row: -row[0])
+    return [(op, module, f"gathers {size(nbytes)}") for nbytes, op, module in rows]
+
+
+def _titled(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    more = [f"  and {len(rows) - _ROWS_SHOWN} more"] if len(rows) > _ROWS_SHOWN else []
+    return ["", title, *table(rows[:_ROWS_SHOWN]), *more] if rows else []

@@ -1,0 +1,118 @@
+"""The usual recipes, each at its best, to set beside the plan."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import sympy
+
+from meshwright.compiler.options import Options
+from meshwright.compiler.step import Compiled
+from meshwright.formatting import size
+from meshwright.plans.record import Rival
+from meshwright.search.candidates import Survey
+from meshwright.search.estimate import LAYERS, Estimate, rank
+from meshwright.search.layer_costs import Profile
+from meshwright.search.links import Shape
+from meshwright.search.problem import Subject
+from meshwright.search.space import Space
+
+_MAX_TP = 8
+NEEDS = {
+    "DDP": "the options rule it out",
+    "FSDP": "it needs two devices",
+    "hybrid FSDP": "it needs several machines",
+    "FSDP with TP": "it needs two axes of two devices or more",
+    "3-D": "it needs three axes of two devices or more, and a model that runs in stages",
+}
+
+
+def _shapes(devices: int, per_machine: int, may_stage: bool) -> Iterator[tuple[str, dict[str, int]]]:
+    yield "DDP", {"dp": devices}
+    if devices > 1:
+        yield "FSDP", {"fsdp": devices}
+    if 1 < per_machine < devices and devices % per_machine == 0:
+        yield "hybrid FSDP", {"dp": devices // per_machine, "fsdp": per_machine}
+    for width in (
+        n for n in sympy.divisors(math.gcd(devices, per_machine)) if 1 < n <= _MAX_TP and n < devices
+    ):
+        yield "FSDP with TP", {"fsdp": devices // width, "tp": width}
+        for depth in sympy.divisors(devices // width)[1:-1] if may_stage else ():
+            yield "3-D", {"pp": depth, "dp": devices // width // depth, "tp": width}
+
+
+def best_recipes(survey: Survey, options: Options, space: Space) -> dict[str, Estimate]:
+    """The fastest form of each that fits, or else its smallest. 3-D shards its optimizer."""
+    meshes: dict[str, list[tuple[Profile, Shape]]] = {}
+    for name, sizes in _shapes(len(options.mesh), survey.links.per_machine, space.may_stage):
+        shape: Shape = tuple(sizes.items())
+        if space.allows(shape) and (profile := survey.plain((1, 1, sizes.get("tp", 1)))):
+            meshes.setdefault(name, []).append((profile, shape))
+    found = {}
+    for name, own in meshes.items():
+        zero = int(name == "3-D") if "zero" in options.open else options.zero
+        fixed = space.narrowed(
+            replace(options, zero=zero, open=options.open - {"zero", "schedule", "chunks"})
+        )
+        if estimates := survey.best_first(own, fixed):
+            found[name] = min(estimates, key=rank)
+    return found
+
+
+_SAME = 1e-6
+
+
+def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[str, object]) -> list[Rival]:
+    """A recipe that came close was compiled. The others' figures are estimates."""
+    rivals, best = [], sum(winner.prediction.time.values())
+    for name, need in NEEDS.items():
+        estimate, compiled = recipes.get(name), exact.get(name)
+        if estimate is None or isinstance(compiled, Exception):
+            rivals.append(Rival(name, "", None, None, False, str(compiled or need)))
+            continue
+        candidate, seconds, held, limit = estimate.candidate, estimate.time, estimate.memory, estimate.limit
+        parts, ours = estimate.parts, dict(winner.prediction.time)
+        ours[LAYERS] = ours["compute"] + ours["host"]
+        if isinstance(compiled, Compiled):
+            prediction = compiled.prediction
+            seconds, held, limit = (
+                sum(prediction.time.values()),
+                sum(prediction.memory.values()),
+                prediction.memory_limit,
+            )
+            parts = prediction.time
+        cause = max(parts, key=lambda part: parts[part] - ours.get(part, 0))
+        if held > limit:
+            verdict = f"does not fit: {size(held - limit)} over"
+        elif abs(seconds / best - 1) < _SAME:
+            verdict = "chosen"
+        else:
+            how = f"slower: more {cause}" if seconds > best else "faster"
+            verdict = f"{abs(seconds / best - 1):.1%} {how}"
+        setting = ", ".join(f"{axis}={count}" for axis, count in candidate.shape)
+        setting += f", {candidate.microbatches} microbatches" * (candidate.microbatches > 1)
+        rivals.append(
+            Rival(
+                name,
+                setting,
+                seconds,
+                int(held),
+                bool(held <= limit),
+                verdict + " (estimated)" * (compiled is None),
+            )
+        )
+    return rivals
+
+
+def rivals_of_given(given: Compiled, subject: Subject) -> list[Rival]:
+    """The recipes beside a mesh that the user chose. They are only estimated, unless one is that plan."""
+    options, settled = subject.options, given.options
+    space = Space(subject, options).on_any_mesh()
+    recipes = best_recipes(Survey(subject, options, space, lambda doing: True), options, space)
+    own = tuple(zip(settled.mesh.axes, settled.mesh.shape)), settled.zero, settled.microbatches
+    same = {
+        name: given
+        for name, (candidate, *_) in recipes.items()
+        if (candidate.shape, candidate.zero, candidate.microbatches) == own
+    }
+    return rivals_of(given, recipes, same)

@@ -1,0 +1,215 @@
+"""Estimates the candidates of a space, pruned by bounds, and refines the layouts of the most promising."""
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from meshwright.compiler.auto_recompute import copies_held
+from meshwright.compiler.compile import hinted_axes
+from meshwright.compiler.options import Options
+from meshwright.cost.kernels import STREAM_EFFICIENCY
+from meshwright.errors import MeshError
+from meshwright.ir.mesh import BATCH_AXES, Mesh
+from meshwright.ir.program import Role, Value
+from meshwright.passes.bucketing import Bucket
+from meshwright.search.estimate import Estimate, Estimator, rank
+from meshwright.search.layer_costs import NONE, Profile
+from meshwright.search.layout_costs import LEAK, Tariff, Terms
+from meshwright.search.layouts import LayoutSearch, Limits
+from meshwright.search.links import Links, Shape, size_of
+from meshwright.search.patterns import least_bubble, least_in_flight
+from meshwright.search.problem import Subject
+from meshwright.search.space import INNER, Inner, Space
+from meshwright.sharding.choices import Choices, record
+from meshwright.sharding.completion import Sharding
+
+# What is estimated this much slower than the best may still turn out faster.
+MARGIN = 1.08
+_CONTENDING = 1.04
+_LARGE_BATCH_GAIN = 0.95
+_LONG_UNIT = 5e-4  # Seconds a row. Below it, fixed costs dominate and rows tell nothing of a large batch.
+# Stages with one microbatch only take turns, yet ask something of the loop, so they must gain this much.
+_TAKING_TURNS = 2.0
+_MOST_PROFILES = 14
+_REFINED = 2  # Splits of the layers whose layouts are searched.
+_BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
+
+
+class Survey:
+    def __init__(
+        self, subject: Subject, options: Options, space: Space, go_on: Callable[[str], bool]
+    ) -> None:
+        """`go_on` is told what comes next, and says whether there is time for it."""
+        self.subject, self._options, self._space, self._go_on = subject, options, space, go_on
+        self.links = Links(options.cluster, options.mesh.ranks)
+        self.estimates: list[Estimate] = []
+        self._best = math.inf
+        self.plain = functools.cache(self._profile)
+        self.estimator = functools.cache(self._estimator)
+
+    def _profile(self, inner: Inner) -> Profile | None:
+        """As completion splits the layers, which for `tp` is as Megatron-LM does."""
+        sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.subject.captured, self._options)
+        shape = self._space.given or tuple((a, sizes.get(a, 1)) for a in ("dp", "fsdp", *INNER))
+        kept = {a: n if a in INNER else 1 for a, n in shape if (a in INNER and n > 1) or a in hinted}
+        mesh = Mesh(ranks=self.links.worst_group(shape, INNER), **kept)
+        try:
+            return Profile(self.subject, replace(self._options, mesh=mesh))
+        except MeshError:  # The model has no use for one of the axes.
+            if self._space.given:
+                raise
+            return None
+
+    def _estimator(self, profile: Profile, shape: Shape, zero: int) -> Estimator:
+        return Estimator(profile, shape, zero, self.subject.rows, self.links)
+
+    def run(self) -> None:
+        """Walks among the splits of a layer, always on from the best so far, while any comes near it."""
+        splits = self._space.inner_sizes()
+        # Tokens and activations travel best inside a machine.
+        widest = [
+            max(
+                (
+                    inner
+                    for inner in splits
+                    if _is_along(inner, splits[0], axis) and inner[axis] <= self.links.per_machine
+                ),
+                default=splits[0],
+            )
+            for axis in (0, 2)
+        ]
+        queue = [((False, 0.0), position, inner) for position, inner in enumerate([splits[0], *widest])]
+        seen: set[Inner] = set()
+        while queue and len(seen) < _MOST_PROFILES:
+            (overflows, seconds), _, inner = heapq.heappop(queue)
+            if inner in seen or (self._best < math.inf and (overflows or seconds > self._best * MARGIN)):
+                continue
+            if self.estimates and not self._go_on(f"splitting layers {math.prod(inner)} ways"):
+                return
+            seen.add(inner)
+            if (profile := self.plain(inner)) and (found := self._sweep(profile, inner)):
+                for position, other in enumerate(_neighbours(inner, splits)):
+                    heapq.heappush(queue, (min(map(rank, found)), position, other))
+        best = {e.candidate.profile: e for e in sorted(self.estimates, key=rank, reverse=True)}
+        promising = [e for e in sorted(best.values(), key=rank) if e.candidate.size("tp") > 1]
+        for estimate in promising[:_REFINED]:
+            if estimate.time < self._best * MARGIN**2 and self._go_on("searching layouts"):
+                self._refine(estimate)
+
+    def _sweep(self, profile: Profile, inner: Inner) -> list[Estimate]:
+        meshes = [(profile, shape) for shape in self._space.shapes(inner)]
+        found = self.best_first(meshes, self._space, self._best * MARGIN**2)
+        self.estimates += found
+        self._best = min([self._best, *(estimate.time for estimate in found if estimate.fits)])
+        return found
+
+    def best_first(
+        self, meshes: Iterable[tuple[Profile, Shape]], space: Space, bound: float = math.inf
+    ) -> list[Estimate]:
+        """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
+        queue = []
+        for profile, shape in meshes:
+            depth, rounds = size_of(shape, "pp"), -(-self.subject.rows // size_of(shape, *BATCH_AXES))
+            work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / depth
+            for (schedule, chunks), count in itertools.product(space.schedules(depth), space.counts(rounds)):
+                if depth * chunks <= len(profile):
+                    slowing = 1 + least_bubble(schedule, depth, chunks) / count
+                    queue.append((work * slowing, slowing, profile, shape, count, schedule, chunks))
+        found: list[Estimate] = []
+        for least, slowing, profile, shape, count, schedule, chunks in sorted(
+            queue, key=lambda entry: entry[0]
+        ):
+            if least > bound:
+                break
+            zeros = space.zeros(shape)
+            for zero in zeros[: 2 if count == 1 else None]:  # The stages differ only under microbatches.
+                estimator = self.estimator(profile, shape, zero)
+                if estimator.least_memory > 1 and (
+                    bound < math.inf or count < space.counts(estimator.rounds)[-1]
+                ):
+                    continue
+                in_flight = least_in_flight(schedule, size_of(shape, "pp"), chunks, count)
+                if estimator.least_time(count, slowing, in_flight) <= bound and (
+                    new := estimator.estimate(count, schedule, chunks)
+                ):
+                    if count == 1 < size_of(shape, "pp") and space.given is None:
+                        new = new._replace(time=new.time * _TAKING_TURNS)
+                    found.append(new)
+                    bound = min(bound, new.time * _CONTENDING) if new.fits else bound
+        return found
+
+    def _seconds_per_row(self, profile: Profile, rows: int) -> float:
+        """Large microbatches are little more efficient than those of a few rows."""
+        figures = (profile.at(rows, NONE, kind) for kind in self.links.kinds)
+        seconds = min((own.forward + own.backward).sum() for own in figures) / rows
+        return float(seconds * (_LARGE_BATCH_GAIN if seconds / len(profile) > _LONG_UNIT else 0))
+
+    def _refine(self, estimate: Estimate) -> None:
+        candidate, profile = estimate.candidate, estimate.candidate.profile
+        rounds = -(-self.subject.rows // candidate.size(*BATCH_AXES))
+        rows = -(-rounds // candidate.microbatches) * profile.options.mesh.replicas
+        shards, depth = candidate.size("fsdp"), candidate.size("pp")
+        terms = self.terms(
+            profile.options.mesh, rows, candidate.microbatches, estimate.in_flight, estimate.limit * depth
+        )
+        # The weights' traffic along the batch axes shrinks with their share on each rank.
+        traffic = float(self.links.time("all_reduce", 4e9, candidate.shape, ["dp", "fsdp"])) / 1e9
+        terms = replace(
+            terms,
+            copies=copies_held(self._options.optimizer, candidate.zero, candidate.size("dp")) / shards,
+            seconds_per_element=terms.seconds_per_element / shards + traffic,
+        )
+        search = LayoutSearch(Tariff(self.subject.network, terms), self.limits(profile.sharding), terms.leak)
+        sharding, _ = search.run(profile.sharding, ["tp"])
+        if sharding is not profile.sharding:
+            choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
+            refined = Profile(self.subject, replace(profile.options, choices=choices))
+            self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
+
+    def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> Terms:
+        options, device = self._options, self.links.kinds[0]
+        return Terms(
+            mesh=mesh,
+            cluster=options.cluster,
+            device=device,
+            sizes=self.subject.sizes(rows),
+            microbatches=count,
+            is_mixed=options.precision is not None,
+            leak=1.0 if device.type == "cpu" else LEAK,
+            copies=copies_held(options.optimizer, 0, 1),
+            seconds_per_element=_BYTES_STREAMED / (device.memory_bandwidth * STREAM_EFFICIENCY),
+            in_flight=in_flight,
+            memory=memory,
+            may_recompute=options.recompute != "none",
+            has_buckets=options.lists(Bucket),
+        )
+
+    def limits(self, start: Sharding) -> Limits:
+        """`tp` goes on splitting the blocks' weights, or with no blocks all that it splits at the start."""
+        network, captured = self.subject.network, self.subject.captured
+        split: dict[bool, set[Value]] = {True: set(), False: set()}
+        for port in network.program.ports(Role.PARAMETER):
+            if "tp" in start.in_use[port.key].axes and port.value.ndim > 1:
+                split[port.name.rpartition(".")[0] in captured.trace.blocks].add(network.tensor(port.value))
+        return Limits(captured.hints, captured.rows, split[True] or split[False])
+
+
+def _is_along(inner: Inner, origin: Inner, axis: int) -> bool:
+    return all(
+        ours == theirs for position, (ours, theirs) in enumerate(zip(inner, origin)) if position != axis
+    )
+
+
+def _neighbours(inner: Inner, splits: list[Inner]) -> Iterator[Inner]:
+    """The next sizes up along each axis, the next down, and those that trade `tp` for `cp`."""
+    lines = [sorted(other for other in splits if _is_along(other, inner, axis)) for axis in (0, 2, 1)]
+    lines.append(
+        sorted(other for other in splits if other[0] == inner[0] and math.prod(other) == math.prod(inner))
+    )
+    for step in (1, -1):
+        for line in lines:
+            if 0 <= (position := line.index(inner) + step) < len(line):
+                yield line[position]

@@ -1,0 +1,194 @@
+"""What each choice of the layout search costs, for one microbatch."""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from meshwright.cluster import Cluster, Device
+from meshwright.cost.collectives import hop_time, wire_time
+from meshwright.cost.kernels import memory_time
+from meshwright.cost.pricing import Pricer
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import cast, store
+from meshwright.ir.program import Reshard, Role, Value
+from meshwright.ir.sizes import Bindings, Shape, product
+from meshwright.passes.bucketing import bucket_limits
+from meshwright.rules.rule import Kind
+from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts
+from meshwright.sharding.graph import EXIT, Network, Node
+from meshwright.sharding.reshard import Hop
+from meshwright.sharding.routing import Router
+
+# A cost is a vector of seconds: computing, waiting for activations, and moving weights and their gradients.
+COMPUTE, WAITING, TRAFFIC = range(3)
+LEAK = 0.1  # On a GPU, in a deep model.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the outer search has settled."""
+
+    mesh: Mesh  # Of one stage.
+    cluster: Cluster
+    device: Device
+    sizes: Bindings  # Of one microbatch.
+    microbatches: int
+    is_mixed: bool  # Whether trained weights and their gradients are kept in fp32.
+    leak: float  # The share of the shorter of compute and weights' traffic that the longer does not hide.
+    copies: float  # Of a trained weight's shard that a rank holds, with its gradient and state.
+    seconds_per_element: float  # Of that shard, in each step: the optimizer's, and traffic along other axes.
+    in_flight: float  # Microbatches' worth of activations at the peak.
+    memory: float
+    may_recompute: bool
+    has_buckets: bool
+
+
+class Tariff:
+    def __init__(self, network: Network, terms: Terms) -> None:
+        self.network, self.terms = network, terms
+        self._pricer = Pricer(
+            replace(network.program, sizes=terms.sizes), terms.mesh, terms.cluster, terms.device
+        )
+        self._router = Router(terms.mesh, terms.cluster, terms.sizes)
+        self._move = functools.cache(self._price_move)
+        self._moves = functools.cache(self._price_moves)
+        self._limits = functools.cache(functools.partial(bucket_limits, self._pricer))
+        self._computing: dict[object, np.ndarray] = {}
+        calls = Counter(call.target for call in network.program.ops)
+        self.calls = {node: calls[function] for function, nodes in network.bodies.items() for node in nodes}
+        self.weights, self._gradients = _weight_forms(network), _gradient_forms(network)
+        program, tensor = network.program, network.tensor
+        read = {value for call in program.backward for value in call.inputs}
+        self.saved = Counter(
+            tensor(value) for call in program.forward for value in call.outputs if value in read
+        )
+        self.saved.update(tensor(port.value) for port in program.ports(Role.BATCH))
+        trained = {port.name for port in program.ports(Role.GRADIENT)}
+        self._parameters = Counter(
+            (tensor(p.value), p.name in trained) for p in program.ports(Role.PARAMETER)
+        )
+
+    def computing(self, node: Node, strategy: Strategy) -> np.ndarray:
+        op, rule, device = node.op, node.rule, self.terms.device
+        plain = tuple(repr(argument) for argument in op.args.values() if type(argument) is not Value)
+        key = op.target, plain, tuple((v.shape, v.dtype) for v in op.inputs + op.outputs), strategy
+        if key not in self._computing:
+            operands = [
+                replace(v, layout=layout) for v, layout in zip(op.inputs, input_layouts(rule, strategy))
+            ]
+            results = tuple(
+                replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
+            )
+            (price,) = self._pricer.prices(
+                [local_op(op.with_inputs(operands, outputs=results), strategy, self.terms.mesh)]
+            )
+            host = price.launches * device.host_overhead * (device.type == "cpu")
+            self._computing[key] = np.array([price.compute + host, price.wire, 0.0])
+        return self._computing[key]
+
+    def moving(
+        self, tensor: Value, sources: tuple[Layout, ...], targets: tuple[Layout, ...], repeats: int
+    ) -> np.ndarray:
+        """For all the repeats of the tensor's block."""
+        is_gradient = tensor in self._gradients
+        dtype = torch.float32 if is_gradient and self.terms.is_mixed else tensor.dtype
+        part = TRAFFIC if is_gradient or tensor in self.weights else WAITING
+        company = repeats if part == TRAFFIC and self.terms.has_buckets else 1
+        return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, company)
+
+    def _price_moves(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        sources: tuple[Layout, ...],
+        targets: tuple[Layout, ...],
+        part: int,
+        is_gradient: bool,
+        company: int,
+    ) -> np.ndarray:
+        costs = np.zeros((len(sources), len(targets), 3))
+        for i, source in enumerate(sources):
+            for j, target in enumerate(targets):
+                local, wire, scatters = self._move(shape, dtype, source, target, company)
+                costs[i, j, COMPUTE] = local
+                # Microbatches' gradients are summed on each rank first, unless they are stored in shards.
+                costs[i, j, part] = wire / (self.terms.microbatches if is_gradient and not scatters else 1)
+        return costs
+
+    def _price_move(
+        self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout, company: int
+    ) -> tuple[float, float, bool]:
+        terms, local, wire = self.terms, 0.0, 0.0
+        hops = self._router(Value(shape, dtype, source), target) if source != target else []
+        for hop in hops:
+            before, after = (Value(shape, dtype, layout) for layout in (hop.source, hop.target))
+            local += terms.device.host_overhead
+            if hop.kind.communicates:
+                wire += self._wire_time(hop, before, after, company)
+            else:  # A slice is a view, but its readers then stride.
+                local += memory_time(
+                    terms.device, self._pricer.nbytes(after) * (1 if hop.kind is Reshard.SLICE else 2)
+                )
+        return local, wire, any(hop.kind is Reshard.REDUCE_SCATTER for hop in hops)
+
+    def _wire_time(self, hop: Hop, before: Value, after: Value, company: int) -> float:
+        """Up to `company` like collectives share a bucket, and so its latency."""
+        mesh, cluster, sizes = self.terms.mesh, self.terms.cluster, self.terms.sizes
+        alone = hop_time(hop.kind, hop.axes, before, after, mesh=mesh, cluster=cluster, sizes=sizes)
+        if company == 1 or hop.kind is Reshard.ALL_TO_ALL:
+            return alone
+        nbytes, (small, full) = (
+            max(map(self._pricer.nbytes, (before, after))),
+            self._limits(hop.kind, hop.axes),
+        )
+        if not 0 < nbytes <= small:
+            return alone
+        members = min(company, full // nbytes)
+        shared = wire_time(hop.kind, nbytes * members, hop.axes, mesh, cluster) / members
+        return shared + memory_time(self.terms.device, 2 * nbytes)
+
+    def holding(self, tensor: Value, layout: Layout) -> tuple[np.ndarray, float, float]:
+        """The cost of keeping a tensor so, its bytes, and those of them that recomputation can drop."""
+        terms, elements = self.terms, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
+        trained, frozen = (self._parameters[tensor, is_trained] for is_trained in (True, False))
+        nbytes = elements * tensor.dtype.itemsize
+        state = trained * terms.copies * (elements * 4 if terms.is_mixed else nbytes) + frozen * nbytes
+        saved = self.saved[tensor] * terms.in_flight * nbytes
+        # What one block hands to the next is kept under any recomputation.
+        is_border = self.network.producers[tensor] != 1
+        seconds = trained * elements * terms.seconds_per_element / terms.microbatches
+        return np.array([0.0, seconds, 0.0]), state + saved, saved * (terms.may_recompute and not is_border)
+
+
+def _only_relabels(node: Node) -> bool:
+    return node.rule.kind is Kind.VIEW or node.op.target is cast
+
+
+def _weight_forms(network: Network) -> set[Value]:
+    found = {tensor for tensor, port in network.ports.items() if port.role is Role.PARAMETER}
+    for node in network.nodes:
+        if (
+            _only_relabels(node)
+            and node.op.target is not store
+            and network.tensor(node.op.inputs[0]) in found
+        ):
+            found.update(map(network.tensor, node.op.outputs))
+    return found
+
+
+def _gradient_forms(network: Network) -> set[Value]:
+    """Terms of weights' gradients, on which the rest of the step does not wait."""
+    found: set[Value] = set()
+    for node in reversed(network.nodes):
+        op = node.op
+        if op.target is store and network.ports[network.tensor(op["like"])].role is Role.PARAMETER:
+            found.add(network.tensor(op["x"]))
+        elif network.tensor(op.output) in found and (_only_relabels(node) or len(node.rule.linear) == 1):
+            alone = (value for value in op.inputs if network.uses[value] <= 1 or op.target is EXIT)
+            found.update(network.tensor(v) for v in alone if product(v.shape) == product(op.output.shape))
+    return found

@@ -1,0 +1,114 @@
+"""What a profile's weights cost to store, to fetch and to update, on one mesh under one ZeRO stage."""
+
+import numpy as np
+import torch
+
+from meshwright.cost.memory import STATES
+from meshwright.ir.mesh import DATA_AXES
+from meshwright.passes.bucketing import SIZES, Bucket, limits_for
+from meshwright.search.layer_costs import Profile, Weights
+from meshwright.search.links import Links, Shape, size_of
+
+SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include those for casts.
+
+
+class Upkeep:
+    """Each array has an entry for each unit."""
+
+    def __init__(self, profile: Profile, shape: Shape, zero: int, links: Links) -> None:
+        self._shape, self._zero, self._links, options = shape, zero, links, profile.options
+        self.dtype = torch.float32 if options.precision else profile.dtype  # Of what the optimizer steps.
+        self._narrow, self._wide, self._states = (
+            profile.dtype.itemsize,
+            self.dtype.itemsize,
+            STATES[options.optimizer],
+        )
+        self._replicas = size_of(shape, "dp") if zero else 1  # Those that share one optimizer's state.
+        self.is_sharded = self._replicas > 1 or size_of(shape, "fsdp", "tp", "ep") > 1
+
+        def zeros(count: int) -> np.ndarray:
+            return np.zeros((count, len(profile)))
+
+        # With the rows `SECONDS` and `CALLS`: in a microbatch (forward, then backward), and before and after
+        # them all.
+        self.gathers, self.regathers, self.scatters, self.opening, self.closing = (zeros(2) for _ in range(5))
+        # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
+        self.casts, self.widening, self.summing = zeros(3)
+        # Bytes held: throughout (ZeRO's gathered copies among them), as gradients, and as their sums so far.
+        self.resting, self.copies, self.gradients, self.sums = zeros(4)
+        # Bytes that come and go: the weights in use, one gradient on its way, and what overlap adds to both.
+        self.fetched, self.leaving, self.ahead = zeros(3)
+        self.stepped, self.tensors = zeros(2)  # The optimizer's elements and tensors.
+        self.tied = 0.0  # Bytes of the gradients that two stages exchange.
+        elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
+        self._stage_bytes = elements * self._wide * size_of(shape, "tp", "ep") / size_of(shape, "pp")
+        self._has_buckets = options.lists(Bucket)
+        for in_use, weights in profile.weights.items():
+            data = [axis for axis in DATA_AXES if axis not in in_use and size_of(shape, axis) > 1]
+            stored = [axis for axis in data if axis != "dp"] if "fsdp" in dict(shape) else []
+            once = 1 if size_of(shape, "pp") > 1 else weights.first_use
+            self._add_traffic(weights, once, stored, [axis for axis in data if axis not in stored])
+            self._add_bytes(
+                weights, weights.trained / size_of(shape, *stored) * once, size_of(shape, *stored)
+            )
+
+    def _add_traffic(
+        self, weights: Weights, once: np.ndarray | int, stored: list[str], others: list[str]
+    ) -> None:
+        """They lie in shards along `stored`. `once` is the share of a unit's weights that it updates."""
+        elements, is_trained = map(np.array, zip(*weights.counts))
+        counts = np.array(list(weights.counts.values()))
+        trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
+        casts = np.zeros_like(self.gathers)
+        casts[CALLS] = weights.tensors * (self._wide != self._narrow)
+        gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
+            self._replicas == 1
+        )
+        self.gathers += gathers
+        self.regathers += gathers * weights.read_again
+        self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored) + casts
+        if self._replicas == 1:
+            self.closing += self._wire("all_reduce", shards * self._wide, trained * once, others)
+            return
+        self.opening += self._wire("all_gather", shards * self._narrow, trained * once, ["dp"]) + casts
+        reductions = self.scatters if self._zero == 2 else self.closing
+        reductions += self._wire("reduce_scatter", shards * self._wide, trained * once, others)
+
+    def _wire(self, op: str, nbytes: np.ndarray, counts: np.ndarray, axes: list[str]) -> np.ndarray:
+        """For each unit, which has `counts` of the tensors of each size. Small ones share buckets."""
+        if not axes:
+            return np.zeros((2, counts.shape[1]))
+        # On many ranks a tree that sums the whole, of which each keeps its shard, may beat the ring.
+        ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
+
+        def time(size: np.ndarray) -> np.ndarray:
+            return np.min([self._links.time(way, size, self._shape, axes) for way in ways], axis=0)
+
+        small, full = limits_for(time(np.array(SIZES)).tolist(), self._links.kinds[0], self._stage_bytes)
+        is_small = (nbytes <= small) & self._has_buckets
+        bucket = np.clip((nbytes * is_small @ counts).sum(), 1, full)
+        seconds = np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes))
+        # Alone, a tensor takes a start and a wait. It is copied into a bucket, and out of one that gathers.
+        calls = np.where(is_small & (op != "all_gather"), 1, 2)
+        return np.array([seconds, calls]) @ counts
+
+    def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
+        narrow, wide, replicas = self._narrow, self._wide, self._replicas
+        cast = (wide + narrow) * (wide != narrow)
+        sums = own * wide / (replicas if self._zero == 2 else 1)
+        self.casts += cast * weights.trained / shards * (replicas == 1)
+        self.widening += cast * weights.trained
+        self.summing += 3 * sums
+        self.resting += own * (wide * (1 + self._states) / replicas + narrow * (replicas > 1))
+        self.resting += weights.frozen * weights.first_use * narrow / shards
+        self.gradients += own * wide / replicas
+        self.sums += sums
+        self.copies += own * narrow * (replicas > 1)
+        sharded = (weights.trained + weights.frozen) * (shards > 1)
+        self.fetched += narrow * sharded
+        if shards > 1 or replicas > 1 or cast:
+            self.leaving += (narrow + wide) * np.minimum(weights.largest, weights.trained)
+            self.ahead += (narrow + wide) * weights.largest + wide * sharded
+        self.tied += (own * (1 - weights.first_use)).sum() * wide / replicas
+        self.stepped += own / replicas
+        self.tensors += weights.tensors

@@ -1,0 +1,59 @@
+"""The step that a search is about."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import sympy
+
+from meshwright.compiler.compile import fold_step
+from meshwright.compiler.options import Options
+from meshwright.compiler.stages import for_a_unit_cotangent
+from meshwright.compiler.step import Captured
+from meshwright.errors import MicrobatchError
+from meshwright.ir.folding import inline
+from meshwright.ir.program import Program
+from meshwright.ir.sizes import Bindings, evaluate
+from meshwright.ir.skeleton import skeleton
+from meshwright.passes import Context
+from meshwright.passes.microbatches import Microbatches
+from meshwright.sharding.graph import Network
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The folded one-device step that is being planned."""
+
+    captured: Captured
+    network: Network
+    context: Context
+    options: Options
+
+    @classmethod
+    def of(cls, captured: Captured, options: Options) -> "Subject":
+        context, _, network = fold_step(captured, options.unsplit())
+        return cls(captured, network, context, options)
+
+    @property
+    def rows(self) -> int:
+        return int(evaluate(self.captured.rows, self.network.program.sizes))
+
+    @functools.cached_property
+    def skeleton(self) -> tuple[Program, dict[str, str]]:
+        return skeleton(self.network.program)
+
+    @functools.cached_property
+    def why_not_split(self) -> str | None:
+        """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
+        program, context = inline(self.skeleton[0]), replace(self.context, facts={}, renamed={})
+        try:
+            if (part := Microbatches().prepare(program, context)) is program:
+                return "the step has one row or no backward"
+            for_a_unit_cotangent(part, context, self.options)
+        except MicrobatchError as error:
+            return str(error)
+        return None
+
+    def sizes(self, rows: int) -> Bindings:
+        """At another batch size, where the model allows one."""
+        is_free = isinstance(self.captured.rows, sympy.Symbol)
+        return {**self.network.program.sizes, **({self.captured.rows: rows} if is_free else {})}

@@ -1,0 +1,162 @@
+"""The programs of one parallel model: one for each kind of call, each good for many sizes."""
+
+import warnings
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from meshwright.capture.batch import Batch, DimOf
+from meshwright.capture.guards.attributes import Snapshot
+from meshwright.capture.guards.globals import Surroundings
+from meshwright.capture.results import Withheld
+from meshwright.capture.trace import Request, Trace
+from meshwright.compiler.compile import compile_step
+from meshwright.compiler.options import Options
+from meshwright.compiler.step import Commitments, Step
+from meshwright.data.lazy_batch import Demand
+from meshwright.distributed.job import checksum
+from meshwright.errors import MeshwrightError, UsageError
+from meshwright.ir.printing import format_program
+from meshwright.ir.program import Reshard, Role
+from meshwright.ir.sizes import Bindings
+from meshwright.runtime.executable import Executable
+from meshwright.runtime.scheduled import ScheduledExecutable, executable_for
+from meshwright.trees import map_nested
+
+_KEPT = 32
+_MANY_VALUES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    kind: Hashable
+    snapshot: Snapshot
+    surroundings: Surroundings
+    trace: Trace
+    executable: Executable | ScheduledExecutable
+    trained: frozenset[str]  # The keys of the inputs that get a gradient.
+    state: dict[str, Tensor]  # The model's own tensors, by key.
+    shapes: Mapping[str, torch.Size]  # Of the batch that it was captured on.
+    fingerprint: int
+    is_random: bool
+    writes: bool  # To a buffer or the batch.
+    returned: frozenset[str]
+    demand: Demand
+
+
+class Variants:
+    def __init__(self, model: nn.Module, options: Options, kept: Commitments, device: torch.device) -> None:
+        self._model, self._options, self._kept, self._device = model, options, kept, device
+        self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self._variants: list[Variant] = []
+        self._varying: set[DimOf] = set()
+        self._numbers: dict[str, set[Real]] = {}
+        self._refusals: weakref.WeakKeyDictionary[Variant, str] = weakref.WeakKeyDictionary()
+
+    def empty_for(self, model: nn.Module) -> "Variants":
+        return Variants(model, self._options, self._kept, self._device)
+
+    def find(self, batch: Batch, training: bool) -> tuple[Variant, Bindings]:
+        """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
+        kind = self._kind(batch, training)
+        for variant in reversed(self._variants):
+            if variant.kind != kind or not (
+                variant.snapshot.is_current() and variant.surroundings.is_current()
+            ):
+                continue
+            if (sizes := variant.trace.bind(batch)) is not None:
+                self._variants.remove(variant)
+                self._variants.append(variant)
+                return variant, sizes
+            self._varying.update(
+                (name, dim)
+                for name, shape in variant.shapes.items()
+                for dim, size in enumerate(shape)
+                if size != batch.tensors[name].shape[dim]
+            )
+        self._check_parameters()
+        self._note_numbers(batch)
+        if sum(each.kind == kind and bool(each.trace.readings) for each in self._variants) == _MANY_VALUES:
+            warnings.warn(
+                "The model reads values of the batch into Python, and each new answer costs a capture. "
+                "Keep that choice inside tensors, or make the batches alike.",
+                stacklevel=1,
+            )
+        request = Request(training=training, device=self._device, varying=frozenset(self._varying))
+        step = compile_step(self._model, batch, self._options, request, self._kept)
+        return self.add(step, batch, request.training), step.trace.program.sizes
+
+    def find_backward(self, evaluation: Variant, batch: Batch) -> tuple[Variant, Bindings] | str:
+        """The training program for the same call, or why there is none."""
+        if evaluation not in self._refusals:
+            try:
+                return self.find(batch, True)
+            except MeshwrightError as error:
+                self._refusals[evaluation] = str(error)
+        return self._refusals[evaluation]
+
+    def demand(self, rows: int) -> Demand | None:
+        """That of the program that is likeliest to get the next batch."""
+        return next((each.demand for each in reversed(self._variants) if each.demand.suits(rows)), None)
+
+    def _note_numbers(self, batch: Batch) -> None:
+        def note(name: str, leaf: object) -> None:
+            if isinstance(leaf, Real) and len(seen := self._numbers.setdefault(name, set())) < _MANY_VALUES:
+                seen.add(leaf)
+                if len(seen) == _MANY_VALUES:
+                    warnings.warn(
+                        f"Each new value of the number {name!r} in the batch costs a capture of the model. "
+                        "Pass it as a tensor.",
+                        stacklevel=1,
+                    )
+
+        map_nested(note, {**dict(zip(batch.names, batch.args)), **batch.kwargs})
+
+    def add(self, step: Step, batch: Batch, training: bool) -> Variant:
+        model, trace = self._model, step.trace
+        for container, key in trace.stashes:
+            advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it."
+            if not isinstance(container.get(key), Withheld):
+                container[key] = Withheld.make(advice, (), torch.float32)
+        self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.constants.items()}
+        variant = Variant(
+            kind=self._kind(batch, training),
+            snapshot=Snapshot(model),
+            surroundings=Surroundings(model),
+            trace=trace,
+            executable=executable_for(step, self._options.mesh),
+            trained=frozenset(port.name for port in step.ports(Role.GRADIENT)),
+            state=self._tensors | constants,
+            shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
+            fingerprint=checksum(format_program(step.network.program) + _traffic(step), constants.values()),
+            is_random=any(op.draws for op in step.ops),
+            writes=bool(step.ports(Role.UPDATE)),
+            returned=frozenset(port.name for port in step.ports(Role.OUTPUT)),
+            demand=Demand.of(step),
+        )
+        self._variants = [*self._variants[1 - _KEPT :], variant]
+        return variant
+
+    def _kind(self, batch: Batch, training: bool) -> Hashable:
+        device = self._device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        tensors = [(tensor.requires_grad, tensor.dtype) for tensor in self._tensors.values()]
+        return batch.signature, training, autocast, torch.get_default_dtype(), tuple(tensors)
+
+    def _check_parameters(self) -> None:
+        now = dict(self._model.named_parameters())
+        for name in now.keys() | self._kept.storage.keys():
+            if name not in self._kept.storage or now.get(name) is not self._tensors.get(name):
+                raise UsageError(
+                    f"Parameter {name} was added, removed or replaced after mw.parallelize. "
+                    "Change the model first, and parallelize it last."
+                )
+
+
+def _traffic(step: Step) -> str:
+    return repr([(op.name, op["axes"], len(op.inputs)) for op in step.ops if isinstance(op.target, Reshard)])

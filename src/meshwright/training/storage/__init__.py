@@ -1,1 +1,0 @@
-"""Weights on disk: filling a model from files, checkpoints and export."""

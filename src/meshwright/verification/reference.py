@@ -1,0 +1,176 @@
+"""One step in the simulator beside the same step of the unmodified model."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from meshwright.capture.batch import Batch
+from meshwright.capture.results import result_tensors
+from meshwright.capture.rng import Draws
+from meshwright.compiler.step import Step
+from meshwright.distributed.rank import Rank, seeded
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Role
+from meshwright.rules.factories import is_random
+from meshwright.runtime.scheduled import executable_for
+from meshwright.runtime.setup import set_up
+from meshwright.torch_internals import TorchDispatchMode, running_autograd_id, schema
+from meshwright.verification.simulator import Simulator, assemble
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Outcome:
+    """Whole tensors: outputs by name, and the rest by their inputs' keys."""
+
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+
+class SameDraws(TorchDispatchMode):
+    """Feeds an eager model the random numbers that a program with `rng="global"` draws."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed, self._draws = seed, Draws()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_random(func):
+            return func(*args, **kwargs or {})
+        dense = [x.contiguous() if isinstance(x, Tensor) else x for x in args]
+        with seeded(_CPU, self._seed, self._draws.next_id(may_replay=running_autograd_id() is not None)):
+            result = func(*dense, **kwargs or {})
+        return args[0].copy_(result) if schema(func).written == ("self",) else result
+
+
+def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+    """One for the loss, and noise for the other outputs, so that no gradient cancels by symmetry."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        port.name: torch.ones_like(outputs[port.name])
+        if port.name == step.trace.loss
+        else torch.randn(outputs[port.name].shape, generator=generator).to(outputs[port.name].dtype)
+        / math.sqrt(outputs[port.name].numel() or 1)
+        for port in step.prepared.ports(Role.COTANGENT)
+        if step.pipeline is None or port.name == step.trace.loss
+    }
+
+
+def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcome:
+    """On a copy of the model."""
+    model = copy.deepcopy(model)
+    model.zero_grad()
+    tensors = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
+    probed: dict[str, Tensor] = {}
+    for path, module in model.named_modules():
+        if any(port.name == f"@{path}" for port in step.prepared.outputs):
+            module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with (draws := SameDraws(seed)):
+            outputs = result_tensors(batch.call(model, tensors))
+        seeds = cotangents(outputs, step)
+        with draws, torch.autocast("cpu", enabled=False):
+            torch.autograd.backward([outputs[name] for name in seeds], list(seeds.values()))
+    inputs = state_of(model) | {Role.BATCH.key(name): tensor for name, tensor in tensors.items()}
+    gradients = {key: tensor.grad for key, tensor in inputs.items() if tensor.grad is not None}
+    return Outcome(probed | {name: x.detach() for name, x in outputs.items()}, gradients, inputs)
+
+
+def _probe(probed: dict[str, Tensor], path: str, result: Any) -> None:
+    for tensor in list(result_tensors(result).values())[:1]:
+        probed.setdefault(f"@{path}", tensor.detach().clone())
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
+    """Copies that stay in float64 where the model's code asks for float32, as it often does for its loss."""
+    model = copy.deepcopy(model).double()
+    scopes: list[contextlib.AbstractContextManager[None]] = []
+
+    def leave(*_: Any) -> None:
+        scopes.pop().__exit__(None, None, None)
+
+    def enter(*_: Any) -> None:
+        scopes.append(contextlib.nullcontext() if scopes else _widening())
+        scopes[-1].__enter__()
+
+    for module in model.modules():  # Each, since checkpointing runs some again in backward.
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
+    wide = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
+    wide = {name: x.detach().requires_grad_(x.requires_grad) for name, x in wide.items()}
+    return model, replace(batch, tensors={**batch.tensors, **wide})
+
+
+@contextlib.contextmanager
+def _widening() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _NoFloat32():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class _NoFloat32(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            return torch.float64 if x is torch.float32 else x
+
+        func = Tensor.double if func is Tensor.float else func
+        return func(*map(widened, args), **{key: widened(x) for key, x in (kwargs or {}).items()})
+
+
+@torch.no_grad()
+def nudged(model: nn.Module, share: float) -> nn.Module:
+    """A copy whose weights have each moved by about this share. Its negative moves them the other way."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for parameter in filter(Tensor.is_floating_point, model.parameters()):
+        parameter.addcmul_(parameter, torch.randn(parameter.shape, generator=generator), value=share)
+    return model
+
+
+def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: int) -> Outcome:
+    sizes, executable, setup = step.trace.program.sizes, executable_for(step, mesh), step.setup
+    whole = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
+    whole |= {Role.CONSTANT.key(name): x for name, x in step.constants.items()}
+
+    def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
+        inputs = {key: tensor.detach().clone() for key, tensor in whole.items()}
+        for name, homes in step.homes.items():
+            loaded = inputs.pop(name)
+            if rank.home in homes:
+                inputs[name] = set_up(setup, name, loaded, rank)
+        run = executable.forward(rank, inputs, sizes, seed)
+        seeds = cotangents(run.outputs, step)
+        gradients = executable.backward(run, seeds) if seeds else {}
+        return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}
+
+    results = Simulator(mesh).run(one_step)
+    outcome = Outcome(state=dict(whole))
+    places = {Role.OUTPUT: outcome.outputs, Role.GRADIENT: outcome.gradients, Role.UPDATE: outcome.state}
+    for port in step.ports(*places):
+        homes = (
+            range(mesh.depth) if port.role is Role.OUTPUT else step.homes.get(port.name, range(mesh.depth))
+        )
+        shards = {
+            number: results[number][port.role][port.name] for home in homes for number in mesh.stage(home)
+        }
+        name = f"the {port.role} {port.name}".strip()
+        places[port.role][port.name] = assemble(
+            name, shards, port.value.shape, port.value.layout, mesh, sizes
+        )
+    return outcome
