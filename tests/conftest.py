@@ -1,11 +1,13 @@
 import collections
 import contextlib
+import functools
 import gc
 
 import pytest
 import torch
 
 from tests.ranks import Ranks
+from tests.rig.ranks import RigRanks
 
 torch.set_num_threads(1)
 
@@ -50,4 +52,16 @@ def two_ranks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def four_ranks(tmp_path_factory):
     with contextlib.closing(Ranks(4, tmp_path_factory.mktemp("ranks"))) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def rig(tmp_path_factory):
+    """`rig(n).run(function, *args)` runs on `n` ranks with pretend GPUs. See tests/rig."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def ranks(size):
+            return stack.enter_context(contextlib.closing(RigRanks(size, tmp_path_factory.mktemp("rig"))))
+
         yield ranks

@@ -14,11 +14,14 @@ import torch.distributed as dist
 LIMIT_SECONDS = 200
 
 
-def _serve(rank, size, meeting_place, connection):
+def _serve(rank, size, backend, meeting_place, connection):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n.startswith("lo"))
     limit = datetime.timedelta(seconds=LIMIT_SECONDS)
-    dist.init_process_group("gloo", meeting_place, rank=rank, world_size=size, timeout=limit)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    if backend:
+        dist.init_process_group(backend, meeting_place, rank=rank, world_size=size, timeout=limit)
     while True:
         try:
             function, args = connection.recv()
@@ -31,8 +34,8 @@ def _serve(rank, size, meeting_place, connection):
 
 
 class Ranks:
-    def __init__(self, size, folder):
-        self._size, self._folder, self._starts = size, Path(folder), 0
+    def __init__(self, size, folder, backend="gloo"):
+        self._size, self._folder, self._backend, self._starts = size, Path(folder), backend, 0
         self._processes, self._connections = [], []
 
     def run(self, function, *args):
@@ -62,7 +65,7 @@ class Ranks:
         for rank in range(self._size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self._size, meeting_place, theirs), daemon=True
+                target=_serve, args=(rank, self._size, self._backend, meeting_place, theirs), daemon=True
             )
             process.start()
             theirs.close()
