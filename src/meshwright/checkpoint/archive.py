@@ -54,6 +54,11 @@ def files_of_rank(folder: Path, rank: int) -> list[Path]:
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path) -> None:
+        # Copying ahead synchronises the thread's current GPU, even for tensors on the host. In a new thread
+        # that is GPU 0, on which every rank of the machine would then keep a context.
+        super().__init__(folder, per_thread_copy_ahead=0)
+
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         try:
             return super().write_data(plan, planner)

@@ -21,16 +21,19 @@ def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Copies of the whole tensors under their original names. Call it on every rank."""
+    """Copies of the whole tensors on the host, under their original names. Call it on every rank.
+
+    They pass through the GPU one at a time, since a sharded model seldom fits there whole.
+    """
     model = as_parallel(model, "full_state_dict")
     wholes = {
-        id(p): gathered(p, model._storage[name], model._rank, model._holders[name])
+        id(p): gathered(p, model._storage[name], model._rank, model._holders[name]).cpu()
         for name, p in model.named_parameters()
     }
     return {
         name: wholes[id(entry)]
         if id(entry) in wholes
-        else entry.detach().clone()
+        else entry.detach().to("cpu", copy=True)
         if isinstance(entry, Tensor)
         else entry
         for name, entry in model.state_dict(keep_vars=True).items()
