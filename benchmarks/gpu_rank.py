@@ -32,7 +32,7 @@ MODEL, LENGTH = "llama3-8b", 4096
 def as_first_rank() -> Iterator[None]:
     """The fake backend delivers nothing, so where ranks compare checksums, the others echo this one."""
 
-    def echo_object(gathered: list[Any], own: Any) -> None:
+    def echo_object(gathered: list[Any], own: Any, group: Any = None) -> None:
         gathered[:] = [own] * RANKS
 
     dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())

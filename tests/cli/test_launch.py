@@ -39,3 +39,17 @@ def test_an_interrupt_leaves_no_rank_behind():
     with pytest.raises(click.Abort):
         launch.run_on_ranks(functools.partial(exec, interrupt_then_hang, {}), 2)
     assert not ranks_alive()
+
+
+def test_a_failure_on_one_rank_ends_the_job_though_that_rank_could_not_exit_in_order():
+    """The handler blocks as destroying an NCCL group does, and rank 0 waits as it would in a collective."""
+    fail_or_hang = (
+        "import atexit, os, threading\n"
+        "forever = threading.Event().wait\n"
+        "atexit.register(forever)\n"
+        "threading.Thread(target=forever).start()\n"
+        "1 / 0 if os.environ['RANK'] == '1' else forever()"
+    )
+    with pytest.raises(click.ClickException, match=r"(?s)Rank 1 failed.*ZeroDivisionError"):
+        launch.run_on_ranks(functools.partial(exec, fail_or_hang, {}), 2)
+    assert not ranks_alive()

@@ -1,6 +1,7 @@
 """`torch.cuda` for eight H100s, or for as many as CUDA_VISIBLE_DEVICES lists."""
 
 import contextlib
+import os
 import types
 
 import torch
@@ -52,6 +53,11 @@ def _set_device(device):
     _exchange_device(device_index(device))
 
 
+def _properties(device=None):
+    visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device_index(device)
+    return types.SimpleNamespace(**vars(H100), uuid=f"GPU-{visible.split(',')[index] if visible else index}")
+
+
 def _free_and_total(device=None):
     return H100.total_memory - native.allocated_bytes(), H100.total_memory
 
@@ -86,7 +92,7 @@ def install():
         device_count=lambda: native.device_count(),
         current_device=lambda: native.get_device(),
         set_device=_set_device,
-        get_device_properties=lambda device=None: H100,
+        get_device_properties=_properties,
         get_device_capability=lambda device=None: (H100.major, H100.minor),
         get_device_name=lambda device=None: H100.name,
         is_bf16_supported=lambda including_emulation=True: True,

@@ -9,17 +9,18 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ErrorHandler
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from meshwright.cli.output import chatter_to_stderr
 from meshwright.distributed.faults import announce
+from meshwright.distributed.launchers import current_launch
 from meshwright.errors import MeshwrightError, UsageError
 
 Result = TypeVar("Result")
@@ -28,26 +29,30 @@ _LOOPBACK = "127.0.0.1"
 _MISTAKE = ".mistake"
 
 
-def is_under_torchrun() -> bool:
-    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+def is_launched() -> bool:
+    """Whether a launcher, such as torchrun or srun, has started this process as one of a job's ranks."""
+    return current_launch().launcher is not None
 
 
 def is_first_rank() -> bool:
-    return not is_under_torchrun() or os.environ["RANK"] == "0"
+    return current_launch().rank == 0
 
 
 def rank_count(nproc: int | None, default: int) -> int:
-    if not is_under_torchrun():
+    launch = current_launch()
+    if launch.launcher is None:
         return nproc or default
-    ranks = int(os.environ["WORLD_SIZE"])
-    if nproc not in (None, ranks):
-        raise UsageError(f"--nproc is {nproc}, and torchrun has already started {ranks} ranks. Drop --nproc.")
-    return ranks
+    if nproc not in (None, launch.size):
+        raise UsageError(
+            f"--nproc is {nproc}, and {launch.launcher} has already started {launch.size} ranks. "
+            "Drop --nproc."
+        )
+    return launch.size
 
 
 def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
-    """Returns rank 0's result, or under torchrun this rank's. `work` and its result must pickle."""
-    if ranks == 1 or is_under_torchrun():
+    """Returns rank 0's result, or under a launcher this rank's. `work` and its result must pickle."""
+    if ranks == 1 or is_launched():
         return _announcing(work)
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
@@ -110,15 +115,29 @@ def _be_rank(work: Callable[[], Result], threads: int, folder: Path) -> Result:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         result = _announcing(work)
-    except MeshwrightError as error:
-        draft = folder / os.environ["RANK"]
-        draft.write_text(str(error), encoding="utf-8", errors="backslashreplace")
-        draft.rename(draft.with_suffix(_MISTAKE))
-        raise
+    except (Exception, SystemExit) as error:
+        _fail(error, folder)
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
     return result
+
+
+def _fail(error: BaseException, folder: Path) -> NoReturn:
+    """Leave the error for the launcher, which stops the other ranks as soon as this one has gone.
+
+    An orderly exit would wait for threads and for NCCL, and so for ranks that are waiting for this one.
+    """
+    try:
+        ErrorHandler().record_exception(error)
+        if isinstance(error, MeshwrightError):
+            draft = folder / os.environ["RANK"]
+            draft.write_text(str(error), encoding="utf-8", errors="backslashreplace")
+            draft.rename(draft.with_suffix(_MISTAKE))
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
 
 
 def _explained(error: ChildFailedError, folder: Path) -> Exception:

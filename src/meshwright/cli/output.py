@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from meshwright.distributed.launchers import current_launch
 from meshwright.errors import DataError
 
 _STDOUT, _STDERR = 1, 2
@@ -32,7 +33,7 @@ def chatter_to_stderr() -> Iterator[None]:
 
 
 def note(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if current_launch().rank == 0:
         click.echo(message, err=True)
 
 

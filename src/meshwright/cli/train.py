@@ -53,7 +53,7 @@ def _positive(text: str) -> float:
 def train(nproc: int | None, as_json: bool, **given: Any) -> None:
     """Train MODEL, a causal language model, on a file.
 
-    Weights are trained in fp32. A model with no tokenizer reads UTF-8 bytes. Under torchrun, drop --nproc.
+    Weights are trained in fp32. A model with no tokenizer reads UTF-8 bytes. Under a launcher, drop --nproc.
     With --checkpoint, the same command carries on where it stopped, on any number of ranks.
 
     \b

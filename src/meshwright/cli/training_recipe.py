@@ -20,6 +20,7 @@ from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, find_model, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state
 from meshwright.cli.training_loop import Rates, Recipe
+from meshwright.distributed.launchers import current_launch
 from meshwright.errors import DataError, MeshError, UsageError
 from meshwright.formatting import size
 from meshwright.ir.mesh import Mesh
@@ -207,7 +208,7 @@ def _check_room(source: Source, outline: nn.Module, mesh: Mesh, is_given: bool, 
     each = max(
         0 if torch.cuda.is_available() else state / shards, 0 if source.is_lazy else weight_bytes(outline)
     )
-    needed = math.ceil(int(os.environ.get("LOCAL_WORLD_SIZE", len(mesh))) * each)
+    needed = math.ceil((current_launch().local_size or len(mesh)) * each)
     if needed > (total := psutil.virtual_memory().total):
         raise UsageError(
             f"Training takes at least {size(needed)} of this machine's memory, and it has {size(total)}. "

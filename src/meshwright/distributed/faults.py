@@ -1,9 +1,8 @@
-"""Starting a job so that it can restart, and ending it with the first cause on top."""
+"""Ending a job that has failed: soon, and with the first cause on top."""
 
 import contextlib
-import datetime
 import os
-import secrets
+import re
 import sys
 import threading
 import time
@@ -12,53 +11,27 @@ from types import TracebackType
 
 import torch.distributed as dist
 
-from meshwright.distributed.collectives import TIMEOUT_VARIABLE, time_limit
+from meshwright.distributed.collectives import TIMEOUT_VARIABLE
 from meshwright.errors import JobError
 
-_START = datetime.timedelta(minutes=5)  # At least, since some ranks may be slow to import.
 _GRACE_SECONDS = 3.0  # For the other ranks to say what they know, and for the launcher to see who failed.
 _EXIT_SECONDS = 20.0
-_POLL_SECONDS = 0.02
+# NCCL raises one class of error for everything. These words mean that the trouble lies with a peer.
+_NCCL_LOST_CONTACT = re.compile(
+    r"remote process exit|ncclRemoteError|operation timeout|communicator was aborted"
+    r"|retrieving ncclUniqueId|Connection (closed|reset) by",
+    re.IGNORECASE,
+)
 
 _boards: list["_Board"] = []  # One, in a job that is watched.
 
 
-def start_process_group(backend: str) -> None:
-    limit = time_limit()
-    patience = max(limit, _START)
-    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-    store.set_timeout(patience)
-    attempt = _name_of_attempt(dist.PrefixStore("meshwright", store), rank, size, patience)
-    store = dist.PrefixStore(attempt, store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    watch(store)
-
-
-def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: datetime.timedelta) -> str:
-    """A name that all ranks share, and no earlier attempt had.
-
-    torchrun keeps its store over restarts, with the addresses of ranks that are gone, and its count of
-    restarts differs from node to node. So each rank asks under a new name, and rank 0 answers with its own.
-    """
-    own, deadline = secrets.token_hex(8), time.monotonic() + patience.total_seconds()
-    if rank:
-        store.set(f"asks/{rank}", own)
-        name = store.get(f"answer/{own}").decode()
-        store.set(f"heard/{name}/{rank}", "")
-        return name
-    waiting = list(range(1, size))
-    while waiting := [other for other in waiting if not store.check([f"heard/{own}/{other}"])]:
-        if time.monotonic() > deadline:
-            raise JobError(f"{_listed(waiting)} did not reach mw.parallelize. Look at that log first.")
-        for other in waiting:
-            if store.check([f"asks/{other}"]):
-                store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
-        time.sleep(_POLL_SECONDS)
-    return own
-
-
 def is_watched() -> bool:
     return bool(_boards)
+
+
+def has_failed() -> bool:
+    return any(board.has_failed for board in _boards)
 
 
 def watch(store: dist.Store) -> None:
@@ -67,6 +40,7 @@ def watch(store: dist.Store) -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        _boards[0].has_failed = True
         shown = announce(error) if isinstance(error, Exception) else error
         show(type(shown), shown, shown.__traceback__)
         sys.stderr.flush()
@@ -81,6 +55,7 @@ def announce(error: Exception) -> Exception:
 
     if not _boards:
         return error
+    _boards[0].has_failed = True
     if _is_lost_contact(error):
         error = JobError(_boards[0].diagnose(error))
     elif not isinstance(error, JobError):
@@ -98,7 +73,9 @@ def _is_lost_contact(error: BaseException | None) -> bool:
     """Gloo raises plain RuntimeErrors, which name the source file that they come from."""
     if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
         return True
-    return isinstance(error, dist.DistNetworkError | dist.DistStoreError | dist.DistBackendError)
+    if isinstance(error, dist.DistBackendError):
+        return bool(_NCCL_LOST_CONTACT.search(str(error)))
+    return isinstance(error, dist.DistNetworkError | dist.DistStoreError)
 
 
 class _Board:
@@ -106,6 +83,7 @@ class _Board:
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
+        self.has_failed = False
 
     def post(self, error: Exception) -> None:
         note = f"Rank {self._rank} failed first, with {type(error).__name__}: {error}"
@@ -122,7 +100,7 @@ class _Board:
                 if self._store.check(["cause"]):
                     return findings.append(self._store.get("cause").decode())
                 if silent := [rank for rank in silent if not self._store.check([f"waiting/{rank}"])]:
-                    findings.append(f"{_listed(silent)} stalled, died, left early or lost the network.")
+                    findings.append(f"{listed_ranks(silent)} stalled, died, left early or lost the network.")
                 else:
                     findings.append("All ranks were waiting. Check the network, and that all make each call.")
                 time.sleep(_GRACE_SECONDS / 20)
@@ -130,11 +108,12 @@ class _Board:
 
         _in_background(ask)
         time.sleep(_GRACE_SECONDS)
-        detail = str(symptom).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
-        return (
-            f"{findings[-1]}\nRank {self._rank} therefore stops ({detail}). "
-            f"{TIMEOUT_VARIABLE} sets how many seconds a rank waits for the others."
-        )
+        advice = f"{TIMEOUT_VARIABLE} sets how many seconds a rank waits for the others."
+        words = str(symptom).strip()
+        if isinstance(symptom, dist.DistBackendError):  # NCCL's last lines name the peer or the adapter.
+            return f"{findings[-1]}\nRank {self._rank} therefore stops. {advice}\nIts back end says: {words}"
+        detail = words.partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        return f"{findings[-1]}\nRank {self._rank} therefore stops ({detail}). {advice}"
 
 
 def _in_background(*actions: Callable[[], object]) -> threading.Thread:
@@ -148,6 +127,6 @@ def _in_background(*actions: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def _listed(ranks: list[int]) -> str:
+def listed_ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

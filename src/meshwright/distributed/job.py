@@ -2,8 +2,11 @@
 
 import atexit
 import functools
-import os
+import math
 import secrets
+import socket
+import warnings
+import weakref
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,13 +20,19 @@ from meshwright.cluster import Cluster
 from meshwright.distributed import faults
 from meshwright.distributed.collectives import NativeTransport, PairwiseTransport, time_limit
 from meshwright.distributed.heap import keep_freed_memory
+from meshwright.distributed.launchers import Launch, current_launch
+from meshwright.distributed.placement import Placement, Report, place
 from meshwright.distributed.rank import Rank
+from meshwright.distributed.rendezvous import agree_on_placement, open_store
 from meshwright.errors import MeshError
 from meshwright.files import bytes_of
 from meshwright.ir.mesh import Mesh
 from meshwright.torch_internals import default_store
 
 _DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
+
+_placements: weakref.WeakKeyDictionary[Any, Placement] = weakref.WeakKeyDictionary()  # By default group.
+_started_here: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -34,27 +43,21 @@ class Job:
 
     @classmethod
     def join(cls, model: nn.Module | None = None) -> "Job":
-        """Join the process group, or start it from torchrun's environment. Alone, there is none."""
-        gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        """Join the process group, or start it from the launcher's environment. Alone, there is none."""
+        launch = current_launch()
         if dist.is_initialized():
-            on_gpu = "nccl" in str(dist.get_backend()) or (
-                model is not None and any(p.is_cuda for p in model.parameters())
-            )
+            placement = _adopt_group(launch, model)
+        elif launch.size > 1:
+            placement = _start_group(launch)
         else:
-            on_gpu = gpus > 0
-        if on_gpu and "LOCAL_RANK" in os.environ:
-            torch.cuda.set_device(local_rank % gpus)
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        if not dist.is_initialized() and job_size() > 1:
-            # NCCL refuses two ranks on one GPU.
-            has_own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            faults.start_process_group("nccl" if has_own_gpu else "gloo")
-            atexit.register(_leave)
-        elif dist.is_torchelastic_launched() and job_size() > 1 and not faults.is_watched():
-            faults.watch(dist.PrefixStore(gather_on_hosts(secrets.token_hex(8))[0], default_store()))
-        if not on_gpu:
+            placement = place([_report(launch, on_gpu=not launch.wants_cpu)])
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        if not placement.gpus:
             keep_freed_memory()
-        return cls(dist.get_rank() if dist.is_initialized() else 0, job_size(), device)
+            return cls(rank, job_size(), torch.device("cpu"))
+        device = torch.device("cuda", placement.gpus[rank])
+        torch.cuda.set_device(device)
+        return cls(rank, job_size(), device)
 
     def cluster(self) -> Cluster:
         """Rank 0's view, so that all ranks plan alike."""
@@ -65,7 +68,7 @@ class Job:
             product = " x ".join(map(str, mesh.shape))
             raise MeshError(
                 f"{mesh} has {product} = {len(mesh)} ranks, and this job has ranks 0 to {self.size - 1}. "
-                f"Give a mesh of {self.size}, or start {len(mesh)} processes with torchrun."
+                f"Give a mesh of {self.size}, or start {len(mesh)} processes, as with torchrun."
             )
 
     def on(self, mesh: Mesh) -> Rank:
@@ -93,16 +96,96 @@ class Job:
 
 
 def job_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if dist.is_initialized() else current_launch().size
 
 
 def local_cluster(ranks: int) -> Cluster:
-    per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    return Cluster.local(ranks, per_machine if per_machine and ranks == job_size() else None)
+    return Cluster.local(ranks, _ranks_per_machine() if ranks == job_size() else None)
+
+
+def _ranks_per_machine() -> int | None:
+    """Asks no other rank, since one may call `mw.plan` alone."""
+    if dist.is_initialized() and (placement := _placements.get(dist.group.WORLD)):
+        return placement.ranks_per_machine
+    size, gpus = job_size(), torch.cuda.device_count()
+    if local_size := current_launch().local_size:
+        return math.gcd(local_size, size)
+    if not 0 < gpus < size:
+        return None
+    each = math.gcd(gpus, size)
+    warnings.warn(
+        f"LOCAL_WORLD_SIZE is not set, so the {size} ranks are planned as machines of {each}, going by the "
+        "GPUs that this one sees. Set it, pass cluster=, or let mw.parallelize plan.",
+        stacklevel=1,
+    )
+    return each
+
+
+def _report(launch: Launch, on_gpu: bool) -> Report:
+    count = torch.cuda.device_count() if on_gpu else 0
+    # With one visible GPU a rank, every index is 0. Only the UUIDs tell whether ranks share one.
+    gpus = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
+    current = torch.cuda.current_device() if gpus else 0
+    bound = dist.group.WORLD and dist.group.WORLD.bound_device_id  # From `init_process_group(device_id=)`.
+    return Report(
+        socket.gethostname(), launch.node, launch.local_rank, gpus, bound.index if bound else current
+    )
+
+
+def _start_group(launch: Launch) -> Placement:
+    store = open_store(launch)
+    placement = agree_on_placement(store, launch, _report(launch, on_gpu=not launch.wants_cpu))
+    if placement.gpus:
+        torch.cuda.set_device(placement.gpus[launch.rank])
+    dist.init_process_group(
+        placement.backend, store=store, rank=launch.rank, world_size=launch.size, timeout=time_limit()
+    )
+    _started_here.add(dist.group.WORLD)
+    faults.watch(store)
+    atexit.register(_leave)
+    if placement.shares_gpus and launch.rank == 0:
+        warnings.warn(
+            "Some ranks share a GPU, which NCCL refuses, so the job communicates over gloo and is slow. "
+            "Start one rank for each GPU, and check CUDA_VISIBLE_DEVICES.",
+            stacklevel=1,
+        )
+    _remember(placement)
+    return placement
+
+
+def _adopt_group(launch: Launch, model: nn.Module | None) -> Placement:
+    """For a group that the script has started, or an earlier call. Its back end decides the device."""
+    known, has_nccl = _placements.get(dist.group.WORLD), _backends().get("cuda") == "nccl"
+    on_gpu = has_nccl or (model is not None and any(p.is_cuda for p in model.parameters()))
+    if known and (dist.group.WORLD in _started_here or bool(known.gpus) == on_gpu):
+        return known
+    placement = place(gather_on_hosts(_report(launch, on_gpu)), needs_own_gpus=has_nccl)
+    if launch.launcher and job_size() > 1 and not faults.is_watched():
+        faults.watch(dist.PrefixStore(gather_on_hosts(secrets.token_hex(8))[0], default_store()))
+    _remember(placement)
+    return placement
+
+
+def _remember(placement: Placement) -> None:
+    _placements[dist.group.WORLD] = placement
+    if not placement.is_regular and dist.get_rank() == 0:
+        warnings.warn(
+            "The machines do not hold equal numbers of consecutive ranks, so the job is planned as machines "
+            f"of {placement.ranks_per_machine}. For a faster plan, start as many ranks on each, in blocks "
+            "(srun --distribution=block, mpirun --map-by slot), or pass cluster=.",
+            stacklevel=1,
+        )
+
+
+def _backends() -> dict[str, str]:
+    """By type of device. `get_backend` says "undefined" of a group that was started with no back end."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config().split(","))
+    return {device: backend for device, _, backend in pairs}
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    """Under NCCL, destroying a group waits for the peers, which after a failure wait in a collective."""
+    if dist.is_initialized() and not faults.has_failed():
         dist.destroy_process_group()
 
 
@@ -137,9 +220,7 @@ def gather_on_hosts(own: Any) -> list[Any]:
 
 @functools.cache
 def _host_group(world: Any) -> Any:
-    return (
-        world if "gloo" in str(dist.get_backend()) else dist.new_group(backend="gloo", timeout=time_limit())
-    )
+    return world if "cpu" in _backends() else dist.new_group(backend="gloo", timeout=time_limit())
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
