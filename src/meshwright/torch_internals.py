@@ -251,14 +251,30 @@ def flat_collectives() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def attention_backend(
-    q: Any, k: Any, v: Any, bias: Any, causal: bool, dropout: float, bias_grad: bool
+    q: Any, k: Any, v: Any, bias: Any, causal: bool, dropout: float, bias_grad: bool, may_use_cudnn: bool
 ) -> int:
     """The `SDPBackend` that PyTorch would pick for a call that has a backward."""
-    with torch.enable_grad():
-        bias = bias.detach().requires_grad_() if bias_grad else bias
-        return torch._fused_sdp_choice(
-            q.detach().requires_grad_(), k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]
-        )
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled and may_use_cudnn)
+    try:
+        with torch.enable_grad():
+            bias = bias.detach().requires_grad_() if bias_grad else bias
+            return torch._fused_sdp_choice(
+                q.detach().requires_grad_(), k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]
+            )
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@functools.cache
+def cpu_has_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of a float type without emulating it."""
+    if dtype.itemsize > 2:
+        return True
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return (
+        torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
 
 
 def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:

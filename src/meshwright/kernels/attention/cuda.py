@@ -22,6 +22,7 @@ CUDNN, FLASH, EFFICIENT = (
 )
 _ALIGNMENT = 8  # Of a head's features and a mask's rows, in elements.
 _EFFICIENT_ROWS = 32  # That kernel keeps its log-sum-exp in blocks of so many.
+_CUDNN_TILE = 128
 
 
 class Call(NamedTuple):
@@ -49,6 +50,15 @@ def _cut(x: Tensor, size: int) -> Tensor:
     return x if x.shape[-1] == size else x[..., :size].contiguous()
 
 
+def _suits_cudnn(q: Tensor, k: Tensor, bias: Tensor | None) -> bool:
+    """cuDNN gets only whole tiles, and no mask.
+
+    Its backward has given NaN for a last tile that is partly filled, and for a row that sees no key.
+    It also takes about a second to plan for each new shape, and lengths that vary seldom fill whole tiles.
+    """
+    return bias is None and q.shape[2] % _CUDNN_TILE == 0 and k.shape[2] % _CUDNN_TILE == 0
+
+
 def prepare(
     q: Tensor,
     k: Tensor,
@@ -60,7 +70,7 @@ def prepare(
     dropout: float = 0.0,
     kernel: int | None = None,
 ) -> Call | None:
-    """For `kernel`, or else for the one that PyTorch would pick. None if there is no fused one."""
+    """For `kernel`, or else for PyTorch's pick among the safe ones. None if there is no fused one."""
     if q.is_cpu:
         return None
     q, k, v = map(_aligned, (q, k, v))
@@ -69,10 +79,11 @@ def prepare(
         bias = _aligned(bias.to(q.dtype).expand(*bias.shape[:3], keys))[..., :keys]
         bias = bias.expand(q.shape[0], -1, q.shape[2], -1)
     if kernel is None:
-        kernel = attention_backend(q, k, v, bias, causal, dropout, mask_grad)
+        how = bias, causal, dropout, mask_grad, _suits_cudnn(q, k, bias)
+        kernel = attention_backend(q, k, v, *how)
         if kernel not in (CUDNN, FLASH, EFFICIENT) and k.shape[1] != heads:
             like_k, like_v = (x[:, :1].expand(-1, heads, -1, -1) for x in (k, v))
-            kernel = attention_backend(q, like_k, like_v, bias, causal, dropout, mask_grad)
+            kernel = attention_backend(q, like_k, like_v, *how)
     if kernel == EFFICIENT:
         k, v = repeated_heads(k, heads), repeated_heads(v, heads)
         bias = None if bias is None else bias.expand(-1, heads, -1, -1)

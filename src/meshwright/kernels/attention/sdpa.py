@@ -3,19 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from meshwright.kernels.attention import cpu as attention_cpu
 from meshwright.kernels.attention import cuda as attention_cuda
 from meshwright.kernels.attention import unfused as attention_math
 from meshwright.kernels.attention.masks import Recipe, built_mask
-from meshwright.kernels.attention.unfused import additive
-
-aten = torch.ops.aten
-
-
-def _dense_rows(*tensors: Tensor) -> list[Tensor]:
-    return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def attention(
@@ -33,11 +26,8 @@ def attention(
     mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
         return attention_cuda.forward(call, v.shape[-1])[:2]
-    if not q.is_cpu or q.shape[-1] != v.shape[-1]:
-        return attention_math.forward(q, k, v, mask, causal, scale)
-    return aten._scaled_dot_product_flash_attention_for_cpu(
-        *_dense_rows(q, k, v), 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
-    )
+    kernels = attention_cpu if attention_cpu.takes(q, v) else attention_math
+    return kernels.forward(q, k, v, mask, causal, scale)
 
 
 def attention_backward(
@@ -60,11 +50,9 @@ def attention_backward(
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale, mask_grad):
         inputs = [q, k, v, mask] if mask is not None and mask_grad else [q, k, v]
         return attention_cuda.backward(call, grad, out, lse, inputs)
-    if mask_grad or not q.is_cpu or q.shape[-1] != v.shape[-1]:
+    if mask_grad or not attention_cpu.takes(q, v):
         return attention_math.backward(grad, q, k, v, mask, causal, scale, mask_grad)
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *_dense_rows(grad, q, k, v, out), lse, 0.0, causal, attn_mask=additive(mask, q.dtype), scale=scale
-    )
+    return attention_cpu.backward(grad, q, k, v, mask, out, lse, causal, scale)
 
 
 def attention_backward_in_part(
@@ -81,6 +69,6 @@ def attention_backward_in_part(
     """The terms of the gradients that come from some of the keys, given `out` and `lse` for all of them."""
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
         return attention_cuda.backward(call, grad, out, lse, [q, k, v])
-    if q.is_cpu and q.shape[-1] == v.shape[-1]:
-        return attention_backward(grad, q, k, v, mask, out, lse, causal, scale, False)
+    if attention_cpu.takes(q, v):
+        return attention_cpu.backward(grad, q, k, v, mask, out, lse, causal, scale)
     return attention_math.backward_in_part(grad, q, k, v, mask, out, lse, causal, scale)

@@ -27,7 +27,8 @@ def _widened(heads: int, *tensors: Tensor) -> list[Tensor]:
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     scores = (q * scale) @ k.mT
     if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        is_later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores.masked_fill_(is_later, -torch.inf)
     return scores if mask is None else scores.add_(additive(mask, scores.dtype))  # type: ignore[arg-type]
 
 

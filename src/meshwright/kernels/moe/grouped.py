@@ -38,7 +38,9 @@ def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def grouped_outer_sum(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """For each expert, the sum of its rows' outer products, which is zero if it has none."""
     if _has_grouped_kernel(left, right):
-        return grouped_mm(left.T, right, offs=ends)
+        # On some GPUs the kernel leaves the result of an expert with no rows unwritten.
+        is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return grouped_mm(left.T, right, offs=ends).masked_fill_(is_empty.view(-1, 1, 1), 0)
     result = left.new_empty(len(ends), left.shape[1], right.shape[1])
     for total, run in zip(result, _runs(ends)):
         torch.mm(left[run].T, right[run], out=total)
