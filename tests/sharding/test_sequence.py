@@ -10,7 +10,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import MeshError
-from meshwright.kernels.attention import tiled as tiled_attention
+from meshwright.kernels.attention import tiles
 from meshwright.sharding import sequence
 from meshwright.torch_internals import TorchDispatchMode
 from meshwright.verification import reference as comparison
@@ -103,7 +103,7 @@ MASKS = {
 
 @pytest.mark.parametrize("name", MASKS)
 def test_every_mask(method, name, monkeypatch):
-    monkeypatch.setattr(tiled_attention, "MASK_TILE", 2)
+    monkeypatch.setattr(tiles, "MASK_TILE", 2)
     plan = verified_plan(Attend(**MASKS[name]).double(), tagged(), {"cp": 3})
     assert ("send" in along_cp(plan), "all_gather" in along_cp(plan)) == (method == "by_ring", False)
 

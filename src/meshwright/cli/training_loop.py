@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from meshwright.cli.models import Source, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, state_in
 from meshwright.cli.training_log import Log, resident_bytes
 from meshwright.distributed.agreement import together
+from meshwright.distributed.host_copies import start_to_host
 from meshwright.distributed.job import Job
 from meshwright.errors import DataError, UsageError
 from meshwright.formatting import size
@@ -64,6 +65,15 @@ class Recipe:
     eval_every: int
 
 
+class _UnreadStep(NamedTuple):
+    """A step that the GPU may still be running."""
+
+    number: int
+    rate: float
+    start: float
+    figures: Callable[[], list[torch.Tensor]]  # Waits for its loss and its gradients' norm.
+
+
 def run_training(recipe: Recipe) -> dict[str, Any]:
     return _Training(recipe, Job.join()).run()
 
@@ -87,6 +97,7 @@ class _Training:
         self._log = Log(job, model.plan, recipe.steps, rows * length, idle_bytes)
         self._losses: list[float] = []
         self._evaluations: list[dict[str, float]] = []
+        self._last_read = 0.0  # When.
 
     def run(self) -> dict[str, Any]:
         recipe, plan, log = self._recipe, self._model.plan, self._log
@@ -98,13 +109,20 @@ class _Training:
         if recipe.held_out is not None and not done:
             self._evaluate(recipe.held_out, 0)
         batches = corpus.batches(recipe.tokens, rows, length, recipe.seed, skipped=done)
+        unread: list[_UnreadStep] = []
         with log.running(done):
             for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
-                self._step(step, batch)
+                unread.append(self._step(step, batch))
                 is_last = step == recipe.steps
-                if recipe.held_out is not None and (is_last or step % recipe.eval_every == 0):
+                evaluates = recipe.held_out is not None and (is_last or step % recipe.eval_every == 0)
+                saves = recipe.checkpoint is not None and (is_last or step % recipe.save_every == 0)
+                # A GPU's step is read once the next is under way, so that the GPU never waits for the host.
+                runs_ahead = self._job.device.type == "cuda" and not (is_last or evaluates or saves)
+                while len(unread) > runs_ahead:
+                    self._read(unread.pop(0))
+                if evaluates and recipe.held_out is not None:
                     self._evaluate(recipe.held_out, step)
-                if recipe.checkpoint and (is_last or step % recipe.save_every == 0):
+                if saves and recipe.checkpoint:
                     history = {"losses": self._losses, "evaluations": self._evaluations}
                     mw.save(state_in(recipe.checkpoint), self._model, self._optimizer, **history)
         if out := recipe.out:
@@ -132,20 +150,27 @@ class _Training:
         self._on_first_rank(lambda: self._recipe.record.write(folder), "Cannot keep a checkpoint")
         return len(self._losses)
 
-    def _step(self, step: int, rows: np.ndarray) -> None:
+    def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:
         start, rate = time.perf_counter(), self._recipe.rates.at(step, self._recipe.steps)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         loss = self._model(**self._batch(rows))
         loss.backward()
         norm = mw.clip_grad_norm_(self._model, _MAX_NORM)
-        skips_overflows = self._model.plan.options.precision == "fp16"
-        if not math.isfinite(loss.item()) or not (skips_overflows or math.isfinite(norm.item())):
-            raise UsageError(f"Training diverged at step {step}, so that step was not saved. Lower --lr.")
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._losses.append(loss.item())
-        self._log.step(step, self._losses[-1], rate, time.perf_counter() - start)
+        return _UnreadStep(step, rate, start, start_to_host([loss, norm]))
+
+    def _read(self, step: _UnreadStep) -> None:
+        loss, norm = (x.item() for x in step.figures())
+        skips_overflows = self._model.plan.options.precision == "fp16"
+        if not math.isfinite(loss) or not (skips_overflows or math.isfinite(norm)):
+            raise UsageError(
+                f"Training diverged at step {step.number}, so that step was not saved. Lower --lr."
+            )
+        start, self._last_read = max(step.start, self._last_read), time.perf_counter()
+        self._losses.append(loss)
+        self._log.step(step.number, loss, step.rate, self._last_read - start)
 
     @torch.no_grad()
     def _evaluate(self, held_out: np.ndarray, step: int) -> None:
@@ -157,7 +182,7 @@ class _Training:
         self._log.evaluation(step, loss)
 
     def _batch(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
-        return {name: torch.tensor(rows, device=self._job.device) for name in ("input_ids", "labels")}
+        return {name: torch.tensor(rows, device="cpu") for name in ("input_ids", "labels")}
 
     def _on_first_rank(self, action: Any, failure: str) -> None:
         together(lambda: action() if self._job.rank == 0 else None, failure, DataError)

@@ -194,11 +194,11 @@ def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
     for tensor in tensors:
         total = zlib.crc32(str(tensor.shape).encode(), total)
         if tensor.numel() and not tensor.is_meta:
-            total = zlib.crc32(bytes_of(_digest(tensor)).data, total)
+            total = zlib.crc32(bytes_of(digest(tensor)).data, total)
     return total
 
 
-def _digest(tensor: torch.Tensor) -> torch.Tensor:
+def digest(tensor: torch.Tensor) -> torch.Tensor:
     """A large tensor shrinks on its own device, so that a batch of images need not go to the host."""
     if tensor.nbytes < _DIGEST_FROM:
         return tensor
@@ -224,9 +224,13 @@ def _host_group(world: Any) -> Any:
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
-    """Each rank's numbers, in order of rank."""
+    """Each rank's numbers, in order of rank. They travel between the hosts, so no GPU is waited for."""
     count = len(rank.mesh)
     if count == 1:
         return [numbers]
-    piece = torch.tensor(numbers, device=rank.device)
+    piece = torch.tensor(numbers, device="cpu")
+    if rank.device.type != "cpu":
+        pieces = list(piece.new_empty(count, len(numbers)))
+        dist.all_gather(pieces, piece, _host_group(dist.group.WORLD))
+        return torch.stack(pieces).tolist()
     return rank.transport.all_gather(piece, [len(numbers)] * count, rank.mesh.axes)().view(count, -1).tolist()

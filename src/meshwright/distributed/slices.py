@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from meshwright.distributed.host_copies import to_device
 from meshwright.ir.layout import Coordinates, Cuts, Layout, spans
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import Bindings, Shape, evaluate, evaluate_shape
@@ -81,13 +82,13 @@ def select(part: Region, within: Region, device: torch.device) -> Selection:
             picks.append(_run(positions) or positions)
     shape = tuple(map(len, picks))
     if sum(not isinstance(pick, range) for pick in picks) > 1:
-        return Selection(
-            tuple(torch.tensor(grid, device=device) for grid in np.ix_(*map(_array, picks))), shape
-        )
-    index = [
-        slice(p.start, p.stop) if isinstance(p, range) else torch.tensor(p, device=device) for p in picks
-    ]
+        return Selection(tuple(_index(grid, device) for grid in np.ix_(*map(_array, picks))), shape)
+    index = [slice(p.start, p.stop) if isinstance(p, range) else _index(p, device) for p in picks]
     return Selection(tuple(index), shape)
+
+
+def _index(positions: np.ndarray, device: torch.device) -> torch.Tensor:
+    return to_device(torch.tensor(positions, device="cpu"), device)
 
 
 def own_part(

@@ -211,6 +211,7 @@ class Role(enum.StrEnum):
     BUFFER = "buffer"
     CONSTANT = "constant"
     BATCH = "batch"
+    HOST = "host"  # The host's copy of the input whose key is this port's name.
     COTANGENT = "cotangent"  # The gradient of the output of the same name.
     OUTPUT = "output"
     UPDATE = "update"  # The new contents of the input whose key is this port's name.

@@ -1,6 +1,7 @@
 """A few element-wise ops as one argument of a kernel, which applies them to tensors of any shape."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,13 +48,17 @@ class Formula:
         return cls(tuple(steps), tuple(numbers[value] for value in results))
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
+        return self.interpret(operands, operator.call)
+
+    def interpret(self, operands: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        """With `apply(target, *args, **kwargs)` in place of each op."""
         held: list[Any] = list(operands)
 
         def read(argument: Any) -> Any:
             return held[argument.number] if type(argument) is _Slot else argument
 
         for target, args, kwargs, dying in self.steps:
-            held.append(target(*map(read, args), **{name: read(given) for name, given in kwargs}))
+            held.append(apply(target, *map(read, args), **{name: read(given) for name, given in kwargs}))
             for number in dying:
                 held[number] = None
         return [held[number] for number in self.results]

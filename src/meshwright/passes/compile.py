@@ -17,15 +17,14 @@ from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
 from meshwright.ir.region import Region
 from meshwright.ir.rewrite import map_phases
-from meshwright.kernels.attention.mask_form import mask_form
-from meshwright.kernels.attention.masks import built_mask
+from meshwright.kernels.host import is_host_kernel
 from meshwright.kernels.loss import projected_loss
 from meshwright.kernels.moe.experts import EXPERTS
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.rules.work import ATTENTIONS
 from meshwright.torch_internals import OpOverload, schema
 
-_OPAQUE = {*EXPERTS, *ATTENTIONS, built_mask, mask_form, projected_loss, over_microbatches}
+_OPAQUE = {*EXPERTS, *ATTENTIONS, projected_loss, over_microbatches}
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
@@ -38,6 +37,7 @@ def _with_regions(programs: Programs, context: Context, transform: Transform, is
 
     def group(op: Op) -> object:
         stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
+        stays_out = stays_out or is_host_kernel(op.target)
         return (
             None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents), cadence.of(op))
         )

@@ -1,20 +1,16 @@
 """Gives attention its fastest kernel: grouped heads without copies, and no mask where causal will do."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from meshwright.ir.analysis import Flow
-from meshwright.ir.layout import Layout
-from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Value
-from meshwright.ir.rewrite import map_phases, with_ops_replaced
-from meshwright.kernels.attention.mask_form import BY_FORM, mask_form
-from meshwright.kernels.attention.masks import built_mask
+from meshwright.ir.rewrite import with_ops_replaced
 from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.fuse_dropout import with_dropout_in_kernels
+from meshwright.passes.mask_forms import with_mask_forms
 from meshwright.rules.work import ATTENTIONS
 
 aten = torch.ops.aten
@@ -22,7 +18,7 @@ aten = torch.ops.aten
 
 @register
 class FuseAttention(Pass):
-    """A boolean mask is looked at once in each step, since a batch with no padding needs none."""
+    """A boolean mask is looked at once in each step, since most batches then need none."""
 
     name = "fuse_attention"
     kind = Kind.FUSION
@@ -42,55 +38,11 @@ class FuseAttention(Pass):
         )
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        step = _with_masks_built(programs.step, context.mesh)
+        step = programs.step
         # A CPU has no kernel with dropout, and would only draw twice.
         if not context.whole_draws and context.cluster.device(context.mesh.ranks[0]).type != "cpu":
             step = with_dropout_in_kernels(step)
-        forms: dict[object, Value] = {}
-
-        def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
-            for op in ops:
-                if op.args.get("mask") is None or op.target not in BY_FORM or op["mask"].dtype != torch.bool:
-                    yield op
-                    continue
-                queries, keys = (
-                    op[name].layout.local_shape(op[name].shape, context.mesh)[2] for name in "qk"
-                )
-                if (key := (op["mask"], queries, keys)) not in forms:
-                    forms[key] = Value((), torch.int64, Layout.whole(0))
-                    yield Op(
-                        mask_form,
-                        {"mask": op["mask"], "queries": queries, "keys": keys},
-                        (forms[key],),
-                        op.module,
-                    )
-                yield op.with_args(BY_FORM[op.target], **op.args, form=forms[key])
-
-        return replace(programs, step=map_phases(step, rewrite))
-
-
-def _with_masks_built(step: Program, mesh: Mesh) -> Program:
-    """A mask that attention needs in one piece is built once for all the layers."""
-    masks: dict[object, Value] = {}
-
-    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
-        for op in ops:
-            if "recipe" not in op.args or op.target not in BY_FORM:
-                yield op
-                continue
-            q, args = op["q"], dict(op.args)
-            how = {name: args.pop(name, 0) for name in ("parts", "recipe", "first_query")}
-            scores = zip((*q.shape[:3], op["k"].shape[2]), (*q.layout.dims[:3], ()))
-            shape, dims = zip(
-                *(pair if op["recipe"].varies_along(d) else (1, ()) for d, pair in enumerate(scores))
-            )
-            if (key := (*how.values(), shape, dims)) not in masks:
-                masks[key] = Value(shape, torch.bool, Layout(dims))
-                queries = q.layout.local_shape(q.shape, mesh)[2]
-                yield Op(built_mask, {**how, "queries": queries}, (masks[key],), op.module)
-            yield replace(op, args={**args, "mask": masks[key]})
-
-    return map_phases(step, rewrite)
+        return replace(programs, step=with_mask_forms(step, context.mesh))
 
 
 def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:

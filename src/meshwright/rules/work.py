@@ -10,7 +10,8 @@ import torch
 from meshwright.ir.program import Op, Value
 from meshwright.kernels.attention.dropout import dropped_attention, dropped_attention_backward
 from meshwright.kernels.attention.mask_form import BY_FORM
-from meshwright.kernels.attention.tiled import TILED, is_balanced
+from meshwright.kernels.attention.tiled import TILED
+from meshwright.kernels.attention.tiles import is_balanced
 from meshwright.kernels.indexing import embedding_shard, gather_shard, index
 from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
 from meshwright.kernels.loss import loss_chunk_rows, projected_loss, softmax_loss_backward, sum_exp

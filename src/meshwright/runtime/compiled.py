@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
+from meshwright.distributed.host_copies import to_device
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.reshard import Transfer
 from meshwright.distributed.slices import shard_of
@@ -48,8 +49,15 @@ def as_compiled(rank: Rank) -> Iterator[None]:
         yield
 
 
+def given_input(port: Port, inputs: Mapping[str, Tensor]) -> Tensor:
+    """A caller that has no host's copy of an input may leave it out."""
+    return inputs[port.name if port.role is Role.HOST and port.key not in inputs else port.key]
+
+
 def own_input(port: Port, tensor: Tensor, rank: Rank, sizes: Bindings) -> Tensor:
     """A parameter comes as the rank's own shard, and all else whole."""
     if port.role is Role.PARAMETER:
         return tensor
-    return shard_of(tensor, port.value.layout, rank.mesh, rank.number, sizes).to(rank.device)
+    shard = shard_of(tensor, port.value.layout, rank.mesh, rank.number, sizes)
+    shard = shard.to(shard.device)  # A loader's rows are read here.
+    return shard if port.role is Role.HOST else to_device(shard, rank.device)

@@ -14,7 +14,7 @@ from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.runtime.codegen import generate, saved_values
-from meshwright.runtime.compiled import Compiled, as_compiled, own_input
+from meshwright.runtime.compiled import Compiled, as_compiled, given_input, own_input
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Executable:
     def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
         """`inputs` go by key: the rank's own shard of each parameter, and all else whole."""
         with as_compiled(rank):
-            tensors = [own_input(port, inputs[port.key], rank, sizes) for port in self._inputs]
+            tensors = [own_input(port, given_input(port, inputs), rank, sizes) for port in self._inputs]
             # Backward may read the old contents of what the caller is about to overwrite.
             tensors = [
                 x.clone() if port.key in self._updated else x for port, x in zip(self._inputs, tensors)

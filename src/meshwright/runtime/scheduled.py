@@ -12,7 +12,7 @@ from meshwright.compiler.step import Step
 from meshwright.distributed.collectives import Pending
 from meshwright.distributed.cross_mesh import Crossing, Side
 from meshwright.distributed.rank import Rank
-from meshwright.distributed.slices import own_part
+from meshwright.distributed.slices import region
 from meshwright.errors import UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role, Value
@@ -20,7 +20,7 @@ from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.tasks import CLOSING, Task
 from meshwright.runtime.codegen import generate_task
-from meshwright.runtime.compiled import SHAPES_KEPT, Compiled, as_compiled, own_input
+from meshwright.runtime.compiled import SHAPES_KEPT, Compiled, as_compiled, given_input, own_input
 from meshwright.runtime.executable import Executable, Run
 from meshwright.schedules.actions import Action
 from meshwright.schedules.messages import Receive, Release, Send, instructions
@@ -113,7 +113,7 @@ class _Step:
         for stage in self._stages:
             for first, later in zip(*map(self._pipeline.tasks[stage].of_rounds, (True, False))):
                 for microbatch in range(len(self._sizes)):
-                    self._run(later if microbatch else first, stage, microbatch)
+                    self._run(later if microbatch else first, stage, microbatch, is_early=True)
             self._run(self._pipeline.tasks[stage].opening, stage, 0)
         for instruction in self._executable.orders(len(self._sizes))[self._home]:
             match instruction:
@@ -152,7 +152,9 @@ class _Step:
             if microbatch == self._last or not (port.route and port.route.is_once)
         ]
 
-    def _run(self, task: Task, stage: int, microbatch: int) -> None:
+    def _run(self, task: Task, stage: int, microbatch: int, is_early: bool = False) -> None:
+        """What an early task reads of the batch stays on the device for the microbatch's other tasks."""
+        spent = frozenset() if is_early else task.spent
         saved, lasting, sizes = self._saved[stage, microbatch], self._lasting[stage], self._sizes[microbatch]
         for port in task.received:
             letter = self._mail.pop((port.name, microbatch))
@@ -161,11 +163,13 @@ class _Step:
         tensors = []
         for value in task.inputs:
             if value in saved:
-                tensors.append(saved.pop(value) if value in task.spent else saved[value])
+                tensors.append(saved.pop(value) if value in spent else saved[value])
             elif value in lasting:
                 tensors.append(lasting.pop(value) if value in task.totals else lasting[value])
             else:
                 tensors.append(self._input(self._ports[value], sizes, lasting))
+                if value not in spent and ROWS in value.shape:
+                    saved[value] = tensors[-1]
         results, outputs = self._executable.compiled(task).call("run", self._rank, sizes, self._seed, tensors)
         made = dict(zip(task.outputs, outputs))
         saved.update((value, made[value]) for value in task.saved)
@@ -177,11 +181,10 @@ class _Step:
         value = port.value
         if port.role is Role.COTANGENT:
             return torch.ones(value.shape, dtype=value.dtype, device=self._rank.device)
+        whole = given_input(port, self._inputs)
         if ROWS in value.shape:
-            return own_input(
-                port, self._inputs[port.key].narrow(0, sizes[FIRST_ROW], sizes[ROWS]), self._rank, sizes
-            )
-        return lasting.setdefault(value, own_input(port, self._inputs[port.key], self._rank, sizes))
+            return own_input(port, whole.narrow(0, sizes[FIRST_ROW], sizes[ROWS]), self._rank, sizes)
+        return lasting.setdefault(value, own_input(port, whole, self._rank, sizes))
 
     def _deliver(self) -> dict[Role, dict[str, Tensor]]:
         """All ranks post these in one order, and add terms in one order, so tied weights stay identical."""
@@ -210,10 +213,8 @@ class _Step:
 
     def _blank(self, value: Value) -> Tensor:
         rank = self._rank
-        shape = own_part(
-            value.shape, value.layout, rank.mesh, rank.number, rank.device, self._sizes[-1]
-        ).shape
-        return torch.empty(shape, dtype=value.dtype, device=rank.device)
+        held = region(value.shape, value.layout, rank.mesh, rank.coordinates, self._sizes[-1])
+        return torch.empty(tuple(map(len, held)), dtype=value.dtype, device=rank.device)
 
 
 def _wait(pending: list[Pending]) -> None:

@@ -16,7 +16,8 @@ from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch
 from meshwright.data.lazy_batch import for_runtime, is_unread
 from meshwright.data.loader import Loader
-from meshwright.distributed.job import checksum, gather_numbers
+from meshwright.distributed.host_copies import to_host
+from meshwright.distributed.job import checksum, digest, gather_numbers
 from meshwright.distributed.rank import Rank
 from meshwright.errors import BatchError, UsageError
 from meshwright.ir.layout import Layout
@@ -47,6 +48,7 @@ class _Call(NamedTuple):
     sizes: Bindings
     deferred: tuple[Variant, Bindings] | str | None = None  # The program for a backward, or why it has none.
     seed: int = 0
+    on_host: Mapping[str, Tensor] = {}  # By key, the copies that the program reads on the host.
 
     @property
     def fingerprint(self) -> int:
@@ -92,7 +94,7 @@ class ParallelModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = self._agree(args, kwargs)
         variant, inputs = call.variant, self._inputs(call.variant, call.batch)
-        run = self._run(variant, inputs, call.sizes, call.seed)
+        run = self._run(variant, {**inputs, **call.on_host}, call.sizes, call.seed)
         outputs, updates = run.outputs, run.updates
         run.outputs, run.updates = {}, {}
         with torch.no_grad():
@@ -151,11 +153,15 @@ class ParallelModule(nn.Module):
 
     def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         """Find the program, once sure that all ranks make the same call. Rank 0's seed is the step's."""
-        contents = _UNKNOWN
+        contents, wanted = _UNKNOWN, {}
         try:
             batch = Batch.of_call(self._inner, args, kwargs)
-            contents = _checksum_of(batch) if len(self._rank.mesh) > 1 else 0
-            call = self._choose(batch)
+            try:
+                call = self._choose(batch)
+                inputs = self._inputs(call.variant, batch)
+                wanted = {Role.HOST.key(key): inputs[key] for key in call.variant.read_on_host}
+            finally:  # If the choice has failed, a batch that differs is the better reason to give.
+                contents, on_host = _read_on_host(batch, wanted, is_compared=len(self._rank.mesh) > 1)
         except Exception:
             self._compare(contents, _UNKNOWN, 0)  # The others are waiting to hear from this rank.
             raise
@@ -166,7 +172,7 @@ class ParallelModule(nn.Module):
                 f"Ranks 0 and {odd[0]} run different programs. Build the model alike on every rank, "
                 "unregistered tensors included, and change its mode or attributes on all of them."
             )
-        return call._replace(seed=seeds[0])
+        return call._replace(seed=seeds[0], on_host=on_host)
 
     def _choose(self, batch: Batch) -> _Call:
         """In eval mode a call is an evaluation, which returns every output."""
@@ -249,12 +255,19 @@ def _call_with_whole_weights(name: str, method: Any, *args: Any, **kwargs: Any) 
     return method(*args, **kwargs)
 
 
-def _checksum_of(batch: Batch) -> int:
-    """The loader has compared the rows of a tensor that no rank has whole."""
-    tensors: list[Any] = list(batch.tensors.values())
-    unread = [(x.reading.identity, x.field, x.casts) for x in tensors if is_unread(x)]
-    text = batch.signature + repr(unread) if unread else batch.signature
-    return checksum(text, (for_runtime(x) for x in tensors if not is_unread(x)))
+def _read_on_host(
+    batch: Batch, wanted: Mapping[str, Tensor], is_compared: bool
+) -> tuple[int, dict[str, Tensor]]:
+    """The batch's checksum, and host copies of those `wanted` that lie on a GPU, with one wait for both.
+
+    The loader has compared the rows of a tensor that no rank has whole.
+    """
+    tensors: list[Any] = list(batch.tensors.values()) if is_compared else []
+    digests = [digest(for_runtime(x)) for x in tensors if not is_unread(x) and not x.is_meta]
+    on_gpu = {key: for_runtime(x) for key, x in wanted.items() if x.is_cuda and not is_unread(x)}
+    copies = to_host([*on_gpu.values(), *digests])
+    described = [(x.reading.identity, x.field, x.casts) if is_unread(x) else x.shape for x in tensors]
+    return checksum(batch.signature + repr(described), copies[len(on_gpu) :]), dict(zip(on_gpu, copies))
 
 
 def _odd_ones(numbers: list[int]) -> list[int]:

@@ -46,6 +46,7 @@ class Variant:
     writes: bool  # To a buffer or the batch.
     returned: frozenset[str]
     demand: Demand
+    read_on_host: frozenset[str]  # The keys of the inputs of which the program reads the host's copy.
 
 
 class Variants:
@@ -138,6 +139,7 @@ class Variants:
             writes=bool(step.ports(Role.UPDATE)),
             returned=frozenset(port.name for port in step.ports(Role.OUTPUT)),
             demand=Demand.of(step),
+            read_on_host=frozenset(port.name for port in step.ports(Role.HOST)),
         )
         self._variants = [*self._variants[1 - _KEPT :], variant]
         return variant

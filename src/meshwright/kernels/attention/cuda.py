@@ -38,7 +38,7 @@ class Call(NamedTuple):
     dropout: float
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """Kernels load 16 bytes at a time, which a slice of a wider tensor may not allow."""
     if missing := -x.shape[-1] % _ALIGNMENT:
         x = pad(x, (0, missing))
@@ -46,7 +46,7 @@ def _aligned(x: Tensor) -> Tensor:
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def _cut(x: Tensor, size: int) -> Tensor:
+def cut(x: Tensor, size: int) -> Tensor:
     return x if x.shape[-1] == size else x[..., :size].contiguous()
 
 
@@ -73,10 +73,10 @@ def prepare(
     """For `kernel`, or else for PyTorch's pick among the safe ones. None if there is no fused one."""
     if q.is_cpu:
         return None
-    q, k, v = map(_aligned, (q, k, v))
+    q, k, v = map(aligned, (q, k, v))
     heads, keys, bias = q.shape[1], k.shape[2], additive(mask, q.dtype)
     if bias is not None:
-        bias = _aligned(bias.to(q.dtype).expand(*bias.shape[:3], keys))[..., :keys]
+        bias = aligned(bias.to(q.dtype).expand(*bias.shape[:3], keys))[..., :keys]
         bias = bias.expand(q.shape[0], -1, q.shape[2], -1)
     if kernel is None:
         how = bias, causal, dropout, mask_grad, _suits_cudnn(q, k, bias)
@@ -105,7 +105,7 @@ def forward(call: Call, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]
             q, k, v, bias, True, dropout, causal, scale=scale
         )
     seed, offset = made[2:] if kernel == EFFICIENT else made[6:8]
-    return _cut(made[0], value_dim), _cut(made[1].flatten(2), q.shape[2]), seed, offset
+    return cut(made[0], value_dim), cut(made[1].flatten(2), q.shape[2]), seed, offset
 
 
 def backward(
@@ -113,7 +113,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of `inputs`: `q`, `k`, `v` as they were given, and perhaps the mask."""
     kernel, q, k, v, bias, causal, scale, dropout = call
-    grad, out, lse = _aligned(grad), _aligned(out), lse.contiguous()
+    grad, out, lse = aligned(grad), aligned(out), lse.contiguous()
     seed, offset = drawn or [q.new_empty(2 if kernel == FLASH else (), dtype=torch.int64)] * 2
     lengths = None, None, q.shape[2], k.shape[2]
     if kernel == FLASH:
@@ -132,7 +132,7 @@ def backward(
         grads = aten._scaled_dot_product_efficient_attention_backward.default(
             grad, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal, scale=scale
         )
-    results = [summed_heads(_cut(made, x.shape[-1]), x.shape[1]) for made, x in zip(grads, inputs[:3])]
+    results = [summed_heads(cut(made, x.shape[-1]), x.shape[1]) for made, x in zip(grads, inputs[:3])]
     return *results, *(grads[3].sum_to_size(mask.shape).to(mask.dtype) for mask in inputs[3:])
 
 

@@ -1,31 +1,123 @@
-"""Attention that looks at its boolean mask first, since a causal or empty mask has a faster kernel."""
+"""Attention that knows the form of its boolean mask, since most forms have a faster kernel than any mask.
 
-from collections.abc import Callable
-from typing import Any
+`mask_form` finds the form once for all the layers. The `BY_FORM` kernels take its two results as operands.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from meshwright.distributed.host_copies import to_device
+from meshwright.kernels.attention import packed
 from meshwright.kernels.attention.dropout import drawing_attention, drawing_attention_backward
+from meshwright.kernels.attention.masks import Recipe
+from meshwright.kernels.attention.packed import Packing
 from meshwright.kernels.attention.sdpa import attention, attention_backward
+from meshwright.kernels.attention.spans import Spans, spans_of_mask, spans_of_recipe
+from meshwright.kernels.host import host_kernel
+
+# Flash attention's backward pads each document to 128 tokens, so a mask is better for many tiny ones.
+_FEW_DOCUMENTS, _SHORTEST_MEAN_LENGTH = 64, 32
 
 
-def mask_form(mask: Tensor, queries: int, keys: int) -> Tensor:
-    """On the host: 0 for a mask that hides nothing, 1 for a causal one, else 2."""
-    causal = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
-    is_causal = (mask == causal).all() & (queries == keys)
-    return torch.where(mask.all(), 0, torch.where(is_causal, 1, 2)).cpu()
+class Form(NamedTuple):
+    is_causal: bool = False  # Whether no query sees a later key.
+    is_masked: bool = True  # Whether the mask hides more than that.
+    documents: int = 0  # If not zero, a `Packing` of so many says what it hides.
+    longest: int = 0
+    window: int = 0
+
+    @classmethod
+    def of(cls, form: Tensor) -> "Form":
+        is_causal, is_masked, *counts = form.tolist()
+        return cls(bool(is_causal), bool(is_masked), *counts)
+
+    def packing(self, edges: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Packing | None:
+        """None unless the mask is one, and a kernel takes it for these operands."""
+        packing = Packing(edges.flatten()[: self.documents + 1], self.longest, self.is_causal, self.window)
+        return packing if self.documents and packed.takes(q, k, v, packing) else None
 
 
-def _by_form(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def call(form: Tensor, mask: Tensor, causal: bool, **rest: Any) -> Any:
-        return kernel(**rest, mask=mask if int(form) == 2 else None, causal=int(form) == 1)
+@host_kernel
+def mask_form(
+    rows: int,
+    queries: int,
+    keys: int,
+    device: torch.device,
+    mask: Tensor | None = None,
+    parts: Sequence[Tensor] = (),
+    recipe: Recipe | None = None,
+    first_query: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """A `Form` as a host tensor, and a device tensor `[rows, keys + 1]` that starts with a packing's edges.
+
+    With a `recipe`, whose `parts` are on the host, it does not wait for the device. With a `mask` it does.
+    """
+    form, edges = Form(), torch.zeros(0, dtype=torch.int32, device="cpu")
+    if rows and queries and keys and all(x.numel() for x in (parts if mask is None else [mask])):
+        if recipe is not None:
+            spans = spans_of_recipe(parts, recipe, range(first_query, first_query + queries), keys, device)
+        else:
+            assert mask is not None
+            spans = spans_of_mask(mask, queries, keys)
+        form, edges = _form_of(spans, rows, keys)
+    room = torch.empty(rows * (keys + 1), dtype=torch.int32, device=device)
+    if form.documents:
+        room[: len(edges)] = to_device(edges, device)
+    return torch.tensor(form, dtype=torch.int64, device="cpu"), room.view(rows, keys + 1)
+
+
+def _form_of(spans: Spans, rows: int, keys: int) -> tuple[Form, Tensor]:
+    first, end, is_exact = torch.broadcast_tensors(*spans)
+    steps, no_edges = torch.arange(first.shape[2], device="cpu"), first.new_empty(0)
+    is_whole = bool(is_exact.all())
+    if is_whole and not first.any() and (end == keys).all():
+        return Form(is_masked=False), no_edges
+    is_causal = len(steps) == keys and bool((end <= steps + 1).all())
+    if not is_whole or len(steps) != keys or first.shape[1] > 1 or (is_causal and (end != steps + 1).any()):
+        return Form(is_causal), no_edges
+    if is_causal and not first.any():
+        return Form(is_causal, is_masked=False), no_edges
+
+    # Each document's first query sees no earlier key. What follows checks that nothing else is hidden.
+    first, end = (x[:, 0].expand(rows, -1) for x in (first, end))
+    is_start = first == steps
+    if not is_start[:, 0].all():
+        return Form(is_causal), no_edges
+    edges = torch.cat([is_start.flatten().nonzero().flatten(), first.new_full((1,), rows * keys)])
+    document = is_start.flatten().cumsum(0).view(rows, keys) - 1
+    row_starts = torch.arange(rows, device="cpu").unsqueeze(1) * keys
+    own_start, own_end = edges[document] - row_starts, edges[document + 1] - row_starts
+    count, longest, window = len(edges) - 1, int(edges.diff().max()), int((steps - first).max()) + 1
+    if is_causal:
+        is_packed = torch.equal(first, torch.maximum(own_start, steps + 1 - window))
+    else:
+        is_packed = torch.equal(first, own_start) and torch.equal(end, own_end)
+    if not is_packed or count > max(_FEW_DOCUMENTS, rows, rows * keys // _SHORTEST_MEAN_LENGTH):
+        return Form(is_causal), no_edges
+    return Form(is_causal, True, count, longest, window if window < longest else 0), edges.int()
+
+
+def _by_form(kernel: Callable[..., Any], if_packed: Callable[..., Any] | None) -> Callable[..., Any]:
+    def call(form: Tensor, edges: Tensor, **operands: Any) -> Any:
+        known = Form.of(form)
+        if if_packed and (packing := known.packing(edges, *(operands[name] for name in "qkv"))):
+            tensors = {name: operands[name] for name in ("grad", *"qkv", "out", "lse") if name in operands}
+            return if_packed(**tensors, packing=packing, scale=operands["scale"])
+        if not known.is_masked:
+            operands["mask"] = None
+            operands.pop("recipe", None)
+        return kernel(**operands | {"causal": known.is_causal})
 
     call.__name__ = kernel.__name__.replace("attention", "attention_by_form")
     return call
 
 
 BY_FORM: dict[Any, Any] = {
-    kernel: _by_form(kernel)
-    for kernel in (attention, attention_backward, drawing_attention, drawing_attention_backward)
+    attention: _by_form(attention, packed.forward),
+    attention_backward: _by_form(attention_backward, packed.backward),
+    drawing_attention: host_kernel(_by_form(drawing_attention, None)),
+    drawing_attention_backward: _by_form(drawing_attention_backward, None),
 }

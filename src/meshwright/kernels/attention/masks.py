@@ -21,15 +21,19 @@ class Recipe:
     def varies_along(self, dim: int) -> bool:
         return any(dim in places for places in self.places)
 
-    def tile(self, parts: Sequence[Tensor], queries: slice, keys: slice) -> Tensor:
-        """It has four dims, of size 1 where it does not vary."""
+    def operands(self, parts: Sequence[Tensor], queries: slice, keys: slice) -> list[Tensor]:
+        """Those of the formula, for one tile. Each has the four dims of the scores, or none."""
         operands = []
         for part, places in zip(parts, self.places):
             sizes = dict(zip(places, part.shape))
             picks = [pick if dim in sizes else slice(None) for dim, pick in ((QUERY, queries), (KEY, keys))]
             shape = [sizes.get(dim, 1) for dim in range(4)]
             operands.append(part.reshape(shape)[..., picks[0], picks[1]] if places else part)
-        (mask,) = self.formula(*operands)
+        return operands
+
+    def tile(self, parts: Sequence[Tensor], queries: slice, keys: slice) -> Tensor:
+        """It has four dims, of size 1 where it does not vary."""
+        (mask,) = self.formula(*self.operands(parts, queries, keys))
         return mask if mask.ndim else mask.view(1, 1, 1, 1)
 
 

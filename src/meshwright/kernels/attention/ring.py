@@ -12,6 +12,17 @@ from meshwright.ir.sizes import chunk_start
 Pieces = list[range]  # Ascending runs of positions.
 
 
+def work_pieces(length: int, pieces: int, is_balanced: bool, is_ring: bool) -> list[Pieces]:
+    """What the rank at each place of a ring works on. A ring has a rank for every two pieces."""
+    edges = [length * piece // pieces for piece in range(pieces + 1)]
+    runs, size = list(itertools.starmap(range, itertools.pairwise(edges))), pieces // 2
+    if not is_ring:
+        return [runs]
+    if is_balanced:
+        return [[runs[place], runs[-1 - place]] for place in range(size)]
+    return [[range(*(chunk_start(length, size, place + i) for i in (0, 1)))] for place in range(size)]
+
+
 class Ring:
     """Outside attention a rank holds one run of positions, its *home*.
 
@@ -20,17 +31,17 @@ class Ring:
     """
 
     def __init__(self, length: int, pieces: int, is_balanced: bool, axes: Sequence[str], rank: Any) -> None:
-        edges = [length * piece // pieces for piece in range(pieces + 1)]
-        runs = list(itertools.starmap(range, itertools.pairwise(edges)))
+        work = work_pieces(length, pieces, is_balanced, bool(axes))
         self._axes, self._rank = tuple(axes), rank
         self.size, self._own = 1, 0
-        self._homes = self._work = [runs]
+        self._homes = self._work = work
         if axes:
             members = rank.mesh.group(rank.number, axes)
             self.size, self._own = len(members), members.index(rank.number)
             places = [rank.mesh.coordinates(member)[axes[0]] for member in members]
-            self._homes = [[range(*(chunk_start(length, self.size, p + i) for i in (0, 1)))] for p in places]
-            self._work = [[runs[p], runs[-1 - p]] for p in places] if is_balanced else self._homes
+            homes = work_pieces(length, pieces, False, True)
+            self._homes = [homes[place] for place in places]
+            self._work = [work[place] for place in places] if is_balanced else self._homes
 
     def pieces(self, step: int = 0) -> Pieces:
         """Those of the rank whose keys arrive after so many steps."""

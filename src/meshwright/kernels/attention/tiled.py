@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.attention.masks import QUERY, Recipe
+from meshwright.distributed.host_copies import to_host
+from meshwright.kernels.attention import packed
+from meshwright.kernels.attention.mask_form import Form
+from meshwright.kernels.attention.masks import Recipe
 from meshwright.kernels.attention.ring import Pieces, Ring, as_heads, as_rows, within
-from meshwright.kernels.attention.sdpa import attention, attention_backward_in_part
-
-MASK_TILE = 8192  # The most queries, and keys, for which a mask is built at once.
+from meshwright.kernels.attention.sdpa import attention, attention_backward, attention_backward_in_part
+from meshwright.kernels.attention.tiles import Shown, all_tile_runs, is_balanced, tile_forms, tile_runs
 
 
 class _Tile(NamedTuple):
@@ -24,35 +26,47 @@ class _Tile(NamedTuple):
     causal: bool
 
 
-def _tiles(
-    ring: Ring, step: int, causal: bool, parts: Sequence[Tensor], recipe: Recipe | None
-) -> Iterator[_Tile]:
-    def runs(pieces: Pieces) -> list[tuple[range, tuple[Any, ...]]]:
-        longest = MASK_TILE if recipe else max(1, *map(len, pieces))
-        cut = (piece[start : start + longest] for piece in pieces for start in range(0, len(piece), longest))
-        return [(run, (slice(None), slice(None), within(run, pieces))) for run in cut]
+class _Tiling:
+    """The tiles that one call computes. Without a table from `tile_forms` it waits to make one."""
 
-    for queries, rows in runs(ring.pieces()):
-        for keys, columns in runs(ring.pieces(step)):
-            if recipe is None:
-                if not causal or keys.start <= queries.start:
-                    yield _Tile(rows, columns, None, causal and keys == queries)
-                continue
-            mask = recipe.tile(parts, slice(queries.start, queries.stop), slice(keys.start, keys.stop))
-            shows_any, shows_all = torch.stack([mask.any(), mask.all()]).tolist()
-            if shows_all or (shows_any and keys == queries and _is_causal(mask, len(keys))):
-                yield _Tile(rows, columns, None, not shows_all)
-            elif shows_any:
-                yield _Tile(rows, columns, mask, False)
+    def __init__(
+        self,
+        causal: bool,
+        length: int,
+        pieces: int,
+        is_ring: bool,
+        parts: Sequence[Tensor],
+        recipe: Recipe | None,
+        table: Tensor | None,
+    ) -> None:
+        self._causal, self._parts, self._recipe = causal, parts, recipe
+        if recipe is not None:
+            if table is None:
+                table = tile_forms(to_host(parts), recipe, length, pieces, is_ring, parts[0].device)
+            self._table = table.numpy()
+            self._numbers = {run: i for i, run in enumerate(all_tile_runs(length, pieces, recipe, is_ring))}
 
+    def tiles(self, ring: Ring, step: int) -> Iterator[_Tile]:
+        for queries, rows in self._runs(ring.pieces()):
+            for keys, columns in self._runs(ring.pieces(step)):
+                shown = self._shown(queries, keys)
+                if shown == Shown.SOME:
+                    assert self._recipe is not None
+                    sides = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+                    yield _Tile(rows, columns, self._recipe.tile(self._parts, *sides), False)
+                elif shown != Shown.NOTHING:
+                    yield _Tile(rows, columns, None, shown == Shown.CAUSAL)
 
-def _is_causal(mask: Tensor, length: int) -> bool:
-    return bool((mask == mask.new_ones(length, length).tril_()).all())
+    def _runs(self, pieces: Pieces) -> list[tuple[range, tuple[Any, ...]]]:
+        runs = tile_runs(pieces) if self._recipe else filter(None, pieces)
+        return [(run, (slice(None), slice(None), within(run, pieces))) for run in runs]
 
-
-def is_balanced(causal: bool, recipe: Recipe | None) -> bool:
-    """Whether some queries may cost more than others, so that ranks trade them first."""
-    return causal or (recipe is not None and recipe.varies_along(QUERY))
+    def _shown(self, queries: range, keys: range) -> Shown:
+        if self._recipe is not None:
+            return Shown(self._table[self._numbers[queries], self._numbers[keys]])
+        if not self._causal or keys.start < queries.start:
+            return Shown.ALL
+        return Shown.CAUSAL if keys == queries else Shown.NOTHING
 
 
 def tiled_attention(
@@ -67,8 +81,24 @@ def tiled_attention(
     parts: Sequence[Tensor] = (),
     recipe: Recipe | None = None,
     rank: Any = None,
+    table: Tensor | None = None,
+    form: Tensor | None = None,
+    edges: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The result and each row's log-sum-exp. Both are zero for a row that sees no key."""
+    """The result and each row's log-sum-exp. Both are zero for a row that sees no key.
+
+    A rank that has the whole sequence also gets the results of `mask_form`, which may spare it the tiles.
+    """
+    if form is not None and edges is not None and q.numel():
+        known = Form.of(form)
+        if (packing := known.packing(edges, q, k, v)) or not known.is_masked:
+            out, lse = (
+                packed.forward(q, k, v, packing, scale)
+                if packing
+                else attention(q, k, v, None, known.is_causal, scale)
+            )
+            return _by_position(out), lse.contiguous()
+    tiling = _Tiling(causal, length, pieces, bool(axes), parts, recipe, table)
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
     (queries,), block = as_heads(ring.to_work(as_rows(q)), q), ring.to_work(as_rows(k, v))
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -78,9 +108,7 @@ def tiled_attention(
     for step in range(ring.size):
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         keys, values = as_heads(block, k, v)
-        for rows, columns, mask, is_causal in (
-            _tiles(ring, step, causal, parts, recipe) if out.numel() else ()
-        ):
+        for rows, columns, mask, is_causal in tiling.tiles(ring, step) if out.numel() else ():
             part, part_lse = attention(queries[rows], keys[columns], values[columns], mask, is_causal, scale)
             part_lse = part_lse.unsqueeze(-1)
             if mask is not None:
@@ -116,8 +144,21 @@ def tiled_attention_backward(
     parts: Sequence[Tensor] = (),
     recipe: Recipe | None = None,
     rank: Any = None,
+    table: Tensor | None = None,
+    form: Tensor | None = None,
+    edges: Tensor | None = None,
 ) -> list[Tensor]:
     """The gradient of each block of keys and values follows it round the ring, and then home."""
+    if form is not None and edges is not None and q.numel():
+        known = Form.of(form)
+        if (packing := known.packing(edges, q, k, v)) or not known.is_masked:
+            terms = (
+                packed.backward(grad, q, k, v, out, lse, packing, scale)
+                if packing
+                else attention_backward(grad, q, k, v, None, out, lse, known.is_causal, scale, False)
+            )
+            return list(map(_by_position, terms))
+    tiling = _Tiling(causal, length, pieces, bool(axes), parts, recipe, table)
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
     grad, queries, out = as_heads(ring.to_work(as_rows(grad, q, out)), grad, q, out)
     lse = lse.unsqueeze(-1)
@@ -127,9 +168,7 @@ def tiled_attention_backward(
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         block_grad = torch.zeros_like(block, dtype=lse.dtype)
         (keys, values), (k_grad, v_grad) = as_heads(block, k, v), as_heads(block_grad, k, v)
-        for rows, columns, mask, is_causal in (
-            _tiles(ring, step, causal, parts, recipe) if out.numel() else ()
-        ):
+        for rows, columns, mask, is_causal in tiling.tiles(ring, step) if out.numel() else ():
             operands = grad[rows], queries[rows], keys[columns], values[columns], mask, out[rows], lse[rows]
             terms = attention_backward_in_part(*operands, is_causal, scale)
             for total, term in zip((q_grad[rows], k_grad[columns], v_grad[columns]), terms):

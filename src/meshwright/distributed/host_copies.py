@@ -1,0 +1,36 @@
+"""Copies between the host and a GPU that let the host run ahead."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)` without waiting for the GPU's earlier work.
+
+    The copy starts from pinned memory of its own, so the caller may write to `x` at once.
+    """
+    if not x.is_cpu or device.type != "cuda":
+        return x.to(device)
+    return torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
+
+
+def start_to_host(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """Starts copying tensors to the host. The function that it returns waits once, for these copies alone."""
+    tensors = [x.detach() for x in tensors]
+    gpus = {x.device for x in tensors if x.is_cuda}
+    copies = [x.to("cpu", non_blocking=True) if x.is_cuda else x for x in tensors]
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+    def wait() -> list[Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return wait
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With one wait for all of them, and none if all are there already."""
+    return start_to_host(tensors)()

@@ -1,0 +1,88 @@
+"""Attention over rows that hold several documents each, or through a sliding window, with no mask."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.attention import cpu as attention_cpu
+from meshwright.kernels.attention.cuda import FLASH, aligned, cut
+from meshwright.torch_internals import attention_backend
+
+aten = torch.ops.aten
+
+
+class Packing(NamedTuple):
+    """A query sees the keys of its own document."""
+
+    edges: Tensor  # In int32: where each document starts among all rows' positions, and where the last ends.
+    longest: int
+    causal: bool
+    window: int  # If not zero, a causal query sees only so many keys, its own included.
+
+
+def takes(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> bool:
+    """A GPU needs flash attention, so 16-bit floats and heads of up to 256. ROCm's has other results."""
+    if q.is_cpu:
+        return attention_cpu.takes(q, v) and not packing.window
+    if torch.version.hip or q.shape[-1] != v.shape[-1]:
+        return False
+    q, k, v = map(aligned, (q, k, v))
+    return attention_backend(q, k, v, None, packing.causal, 0.0, False, False) == FLASH
+
+
+def _tokens(x: Tensor) -> Tensor:
+    """`[rows * length, heads, ...]`, which is a view of what the fused kernels and projections give."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _like(tokens: Tensor, x: Tensor) -> Tensor:
+    return tokens.unflatten(0, (x.shape[0], x.shape[2])).transpose(1, 2)
+
+
+def _documents(packing: Packing, **tensors: Tensor) -> list[dict[str, Any]]:
+    """Each as a batch of one row."""
+    lengths = [end - start for start, end in itertools.pairwise(packing.edges.tolist())]
+    pieces = (_tokens(x)[None].transpose(1, 2).split(lengths, 2) for x in tensors.values())
+    return [dict(zip(tensors, document)) for document in zip(*pieces)]
+
+
+def _joined(documents: list[Tensor], x: Tensor) -> Tensor:
+    return _like(_tokens(attention_cpu.joined(documents)), x)
+
+
+def _flash_arguments(packing: Packing, scale: float) -> tuple[tuple[object, ...], dict[str, float]]:
+    longest = max(packing.longest, 2)  # An upper bound will do, and 1 selects a path that is for decoding.
+    window = {"window_size_left": packing.window - 1, "window_size_right": 0} if packing.window else {}
+    return (packing.edges, packing.edges, longest, longest, 0.0, packing.causal), {"scale": scale, **window}
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float) -> tuple[Tensor, Tensor]:
+    """The result and each row's log-sum-exp."""
+    if q.is_cpu:
+        kernel = functools.partial(attention_cpu.forward, mask=None, causal=packing.causal, scale=scale)
+        outs, lses = zip(*(kernel(**each) for each in _documents(packing, q=q, k=k, v=v)))
+        return _joined(list(outs), q), _joined(list(lses), q)
+    args, kwargs = _flash_arguments(packing, scale)
+    tokens = (aligned(_tokens(x)) for x in (q, k, v))
+    out, lse, *_ = aten._flash_attention_forward.default(*tokens, *args, False, **kwargs)
+    return _like(cut(out, v.shape[-1]), q), _like(lse.T, q).contiguous()
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, packing: Packing, scale: float
+) -> tuple[Tensor, ...]:
+    """The gradients of `q`, `k` and `v`."""
+    if q.is_cpu:
+        kernel = functools.partial(attention_cpu.backward, mask=None, causal=packing.causal, scale=scale)
+        results = [kernel(**each) for each in _documents(packing, grad=grad, q=q, k=k, v=v, out=out, lse=lse)]
+        return tuple(_joined(list(pieces), q) for pieces in zip(*results))
+    args, kwargs = _flash_arguments(packing, scale)
+    tokens = (aligned(_tokens(x)) for x in (grad, q, k, v, out))
+    no_draws = q.new_empty(2, dtype=torch.int64).view(torch.uint64)
+    grads = aten._flash_attention_backward.default(
+        *tokens, _tokens(lse).T.contiguous(), *args, no_draws, no_draws, **kwargs
+    )
+    return tuple(_like(cut(x, q.shape[-1]), q) for x in grads)

@@ -1,0 +1,70 @@
+"""Cuts the scores of a shared sequence into tiles, and finds what the mask leaves of each."""
+
+import enum
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meshwright.ir.sizes import Size, chunk, normal
+from meshwright.kernels.attention.masks import QUERY, Recipe
+from meshwright.kernels.attention.ring import Pieces, work_pieces
+from meshwright.kernels.attention.spans import spans_of_recipe
+from meshwright.kernels.host import host_kernel
+
+MASK_TILE = 8192  # The most queries, and keys, for which a mask is built at once.
+
+
+class Shown(enum.IntEnum):
+    """What a mask shows of a tile."""
+
+    NOTHING = 0
+    ALL = 1
+    CAUSAL = 2
+    SOME = 3
+
+
+def is_balanced(causal: bool, recipe: Recipe | None) -> bool:
+    """Whether some queries may cost more than others, so that ranks trade them first."""
+    return causal or (recipe is not None and recipe.varies_along(QUERY))
+
+
+def tile_runs(pieces: Pieces) -> Pieces:
+    """The sides of the tiles that these pieces are cut into under a mask."""
+    return [piece[at : at + MASK_TILE] for piece in pieces for at in range(0, len(piece), MASK_TILE)]
+
+
+def all_tile_runs(length: int, pieces: int, recipe: Recipe, is_ring: bool) -> Pieces:
+    """Those of every rank, in order of position."""
+    ranks = work_pieces(length, pieces, is_balanced(False, recipe), is_ring)
+    return tile_runs(sorted(itertools.chain(*ranks), key=lambda piece: piece.start))
+
+
+def most_tile_runs(length: Size, pieces: int) -> Size:
+    return normal(pieces + chunk(length, MASK_TILE, 0)[1])
+
+
+@host_kernel
+def tile_forms(
+    parts: Sequence[Tensor], recipe: Recipe, length: int, pieces: int, is_ring: bool, device: torch.device
+) -> Tensor:
+    """On the host, from `parts` on the host: `Shown` for each run of queries and each run of keys."""
+    runs, side = all_tile_runs(length, pieces, recipe, is_ring), most_tile_runs(length, pieces)
+    table = torch.full((side, side), Shown.NOTHING, dtype=torch.int8, device="cpu")
+    if not runs or not all(part.numel() for part in parts):
+        return table
+    spans = spans_of_recipe(parts, recipe, range(length), length, device)
+    starts, stops = torch.tensor([(run.start, run.stop) for run in runs], device="cpu").T
+    for number, run in enumerate(runs):
+        first, end, is_exact = (x[..., run.start : run.stop] for x in torch.broadcast_tensors(*spans))
+        # What the queries of each row and head see between them, and what every query sees.
+        least, most = first.masked_fill(end == 0, length).amin(2).view(-1, 1), end.amax(2).view(-1, 1)
+        row = table[number, : len(runs)]
+        row.masked_fill_(((least < stops) & (starts < most)).any(0), Shown.SOME)
+        if is_exact.all():
+            steps = torch.arange(run.start, run.stop, device="cpu")
+            if first.max() <= run.start and (end.clamp(max=run.stop) == steps + 1).all():
+                row[number] = Shown.CAUSAL
+            row.masked_fill_((first.max() <= starts) & (stops <= end.min()), Shown.ALL)
+    return table

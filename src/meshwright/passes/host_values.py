@@ -1,0 +1,136 @@
+"""Makes small values of the batch a second time on the host, so that reading them waits for no GPU."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from meshwright.decompositions.graph import run_ops
+from meshwright.distributed.host_copies import to_host
+from meshwright.distributed.slices import region, select
+from meshwright.ir.analysis import is_relabelling
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.primitives import cast
+from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value, map_leaves
+from meshwright.ir.sizes import Bindings, coordinate_symbol, evaluate, evaluate_shape
+from meshwright.kernels.host import host_kernel
+from meshwright.kernels.indexing import index, index_put
+from meshwright.torch_internals import OpOverload
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class HostProgram:
+    """Some ops of a rank program that need no other rank."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    mesh: Mesh
+    symbols: tuple[sympy.Symbol, ...]  # The sizes, and the rank's coordinates.
+
+    def __repr__(self) -> str:
+        return f"<{len(self.ops)} ops>"
+
+    def run(self, operands: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        known, bound = dict(zip(self.inputs, operands)), dict(zip(self.symbols, sizes))
+        for op in self.ops:
+            if op.target is Reshard.SLICE:
+                known[op.output] = self._sliced(op, known[op.inputs[0]], bound)
+            elif all(evaluate(extent, bound) for extent in op.extents):
+                run_ops([op], known, lambda size: evaluate(size, bound))
+            else:
+                for value in op.outputs:
+                    shape = evaluate_shape(value.layout.local_shape(value.shape, self.mesh), bound)
+                    known[value] = torch.zeros(shape, dtype=value.dtype, device=_CPU)
+        return [known[value] for value in self.outputs]
+
+    def _sliced(self, op: Op, x: Tensor, bound: Bindings) -> Tensor:
+        place = {axis: bound[coordinate_symbol(axis)] for axis in self.mesh.axes}
+        held, kept = (region(v.shape, v.layout, self.mesh, place, bound) for v in (op.inputs[0], op.output))
+        return x[select(kept, held, _CPU).index]
+
+
+@host_kernel
+def on_host(
+    operands: Sequence[Tensor], program: HostProgram | None = None, sizes: Sequence[int] = ()
+) -> list[Tensor]:
+    """The program's results, or else the operands, on the host. It waits only for operands on a GPU."""
+    operands = to_host(operands)
+    return program.run(operands, sizes) if program else operands
+
+
+class HostValues:
+    """Finds the values that follow from the batch alone, and gives the program the ports that they need."""
+
+    def __init__(self, step: Program, makers: Mapping[Value, Op], mesh: Mesh) -> None:
+        self._makers, self._mesh = makers, mesh
+        self._symbols = (*step.sizes, *map(coordinate_symbol, mesh.axes))
+        self._sources = {
+            port.value: port
+            for port in step.ports(Role.BATCH, Role.CONSTANT)
+            if port.value.ndim <= 2 or not port.value.dtype.is_floating_point
+        }
+        self.ports: dict[Value, Port] = {}  # The host's, by the value of the device's.
+        self._numbers: dict[Hashable, int] = {}
+        self._known: dict[Value, int | None] = {}
+
+    def number(self, value: Value) -> int | None:
+        """Equal for values that are made alike, as recomputed ones are. None if the host cannot make it."""
+        if value not in self._known:
+            how = value if value in self._sources else self._how_made(value)
+            self._known[value] = None if how is None else self._numbers.setdefault(how, len(self._numbers))
+        return self._known[value]
+
+    def _how_made(self, value: Value) -> Hashable:
+        op = self._makers.get(value)
+        if op is None or not _suits_host(op) or any(self.number(x) is None for x in op.inputs):
+            return None
+        args = map_leaves(
+            lambda x: (Value, self.number(x)) if type(x) is Value else x, tuple(op.args.items())
+        )
+        return op.target, args, op.slots, op.outputs.index(value), value.token
+
+    def op_for(self, values: Sequence[Value], module: str) -> Op:
+        """It makes these values, which all have a `number`, and reads nothing but ports."""
+        inputs: dict[Value, None] = {}
+        ops: dict[Op, None] = {}
+
+        def visit(value: Value) -> None:
+            if value in self._sources:
+                inputs[value] = None
+            elif (op := self._makers[value]) not in ops:
+                for operand in op.inputs:
+                    visit(operand)
+                ops[op] = None
+
+        for value in values:
+            visit(value)
+        for value in inputs:
+            self.ports.setdefault(value, Port(Role.HOST, self._sources[value].key, value.twin()))
+        args: dict[str, Any] = {
+            "operands": tuple(self.ports[value].value for value in inputs),
+            "program": HostProgram(tuple(inputs), tuple(ops), tuple(values), self._mesh, self._symbols),
+            "sizes": self._symbols,
+        }
+        return replace(copy_to_host(values, module), args=args)
+
+
+def copy_to_host(values: Sequence[Value], module: str) -> Op:
+    """For values that only the device has."""
+    twins = tuple(Value(x.shape, x.dtype, x.layout or Layout.whole(x.ndim)) for x in values)
+    return Op(on_host, {"operands": tuple(values)}, twins, module, tuple(range(len(twins))))
+
+
+def _suits_host(op: Op) -> bool:
+    """Arithmetic on floats may round otherwise than on the device, so it is left out."""
+    is_aten = isinstance(op.target, OpOverload) and op.target.namespace == "aten"
+    if op.draws or not (is_aten or op.target in (Reshard.SLICE, cast, index, index_put)):
+        return False
+    is_exact = op.target is torch.ops.aten.full.default or is_relabelling(op)
+    return is_exact or not any(value.dtype.is_floating_point for value in op.outputs)

@@ -1,0 +1,115 @@
+"""Has each attention mask looked at once for all the layers, on the host wherever the batch decides it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.decompositions.graph import Graph
+from meshwright.decompositions.mask_recipes import recipe_of
+from meshwright.ir.analysis import Flow
+from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Symbolic, Value
+from meshwright.ir.rewrite import map_phases
+from meshwright.ir.sizes import normal
+from meshwright.kernels.attention.mask_form import BY_FORM, Form, mask_form
+from meshwright.kernels.attention.masks import KEY, QUERY
+from meshwright.kernels.attention.tiled import TILED
+from meshwright.kernels.attention.tiles import most_tile_runs, tile_forms
+from meshwright.passes.host_values import HostValues, copy_to_host
+
+
+def with_mask_forms(step: Program, mesh: Mesh) -> Program:
+    """The ops that need nothing of the device open the step. The others stand before their first reader."""
+    if not any(map(_has_boolean_mask, step.ops)):
+        return step
+    rewriter = _Rewriter(step, mesh)
+    step = map_phases(step, rewriter.rewrite)
+    inputs = (*step.inputs, *rewriter.host.ports.values())
+    return replace(step, inputs=inputs, forward=(*rewriter.opening, *step.forward))
+
+
+def _has_boolean_mask(op: Op) -> bool:
+    if op.target not in BY_FORM and op.target not in TILED:
+        return False
+    return "recipe" in op.args or (op.args.get("mask") is not None and op["mask"].dtype == torch.bool)
+
+
+class _Rewriter:
+    def __init__(self, step: Program, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._graph = Graph(lambda: "")
+        self._graph.producers = Flow(step).maker
+        self.host = HostValues(step, self._graph.producers, mesh)
+        self.opening: list[Op] = []
+        self._pending: list[Op] = []  # For the op that is being rewritten.
+        self._early: set[Value] = set()  # The results of the opening.
+        self._made: dict[Hashable, tuple[Value, ...]] = {}
+        self._traced: dict[Value, dict[str, Any]] = {}
+
+    def rewrite(self, ops: Sequence[Op]) -> Iterator[Op]:
+        for op in ops:
+            if _has_boolean_mask(op):
+                op = self._with_form(op)
+                yield from self._pending
+                self._pending.clear()
+            yield op
+
+    def _with_form(self, op: Op) -> Op:
+        mask = self._mask_of(op)
+        if op.target not in TILED:
+            return op.with_args(BY_FORM[op.target], **op.args, **self._form(op, mask))
+        side = most_tile_runs(op["length"], op["pieces"])
+        how = {"length": op["length"], "pieces": op["pieces"], "is_ring": bool(op["axes"])}
+        (table,) = self._once(tile_forms, mask | how, [Value((side, side), torch.int8, Layout.whole(2))], op)
+        return op.with_args(table=table, **({} if op["axes"] else self._form(op, mask)))
+
+    def _mask_of(self, op: Op) -> dict[str, Any]:
+        """The arguments that give the op's mask, with a recipe's parts on the host."""
+        if "recipe" in op.args:
+            mask = {name: op[name] for name in ("parts", "recipe", "first_query") if name in op.args}
+        else:
+            mask = self._traced_back(op["mask"])
+        return mask | {"parts": self._on_host(mask["parts"], op.module)} if "recipe" in mask else mask
+
+    def _traced_back(self, mask: Value) -> dict[str, Any]:
+        """Attention with dropout is given a whole mask, but that may follow a recipe all the same."""
+        if mask not in self._traced:
+            is_whole = not mask.layout.dims[QUERY] and not mask.layout.dims[KEY]
+            parts, recipe = (recipe_of(self._graph, mask) if is_whole else None) or ((), None)
+            is_on_host = recipe is not None and None not in map(self.host.number, parts)
+            self._traced[mask] = {"parts": parts, "recipe": recipe} if is_on_host else {"mask": mask}
+        return self._traced[mask]
+
+    def _on_host(self, parts: tuple[Value, ...], module: str) -> tuple[Value, ...]:
+        numbers = tuple(map(self.host.number, parts))
+        key = parts if None in numbers else numbers
+        if key not in self._made:
+            op = copy_to_host(parts, module) if None in numbers else self.host.op_for(parts, module)
+            self._made[key] = self._add(op, is_early=None not in numbers)
+        return self._made[key]
+
+    def _form(self, op: Op, mask: dict[str, Any]) -> dict[str, Value]:
+        q, k = op["q"], op["k"]
+        (rows, _, queries, _), keys = q.layout.local_shape(q.shape, self._mesh), k.shape[2]
+        edges = Value((q.shape[0], normal(keys + 1)), torch.int32, Layout((q.layout.dims[0], ())))
+        outputs = [Value((len(Form._fields),), torch.int64, Layout.whole(1)), edges]
+        args = {"rows": rows, "queries": queries, "keys": keys, **mask}
+        return dict(zip(("form", "edges"), self._once(mask_form, args, outputs, op)))
+
+    def _once(self, kernel: Any, args: dict[str, Any], outputs: list[Value], near: Op) -> tuple[Value, ...]:
+        if (key := (kernel, *args.items())) not in self._made:
+            slots = tuple(range(len(outputs))) if len(outputs) > 1 else None
+            op = Op(kernel, {**args, "device": Symbolic.DEVICE}, tuple(outputs), near.module, slots)
+            self._made[key] = self._add(op, is_early=self._early.issuperset(op.inputs))
+        return self._made[key]
+
+    def _add(self, op: Op, is_early: bool) -> tuple[Value, ...]:
+        if is_early:  # It belongs to no block, so that equal blocks stay equal.
+            self.opening.append(replace(op, module=""))
+            self._early.update(op.outputs)
+        else:
+            self._pending.append(op)
+        return op.outputs

@@ -1,0 +1,126 @@
+"""The host runs ahead of the GPU, and packed rows need no mask."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshwright as mw
+from meshwright.errors import BatchError
+from meshwright.kernels.attention import cuda
+from meshwright.sharding import sequence
+from tests.models import llama, randomised, tokens
+from tests.rig import counting
+from tests.sharding.test_sequence import mistral, packed
+
+
+def three_steps(mesh, options, config, device="cpu", method=None):
+    """The waits of steps whose lengths are new, once the loss has been found to be one device's."""
+    torch.manual_seed(0)
+    single = randomised(llama(use_cache=False, **config))
+
+    def batch(length):
+        return {name: x.to(device) for name, x in tokens(4, length, padded=True).items()}
+
+    with pytest.MonkeyPatch.context() as patch:
+        if method:
+            patch.setattr(sequence, "METHODS", (getattr(sequence, method),))
+        model = mw.parallelize(
+            copy.deepcopy(single), batch(12), mesh=mw.Mesh(**mesh), search=False, **options
+        )
+    optimizer, waits = torch.optim.AdamW(model.parameters(), lr=0, fused=True), []
+    for each in map(batch, (12, 9, 14)):
+        with counting() as counts:
+            loss = model(**each).loss
+            loss.backward()
+            mw.clip_grad_norm_(model, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        waits.append(dict(counts.host_waits))
+        if not config:
+            expected = single(**{name: x.cpu() for name, x in each.items()}).loss
+            assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    return waits[1:]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options", "config", "method"),
+    [
+        ({"fsdp": 2}, {"recompute": "full"}, {}, None),
+        ({"pp": 2}, {"microbatches": 4}, {"attention_dropout": 0.1}, None),
+        ({"cp": 2}, {}, {}, "by_ring"),
+        ({"cp": 2}, {}, {}, "by_heads"),
+    ],
+    ids=["fsdp", "pp with dropout", "a ring", "cp by heads"],
+)
+def test_a_batch_on_the_host_makes_it_wait_for_nothing(rig, mesh, options, config, method):
+    assert rig(2).run(three_steps, mesh, options, config, "cpu", method) == [[{}, {}]] * 2
+
+
+def test_a_batch_on_the_gpu_makes_it_wait_once(rig):
+    for waits in rig(2).run(three_steps, {"pp": 2}, {"microbatches": 4}, {}, "cuda"):
+        assert [sum(step.values()) for step in waits] == [1, 1]
+
+
+def a_batch_that_differs():
+    torch.manual_seed(0)
+    batch = tokens(4, 6)
+    model = mw.parallelize(llama(layers=1), batch, mesh=mw.Mesh(dp=2), search=False)
+    batch["labels"][3, 5] += dist.get_rank()
+    for device in ("cpu", "cuda"):
+        with pytest.raises(BatchError, match="passed different batches"):
+            model(**{name: x.to(device) for name, x in batch.items()})
+
+
+def test_a_batch_that_differs_is_refused_before_its_step(rig):
+    rig(2).run(a_batch_that_differs)
+
+
+def packed_step(name, mesh, precision):
+    """The attention kernels that ran, the largest mask, and the gradients' error."""
+    torch.manual_seed(0)
+    single = randomised(mistral() if name == "mistral" else llama(layers=1, use_cache=False))
+    batch = packed()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sequence, "METHODS", (sequence.by_heads,))
+        options = {"mesh": mw.Mesh(**mesh), "precision": precision, "search": False}
+        model = mw.parallelize(copy.deepcopy(single), batch, **options)
+    with counting() as counts:
+        model(**batch).loss.backward()
+    single(**batch).loss.backward()
+    found, expected = (torch.cat([p.grad.cpu().flatten() for p in m.parameters()]) for m in (model, single))
+    return set(counts.kernels), counts.host_waits.total(), float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("name", "mesh"), [("mistral", {"dp": 2}), ("llama", {"cp": 2})])
+def test_packed_rows_run_flash_attention_with_no_mask(rig, name, mesh):
+    for kernels, waits, error in rig(2).run(packed_step, name, mesh, "fp16"):
+        assert {name for name in kernels if "attention" in name} == {
+            "_flash_attention_forward",
+            "_flash_attention_backward",
+        }
+        assert "bitwise_and" not in kernels
+        assert waits == 0
+        assert error < 5e-3
+
+
+def test_packed_rows_in_fp32_get_a_mask(rig):
+    for kernels, waits, error in rig(2).run(packed_step, "mistral", {"dp": 2}, None):
+        assert {"_scaled_dot_product_efficient_attention", "bitwise_and"} <= kernels
+        assert waits == 0
+        assert error < 1e-5
+
+
+def chosen_kernels():
+    def kernel(length, is_masked):
+        x = torch.zeros(1, 2, length, 16, dtype=torch.bfloat16, device="cuda")
+        mask = x.new_ones(1, 1, length, length, dtype=torch.bool) if is_masked else None
+        return cuda.prepare(x, x, x, mask, not is_masked, 1.0).kernel
+
+    kernels = [kernel(*case) for case in [(256, False), (192, False), (192, True), (256, True)]]
+    return kernels, torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_cudnn_gets_only_whole_tiles_and_no_mask(rig):
+    assert rig(2).run(chosen_kernels)[0] == ([cuda.CUDNN, cuda.FLASH, cuda.EFFICIENT, cuda.EFFICIENT], True)
