@@ -2,6 +2,7 @@ import collections
 import contextlib
 import functools
 import gc
+import sys
 
 import pytest
 import torch
@@ -58,6 +59,8 @@ def four_ranks(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rig(tmp_path_factory):
     """`rig(n).run(function, *args)` runs on `n` ranks with pretend GPUs. See tests/rig."""
+    if sys.platform != "linux" or torch.backends.cuda.is_built():
+        pytest.skip("the rig needs a CPU build of torch, on Linux")
     with contextlib.ExitStack() as stack:
 
         @functools.cache

@@ -70,7 +70,9 @@ def use_before_wait():
 def two_sends(order):
     messages = [ones(2) * 2, ones(5) * 5]
     if dist.get_rank() == 0:
-        return [dist.isend(message, 1).wait() for message in messages] and None
+        for message in messages:
+            dist.isend(message, 1).wait()
+        return
     landed = [ones(2), ones(5)]
     for index in order:
         dist.irecv(landed[index], 0).wait()

@@ -18,6 +18,7 @@ own "GPU". Two or more have joined an "nccl" process group, and one alone has no
     def test_a_sum(rig):
         assert rig(2).run(kernels_of_a_sum) == [(1, 0, 1)] * 2
 
+Inductor works too: its Triton kernels run in Triton's interpreter.
 An op that only CUDA has needs a stand-in: see `kernels/__init__.py`.
 """
 
@@ -37,6 +38,7 @@ def environment():
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
         "MESHWRIGHT_RIG": "1",
+        "TRITON_INTERPRET": "1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
 

@@ -87,7 +87,7 @@ def install():
     vars(torch.cuda).update(
         _initialized=True,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants two functions.
         is_available=lambda: native.device_count() > 0,
         device_count=lambda: native.device_count(),
         current_device=lambda: native.get_device(),

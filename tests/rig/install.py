@@ -4,7 +4,7 @@ import warnings
 
 import torch._dynamo  # noqa: F401  While CUDA is absent, or it would import the parts of torch that are not built.
 
-from tests.rig import devices, dispatch, nccl, streams
+from tests.rig import devices, dispatch, inductor, nccl, streams
 
 
 def install():
@@ -13,3 +13,4 @@ def install():
     streams.install()
     devices.install()
     nccl.install()
+    inductor.install()

@@ -1,6 +1,6 @@
 """The "nccl" backend: gloo moves the bytes, and NCCL's rules are enforced around it.
 
-Each call blocks until the peers make theirs, as NCCL's first call on a communicator does, so calls in an order
+Each call blocks until the peers make theirs, as NCCL's first on a communicator does, so calls in an order
 that could deadlock do. The peers must agree on the call, the dtype and the size. A call runs on its
 communicator's stream, so using its tensors before `wait()` raises `MissingWait`.
 """

@@ -1,4 +1,4 @@
-"""Python runs this file at startup when its folder is on the path. It installs the rig as torch is imported."""
+"""Python runs this file at startup when its folder is on the path. It installs the rig with torch."""
 
 import importlib.machinery
 import sys
