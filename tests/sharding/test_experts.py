@@ -137,13 +137,13 @@ def test_awkward_routing(count, rows, among, mesh, hints):
 def test_the_collectives_that_run_are_those_of_the_plan(monkeypatch):
     simulators = []
     monkeypatch.setattr(comparison, "Simulator", lambda m: simulators.append(Simulator(m)) or simulators[-1])
-    balanced = torch.randn(8, 6), torch.arange(16).view(8, 2) % 4
+    balanced = torch.randn(16, 6), torch.arange(32).view(16, 2) % 4
     plan = verified_plan(Layer(), balanced, {"ep": 4})
     planned = Counter()
     for collective in plan.collectives:
         planned[collective.op, collective.bytes, collective.axes] += collective.count
     assert Counter(simulators[0].log) == planned
-    assert planned["all_to_all", 2 * 2 * 6 * 4, ("ep",)] == 4
+    assert planned["all_to_all", 2 * 2 * 6 * 4, ("ep",)] == 8  # Four exchanges, each in two waves.
 
 
 def test_a_token_costs_the_arithmetic_of_its_own_experts():

@@ -9,9 +9,9 @@ _HOST_KERNELS: set[Any] = set()
 
 
 def host_kernel(kernel: Kernel) -> Kernel:
-    """Marks a kernel that returns a host tensor on every device, or one whose shape follows from the data.
+    """Marks a kernel that returns a host tensor on every device, or whose tensors' shapes follow from data.
 
-    The program's values do not describe such results, so the op must stay out of compiled regions. An opaque
+    The program's values do not describe such tensors, so the op must stay out of compiled regions. An opaque
     op in a region may still take a host tensor as an operand.
     """
     _HOST_KERNELS.add(kernel)

@@ -15,6 +15,7 @@ from meshwright.kernels.attention.tiles import is_balanced
 from meshwright.kernels.indexing import embedding_shard, gather_shard, index
 from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
 from meshwright.kernels.loss import loss_chunk_rows, projected_loss, softmax_loss_backward, sum_exp
+from meshwright.kernels.moe.dispatch import WAVES
 from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Kind, Rule
@@ -149,12 +150,18 @@ def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
 
 
 def _token_exchanges(op: Op, rows: int, row_bytes: int, experts: int) -> tuple[Exchange, ...]:
-    sizes = [rows * row_bytes]
-    if op.target is experts_backward:  # Gradients go both ways, and those of the tokens' weights come back.
-        sizes += [rows * row_bytes, rows * op["shares"].dtype.itemsize]
-    elif op.target is not experts_down:  # The tokens' weights, and before them each expert's count of tokens.
-        sizes += [rows * op["weights"].dtype.itemsize, experts * op["placement"].peers * torch.int64.itemsize]
-    return tuple(Exchange("all_to_all", nbytes, op["placement"].axes) for nbytes in sizes)
+    """Of the waves in which rows travel, all but one are beside another's matmul."""
+    placement, is_backward = op["placement"], op.target is experts_backward
+    ways = 2 if is_backward else 1  # Gradients go to the experts and come back.
+    wave = Exchange("all_to_all", rows * row_bytes // WAVES, placement.axes, ways)
+    sizes = []
+    if is_backward:  # The gradients of the tokens' weights.
+        sizes = [rows * op["shares"].dtype.itemsize]
+    elif op.target is not experts_down:  # The tokens' weights, and before them each slot's count of tokens.
+        slots = experts * WAVES * placement.peers
+        sizes = [rows * op["weights"].dtype.itemsize, slots * torch.int64.itemsize]
+    small = (Exchange("all_to_all", nbytes, placement.axes) for nbytes in sizes)
+    return wave, wave._replace(times=ways * (WAVES - 1), is_overlapped=True), *small
 
 
 def _attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:

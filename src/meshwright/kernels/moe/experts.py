@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.formula import Formula
+from meshwright.kernels.host import host_kernel
 from meshwright.kernels.moe.dispatch import Courier, Placement, Routes, find_routes
-from meshwright.kernels.moe.grouped import grouped_outer_sum, grouped_product
+from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def _scaled(rows: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(rows, shares, out=rows.new_empty(rows.shape, dtype=dtype))
 
 
+@host_kernel
 def experts_up(
     x: Tensor,
     up: Tensor,
@@ -52,16 +55,17 @@ def experts_up(
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
     """The first product, its input, each row's share of its token, and the routes."""
-    routes = find_routes(index, len(up), placement, rank)
+    routes = find_routes(index, len(up), x.dtype, placement, rank)
     courier = Courier(routes, index.shape, placement, rank)
-    rows = courier.copies(x)
-    hidden = grouped_product(rows, up.mT, routes.ends)
+    shares = courier.start_shares(weights)
+    rows, hidden = courier.product_of_copies(x, up.mT)
     if bias is not None:
-        owners = torch.bucketize(torch.arange(len(rows), device=x.device), routes.ends, right=True)
-        hidden += bias.index_select(0, owners)
-    return hidden, rows, courier.weights(weights), *routes
+        places, ends = torch.arange(len(rows), device=x.device), to_device(routes.ends, x.device)
+        hidden += bias.index_select(0, torch.bucketize(places, ends, right=True))
+    return hidden, rows, shares(), *routes
 
 
+@host_kernel
 def experts_down(
     hidden: Tensor,
     down: Tensor,
@@ -75,10 +79,10 @@ def experts_down(
     """Rows are weighted before the second product, so that backward does not need its result."""
     routes = Routes(*routes)
     features = _scaled(gate.forward(*gate.split(hidden))[0], shares, down.dtype)
-    rows = grouped_product(features, down.mT, routes.ends)
-    return Courier(routes, index.shape, placement, rank).home(rows).sum(1)
+    return Courier(routes, index.shape, placement, rank).sum_of_products(features, down.mT)
 
 
+@host_kernel
 def experts_backward(
     grad: Tensor,
     up: Tensor,
@@ -94,16 +98,17 @@ def experts_backward(
     """The gradients of the tokens and their weights, and the rows that those of the experts are made of."""
     routes = Routes(*routes)
     courier = Courier(routes, index.shape, placement, rank)
-    rows_grad = courier.copies(grad)
-    features_grad = grouped_product(rows_grad, down, routes.ends)
+    rows_grad, features_grad = courier.product_of_copies(grad, down)
     features, *parts_grad = gate.backward(*gate.split(hidden), _scaled(features_grad, shares, down.dtype))
-    shares_grad = (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
+    weights_grad = courier.start_shares_home(
+        (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
+    )
     hidden_grad, features = gate.join(parts_grad), _scaled(features, shares, down.dtype)
     del features_grad, parts_grad
-    x_grad = courier.home(grouped_product(hidden_grad, up, routes.ends)).sum(1)
-    return x_grad, courier.home(shares_grad).squeeze(2), hidden_grad, rows_grad, features
+    return courier.sum_of_products(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
 
 
+@host_kernel
 def experts_outer_sum(
     left: Tensor,
     right: Tensor | None,
@@ -115,7 +120,7 @@ def experts_outer_sum(
 ) -> Tensor:
     """The gradient `of` the experts' "up", "down" or "bias"."""
     if right is None:
-        return grouped_outer_sum(left, left.new_ones(len(left), 1), ends).squeeze(2)
+        return grouped_outer_sum(left, left.new_ones(len(left), ALIGNMENT), ends)[..., 0].contiguous()
     return grouped_outer_sum(left, right, ends)
 
 
