@@ -57,7 +57,13 @@ def workload(quick: bool) -> tuple[nn.Module, Batch]:
 def parallelized(model: nn.Module, batch: Batch, is_ours: bool, compiled: bool) -> tuple[nn.Module, Batch]:
     if is_ours:
         passes = [*STANDARD, "compile"] if compiled else list(STANDARD)
-        return ours(mesh=mw.Mesh(fsdp=RANKS), precision="bf16", recompute="none", passes=passes)(model, batch)
+        return ours(
+            mesh=mw.Mesh(fsdp=RANKS),
+            precision="bf16",
+            recompute="none",
+            optimizer="fused_adamw",
+            passes=passes,
+        )(model, batch)
     if compiled:
         for layer in model.model.layers:
             layer.compile()

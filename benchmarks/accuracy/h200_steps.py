@@ -46,7 +46,7 @@ def plan_for(row: dict[str, Any]) -> mw.Plan:
         batch = batch_for(row["batch"], row["seq"])
     if row["recompute"]:
         model.gradient_checkpointing_enable()
-    return mw.plan(model, batch, cluster="1x1xH200", passes=[], recompute="none")
+    return mw.plan(model, batch, cluster="1x1xH200", passes=[], recompute="none", optimizer="fused_adamw")
 
 
 def batch_for(size: int, length: int) -> dict[str, torch.Tensor]:

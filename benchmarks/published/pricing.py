@@ -19,10 +19,11 @@ from meshwright.search.problem import Subject
 EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
 
 Model = tuple[Architecture, tuple[tuple[str, object], ...], str]  # With its hints and its precision.
+_OPTIMIZER = "fused_adamw"  # As in the frameworks that made the runs.
 
 
 def planned(run: Run) -> mw.Plan:
-    return mw.plan(*on_meta(run.architecture, run["global_batch"]), **run.options)
+    return mw.plan(*on_meta(run.architecture, run["global_batch"]), **run.options, optimizer=_OPTIMIZER)
 
 
 def estimated(run: Run) -> Estimate:
@@ -42,6 +43,7 @@ def estimated(run: Run) -> Estimate:
 def _subject(model: Model) -> Subject:
     shape, hints, precision = model
     given = {"cluster": "1x1xH100", "mesh": mw.Mesh(tp=1), "search": False, "recompute": "none"}
+    given["optimizer"] = _OPTIMIZER
     options = Options.parse(given | {"hints": dict(hints), "precision": precision}, job_size=1)
     module, batch = on_meta(shape, EXAMPLE_ROWS)
     captured = capture_step(

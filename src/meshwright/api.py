@@ -80,6 +80,7 @@ def parallelize(
     cluster = (
         measured_cluster(job) if all(job.gather_objects(is_searched)) and job.size > 1 else job.cluster()
     )
+    cluster = job.with_free_memory(cluster, model if isinstance(model, nn.Module) else None)
     with sharing_failure(job):
         _check_model(model)
         filling = Filling(model, weights)

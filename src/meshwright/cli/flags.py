@@ -131,7 +131,10 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         "--passes",
         {"type": _names, "metavar": "NAMES", "help": "As in bucket,overlap; '' for none."},
     ),
-    "optimizer": ("--optimizer", {"type": click.Choice(["adamw", "sgd"]), "help": "Default: adamw."}),
+    "optimizer": (
+        "--optimizer",
+        {"type": click.Choice(["adamw", "fused_adamw", "sgd"]), "help": "Default: adamw."},
+    ),
     "memory_limit": ("--memory-limit", {"type": _size, "metavar": "SIZE", "help": "A device, as in 70GiB."}),
     "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: alike under every plan."}),
 }

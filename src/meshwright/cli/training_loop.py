@@ -24,7 +24,11 @@ from meshwright.errors import DataError, UsageError
 from meshwright.formatting import size
 
 _MAX_NORM = 1.0
-_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_OPTIMIZERS: dict[str, Any] = {
+    "adamw": torch.optim.AdamW,
+    "fused_adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+}
 
 
 @dataclass(frozen=True)
@@ -88,9 +92,10 @@ class _Training:
         original.register_forward_hook(_only_the_loss)
         idle_bytes = resident_bytes() - (0 if next(original.parameters()).is_meta else weight_bytes(original))
         example = self._batch(next(corpus.batches(recipe.tokens, rows, length, recipe.seed)))
-        self._model = model = mw.parallelize(
-            original, example, recipe.plan, weights=weights, **recipe.options
-        )
+        options = dict(recipe.options)
+        if recipe.plan is None and job.device.type == "cuda" and options.get("optimizer") != "sgd":
+            options["optimizer"] = "fused_adamw"  # As it is built below, so no scratch need be set aside.
+        self._model = model = mw.parallelize(original, example, recipe.plan, weights=weights, **options)
         self._optimizer = _OPTIMIZERS[model.plan.options.optimizer](
             [parameter for parameter in model.parameters() if parameter.requires_grad], fused=True
         )

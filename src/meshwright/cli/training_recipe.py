@@ -28,7 +28,7 @@ from meshwright.report.plan import Plan
 
 _SHORTEST = 16
 _EVALUATED_BATCHES = 50
-_COPIES_HELD = {"adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
+_COPIES_HELD = {"adamw": 4, "fused_adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
 _FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches")
 
 

@@ -13,6 +13,7 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import manager_for
 from meshwright.compiler.stages import into_stages
 from meshwright.compiler.step import Captured, Commitments, Step
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
 from meshwright.ir.folding import fold
@@ -111,7 +112,8 @@ def _context(captured: Captured, options: Options, kept: Commitments | None) -> 
         mesh=options.mesh.stage(0),
         cluster=options.cluster,
         memory_limit=min(
-            limit_of(device, options.memory_limit) for device in options.cluster.kinds(options.mesh.ranks)
+            limit_of(device, options.memory_limit, communicator_bytes(options.mesh))
+            for device in options.cluster.kinds(options.mesh.ranks)
         ),
         optimizer=options.optimizer,
         whole_draws=options.rng == "global",

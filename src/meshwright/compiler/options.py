@@ -27,7 +27,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "precision": ("bf16", "fp16"),
     "recompute": ("none", "selective", "full", "auto"),
     "zero": (0, 1, 2),
-    "optimizer": ("adamw", "sgd"),
+    "optimizer": ("adamw", "fused_adamw", "sgd"),
     "rng": ("local", "global"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}

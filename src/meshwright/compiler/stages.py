@@ -11,6 +11,7 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import Optimised, first_setup, run_passes
 from meshwright.compiler.step import Captured, Commitments
 from meshwright.cost.collectives import like_mesh
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import Prediction, limit_of, predict
 from meshwright.errors import MicrobatchError, PlanError
 from meshwright.ir.accumulation import Cadence
@@ -69,7 +70,8 @@ def _scheduled(
 
     def plain(home: int, *steps: Program) -> Optimised:
         kinds = options.cluster.kinds(mesh.stage(home))
-        limit = min(limit_of(device, options.memory_limit) for device in kinds)
+        buffers = communicator_bytes(mesh, has_last_stage=home == schedule.homes[-1])
+        limit = min(limit_of(device, options.memory_limit, buffers) for device in kinds)
         local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
         return [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
 

@@ -42,7 +42,8 @@ FALLBACK_ATTENTION_EFFICIENCY = 0.5
 # Cycles of one core for each element, where a kernel cannot use wide loads or must pass twice over a row.
 _CYCLES_PER_ELEMENT = {"contiguous": 0.0, "broadcast": 0.65, "rows": 0.7, "transposed": 1.8}
 
-# Reads and writes of a parameter's size, and kernels for each tensor, in torch's per-tensor loop.
+_OPTIMIZERS = ("adamw", "fused_adamw", "sgd")
+# Reads and writes of a parameter's size, and kernels, in torch's per-tensor loop and in its foreach form.
 _LOOP_PASSES = {"adamw": (20, 8), "sgd": (3, 1)}
 _FUSED_PASSES = {"adamw": 7, "sgd": 3}
 _FUSED_TENSORS_PER_LAUNCH = 36
@@ -101,13 +102,23 @@ def memory_time(device: Device, nbytes: int, *, access: str = "contiguous", elem
 
 
 def optimizer_time(device: Device, optimizer: str, dtype: str, elements: int, tensors: int) -> float:
-    """One step over `tensors` parameters with `elements` in all: fused on a GPU, a loop on a CPU.
+    """One step over `tensors` parameters with `elements` in all.
 
-    The host's time is included, since the step is one call and the device waits while it is prepared.
+    "adamw" and "sgd" are torch's defaults: foreach kernels on a GPU, and a loop on a CPU. The host's time is
+    included, since the step is one call and the device waits while it is prepared.
     """
-    if optimizer not in _FUSED_PASSES:
-        raise ClusterError(f"unknown optimizer {optimizer!r}; choose from {', '.join(_FUSED_PASSES)}")
-    return _corrected(device, optimizer, dtype, (elements, tensors))
+    if optimizer not in _OPTIMIZERS:
+        raise ClusterError(f"unknown optimizer {optimizer!r}; choose from {', '.join(_OPTIMIZERS)}")
+    name, size = optimizer.removeprefix("fused_"), elements * _itemsize(dtype)
+    # Timings are of the fused kernel on a GPU, and of the loop on a CPU.
+    timed = _corrected(device, name, dtype, (elements, tensors))
+    if device.type == "cpu" and optimizer == "fused_adamw":
+        return tensors * device.host_overhead + memory_time(device, _FUSED_PASSES[name] * size)
+    if device.type != "cpu" and optimizer == "adamw" and timed:
+        passes, kernels = _LOOP_PASSES[name]
+        launches = (kernels - 1) * _launches(elements, tensors) * device.launch_time
+        return timed + launches + memory_time(device, (passes - _FUSED_PASSES[name]) * size)
+    return timed
 
 
 def _itemsize(dtype: str) -> int:
@@ -186,6 +197,11 @@ def _attention(device: Device, dtype: str, *shape: int) -> float:
     return launches * device.launch_time + _overlapped(compute, memory)
 
 
+def _launches(elements: int, tensors: int) -> int:
+    """Of one kernel over a list of tensors."""
+    return math.ceil(max(tensors / _FUSED_TENSORS_PER_LAUNCH, elements / _FUSED_ELEMENTS_PER_LAUNCH))
+
+
 def _optimizer(name: str, device: Device, dtype: str, elements: int, tensors: int) -> float:
     size = elements * _itemsize(dtype)
     if device.type == "cpu":
@@ -193,9 +209,8 @@ def _optimizer(name: str, device: Device, dtype: str, elements: int, tensors: in
         return tensors * kernels * (device.launch_time + device.host_overhead) + _stream(
             device, passes * size
         )
-    launches = math.ceil(max(tensors / _FUSED_TENSORS_PER_LAUNCH, elements / _FUSED_ELEMENTS_PER_LAUNCH))
     arithmetic = _cycles(device, elements * FUSED_CYCLES_PER_ELEMENT) if name == "adamw" else 0.0
-    preparing = tensors * device.host_overhead + launches * device.launch_time
+    preparing = tensors * device.host_overhead + _launches(elements, tensors) * device.launch_time
     return preparing + max(arithmetic, _stream(device, _FUSED_PASSES[name] * size))
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from meshwright.cluster import Device
 from meshwright.cost.pricing import Price, Pricer
 from meshwright.ir.liveness import last_reads
 from meshwright.ir.primitives import cast
@@ -14,7 +15,7 @@ WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"
 KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES)
 
-STATES = {"adamw": 2, "sgd": 0}
+STATES = {"adamw": 2, "fused_adamw": 2, "sgd": 0}
 
 
 def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict[str, int]:
@@ -23,7 +24,7 @@ def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict
     start = resting_memory(pricer, program.inputs, optimizer)
     ledger = Ledger(pricer, program.ops, prices, program.backward)
     peak, end = ledger.follow(program.ops, prices, [port.value for port in program.outputs])
-    return by_kind(start, max(peak, end + optimizer_scratch(pricer, optimizer), key=Counter.total))
+    return by_kind(start, max(peak, end + optimizer_scratch([pricer], optimizer), key=Counter.total))
 
 
 def by_kind(*parts: Counter[str]) -> dict[str, int]:
@@ -40,10 +41,22 @@ def resting_memory(pricer: Pricer, inputs: Iterable[Port], optimizer: str) -> Co
     return held
 
 
-def optimizer_scratch(pricer: Pricer, optimizer: str) -> Counter[str]:
-    """On a CPU, Adam's loop makes two temporaries of each parameter."""
-    largest = max((pricer.nbytes(port.value) for port in pricer.program.ports(Role.GRADIENT)), default=0)
-    return Counter({TEMPORARIES: 2 * largest * (optimizer == "adamw" and pricer.device.type == "cpu")})
+def optimizer_scratch(pricers: Sequence[Pricer], optimizer: str) -> Counter[str]:
+    """What one optimizer's step over these programs' parameters allocates, on their one device."""
+    sizes = {
+        port.name: pricer.nbytes(port.value)
+        for pricer in pricers
+        for port in pricer.program.ports(Role.GRADIENT)
+    }
+    if steps_with_foreach(pricers[0].device, optimizer):
+        return Counter({TEMPORARIES: sum(sizes.values())})
+    # Adam's loop makes two temporaries of each parameter in turn. The others work in place.
+    return Counter({TEMPORARIES: 2 * max(sizes.values(), default=0) * (optimizer == "adamw")})
+
+
+def steps_with_foreach(device: Device, optimizer: str) -> bool:
+    """On a GPU, the stock AdamW takes the square root of all second moments at once, into a copy."""
+    return optimizer == "adamw" and device.type != "cpu"
 
 
 @dataclass(slots=True)

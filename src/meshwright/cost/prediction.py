@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from meshwright.cluster import Cluster, Device
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.kernels import optimizer_time
 from meshwright.cost.memory import peak_memory
 from meshwright.cost.pricing import Price, Pricer
@@ -13,11 +14,11 @@ from meshwright.cost.streams import timeline
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Reshard, Role
 
-# What a device's memory must also hold: the runtime's own buffers, and the allocator's fragmentation.
+# What a device's memory must also hold: CUDA's context and workspaces, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
 # A CPU's optimizer runs so many ops on each parameter. On a DTensor, each costs the host as much as nine
 # plain ones, as measured with AdamW on two gloo ranks.
-_LOOP_OPS = {"adamw": 8, "sgd": 1}
+_LOOP_OPS = {"adamw": 8, "fused_adamw": 1, "sgd": 1}
 _DTENSOR_DISPATCH = 9
 
 Call = tuple[str, int, tuple[str, ...], str, float]  # A collective, but for its count.
@@ -64,7 +65,8 @@ def predict(
     """For a flat rank program. Ranks meet in collectives, so the slowest kind of device sets the pace."""
     devices = cluster.kinds(mesh.ranks)
     found = [
-        _predict_on(Pricer(program, mesh, cluster, device), optimizer, memory_limit) for device in devices
+        _predict_on(Pricer(program, mesh, cluster, device), mesh, optimizer, memory_limit)
+        for device in devices
     ]
     slowest = max(found, key=lambda prediction: sum(prediction.time.values()))
     fullest = max(found, key=lambda prediction: prediction.excess)
@@ -73,11 +75,18 @@ def predict(
     )
 
 
-def limit_of(device: Device, memory_limit: int | None) -> int:
-    return memory_limit or int(device.memory * (1 - RESERVED_SHARE))
+def limit_of(device: Device, memory_limit: int | None, communicators: int) -> int:
+    """What tensors may take. `communicators` are the bytes that NCCL would hold, and gloo does not."""
+    usable = int(device.memory * (1 - RESERVED_SHARE)) - communicators * (device.type != "cpu")
+    return memory_limit or max(usable, 1)
 
 
-def _predict_on(pricer: Pricer, optimizer: str, memory_limit: int | None) -> Prediction:
+def exchanges_in(calls: Iterable[Call]) -> set[tuple[str, ...]]:
+    """The axes of the calls that run as all-to-alls, as a ring's sends do."""
+    return {axes for op, _, axes, _, _ in calls if op in ("all_to_all", "send")}
+
+
+def _predict_on(pricer: Pricer, mesh: Mesh, optimizer: str, memory_limit: int | None) -> Prediction:
     prices, device = list(pricer.prices()), pricer.device
     spent = timeline(pricer.program.ops, prices, device)
     time = {
@@ -86,10 +95,10 @@ def _predict_on(pricer: Pricer, optimizer: str, memory_limit: int | None) -> Pre
         "host": spent.waiting_for_host,
         "optimizer": update_time(pricer, optimizer),
     }
-    limit = limit_of(device, memory_limit)
+    calls = count_collectives(pricer.program.ops, prices)
+    limit = limit_of(device, memory_limit, communicator_bytes(mesh, exchanges_in(calls)))
     utilisation = ideal_time(pricer.program.ops, prices, device) / (sum(time.values()) or 1)
-    collectives = listed(count_collectives(pricer.program.ops, prices))
-    return Prediction(time, peak_memory(pricer, prices, optimizer), limit, utilisation, collectives)
+    return Prediction(time, peak_memory(pricer, prices, optimizer), limit, utilisation, listed(calls))
 
 
 def _name(dtype: object) -> str:

@@ -67,22 +67,36 @@ def _after(works: Sequence[Any], result: Pending) -> Pending:
 class NativeTransport:
     """The backend's own collectives, which take pieces of one size."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, uses_world: bool = True) -> None:
+        """Without `uses_world` it makes all of its groups itself, so that `close` frees all their buffers."""
         self._all_gather, self._reduce_scatter = flat_collectives()
+        self._mesh, self._uses_world = mesh, uses_world
+        self._wide_axes = frozenset(axis for axis in mesh.axes if mesh.size(axis) > 1)
+        self._groups: dict[frozenset[str], Any] = {}
         # All ranks must ask for each group at the same point. They do, unless they run different stages.
-        self._group = functools.cache(
-            lambda axes: (
-                dist.group.WORLD
-                if mesh.size(*axes) == len(mesh)
-                else dist.new_subgroups_by_enumeration(
-                    [sorted(group) for group in mesh.groups(*axes)], time_limit()
-                )[0]
-            )
-        )
         inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
         for count in range(1, len(inner) + 1) if mesh.depth > 1 else ():
             for axes in itertools.combinations(inner, count):
                 self._group(axes)
+
+    def _group(self, axes: Axes) -> Any:
+        """One for each set of ranks, however its axes are named, since each holds GPU memory."""
+        mesh = self._mesh
+        key = self._wide_axes.intersection(axes)
+        if key not in self._groups:
+            if self._uses_world and mesh.size(*axes) == len(mesh):
+                self._groups[key] = dist.group.WORLD
+            else:
+                members = [sorted(group) for group in mesh.groups(*axes)]
+                self._groups[key] = dist.new_subgroups_by_enumeration(members, time_limit())[0]
+        return self._groups[key]
+
+    def close(self) -> None:
+        """Destroy the groups that it made. Call it on every rank."""
+        for group in self._groups.values():
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+        self._groups.clear()
 
     def send(self, buffer: Tensor, peer: int) -> Pending:
         # Gloo's collectives take GPU memory, and its sends do not.

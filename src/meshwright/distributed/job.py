@@ -30,6 +30,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.torch_internals import default_store
 
 _DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
+_MEMORY_GRAIN = 256 << 20
 
 _placements: weakref.WeakKeyDictionary[Any, Placement] = weakref.WeakKeyDictionary()  # By default group.
 _started_here: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -62,6 +63,20 @@ class Job:
     def cluster(self) -> Cluster:
         """Rank 0's view, so that all ranks plan alike."""
         return Cluster.from_dict(self.gather_objects(local_cluster(self.size).to_dict())[0])
+
+    def with_free_memory(self, cluster: Cluster, model: nn.Module | None) -> Cluster:
+        """Its GPUs have only the memory that is free on the fullest one, and what `model` holds there.
+
+        That is rounded down, so that a restarted job is likely to make the same plan.
+        """
+        if self.device.type == "cpu":
+            return cluster
+        tensors = [*model.parameters(), *model.buffers()] if model is not None else []
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        free = torch.cuda.mem_get_info(self.device)[0] + cached
+        free += sum(tensor.nbytes for tensor in tensors if tensor.device == self.device)
+        least = min(self.gather_objects(free))
+        return cluster.with_devices(memory=max(least // _MEMORY_GRAIN, 1) * _MEMORY_GRAIN)
 
     def check_mesh(self, mesh: Mesh) -> None:
         if sorted(mesh.ranks) != list(range(self.size)):

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from meshwright.cluster import Cluster, Device
 from meshwright.cost import memory
 from meshwright.cost.collectives import like_mesh, send_time
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.log import Trail
 from meshwright.cost.prediction import (
     Call,
     Prediction,
     StageFigures,
     count_collectives,
+    exchanges_in,
     ideal_time,
     limit_of,
     listed,
@@ -102,6 +104,7 @@ class SubMeshCost:
         keeps_trails: bool = False,
     ) -> None:
         self.device, self._order, self._last = device, schedule.orders[home], schedule.microbatches - 1
+        self._mesh, self._has_last_stage = mesh, home == schedule.homes[-1]
         self.stages = {
             stage: StageCost(own, like_mesh(mesh, home, cluster), cluster, device, keeps_trails)
             for stage, own in tasks.items()
@@ -133,6 +136,11 @@ class SubMeshCost:
     def busy(self) -> float:
         return sum(cost.spent.end * count for cost, count in self.runs.items())
 
+    def limit(self, memory_limit: int | None) -> int:
+        exchanges = exchanges_in(call for task in self.runs for call in task.collectives)
+        communicators = communicator_bytes(self._mesh, exchanges, self._has_last_stage)
+        return limit_of(self.device, memory_limit, communicators)
+
     def resting(self, optimizer: str) -> Counter[str]:
         resting, seen = Counter[str](), set[str]()
         for pricer in (stage.pricer for stage in self.stages.values()):
@@ -146,9 +154,7 @@ class SubMeshCost:
         before = list(itertools.accumulate((cost.totals[1] for cost in costs), initial=0))
         fullest = max(range(len(costs)), key=lambda position: before[position] + costs[position].totals[0])
         at_peak = memory.by_kind(resting, *_changes(costs[:fullest]), costs[fullest].peak)
-        scratch = max(
-            (memory.optimizer_scratch(s.pricer, optimizer) for s in self.stages.values()), key=Counter.total
-        )
+        scratch = memory.optimizer_scratch([stage.pricer for stage in self.stages.values()], optimizer)
         at_update = memory.by_kind(resting, *_changes(costs), scratch) | {memory.GATHERED: 0}
         return max(at_peak, at_update, key=lambda held: sum(held.values()))
 
@@ -177,7 +183,7 @@ class Costs:
     def excess(self, home: int, optimizer: str, memory_limit: int | None, programs: Sequence[Program]) -> int:
         """By how many bytes those stages, with these programs, are over their limit."""
         return max(
-            sum(cost.memory(optimizer).values()) - limit_of(cost.device, memory_limit)
+            sum(cost.memory(optimizer).values()) - cost.limit(memory_limit)
             for cost in self.of(home, *programs)
         )
 
@@ -264,7 +270,7 @@ def predict_pipeline(
         sum(update_time(s.pricer, optimizer) for s in pace.stages.values()) for pace in cost.paces
     )
     held = [
-        max(((kind.memory(optimizer), limit_of(kind.device, memory_limit)) for kind in kinds), key=_excess)
+        max(((kind.memory(optimizer), kind.limit(memory_limit)) for kind in kinds), key=_excess)
         for kinds in cost.kinds
     ]
     collectives, ideal = Counter[Call](), 0.0

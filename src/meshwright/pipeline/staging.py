@@ -8,6 +8,7 @@ import numpy as np
 
 from meshwright.cluster import Cluster
 from meshwright.cost.collectives import send_time
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.cost.pricing import Pricer
 from meshwright.errors import HintError, PlanError
@@ -74,9 +75,9 @@ def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataf
         slowest = min(devices, key=lambda device: max(device.flops.values()))
         if (kind := (slowest.model, max(slowest.flops.values()), slowest.memory_bandwidth)) not in known:
             known[kind] = demands_on(Pricer(flow.program, meshes[home], cluster, slowest))
-        memory = min(limit_of(device, setting.memory_limit) for device in devices) / schedule.homes.count(
-            home
-        )
+        buffers = communicator_bytes(mesh, has_last_stage=home == schedule.homes[-1])
+        limit = min(limit_of(device, setting.memory_limit, buffers) for device in devices)
+        memory = limit / schedule.homes.count(home)
         link = send_time(_TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[home], cluster)
         found.append(
             Seat(known[kind], memory, schedule.in_flight(stage), _EXPOSED_SHARE * link / _TYPICAL_MESSAGE)

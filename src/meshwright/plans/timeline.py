@@ -10,7 +10,7 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.step import Step
 from meshwright.cost import memory
 from meshwright.cost.log import Trail
-from meshwright.cost.prediction import Prediction, limit_of, update_time
+from meshwright.cost.prediction import Prediction, update_time
 from meshwright.cost.pricing import Pricer
 from meshwright.cost.streams import Moments, timeline
 from meshwright.formatting import ROOT
@@ -71,7 +71,7 @@ class _Playback:
         played = self._play(trail, pricer, 0, 1, modules)
         resting = _row(memory.resting_memory(pricer, program.inputs, options.optimizer))
         turns = [Turn(played.task, "step", None, None, 0.0, played.seconds), self._update(played.seconds)]
-        at_update = resting + _row(change + memory.optimizer_scratch(pricer, options.optimizer))
+        at_update = resting + _row(change + memory.optimizer_scratch([pricer], options.optimizer))
         curve = _curve(resting, [played.memory + resting], turns[-1], at_update)
         return Track(turns, curve, self._prediction.memory_limit, modules.figures())
 
@@ -92,7 +92,7 @@ class _Playback:
         last.append(self._update(end + cost.delivery))
         tracks = []
         for pace, kinds, own in zip(cost.paces, cost.kinds, slots):
-            limit = min(limit_of(kind.device, options.memory_limit) for kind in kinds)
+            limit = min(kind.limit(options.memory_limit) for kind in kinds)
             tracks.append(self._track(pace, list(_in_order(pace, own, begin, late)), first, last, limit))
         return tracks
 
@@ -123,7 +123,7 @@ class _Playback:
             if cost.spent.end:
                 turns.append(turn._replace(task=played[cost].task))
                 pieces += [before, played[cost].memory + before, held + _row({}, turn.end)]
-        held = held + _row(max((memory.optimizer_scratch(p, optimizer) for p in pricers), key=Counter.total))
+        held = held + _row(memory.optimizer_scratch(pricers, optimizer))
         held[1 + memory.KINDS.index(memory.GATHERED)] = 0
         return Track(
             [*first, *turns, *last], _curve(resting, pieces, last[-1], held), limit, modules.figures()

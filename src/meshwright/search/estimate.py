@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshwright.cluster import Device
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.kernels import STREAM_EFFICIENCY
 from meshwright.cost.prediction import limit_of, stepping_time
 from meshwright.ir.mesh import BATCH_AXES
@@ -76,8 +77,13 @@ class Estimator:
         overlaps = self._device.type != "cpu" and any(p.name == "overlap" for p in options.passes.passes)
         # Only a block's weights are small enough to be fetched ahead.
         self._leak = np.where(profile.is_block & overlaps, LEAK, 1)
-        limits = [[limit_of(kind, options.memory_limit) for kind in kinds] for kinds in links.devices(shape)]
-        self._limits = np.array(list(map(min, limits)))
+        inner, last = (communicator_bytes(dict(shape), has_last_stage=is_last) for is_last in (False, True))
+        self._limits = np.array(
+            [
+                min(limit_of(kind, options.memory_limit, buffers) for kind in kinds)
+                for kinds, buffers in zip(links.devices(shape), [inner] * (self._depth - 1) + [last])
+            ]
+        )
         self._times = functools.cache(self._time_units)
 
     @property
@@ -173,11 +179,12 @@ class Estimator:
         if count * len(cuts.starts) == 1:  # Backward frees activations and copies as it makes gradients.
             made = upkeep.gradients - upkeep.copies
             passing = passing + np.cumsum(figures.saved) + np.cumsum(made[::-1])[::-1]
-            return np.array([upkeep.resting.sum() + passing.max()])
+            return np.array([max(upkeep.resting.sum() + passing.max(), upkeep.updating.sum())])
         np.maximum.at(most := np.zeros(self._depth), cuts.homes, passing)
         remade = self._figures(count, NONE, self._device).saved - figures.saved
         activations = cuts.in_flight * figures.saved + cuts.waiting * remade
-        return cuts.summed(upkeep.resting + upkeep.sums + activations) + most
+        in_step = cuts.summed(upkeep.resting + upkeep.sums + activations) + most
+        return np.maximum(in_step, cuts.summed(upkeep.updating))
 
     def _with_least_recomputation(self, count: int, cuts: _Cuts) -> tuple[np.ndarray, np.ndarray]:
         """Each sub-mesh's time for a microbatch, and its memory, taking each level in turn until it fits."""

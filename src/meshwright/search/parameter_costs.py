@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from meshwright.cost.memory import STATES
+from meshwright.cost.memory import STATES, steps_with_foreach
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.layer_costs import Profile, Weights
@@ -51,6 +51,9 @@ class Upkeep:
             self._add_bytes(
                 weights, weights.trained / size_of(shape, *stored) * once, size_of(shape, *stored)
             )
+        # Bytes held while the optimizer steps.
+        scratch = self.stepped * self._wide * steps_with_foreach(links.kinds[0], options.optimizer)
+        self.updating = self.resting - self.copies + self.gradients + scratch
 
     def _add_traffic(
         self, weights: Weights, once: np.ndarray | int, stored: list[str], others: list[str]

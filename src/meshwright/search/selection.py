@@ -9,6 +9,7 @@ from typing import Literal
 from meshwright.compiler.compile import hinted_axes, shard_step
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured, Compiled
+from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import MeshwrightError
 from meshwright.formatting import seconds
@@ -188,8 +189,9 @@ class Contest:
             return self._best is None or estimate.memory < estimate.limit * MARGIN
         return estimate.fits and estimate.time * self._bias < seconds_of(self._best) * _CLOSE
 
-    def _memory(self, survey: Survey) -> int:
-        return min(limit_of(device, self._options.memory_limit) for device in survey.links.kinds)
+    def _memory(self, survey: Survey, mesh: Mesh) -> int:
+        buffers = communicator_bytes(mesh)
+        return min(limit_of(device, self._options.memory_limit, buffers) for device in survey.links.kinds)
 
     def _without_names(self, survey: Survey, best: Options) -> None:
         """Free the winner's axes from their roles, for a mix such as split tables under a split batch."""
@@ -217,14 +219,14 @@ class Contest:
         if is_free and key not in self._searched and self._go_on("searching mixed layouts"):
             self._searched.add(key)
             axes = _searched_axes(options.mesh)
-            found = search_free_axes(survey, options, axes, self._memory(survey), self._go_on)
+            found = search_free_axes(survey, options, axes, self._memory(survey, options.mesh), self._go_on)
             for number, (choices, gain) in enumerate(found):
                 if gain >= _WORTH_NO_NAME:
                     self._enter((key, number), replace(options, choices=choices))
 
     def _on_free_axes(self, survey: Survey, space: Space) -> None:
         """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
-        options, memory = self._options, float(self._memory(survey))
+        options, memory = self._options, float(self._memory(survey, self._options.mesh))
         axes, depth = _searched_axes(options.mesh), options.mesh.depth
         counts = space.counts(-(-survey.subject.rows // options.mesh.replicas))
         counts = [count for count in counts if count >= min(4 * depth * (depth > 1), counts[-1])]

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from meshwright.cache import Entry
 from meshwright.cluster import Cluster, Timing
+from meshwright.distributed.collectives import NativeTransport
 from meshwright.distributed.job import Job, gather_numbers
 from meshwright.distributed.rank import Rank
 from meshwright.errors import ClusterError
@@ -99,7 +100,18 @@ def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
     deadline = time.perf_counter() + seconds
     cluster = job.cluster()
     rank = job.on(Mesh(across=cluster.machine_count, inside=job.size // cluster.machine_count))
-    sizes = _CPU_SIZES if job.device.type == "cpu" else _GPU_SIZES
+    if job.device.type == "cpu":
+        samples = _sample(job, rank, _CPU_SIZES, deadline)
+    else:
+        # A communicator keeps its buffers until it is destroyed, and an all-to-all's take gigabytes.
+        transport = NativeTransport(rank.mesh, uses_world=False)
+        samples = _sample(job, replace(rank, transport=transport), _GPU_SIZES, deadline)
+        transport.close()
+        torch.cuda.empty_cache()  # NCCL cannot use what the allocator has kept of the operands.
+    return _fitted(cluster, job.gather_objects(samples))
+
+
+def _sample(job: Job, rank: Rank, sizes: _Sizes, deadline: float) -> dict[Any, list[float]]:
     kernels, collectives = list(_kernels(sizes, job.device)), list(_collectives(sizes, rank))
     samples: dict[Any, list[float]] = defaultdict(list)
     is_over = False
@@ -115,7 +127,7 @@ def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
             samples[collective].append(_time_collective(setup, collective.nbytes, rank))
         now = time.perf_counter()
         is_over = any(job.gather_objects(now + (now - began) / 2 > deadline))
-    return _fitted(cluster, job.gather_objects(dict(samples)))
+    return dict(samples)
 
 
 def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
