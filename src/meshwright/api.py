@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
+from meshwright.checkpoint.huggingface.revisions import Place, pinned
 from meshwright.checkpoint.loading import Filling, check_has_values
 from meshwright.compiler.compile import capture_step
 from meshwright.compiler.options import Options
@@ -71,11 +71,12 @@ def parallelize(
     batch: Any,
     plan: Plan | None = None,
     *,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Place | None = None,
     **options: Any,
 ) -> ParallelModule:
     """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank."""
     job = Job.join(model if isinstance(model, nn.Module) else None)
+    weights = pinned(weights, job)
     is_searched = plan is None and options.get("cluster") is None and _searches_mesh(options)
     cluster = (
         measured_cluster(job) if all(job.gather_objects(is_searched)) and job.size > 1 else job.cluster()

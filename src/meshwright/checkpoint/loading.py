@@ -1,6 +1,5 @@
 """A rank's first shards, from `weights=` or from the initialisers of a `meta` model."""
 
-import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from meshwright.capture.guards.attributes import tensor_places
 from meshwright.checkpoint.huggingface import adapters
+from meshwright.checkpoint.huggingface.revisions import Place
 from meshwright.checkpoint.huggingface.sources import Source, find_sources, is_expected_to_be_unused, part_of
 from meshwright.checkpoint.initialiser import Initialiser
 from meshwright.checkpoint.weight_files import WeightFiles
@@ -28,7 +28,7 @@ _SHOWN = 3
 class Filling:
     """Where each tensor's values will come from. That is settled before planning, which takes longer."""
 
-    def __init__(self, model: nn.Module, weights: str | os.PathLike[str] | None) -> None:
+    def __init__(self, model: nn.Module, weights: Place | None) -> None:
         self._model = model
         self._tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         self._sources: dict[str, list[Source]] = {}  # A tied weight may be stored under several names.

@@ -1,7 +1,6 @@
 """Safetensors in a folder or on the hub. A tensor is mapped, so only the pages that are used are read."""
 
 import json
-import os
 import zlib
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from meshwright.checkpoint.huggingface.revisions import HubModel, Place, explained, is_hub_id
 from meshwright.errors import DataError
 from meshwright.files import bytes_of
 
@@ -17,7 +17,7 @@ _SAMPLED = 16
 
 
 class WeightFiles:
-    def __init__(self, place: str | os.PathLike[str]) -> None:
+    def __init__(self, place: Place) -> None:
         self.outline: dict[str, Tensor] = {}  # On meta.
         self._homes: dict[str, Path] = {}
         samples = {}
@@ -44,19 +44,20 @@ def _opened(file: Path) -> safetensors.safe_open:
         raise DataError(f"{file.name} is missing or damaged ({error}). Fetch it again.") from error
 
 
-def _local(place: str | os.PathLike[str]) -> Path:
-    path = Path(place).expanduser()
-    if path.exists():
+def _local(place: Place) -> Path:
+    if is_hub_id(place):
+        place = HubModel.latest(str(place))
+    if not isinstance(place, HubModel):
+        if not (path := Path(place).expanduser()).exists():
+            raise DataError("there is no such folder.")
         return path
-    if not isinstance(place, str) or path.is_absolute() or place.startswith(".") or len(path.parts) > 2:
-        raise DataError("there is no such folder.")
-    try:
-        from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(place, allow_patterns=["model*.safetensors", _INDEX]))
+    patterns = ["model*.safetensors", _INDEX]
+    try:
+        return Path(snapshot_download(place.repo, revision=place.commit, allow_patterns=patterns))
     except Exception as error:
-        cause = " ".join(str(error).split())
-        raise DataError(f"there is no such folder, and the hub's client says: {cause}") from error
+        raise DataError(f"its commit {place.commit} could not be fetched: {explained(error)}") from error
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -3,15 +3,18 @@
 import contextlib
 import copy
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
+from meshwright.checkpoint.huggingface.revisions import HubModel, explained
 from meshwright.cli.output import note
 from meshwright.errors import DataError
+
+Home: TypeAlias = str | HubModel  # A file or a folder, or a model on the hub.
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -39,23 +42,29 @@ def _transformers() -> Any:
 
 
 @contextlib.contextmanager
-def _reporting(action: str, advice: str = "") -> Iterator[Any]:
+def _reporting(action: str) -> Iterator[Any]:
     """transformers, the hub's client and safetensors raise many kinds of error for a bad file."""
     transformers = _transformers()
     try:
         yield transformers
     except Exception as error:
         cause = " ".join(str(error).strip().split("\n\n")[0].split()).rstrip(".")
-        raise DataError(f"Cannot {action}: {cause}. {advice}".strip()) from error
+        cause = explained(error) if isinstance(error, OSError) else cause
+        raise DataError(f"Cannot {action}: {cause}.") from error
+
+
+def _from_pretrained(kind: Any, home: Home, **settings: Any) -> Any:
+    pin = {"revision": home.commit} if isinstance(home, HubModel) else {}
+    return kind.from_pretrained(str(home), **pin, **settings)
 
 
 def make_config(fields: dict[str, Any]) -> Any:
     return _transformers().AutoConfig.for_model(**fields)
 
 
-def read_config(place: str, advice: str = "") -> Any:
-    with _reporting(f"read the config of {place}", advice) as transformers:
-        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+def read_config(place: Home) -> Any:
+    with _reporting(f"read the config of {place}") as transformers:
+        return _from_pretrained(transformers.AutoConfig, place, trust_remote_code=False)
 
 
 def with_layers(config: Any, layers: int) -> Any:
@@ -80,7 +89,7 @@ def _classes(config: Any) -> dict[Task, set[str]]:
     return {task: {names} if isinstance(names, str) else set(names) for task, names in found.items() if names}
 
 
-def build(config: Any, dtype: torch.dtype, weights: str | None) -> nn.Module:
+def build(config: Any, dtype: torch.dtype, weights: Home | None) -> nn.Module:
     """In training mode, with random weights where there are none to load."""
     named = config.architectures or []
     task = task_of(config, named) or next(iter(_classes(config)), None)
@@ -93,38 +102,62 @@ def build(config: Any, dtype: torch.dtype, weights: str | None) -> nn.Module:
     with _reporting(f"load the weights of {weights}" if weights else "build the model") as transformers:
         auto = getattr(transformers, task.value[0])
         if weights:
-            return auto.from_pretrained(weights, config=config, dtype=dtype, trust_remote_code=False).train()
+            return _from_pretrained(
+                auto, weights, config=config, dtype=dtype, trust_remote_code=False
+            ).train()
         model = auto.from_config(config, dtype=dtype, trust_remote_code=False).train()
     if named and task_of(config, named) is None:
         note(f"The config names {named[0]}. Using {type(model).__name__}, for which a batch can be made.")
     return model
 
 
-def load_tokenizer(home: str | None) -> Any:
+def load_tokenizer(home: Home | None) -> Any:
     """None if there is none: transformers would make up an empty one."""
     with _reporting(f"load the tokenizer of {home}") as transformers:
-        if home and any(_holds(home, name) for name in _TOKENIZER_FILES):
-            return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        if home and _holds_any(home, _TOKENIZER_FILES):
+            return _from_pretrained(transformers.AutoTokenizer, home, trust_remote_code=False)
     return None
 
 
-def has_safetensors(place: str) -> bool:
-    names = "model.safetensors", "model.safetensors.index.json"
-    return any(Path(place).glob("*.safetensors")) or any(_holds(place, name) for name in names)
+def has_safetensors(place: Home) -> bool:
+    if not isinstance(place, HubModel):
+        return any(Path(place).glob("*.safetensors"))
+    with _reporting(f"fetch the weights of {place}"):
+        return _holds_any(place, ("model.safetensors", "model.safetensors.index.json"), is_optional=True)
 
 
-def add_generation_config(model: Any, home: str | None) -> None:
+def add_generation_config(model: Any, home: Home | None) -> None:
     """As `from_pretrained` would, so that an export still knows the tokens that end a turn."""
     with _reporting(f"read the generation config of {home}") as transformers:
-        if home and _holds(home, "generation_config.json"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(home)
+        if home and _holds_any(home, ("generation_config.json",), is_optional=True):
+            model.generation_config = _from_pretrained(transformers.GenerationConfig, home)
 
 
-def _holds(home: str, name: str) -> bool:
-    try:
-        return _transformers().utils.cached_file(home, name) is not None
-    except OSError:
-        return False
+def _holds_any(home: Home, names: Sequence[str], is_optional: bool = False) -> bool:
+    """False only where the files are known to be absent. A hub that refuses or does not answer is an error.
+
+    Under HF_HUB_OFFLINE, optional files that are not in the cache count as absent.
+    """
+    if not isinstance(home, HubModel):
+        return any((Path(home) / name).is_file() for name in names)
+    import huggingface_hub as client
+
+    unanswered = None
+    for name in names:
+        # The cache also notes which files a commit lacks.
+        if (cached := client.try_to_load_from_cache(home.repo, name, revision=home.commit)) is not None:
+            if isinstance(cached, str):
+                return True
+            continue
+        try:
+            return bool(client.hf_hub_download(home.repo, name, revision=home.commit))
+        except client.errors.LocalEntryNotFoundError as error:
+            unanswered = error  # A later name may be in the cache.
+        except client.errors.EntryNotFoundError:
+            continue
+    if unanswered and not (is_optional and client.is_offline_mode()):
+        raise unanswered
+    return False
 
 
 def byte_tokenizer() -> Any:

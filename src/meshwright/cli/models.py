@@ -6,6 +6,7 @@ import importlib.util
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.checkpoint.huggingface.revisions import HubModel
 from meshwright.cli import hub
 from meshwright.cli.flags import DTYPES
 from meshwright.cli.output import note
@@ -25,12 +27,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class Configured:
-    """A transformers model. `weights` and `home` are folders or hub ids; the second may hold a tokenizer."""
+    """A transformers model. `weights` and `home`, which may hold a tokenizer, are folders or on the hub."""
 
     config: Any
     dtype: torch.dtype
-    weights: str | None = None
-    home: str | None = None
+    weights: hub.Home | None = None
+    home: hub.Home | None = None
 
     def outline(self) -> tuple[nn.Module, Any]:
         with torch.device("meta"):
@@ -44,7 +46,7 @@ class Configured:
         """Whether each rank can read or draw just its own share of the weights."""
         return self.weights is None or hub.has_safetensors(self.weights)
 
-    def for_training(self) -> tuple[nn.Module, str | None]:
+    def for_training(self) -> tuple[nn.Module, hub.Home | None]:
         """The model, and the `weights=` that fill it."""
         if not self.is_lazy:
             return self.build()[0], None
@@ -103,8 +105,13 @@ class Scripted:
 Source = Configured | Scripted
 
 
-def find_model(name: str, layers: int | None = None, dtype: str | None = None) -> Source:
-    """Reads the config, and no weights."""
+def find_model(
+    name: str,
+    layers: int | None = None,
+    dtype: str | None = None,
+    resolve: Callable[[str], hub.Home] = HubModel.latest,
+) -> Source:
+    """Reads the config, and no weights. `resolve` chooses the commit of a hub id."""
     chosen = getattr(torch, DTYPES[dtype or "fp32"])
     if script := _FUNCTION.fullmatch(name):
         if not Path(script[1]).is_file():
@@ -114,7 +121,9 @@ def find_model(name: str, layers: int | None = None, dtype: str | None = None) -
         if layers:
             raise DataError(f"--layers cannot change a model from {script[1]}. Set its depth there.")
         return Scripted(Path(script[1]), script[2], chosen if dtype else None)
-    path, weights, home = Path(name), None, None
+    path = Path(name)
+    weights: hub.Home | None = None
+    home: hub.Home | None = None
     if name in SHAPES:
         if path.exists():
             note(f"{name} is taken as the built-in shape. For the path of that name, write ./{name}.")
@@ -127,16 +136,20 @@ def find_model(name: str, layers: int | None = None, dtype: str | None = None) -
     elif path.is_file():
         config = hub.read_config(name)
     else:
-        config, weights, home = _hub_config(name), name, name
+        weights = home = _on_hub(name, resolve)
+        config = hub.read_config(home)
     return Configured(hub.with_layers(config, layers) if layers else config, chosen, weights, home)
 
 
-def _hub_config(name: str) -> Any:
+def _on_hub(name: str, resolve: Callable[[str], hub.Home]) -> hub.Home:
     near = difflib.get_close_matches(name.lower(), SHAPES, n=1)
     advice = f"Did you mean {near[0]}?" if near else f"The built-in shapes are {', '.join(SHAPES)}."
     if not _HUB_ID.fullmatch(name) or name.endswith(".json"):
         raise DataError(f"{name!r} is not a file, a folder, a hub id or a built-in shape. {advice}")
-    return hub.read_config(name, advice=f"It is not a file, a folder or a built-in shape either. {advice}")
+    try:
+        return resolve(name)
+    except DataError as error:
+        raise DataError(f"{error}. It is not a file or a built-in shape either. {advice}") from error
 
 
 @functools.cache

@@ -1,14 +1,19 @@
 """The folder of `train --checkpoint`: a checkpoint, and a record of the run that it belongs to."""
 
+import dataclasses
+import json
 import os
 from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
 
+from meshwright.checkpoint.huggingface.revisions import HubModel
 from meshwright.errors import CheckpointError
+from meshwright.files import write_whole
 
 _RECORD, _STATE = "run.json", "latest"
+_HUB_MODEL = "hub.json"
 
 
 class RunRecord(pydantic.BaseModel):
@@ -50,6 +55,22 @@ class RunRecord(pydantic.BaseModel):
                     f"{folder} holds another run: {flag} was {then.get(flag)}, and is now {now[flag]}. "
                     "Give the same to resume it, or choose another --checkpoint to start afresh."
                 )
+
+
+def keep_hub_model(folder: Path, model: HubModel) -> None:
+    """So that a resumed run reads the same config and tokenizer, whatever has been pushed since."""
+    write_whole(json.dumps(dataclasses.asdict(model)), folder / _HUB_MODEL, "the model's commit")
+
+
+def read_hub_model(folder: Path) -> HubModel | None:
+    try:
+        return pydantic.TypeAdapter(HubModel).validate_json((folder / _HUB_MODEL).read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder / _HUB_MODEL} is damaged. Delete it, to resume with the model's latest commit."
+        ) from error
 
 
 def state_in(folder: Path) -> Path:

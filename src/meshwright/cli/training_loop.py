@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 import meshwright as mw
+from meshwright.checkpoint.huggingface.revisions import HubModel
 from meshwright.cli import corpus
 from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, weight_bytes
-from meshwright.cli.resuming import RunRecord, has_state, state_in
+from meshwright.cli.resuming import RunRecord, has_state, keep_hub_model, state_in
 from meshwright.cli.training_log import Log, resident_bytes
 from meshwright.distributed.agreement import together
 from meshwright.distributed.host_copies import start_to_host
@@ -153,6 +154,8 @@ class _Training:
                 )
             self._log.say(f"Resuming after step {done}, from {folder}")
         self._on_first_rank(lambda: self._recipe.record.write(folder), "Cannot keep a checkpoint")
+        if isinstance(home := self._recipe.source.home, HubModel):
+            self._on_first_rank(lambda: keep_hub_model(folder, home), "Cannot keep a checkpoint")
         return len(self._losses)
 
     def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:

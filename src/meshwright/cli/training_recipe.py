@@ -14,12 +14,14 @@ from torch import nn
 
 from meshwright import api
 from meshwright.checkpoint.export import clash_in
+from meshwright.checkpoint.huggingface.revisions import HubModel, pinned
 from meshwright.cli import corpus, flags, hub, output
 from meshwright.cli.examples import BatchSize, example_batch, task_of, token_table
 from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, find_model, weight_bytes
-from meshwright.cli.resuming import RunRecord, has_state
+from meshwright.cli.resuming import RunRecord, has_state, read_hub_model
 from meshwright.cli.training_loop import Rates, Recipe
+from meshwright.distributed.job import Job
 from meshwright.distributed.launchers import current_launch
 from meshwright.errors import DataError, MeshError, UsageError
 from meshwright.formatting import size
@@ -66,7 +68,7 @@ def prepare(wishes: Wishes, ranks: int) -> Recipe:
         settled, flags_suit = vars(saved.options) if saved else options, earlier.ranks
         options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
     mesh = _checked_mesh(options, saved, ranks)
-    source = find_model(wishes.name, wishes.layers, "fp32")
+    source = find_model(wishes.name, wishes.layers, "fp32", lambda repo: _hub_model(repo, wishes.checkpoint))
     base, _ = source.outline()
     tokenizer, (vocabulary, width) = _tokenizer_for(base, source.home), token_table(base)
     asked = wishes.size
@@ -104,6 +106,14 @@ def prepare(wishes: Wishes, ranks: int) -> Recipe:
         save_every=wishes.save_every,
         eval_every=wishes.eval_every,
     )
+
+
+def _hub_model(repo: str, checkpoint: Path | None) -> hub.Home:
+    """At the commit that the run began with, or else at the latest that rank 0 finds."""
+    if checkpoint and has_state(checkpoint) and (kept := read_hub_model(checkpoint)) and kept.repo == repo:
+        return kept
+    found = pinned(repo, Job.join()) if current_launch().launcher else None
+    return found if isinstance(found, HubModel) else HubModel.latest(repo)
 
 
 def _check_folders(wishes: Wishes) -> RunRecord | None:
@@ -185,7 +195,7 @@ def _optimizer_of(options: dict[str, Any], saved: Plan | None) -> str:
     return saved.options.optimizer if saved else options.get("optimizer", "adamw")
 
 
-def _tokenizer_for(model: nn.Module, home: str | None) -> Any:
+def _tokenizer_for(model: nn.Module, home: hub.Home | None) -> Any:
     if task_of(model) is not hub.Task.CAUSAL:
         raise UsageError(
             f"`train` takes causal language models, with input_ids and labels, and {type(model).__name__} is "

@@ -1,0 +1,69 @@
+"""A hub id is resolved to a commit once, so that a push to the hub cannot give ranks different files."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from meshwright.distributed.job import Job
+from meshwright.errors import DataError
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    commit: str
+
+    def __str__(self) -> str:
+        return self.repo
+
+    @classmethod
+    def latest(cls, repo: str) -> "HubModel":
+        """With the hub out of reach, the latest that is in the cache."""
+        try:
+            from huggingface_hub import is_offline_mode, snapshot_download
+
+            # A snapshot's folder is named for its commit. Offline, no one file need be in it.
+            return cls(
+                repo,
+                Path(
+                    snapshot_download(repo, allow_patterns=[] if is_offline_mode() else ["config.json"])
+                ).name,
+            )
+        except Exception as error:
+            raise DataError(
+                f"Cannot fetch {repo}: there is no such folder, and the hub's client says: {explained(error)}"
+            ) from error
+
+
+Place: TypeAlias = str | os.PathLike[str] | HubModel
+
+
+def is_hub_id(place: object) -> bool:
+    if not isinstance(place, str) or place.startswith("."):
+        return False
+    path = Path(place).expanduser()
+    return not (path.exists() or path.is_absolute() or len(path.parts) > 2)
+
+
+def pinned(place: Place | None, job: Job) -> Place | None:
+    """A hub id at the commit that rank 0 finds. Anything else comes back as it is. Call it on every rank."""
+    found: HubModel | DataError | None = None
+    if job.rank == 0 and is_hub_id(place):
+        try:
+            found = HubModel.latest(str(place))
+        except DataError as error:
+            found = error
+    first = job.gather_objects(found)[0]
+    if isinstance(first, DataError):
+        raise found if isinstance(found, DataError) else first  # Rank 0's own has its cause.
+    return first if isinstance(first, HubModel) and first.repo == place else place
+
+
+def explained(error: BaseException) -> str:
+    """On one line, with its first cause: the hub's client words a timeout or a refusal as a missing file."""
+    root = error
+    while root.__cause__ is not None:
+        root = root.__cause__
+    words, cause = (" ".join(str(each).split()).rstrip(".") for each in (error, root))
+    return words if cause in words else f"{words} ({type(root).__name__}: {cause})"
