@@ -3,8 +3,6 @@
 import contextlib
 import timeit
 from collections.abc import Iterator
-from typing import Any
-from unittest import mock
 
 import click
 import torch
@@ -30,17 +28,9 @@ MODEL, LENGTH = "llama3-8b", 4096
 
 @contextlib.contextmanager
 def as_first_rank() -> Iterator[None]:
-    """The fake backend delivers nothing, so where ranks compare checksums, the others echo this one."""
-
-    def echo_object(gathered: list[Any], own: Any, group: Any = None) -> None:
-        gathered[:] = [own] * RANKS
-
+    """The fake backend sends nothing, and answers a gather with copies of this rank's piece."""
     dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
-    with (
-        mock.patch("torch.distributed.all_gather_object", echo_object),
-        mock.patch("meshwright.training.module.gather_numbers", lambda _rank, own: [own] * RANKS),
-    ):
-        yield
+    yield
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import types
+from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
@@ -12,6 +13,12 @@ from tests.rig.memory import map_tensors, on_host, tensors_in
 
 _MOST_ROWS, _MOST_ELEMENTS = 2048, 1 << 18
 launched_files = set()  # The source of every Triton kernel that has run in this process.
+_skips_values = False
+
+
+def without_values():
+    """In this context Triton kernels write zeros, to count the launches of a model too large to interpret."""
+    return mock.patch(f"{__name__}._skips_values", True)
 
 
 def _config(kernel):
@@ -38,7 +45,11 @@ def _launch(kernel, *args, stream, **kwargs):
     streams.launch(name, native.get_device(), tensors, written)
     counters.count_kernel(name, tensors)
     launched_files.add(kernel.filename)
-    interpreter.run(kernel.fn, grid, map_tensors(on_host, args), kwargs | config.kwargs)
+    if _skips_values:
+        for x in written:
+            on_host(x).untyped_storage().fill_(0)
+    else:
+        interpreter.run(kernel.fn, grid, map_tensors(on_host, args), kwargs | config.kwargs)
 
 
 def _install_driver():

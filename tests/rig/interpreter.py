@@ -1,4 +1,4 @@
-"""Fills the gaps that Triton's interpreter has for Inductor's kernels: libdevice, bf16 and custom reductions."""
+"""Adds what Triton's interpreter lacks for Inductor's kernels: libdevice, bf16 and fast custom reductions."""
 
 import types
 
@@ -9,8 +9,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 _SAME_IN_TORCH = """
-    acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
-    isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh sqrt tan tanh trunc
+    acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod
+    hypot isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh sqrt tan tanh trunc
 """
 _LIBDEVICE = {name: getattr(torch, name) for name in _SAME_IN_TORCH.split()} | {
     "nearbyint": torch.round,
