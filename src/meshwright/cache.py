@@ -20,12 +20,17 @@ def _code_version() -> bytes:
     return digest.digest()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
+
+
 class Entry:
     """A cache only saves time, so one that cannot be read or written counts as empty."""
 
     def __init__(self, kind: str, key: str) -> None:
-        folder = Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
-        self._path = folder / kind / f"{hashlib.sha256(_code_version() + key.encode()).hexdigest()}.json"
+        self._path = (
+            cache_folder() / kind / f"{hashlib.sha256(_code_version() + key.encode()).hexdigest()}.json"
+        )
 
     def read(self) -> bytes:
         with contextlib.suppress(OSError):

@@ -63,3 +63,7 @@ class ClusterError(MeshwrightError):
 
 class VerificationError(MeshwrightError):
     """The parallel program does not give the results of one device."""
+
+
+class CompileWarning(UserWarning):
+    """A part of the step runs unfused, because it could not be compiled."""

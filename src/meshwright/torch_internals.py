@@ -41,6 +41,8 @@ FunctionNode: Any = torch.autograd.function.BackwardCFunction
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PLAIN_DEVICE: Any = torch._C.TensorBase.device
 APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+chunk_cat: Any = torch._chunk_cat
+foreach_copy: Any = torch._foreach_copy_
 BUILT_IN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -316,3 +318,8 @@ def plain_code_paths() -> Iterator[None]:
         torch._C._set_cudnn_enabled(libraries[1])
         distribution._validate_args, was_fast, log.disabled = saved
         torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors share memory. They may be fake, and so have no address."""
+    return first.untyped_storage()._cdata == second.untyped_storage()._cdata

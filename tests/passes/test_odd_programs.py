@@ -7,7 +7,6 @@ from torch.nn.functional import cross_entropy
 
 import meshwright as mw
 from meshwright.ir.analysis import is_collective
-from meshwright.ir.region import Region
 from meshwright.ir.rewrite import scaled_op, with_setup_step
 from tests.models import Lambda
 from tests.passes.subjects import checked, compiled, count
@@ -150,16 +149,6 @@ def test_every_sum_over_replicas_is_in_fp32():
     backward = compiled(model, batch, mesh=PAIR, precision="bf16").program.backward
     assert {op.output.dtype for op in backward if is_collective(op)} == {torch.float32}
     checked(model, batch, mesh=PAIR, precision="bf16")
-
-
-def test_regions_of_different_widths_are_compiled_apart():
-    layers = [
-        layer for width in (3, 4, 5) for layer in (nn.Linear(width, width + 1), nn.Tanh(), nn.Dropout())
-    ]
-    program = compiled(nn.Sequential(*layers), (torch.randn(7, 3),), passes=[COMPILE]).program
-    regions = [op for op in program.forward if isinstance(op.target, Region)]
-    widths = {op.target.function: op.output.shape for op in regions}
-    assert regions and all(widths[op.target.function] == op.output.shape for op in regions)
 
 
 def test_a_wrong_step_in_microbatches_is_traced_to_its_module():

@@ -135,6 +135,10 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         "--optimizer",
         {"type": click.Choice(["adamw", "fused_adamw", "sgd"]), "help": "Default: adamw."},
     ),
+    "compile": (
+        "--compile/--no-compile",
+        {"help": "Fuse blocks with Inductor. Default: on a GPU, and for a CPU step of 100 ms."},
+    ),
     "memory_limit": ("--memory-limit", {"type": _size, "metavar": "SIZE", "help": "A device, as in 70GiB."}),
     "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: alike under every plan."}),
 }

@@ -12,6 +12,7 @@ from meshwright.cost.memory import STATES
 from meshwright.ir.program import Program, Role
 from meshwright.passes import STANDARD, Context, Pass, PassManager
 from meshwright.passes.base import UNLIMITED
+from meshwright.passes.compile import Compile
 from meshwright.passes.recompute import Recompute, saved_bytes, segments
 
 _FEW_SEGMENTS = 16  # Up to here, a run of the passes costs about as much as one on the skeleton.
@@ -62,7 +63,8 @@ def optimise(
 
     spare = count // _SEGMENTS_PER_SPARE_LEVEL
     # Users' passes and watchers see only the real step.
-    is_ours = options.passes.watch is None and all(each.name in STANDARD for each in options.passes.passes)
+    listed = {each.name for each in options.passes.passes}
+    is_ours = options.passes.watch is None and listed <= {*STANDARD, Compile.name}
     if sample and is_ours and count > _FEW_SEGMENTS:
         over = _foreseen(stages, sample, options, excess, in_flight) + saved()[0].sum()
         level = int(np.searchsorted(freed(), over))

@@ -12,6 +12,7 @@ from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes import STANDARD, Pass, PassManager
+from meshwright.passes.compile import Compile
 from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.passes.mixed_precision import MixedPrecision
 from meshwright.passes.recompute import Recompute
@@ -29,6 +30,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "zero": (0, 1, 2),
     "optimizer": ("adamw", "fused_adamw", "sgd"),
     "rng": ("local", "global"),
+    "compile": (True, False, "auto"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 
@@ -51,6 +53,8 @@ class Options:
     memory_limit: int | None = None
     rng: str = "local"
     passes: PassManager = field(default_factory=lambda: PassManager(STANDARD))
+    # Until planning has decided, "auto". From then on, whether `passes` lists the pass.
+    compile: bool | str = False
     time_budget: float | None = field(default=None, compare=False)
     choices: Choices = field(default_factory=Choices)
     # The options that the user left out, which hold defaults until planning settles them.
@@ -93,7 +97,24 @@ class Options:
         listed = options.passes
         passes = [options._with_settings(chosen) for chosen in listed.passes]
         manager = PassManager(passes, solve=listed.solve, watch=listed.watch, required=listed.required)
-        return replace(options, passes=manager)
+        options = replace(options, passes=manager)
+        wanted = values.get("compile", options.lists(Compile) if "passes" in values else "auto")
+        if options.lists(Compile) and not wanted:
+            raise PlanError("The pass compile contradicts compile=False. Drop one of the two.")
+        if wanted == "auto" and not options.lists(Compile):
+            return replace(options, compile="auto")
+        return options.with_compile(Compile() if wanted else None)
+
+    def with_compile(self, chosen: Compile | None) -> "Options":
+        """Returns these options with `compile` decided. A pass that is listed already stays as it is."""
+        options = self if chosen is None or self.lists(Compile) else self.with_pass(chosen)
+        return replace(options, compile=chosen is not None)
+
+    def with_pass(self, added: Pass) -> "Options":
+        listed = self.passes
+        passes = [*listed.passes, added]
+        manager = PassManager(passes, solve=listed.solve, watch=listed.watch, required=listed.required)
+        return replace(self, passes=manager)
 
     @property
     def asked_for(self) -> dict[str, Pass]:

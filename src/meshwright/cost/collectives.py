@@ -22,8 +22,9 @@ def local_bytes(value: Value, mesh: Mesh, sizes: Bindings) -> int:
 
 
 def collective_bytes(kind: Reshard, source: Value, target: Value, mesh: Mesh, sizes: Bindings) -> int:
-    """The size as nccl-tests counts it."""
-    return local_bytes(target if kind is Reshard.ALL_GATHER else source, mesh, sizes)
+    """The size as nccl-tests counts it. A bucket that casts does so before it sends."""
+    whole = target if kind is Reshard.ALL_GATHER else source
+    return local_bytes(whole, mesh, sizes) // whole.dtype.itemsize * target.dtype.itemsize
 
 
 def packing_copies(kind: Reshard, source: Value, target: Value) -> tuple[bool, bool]:

@@ -77,6 +77,7 @@ class Ledger:
         self._pricer, self._roots = pricer, _roots(ops, prices)
         self.kinds = _kinds(pricer.program, ops, backward, self._roots)
         self._blocks: dict[Value, _Block] = {}  # In which each value lies.
+        self._buffers: dict[Value, int] = {}  # The bytes of each collective in flight, by its first result.
 
     def adopt(self, value: Value) -> Counter[str]:
         """Take over a value from outside, which is then freed with its last reader."""
@@ -102,18 +103,24 @@ class Ledger:
         `log` gains the same for each op, in the order of `KINDS`.
         """
         held, blocks, roots = dict.fromkeys(KINDS, 0), self._blocks, self._roots
-        total = peak = 0
+        buffers, total, peak = self._buffers, 0, 0
         fullest = held.copy()
         for op, price, dying in zip(ops, prices, last_reads(ops, kept)):
             for value in op.outputs:
                 if not price.is_view:
-                    block = _Block(self.kinds.get(value, TEMPORARIES), self._pricer.nbytes(value), 1)
+                    nbytes = self._pricer.nbytes(value) if price.is_stored else 0
+                    block = _Block(self.kinds.get(value, TEMPORARIES), nbytes, 1)
                     blocks[value] = block
                     held[block.kind] += block.nbytes
                     total += block.nbytes
                 elif (root := roots[value]) in blocks:
                     blocks[value] = blocks[root]
                     blocks[root].readers += 1
+            if price.in_flight:
+                buffers[op.output] = price.in_flight
+            if change := -buffers.pop(op.inputs[0], 0) if op.target is Control.WAIT else price.in_flight:
+                held[TEMPORARIES] += change
+                total += change
             if total + price.scratch > peak:
                 peak, fullest = total + price.scratch, held.copy()
                 fullest[TEMPORARIES] += price.scratch

@@ -1,6 +1,7 @@
 """Each op of a flat rank program, with its time and its bytes on one device."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
 from meshwright.cost.kernels import attention_time, matmul_time, memory_time, under_load
+from meshwright.distributed.buckets import travels_alone
+from meshwright.ir.fusion import Traffic
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.region import Region
@@ -28,7 +31,9 @@ class Price:
     wire_bytes: int = 0
     flops: float = 0.0
     scratch: int = 0  # Bytes held only while the op runs.
+    in_flight: int = 0  # Bytes held from the start of a collective until the wait for it.
     is_view: bool = False  # Whether the results live in the first operand's memory.
+    is_stored: bool = True  # False for results that exist only inside a fused kernel.
     exchanges: tuple[tuple[Exchange, float], ...] = ()  # A kernel's own collectives, and the seconds of one.
 
 
@@ -76,6 +81,7 @@ class Pricer:
                 continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
             flags = [x for name, x in op.args.items() if type(x) is bool or name in _TELLING]
+            flags.append(op.fusion and op.fusion.traffic)
             key = (op.target, *flags, *map(_token, op.inputs + op.outputs), *map(strides.get, op.inputs))
             if (known := self._known.prices.get(key)) is None:
                 given = [strides.get(v) or dense(self.shape(v)) for v in op.inputs]
@@ -84,19 +90,18 @@ class Pricer:
             yield known[0]
 
     def _region(self, op: Op, inner: list[Price]) -> Price:
-        kept = [price for price in inner if price.flops or not op.target.is_compiled]
-        seconds = sum(price.compute for price in kept)
-        if op.target.is_compiled:
-            seconds += memory_time(self.device, sum(map(self.nbytes, op.inputs + op.outputs)))
         made = (value for inside in op.target.ops for value in inside.outputs if value not in op.outputs)
         scratch = max(map(self.nbytes, made), default=0)
-        return Price(len(kept) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
+        seconds = sum(price.compute for price in inner)
+        return Price(len(inner) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
 
     def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
         inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]
         made, is_view = result_strides(op, list(zip(inputs, strides)), outputs)
         if is_view or op.target is Control.WAIT:
-            return Price(is_view=True), made
+            return Price(int(op.fusion is None), is_view=True), made
+        if op.fusion and op.fusion.traffic:
+            return self._fused(op, op.fusion.traffic), made
         if isinstance(op.target, Reshard) and op.target.communicates:
             return self._collective(op), made
         work = work_of(op, inputs, outputs, any(s != dense(shape) for shape, s in zip(inputs, strides)))
@@ -109,6 +114,14 @@ class Pricer:
         launches = len(work.kernels) + sum(exchange.times for exchange in work.exchanges)
         return Price(launches, seconds, exposed, flops=flops, scratch=work.scratch, exchanges=timed), made
 
+    def _fused(self, op: Op, traffic: Traffic) -> Price:
+        """Returns an op's share of a fused kernel: the bytes that it adds, and the launch if it is first."""
+        moved = [*itertools.compress(op.inputs, traffic.reads), *(op.outputs if traffic.writes else ())]
+        seconds = memory_time(self.device, sum(map(self.nbytes, moved)))
+        if not traffic.starts_kernel:
+            seconds = max(seconds - memory_time(self.device, 1), 0.0)
+        return Price(int(traffic.starts_kernel), seconds, is_stored=traffic.writes)
+
     def _kernel_time(self, kernel: Product | Attention | Stream, dtype: str) -> float:
         if isinstance(kernel, Stream):
             return memory_time(self.device, kernel.nbytes, access=kernel.access, elements=kernel.elements)
@@ -119,15 +132,29 @@ class Pricer:
         return attention_time(under_load(self.device), dtype, *kernel)
 
     def _collective(self, op: Op) -> Price:
-        pairs, kind = list(zip(op.inputs, op.outputs)), op.target
-        in_bucket = (True, kind is Reshard.ALL_GATHER)
-        copies = [
-            self.nbytes(value)
-            for pair in pairs
-            for value, is_copied in zip(pair, in_bucket if len(pairs) > 1 else packing_copies(kind, *pair))
-            if is_copied
+        kind, pairs = op.target, list(zip(op.inputs, op.outputs))
+        sizes = [collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs]
+        is_alone = [
+            len(pairs) == 1 or (self.device.type == "cpu" and travels_alone(kind, size)) for size in sizes
         ]
-        nbytes = sum(collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs)
-        wire = wire_time(kind, nbytes, op["axes"], self.mesh, self.cluster)
-        compute = memory_time(self.device, 2 * sum(copies)) if copies else 0.0
-        return Price(1 + len(copies), compute, wire, nbytes, scratch=sum(copies))
+        copied_in = copied_out = read = 0
+        for (source, target), alone in zip(pairs, is_alone):
+            packs, unpacks = (
+                packing_copies(kind, source, target) if alone else (True, kind is Reshard.ALL_GATHER)
+            )
+            if packs or source.dtype != target.dtype:
+                read += self.nbytes(source)
+                copied_in += math.prod(self.shape(source)) * target.dtype.itemsize
+            copied_out += self.nbytes(target) * unpacks
+        messages = list(itertools.compress(sizes, is_alone))
+        if not all(is_alone):
+            messages.append(sum(sizes) - sum(messages))
+        wire = sum(wire_time(kind, size, op["axes"], self.mesh, self.cluster) for size in messages)
+        copies = [nbytes for nbytes in (read + copied_in, 2 * copied_out) if nbytes]
+        compute = sum(memory_time(self.device, nbytes) for nbytes in copies)
+        # An all-reduce's buffer is its result.
+        in_flight = copied_in if op.args.get("later") and kind is not Reshard.ALL_REDUCE else 0
+        scratch = copied_in + copied_out - in_flight
+        return Price(
+            len(messages) + len(copies), compute, wire, sum(sizes), scratch=scratch, in_flight=in_flight
+        )

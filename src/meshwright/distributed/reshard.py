@@ -1,7 +1,6 @@
 """Carries out one reshard on one rank: packs the pieces, runs the collective and unpacks."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,14 +34,14 @@ class Transfer:
     """A move, for one rank and one set of sizes."""
 
     def __init__(self, move: Move, mesh: Mesh, rank: int, device: torch.device, sizes: Bindings) -> None:
-        self._move = move
+        self.move = move
         own = mesh.coordinates(rank)
         self._is_first = not any(own[axis] for axis in move.axes)
-        self._reduction = dict(move.source.partial + move.target.partial).get(move.axes[0], "sum")
+        self.reduction = dict(move.source.partial + move.target.partial).get(move.axes[0], "sum")
         source, target = (
             region(move.shape, layout, mesh, own, sizes) for layout in (move.source, move.target)
         )
-        self._shape = tuple(map(len, target))
+        self.shape = tuple(map(len, target))
         peers = (
             [own]
             if move.kind is Reshard.SLICE
@@ -50,10 +49,10 @@ class Transfer:
         )
         sends = move.kind in (Reshard.SLICE, Reshard.REDUCE_SCATTER, Reshard.ALL_TO_ALL)
         receives = move.kind in (Reshard.ALL_GATHER, Reshard.ALL_TO_ALL)
-        self._sent = _Pieces(
+        self.sent = Pieces(
             [select(region(move.shape, move.target, mesh, p, sizes), source, device) for p in peers if sends]
         )
-        self._received = _Pieces(
+        self.received = Pieces(
             [
                 select(region(move.shape, move.source, mesh, p, sizes), target, device)
                 for p in peers
@@ -63,67 +62,34 @@ class Transfer:
 
     def apply(self, x: Tensor) -> Tensor:
         """A move that needs no communication."""
-        if self._move.kind is Reshard.SLICE:
-            return x[self._sent.selections[0].index]
-        return x.clone() if self._is_first or self._reduction != "sum" else torch.zeros_like(x)
+        if self.move.kind is Reshard.SLICE:
+            return x[self.sent.selections[0].index]
+        return x.clone() if self._is_first or self.reduction != "sum" else torch.zeros_like(x)
 
     def start(self, x: Tensor, transport: Transport, may_overwrite: bool) -> Pending:
-        kind, axes, sent, received = self._move.kind, self._move.axes, self._sent, self._received
+        kind, axes, sent, received = self.move.kind, self.move.axes, self.sent, self.received
         if kind is Reshard.ALL_REDUCE:
             buffer = x.contiguous() if may_overwrite else x.clone(memory_format=torch.contiguous_format)
-            pending = transport.all_reduce(buffer.view(-1), self._reduction, axes)
+            pending = transport.all_reduce(buffer.view(-1), self.reduction, axes)
         elif kind is Reshard.ALL_GATHER:
             pending = transport.all_gather(x.contiguous().view(-1), received.counts, axes)
         elif kind is Reshard.REDUCE_SCATTER:
-            pending = transport.reduce_scatter(sent.pack(x), sent.counts, self._reduction, axes)
+            pending = transport.reduce_scatter(sent.pack(x), sent.counts, self.reduction, axes)
         else:
             pending = transport.all_to_all(sent.pack(x), sent.counts, received.counts, axes)
-        return lambda: received.unpack(pending(), self._shape)
-
-    @staticmethod
-    def start_bucket(
-        members: Sequence["Transfer"], tensors: Sequence[Tensor], transport: Transport
-    ) -> Callable[[], list[Tensor]]:
-        """Several collectives of one kind as one. Reduced tensors come back as views of one buffer."""
-        first, shapes = members[0], [member._shape for member in members]
-        kind, axes = first._move.kind, first._move.axes
-        if kind is Reshard.REDUCE_SCATTER:
-            by_peer = list(zip(*(member._sent.selections for member in members)))
-            buffer = torch.cat(
-                [x[part.index].reshape(-1) for parts in by_peer for x, part in zip(tensors, parts)]
-            )
-            counts = [sum(part.elements for part in parts) for parts in by_peer]
-            pending = transport.reduce_scatter(buffer, counts, first._reduction, axes)
-        elif kind is Reshard.ALL_REDUCE:
-            pending = transport.all_reduce(
-                torch.cat([x.reshape(-1) for x in tensors]), first._reduction, axes
-            )
-        else:
-            sizes = list(zip(*(member._received.counts for member in members)))
-            gather = transport.all_gather(
-                torch.cat([x.reshape(-1) for x in tensors]), list(map(sum, sizes)), axes
-            )
-
-            def gathered() -> list[Tensor]:
-                pieces = gather().split([count for row in sizes for count in row])
-                return [m._received.join(pieces[i :: len(members)], m._shape) for i, m in enumerate(members)]
-
-            return gathered
-        return lambda: [
-            x.view(shape) for x, shape in zip(pending().split(list(map(math.prod, shapes))), shapes)
-        ]
+        return lambda: received.unpack(pending(), self.shape)
 
 
-class _Pieces:
+class Pieces:
     """The parts of a tensor that go to, or come from, each peer."""
 
     def __init__(self, selections: Sequence[Selection]) -> None:
         self.selections = selections
         self.counts = [selection.elements for selection in selections]
-        self._are_in_order = _lie_in_order(selections)
+        self.are_in_order = _lie_in_order(selections)
 
     def pack(self, x: Tensor) -> Tensor:
-        if self._are_in_order:
+        if self.are_in_order:
             return x.contiguous().view(-1)
         buffer = x.new_empty(sum(self.counts))
         for place, selection in zip(buffer.split(self.counts), self.selections):
@@ -131,10 +97,10 @@ class _Pieces:
         return buffer
 
     def unpack(self, buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return buffer.view(shape) if self._are_in_order else self.join(buffer.split(self.counts), shape)
+        return buffer.view(shape) if self.are_in_order else self.join(buffer.split(self.counts), shape)
 
     def join(self, pieces: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-        if self._are_in_order:
+        if self.are_in_order:
             return torch.cat(list(pieces)).view(shape)
         result = pieces[0].new_empty(shape)
         for piece, selection in zip(pieces, self.selections):

@@ -1,6 +1,7 @@
 """Questions about a flat program: who makes and reads a value, and which ops serve weights or gradients."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -87,3 +88,9 @@ def gradient_tails(program: Program) -> set[Op]:
 
 def owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
+
+
+def common_module(ops: Sequence[Op]) -> str:
+    """Returns the innermost module that holds all these ops."""
+    paths = zip(*(module.split(".") for module in {op.module for op in ops}))
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, paths))

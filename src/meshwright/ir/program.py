@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from meshwright.ir.fusion import Fusion
 from meshwright.ir.layout import Layout
 from meshwright.ir.sizes import Shape, Size
 from meshwright.torch_internals import OpOverload
@@ -116,6 +117,7 @@ class Op:
     draws: tuple[int, ...] = ()  # The id of a random op, or the ids of those in a called function.
     extents: tuple[Size, ...] = ()  # Local sizes; a rank on which one is zero has nothing to compute.
     ranks: tuple[int, ...] = ()  # The sub-mesh on which a hint in the model's code puts it.
+    fusion: Fusion | None = None  # Set by the `compile` pass.
     inputs: tuple[Value, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -158,9 +160,17 @@ class Op:
         op: Any = _UnfrozenOp()
         op.target, op.args, op.inputs, op.outputs = self.target, args, operands, self.outputs
         op.module, op.slots, op.draws = self.module, self.slots, self.draws
-        op.extents, op.ranks = self.extents, self.ranks
+        op.extents, op.ranks, op.fusion = self.extents, self.ranks, self.fusion
         for name, change in changes.items():
             setattr(op, name, change)
+        op.__class__ = Op
+        return op
+
+    def with_fusion(self, fusion: Fusion) -> "Op":
+        op: Any = _UnfrozenOp()
+        op.target, op.args, op.inputs, op.outputs = self.target, self.args, self.inputs, self.outputs
+        op.module, op.slots, op.draws = self.module, self.slots, self.draws
+        op.extents, op.ranks, op.fusion = self.extents, self.ranks, fusion
         op.__class__ = Op
         return op
 
@@ -182,6 +192,7 @@ class Op:
             outputs.append(result)
         op.target, op.inputs, op.outputs, op.module = self.target, tuple(inputs), tuple(outputs), module
         op.slots, op.draws, op.extents, op.ranks = self.slots, self.draws, self.extents, self.ranks
+        op.fusion = self.fusion
         op.__class__ = Op
         return op
 

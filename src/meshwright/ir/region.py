@@ -15,7 +15,6 @@ class Region:
 
     function: Callable[..., Sequence[Tensor]]
     ops: tuple[Op, ...]
-    is_compiled: bool  # Then only products cost what they did; all else is one pass over memory.
 
     __name__ = "region"
 

@@ -2,6 +2,7 @@
 
 from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     bucketing,
+    compile,
     fuse_attention,
     fuse_bias,
     fuse_loss,
@@ -13,7 +14,7 @@ from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     simplify,
 )
 from meshwright.passes.base import Context, Kind, Pass, Programs, create, register
-from meshwright.passes.compile import from_fx
+from meshwright.passes.fx_passes import from_fx
 from meshwright.passes.manager import PassManager
 
 STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias")

@@ -1,7 +1,6 @@
-"""Fuses collectives that are so small that copying them together costs less than their latency."""
+"""Fuses collectives: those of one block's weights, and any so small that latency is most of their time."""
 
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,8 @@ from meshwright.ir.analysis import gradient_tails, is_collective, weight_ops
 from meshwright.ir.program import Op, Reshard, Role, Value
 from meshwright.ir.rewrite import map_phases
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.block_buckets import bucket_of, with_block_buckets, with_casts_in_buckets
+from meshwright.passes.blocks import compound_blocks
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
 # A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.
@@ -32,16 +33,20 @@ class Bucket(Pass):
     runs_before = frozenset({"overlap"})
 
     max_bytes: pydantic.PositiveInt | None = None  # By default the cost model sizes each kind of bucket.
+    by_block: bool = (
+        True  # Unless `max_bytes` is given: one all-gather and one reduce-scatter for each block.
+    )
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
         return None if sum(map(is_collective, programs.step.ops)) > 1 else "there are no collectives to fuse"
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        step = programs.step
+        step, by_block = programs.step, self.by_block and self.max_bytes is None
+        if by_block:
+            step = with_block_buckets(step, compound_blocks(step, context), context.pricer(step))
         packer = _Packer(context.pricer(step), self.max_bytes)
-        return replace(
-            programs, step=map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
-        )
+        step = map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
+        return replace(programs, step=with_casts_in_buckets(step) if by_block else step)
 
 
 def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
@@ -118,7 +123,7 @@ class _Packer:
                 continue
             members = buckets[op].members
             yield from dict.fromkeys(cast for member in members for cast in casts[member] if cast not in done)
-            yield _fused(members)
+            yield bucket_of(members)
             done.update(members, *(casts[member] for member in members))
 
     def delayed(self, ops: Sequence[Op]) -> Iterator[Op]:
@@ -128,7 +133,7 @@ class _Packer:
         followers: dict[Hashable, list[Op]] = {}
 
         def flush(key: Hashable) -> Iterator[Op]:
-            for op in (_fused(filling.pop(key).members), *followers.pop(key)):
+            for op in (bucket_of(filling.pop(key).members), *followers.pop(key)):
                 yield op
                 for value in op.outputs:
                     del unmade[value]
@@ -164,15 +169,3 @@ def lineage(op: Op, maker: dict[Value, Op]) -> Iterator[Op]:
     for source in filter(None, map(maker.get, op.inputs)):
         yield from lineage(source, maker)
         yield source
-
-
-def _fused(members: Sequence[Op]) -> Op:
-    if len(members) == 1:
-        return members[0]
-    args = {**members[0].args, "x": tuple(op["x"] for op in members)}
-    return Op(members[0].target, args, tuple(op.output for op in members), _common_module(members))
-
-
-def _common_module(members: Sequence[Op]) -> str:
-    paths = zip(*(op.module.split(".") for op in members))
-    return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, paths))

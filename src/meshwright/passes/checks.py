@@ -78,7 +78,8 @@ def _reshard_faults(op: Op, seen: set[object]) -> Iterator[str]:
         if (key := (source.token, target.token, op["axes"])) in seen:
             continue
         seen.add(key)
-        same_type = (source.shape, source.dtype) == (target.shape, target.dtype)
+        may_cast = len(op.inputs) > 1 and op.target is not Reshard.ALL_REDUCE
+        same_type = source.shape == target.shape and (may_cast or source.dtype == target.dtype)
         if not same_type or source.layout.without(op["axes"]) != target.layout.without(op["axes"]):
             yield f"{_place(op)} changes more than the axes {op['axes']}"
 

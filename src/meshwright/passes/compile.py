@@ -1,158 +1,180 @@
-"""Hands each rank's runs of compute ops to `torch.fx` passes, and to `torch.compile`."""
+"""Marks each block's compute as a region for Inductor, and moves the weights' collectives out of its way."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch
-from torch import fx
-
-from meshwright.errors import PassError
-from meshwright.ir.accumulation import Cadence
-from meshwright.ir.analysis import Flow
-from meshwright.ir.liveness import may_alias
-from meshwright.ir.primitives import over_microbatches
-from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
-from meshwright.ir.region import Region
+from meshwright.cost.pricing import Pricer
+from meshwright.ir.analysis import gradient_tails, weight_ops
+from meshwright.ir.fusion import FusedRegion, Fusion, Traffic
+from meshwright.ir.program import Control, Op, Program, Role, Value
 from meshwright.ir.rewrite import map_phases
-from meshwright.kernels.host import is_host_kernel
-from meshwright.kernels.loss import projected_loss
-from meshwright.kernels.moe.experts import EXPERTS
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.rules.work import ATTENTIONS
-from meshwright.torch_internals import OpOverload, schema
+from meshwright.passes.blocks import BlockOf, compound_blocks
+from meshwright.passes.fusable import Fusable, Treatment, treatment_of
+from meshwright.passes.min_cut import PROHIBITIVE, values_to_recompute
+from meshwright.passes.recompute import recomputed_in_backward
 
-_OPAQUE = {*EXPERTS, *ATTENTIONS, projected_loss, over_microbatches}
-# What a graph's source code can spell. Any other argument is passed in.
-_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
-
-# It is given a region and its operands. None leaves the ops as they are.
-Transform = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]
-
-
-def _with_regions(programs: Programs, context: Context, transform: Transform, is_compiled: bool) -> Programs:
-    flow, cadence = Flow(programs.step), Cadence(programs.step)
-
-    def group(op: Op) -> object:
-        stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
-        stays_out = stays_out or is_host_kernel(op.target)
-        return (
-            None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents), cadence.of(op))
-        )
-
-    def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
-        for key, run in itertools.groupby(ops, group):
-            members = list(run)
-            yield from members if key is None else _region(members, flow, transform, is_compiled)
-
-    return replace(programs, step=map_phases(programs.step, rewrite))
-
-
-def _region(ops: list[Op], flow: Flow, transform: Transform, is_compiled: bool) -> list[Op]:
-    inside = set(ops)
-    leaving = {
-        v for op in ops for v in op.outputs if v in flow.returned or not inside.issuperset(flow.readers[v])
-    }
-    # Views that leave are made outside, where the program knows whose memory they share.
-    views = live_ops([op for op in ops if may_alias(op.target)], leaving)
-    results = [value for op in ops if not may_alias(op.target) for value in op.outputs if value in leaving]
-    body = live_ops(ops, set(results))
-    module, operands = _graph_module(body, results)
-    function = transform(module, operands) if results else None
-    if function is None:
-        return ops
-    slots = tuple(range(len(results)))
-    call = Op(
-        Region(function, body, is_compiled),
-        {"operands": operands},
-        tuple(results),
-        body[0].module,
-        slots,
-        extents=ops[0].extents,
-    )
-    return [call, *views]
-
-
-def _graph_module(ops: Sequence[Op], results: Sequence[Value]) -> tuple[fx.GraphModule, tuple[Any, ...]]:
-    graph = fx.Graph()
-    nodes: dict[Any, fx.Node] = {}
-    operands: list[Any] = []
-
-    def node_for(leaf: Any) -> Any:
-        if leaf is None or type(leaf) in _LITERALS:
-            return leaf
-        if leaf not in nodes:
-            with graph.inserting_after(nodes[operands[-1]]) if operands else graph.inserting_before(None):
-                nodes[leaf] = graph.placeholder(f"operand{len(operands)}")
-            operands.append(leaf)
-        return nodes[leaf]
-
-    for op in ops:
-        named = {name: map_leaves(node_for, argument) for name, argument in op.args.items()}
-        args, kwargs = schema(op.target).unbind(named) if isinstance(op.target, OpOverload) else ([], named)
-        call = graph.call_function(op.target, tuple(args), kwargs)
-        picks = (
-            [call]
-            if op.slots is None
-            else [graph.call_function(operator.getitem, (call, slot)) for slot in op.slots]
-        )
-        nodes.update(zip(op.outputs, picks))
-    graph.output(tuple(nodes[value] for value in results))
-    return fx.GraphModule(torch.nn.Module(), graph), tuple(operands)
+# Compiling takes seconds, so a region outside the blocks must have this share of the bytes that can be fused.
+_WORTHWHILE_SHARE = 0.05
+_CHEAP = (Treatment.VIEW, Treatment.ELEMENTWISE)
+_MEMORY_BOUND = (Treatment.ELEMENTWISE, Treatment.REDUCTION)
 
 
 @register
 class Compile(Pass):
-    """`torch.compile` on norms, activations and feed-forward blocks. Equal regions are compiled once."""
+    """Compiles whole blocks with Inductor. Equal blocks are compiled once, for all sizes of batch."""
 
     name = "compile"
     kind = Kind.FUSION
     fusion_order = 1000
 
     backend: str = "inductor"
+    only_on_gpu: bool = False  # Whether a CPU that simulates or runs this plan leaves the regions unfused.
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        compiled: dict[object, Callable[..., Any]] = {}
+        step, pricer = programs.step, context.pricer(programs.step)
+        block_of, is_fusable = compound_blocks(step, context), Fusable(context.mesh)
+        fusable = set(filter(is_fusable, step.ops))
+        hoisted, sunk = _around_blocks(step, fusable)
+        fusable -= hoisted | sunk
+        step = map_phases(step, lambda ops: _grouped(ops, block_of, fusable, hoisted, sunk))
+        if pricer.device.type != "cpu":
+            step = replace(step, backward=tuple(_with_waits_behind_compute(step.backward, fusable, sunk)))
 
-        def transform(module: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any] | None:
-            calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
-            if sum(target is not operator.getitem and not may_alias(target) for target in calls) < 2:
-                return None
-            # One function that met many fixed sizes would turn dynamic, and then run out of recompilations.
-            key = module.code, *(_fixed_type(x) for x in operands if isinstance(x, Value))
-            if key not in compiled:
-                compiled[key] = torch.compile(module.forward, backend=self.backend)
-            return compiled[key]
+        outside = set(step.ops) - fusable
+        step = recomputed_in_backward(step, _not_saved(step, block_of, fusable, pricer))
+        # That rebuilds some of backward's ops, so those that stay outside are known by their results.
+        apart = {op.output for op in outside}
+        runs = [
+            list(run)
+            for ops in (step.forward, step.backward)
+            for block, run in itertools.groupby(ops, lambda op: None if op.output in apart else block_of(op))
+            if block is not None
+        ]
+        marked = self._marked(step, _worth_compiling(runs, block_of, pricer))
+        return replace(programs, step=map_phases(step, lambda ops: map(marked.get, ops, ops)))
 
-        return _with_regions(programs, context, transform, is_compiled=True)
+    def _marked(self, step: Program, runs: Sequence[list[Op]]) -> dict[Op, Op]:
+        last_reader = {value: op for op in step.ops for value in op.inputs}
+        for port in step.outputs:
+            last_reader.pop(port.value, None)
+        marked = {}
+        for run in runs:
+            region = FusedRegion(self.backend, self.only_on_gpu)
+            traffic = dict(_expected_traffic(run, last_reader))
+            for op in run:
+                marked[op] = op.with_fusion(Fusion(region, traffic.get(op)))
+        return marked
 
 
-def _fixed_type(value: Value) -> tuple[object, ...]:
-    return value.dtype, value.layout.spec, *(size if isinstance(size, int) else None for size in value.shape)
+def _around_blocks(step: Program, fusable: set[Op]) -> tuple[set[Op], set[Op]]:
+    """Returns the ops that fetch weights, to go before a block, and those that reduce gradients, after it."""
+    weights, tails = weight_ops(step), gradient_tails(step)
+    hoisted, fetched = set[Op](), set[Value]()
+    for op in filter(weights.__contains__, reversed(step.ops)):
+        if op not in fusable or not fetched.isdisjoint(op.outputs):
+            hoisted.add(op)
+            fetched.update(op.inputs)
+    sunk, reduced = set[Op](), set[Value]()
+    for op in filter(tails.__contains__, step.backward):
+        if op not in hoisted and (op not in fusable or not reduced.isdisjoint(op.inputs)):
+            sunk.add(op)
+            reduced.update(op.outputs)
+    return hoisted, sunk
 
 
-def from_fx(name: str, transform: Callable[[fx.GraphModule], Any], kind: Kind = Kind.FUSION) -> Pass:
-    """Wrap and register a `torch.fx` pass. It sees each run of compute ops, on a rank's own shards.
+def _grouped(
+    ops: Sequence[Op], block_of: BlockOf, fusable: set[Op], hoisted: set[Op], sunk: set[Op]
+) -> Iterator[Op]:
+    """Reorders the ops from each block's first fusable one to its last: fetch, compute, reduce."""
+    done = 0
+    positions = (position for position, op in enumerate(ops) if op in fusable)
+    for block, run in itertools.groupby(positions, lambda position: block_of(ops[position])):
+        if block:
+            inside = list(run)
+            span = ops[inside[0] : inside[-1] + 1]
+            yield from ops[done : inside[0]]
+            yield from (op for op in span if op in hoisted)
+            yield from (op for op in span if op not in hoisted and op not in sunk)
+            yield from (op for op in span if op in sunk)
+            done = inside[-1] + 1
+    yield from ops[done:]
 
-    It may change the module in place, or return a new one, or a `PassResult`.
-    """
 
-    def apply(module: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any] | None:
-        before, result = module.code, transform(module)
-        module = getattr(result, "graph_module", result) or module
-        if not isinstance(module, fx.GraphModule):
-            raise PassError(
-                f"The fx pass {name!r} returned a {type(module).__name__}. Return a GraphModule or None."
-            )
-        module.graph.lint()
-        module.recompile()
-        return None if module.code == before else module.forward
+def _with_waits_behind_compute(ops: Sequence[Op], fusable: set[Op], sunk: set[Op]) -> Iterator[Op]:
+    """A block's reductions now start together, so the waits for them move behind the next block's compute."""
+    delayed: list[Op] = []
+    for is_sunk, run in itertools.groupby(ops, sunk.__contains__):
+        if not is_sunk:
+            yield from (between := list(run))
+            if any(op in fusable and is_product(op) for op in between):
+                yield from delayed
+                delayed = []
+            continue
+        unfinished = {value for op in delayed for value in op.outputs}
+        started: set[Value] = set()
+        for op in run:
+            if not unfinished.isdisjoint(op.inputs) or (
+                op.target is Control.WAIT and op.inputs[0] in started
+            ):
+                delayed.append(op)
+                unfinished.update(op.outputs)
+            else:
+                started.update(op.outputs)
+                yield op
+    yield from delayed
 
-    class Wrapped(Pass):
-        def run(self, programs: Programs, context: Context) -> Programs:
-            return _with_regions(programs, context, apply, is_compiled=False)
 
-    Wrapped.name, Wrapped.kind = name, Kind(kind)
-    return register(Wrapped)()
+def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Pricer) -> dict[Value, Op]:
+    needed = {value for op in step.backward for value in op.inputs}
+    costs = {port.value: 0 for port in step.ports(Role.PARAMETER, Role.CONSTANT)}
+    # The caller may write to these before backward, if one device's backward does not read them.
+    costs |= {p.value: PROHIBITIVE for p in step.ports(Role.BATCH, Role.BUFFER) if p.value not in needed}
+
+    def cost(value: Value) -> int:
+        return costs[value] if value in costs else pricer.nbytes(value)
+
+    dropped: dict[Value, Op] = {}
+    for _, run in itertools.groupby(filter(fusable.__contains__, step.forward), block_of):
+        cheap = [op for op in run if treatment_of(op.target) in _CHEAP and not op.args.get("kept")]
+        # A view holds all of its operand's memory, so the operand is saved in its place.
+        costs |= {
+            v: PROHIBITIVE for op in cheap if treatment_of(op.target) is Treatment.VIEW for v in op.outputs
+        }
+        dropped |= values_to_recompute(cheap, needed, cost)
+    return dropped
+
+
+def _worth_compiling(runs: Sequence[list[Op]], block_of: BlockOf, pricer: Pricer) -> list[list[Op]]:
+    fused = [[op.output for op in run if treatment_of(op.target) in _MEMORY_BOUND] for run in runs]
+    sizes = [sum(map(pricer.nbytes, values)) for values in fused]
+    least = _WORTHWHILE_SHARE * sum(sizes)
+    return [
+        run
+        for run, values, size in zip(runs, fused, sizes)
+        if len(values) > 1 and (block_of(run[0]) or size >= least)
+    ]
+
+
+def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterator[tuple[Op, Traffic]]:
+    """Takes the memory-bound ops between two library calls as one kernel, which moves each tensor once."""
+    for is_fused, group in itertools.groupby(
+        run, lambda op: treatment_of(op.target) in _CHEAP + _MEMORY_BOUND
+    ):
+        if not is_fused:
+            continue
+        kernel = list(group)
+        inside, stored = set(kernel), set[Value]()
+        for op in reversed(kernel):
+            if any(value in stored or last_reader.get(value) not in inside for value in op.outputs):
+                stored.update(op.inputs if treatment_of(op.target) is Treatment.VIEW else op.outputs)
+        loaded: set[Value] = set()
+        for op in kernel:
+            if treatment_of(op.target) is not Treatment.VIEW:
+                reads = tuple([value not in loaded for value in op.inputs])
+                yield op, Traffic(not loaded, reads, not stored.isdisjoint(op.outputs))
+                loaded.update(op.inputs + op.outputs)
+            elif op.inputs[0] in loaded:
+                yield op, Traffic(False, (False,), False)
+                loaded.update(op.outputs)

@@ -172,8 +172,9 @@ def _with_late_waits(
             yield op
             continue
         start = op.with_inputs(op.inputs, args={**op.args, "later": True}).copy({}, op.module)
-        # An all-reduce works on its own copy, or on memory that nothing else needs.
-        held = () if op.target is Reshard.ALL_REDUCE else op.inputs
+        # An all-reduce works on its own copy, or on memory that nothing else needs. A cast makes a copy too.
+        uncast = tuple(value for value in op.inputs if value.dtype == op.output.dtype)
+        held = () if op.target is Reshard.ALL_REDUCE else uncast
         pending[op] = [Op(Control.WAIT, {"x": start.outputs, "held": held}, op.outputs, op.module)]
         unmade.update(dict.fromkeys(op.outputs, op))
         yield start

@@ -39,7 +39,7 @@ class Recompute(Pass):
         full = len(parts[: self.full])
         step, chosen = programs.step, parts[: max(full, len(parts[: self.selective]))]
         dropped = _dropped(chosen, full, _weights(step), _passed_on(step, chosen))
-        return replace(programs, step=_remade_in_backward(step, dropped))
+        return replace(programs, step=recomputed_in_backward(step, dropped))
 
 
 def _weights(step: Program) -> set[Op]:
@@ -90,7 +90,8 @@ def saved_bytes(step: Program, context: Context) -> np.ndarray:
     return np.array([held({}), *map(held, levels)])
 
 
-def _remade_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:
+def recomputed_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:
+    """Returns the step with each dropped value computed again, just before backward first reads it."""
     position_of = {op: position for position, op in enumerate(step.forward)}
     backward: list[Op] = []
     remade: dict[Value, Value] = {}

@@ -19,8 +19,11 @@ from meshwright.plans.details import Deferred, Details
 from meshwright.plans.record import Fallback, PlanRecord, Rival, Subject
 from meshwright.sharding.choices import Choices
 
-VERSION = 2  # Version 1 had no pipelines and no search, so it lacks only fields that have defaults.
-_APART = ("mesh", "cluster", "choices", "open", "time_budget")
+# Version 1 had no pipelines and no search, so it lacks only fields that have defaults. Up to version 2, some
+# passes did less: see `_OLD_PASS_OPTIONS`.
+VERSION = 3
+_OLD_PASS_OPTIONS = {"bucket": {"by_block": False}}
+_APART = ("mesh", "cluster", "choices", "open", "time_budget", "compile")  # `passes` tells the last.
 MAX_BYTES = 256 * 2**20
 
 
@@ -83,6 +86,12 @@ def _entry(chosen: Pass) -> dict[str, Any]:
     )
 
 
+def as_released(entry: Any) -> Any:
+    """Returns a stored pass with the options under which it does what it did up to version 2."""
+    entry = {"name": entry} if isinstance(entry, str) else entry
+    return _OLD_PASS_OPTIONS.get(str(entry.get("name")), {}) | entry if isinstance(entry, dict) else entry
+
+
 def write(plan: PlanRecord, path: Path) -> None:
     document = to_json(plan)
     # The details are many and are for programs, so they take one line.
@@ -101,6 +110,8 @@ def read(path: Path) -> PlanRecord:
                 f"it has format version {version}, and this release reads up to {VERSION}; upgrade Meshwright"
             )
         document = _Document.model_validate(data)
+        if version < 3 and isinstance(listed := document.options.get("passes"), list):
+            document.options["passes"] = list(map(as_released, listed))
         places = {
             "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
             "cluster": Cluster.from_dict(document.cluster),

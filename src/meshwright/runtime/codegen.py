@@ -4,6 +4,7 @@ The text holds only our own names and integers. Whatever came from the user is l
 """
 
 import functools
+import itertools
 import linecache
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,15 +13,20 @@ from typing import Any
 import sympy
 import torch
 
+from meshwright.distributed.buckets import start_bucket
 from meshwright.distributed.rank import Activity, neutral, seeded
-from meshwright.distributed.reshard import Move, Transfer
+from meshwright.distributed.reshard import Move
 from meshwright.ir.accumulation import mentions_rows
-from meshwright.ir.liveness import in_place, last_reads, memory_roots, overwritable
+from meshwright.ir.analysis import common_module, is_collective
+from meshwright.ir.fusion import FusedRegion
+from meshwright.ir.liveness import in_place, last_reads, may_alias, memory_roots, overwritable
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
 from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.kernels.library import is_library_op, without_draws
 from meshwright.pipeline.tasks import Task
+from meshwright.runtime.fused import fused_call
+from meshwright.runtime.region_graph import RegionGraph
 from meshwright.torch_internals import OpOverload, schema
 
 _LAP = "# lap: "  # Starts a line that only timed code runs.
@@ -110,7 +116,7 @@ class _Writer:
             "seeded": seeded,
             "activities": list(self._activities),
             "neutral": neutral,
-            "start_bucket": Transfer.start_bucket,
+            "start_bucket": start_bucket,
             "dense": torch.contiguous_format,
             **dict(self._objects.values()),
         }
@@ -128,15 +134,57 @@ class _Writer:
         if unread := [value for value in inputs if value not in read]:
             lines.append(f"del {self.names(unread)}")
         doing = None
-        for op, dying in zip(ops, last_reads(ops, kept)):
-            talks = op.target is Control.WAIT or (isinstance(op.target, Reshard) and op.target.communicates)
-            if doing != (doing := (op.module, talks)):
-                number = self._activities.setdefault(doing, len(self._activities))
-                lines.append(f"{_LAP}rank.stopwatches[-1](activities[{number}])")
-            lines += self._lines(op, free[op])
-            if dying:
-                lines.append(f"del {self.names(dying)}")
+        steps = zip(ops, last_reads(ops, kept))
+        for region, run in itertools.groupby(steps, lambda step: step[0].fusion and step[0].fusion.region):
+            for group in [list(run)] if region else ([step] for step in run):
+                first = group[0][0]
+                module = common_module([op for op, _ in group]) if region else first.module
+                talks = first.target is Control.WAIT or is_collective(first)
+                if doing != (doing := (module, talks)):
+                    number = self._activities.setdefault(doing, len(self._activities))
+                    lines.append(f"{_LAP}rank.stopwatches[-1](activities[{number}])")
+                unfused = [
+                    line for op, dying in group for line in self._lines(op, free[op]) + self._del(dying)
+                ]
+                lines += self._fused(region, group, module, unfused) if region else unfused
         return lines
+
+    def _del(self, values: Sequence[Value]) -> list[str]:
+        return [f"del {self.names(values)}"] if values else []
+
+    def _fused(
+        self, region: FusedRegion, steps: Sequence[tuple[Op, list[Value]]], module: str, unfused: list[str]
+    ) -> list[str]:
+        """Calls the region's compiled code where there is some, and else runs its ops one by one."""
+        ops, dying = [op for op, _ in steps], {value for _, values in steps for value in values}
+        leaving = {value for op in ops for value in op.outputs} - dying
+        # Views that leave are made outside, where the program knows whose memory they share.
+        views = live_ops([op for op in ops if may_alias(op.target)], leaving)
+        results = [v for op in ops if not may_alias(op.target) for v in op.outputs if v in leaving]
+        body = live_ops(ops, set(results))
+        if not body:
+            return unfused
+        made = {value for op in ops for value in op.outputs}
+        read = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)
+        operands = list(dict.fromkeys(value for op in body for value in op.inputs if value not in made))
+        call = fused_call(RegionGraph.of(operands, body, results, self.mesh), region)
+        label = self._text(module or "the model")
+        find = f"{self._text(call)}.find(rank, {self._text(call.variables)}, r, {label})"
+        has_work = [self._text(size) for size in dict.fromkeys(size for op in ops for size in op.extents)]
+        fused = [
+            *self._del([value for value in read if value in dying and value not in leaving]),
+            f"[{self.names(results)}] = f(r)",
+            *(line for op in views for line in self._compute(op)),
+            *self._del([v for v in (*read, *results) if v in dying and v in leaving]),
+            *self._del([v for op in views for v in op.outputs if v in dying]),
+        ]
+        return [
+            f"r = [{self.names(operands)}]",
+            f"if {' and '.join([*has_work, f'(f := {find})'])}:",
+            *_indented(fused),
+            "else:",
+            *_indented(["del r", *unfused]),
+        ]
 
     def name(self, value: Value) -> str:
         return self._values.setdefault(value, f"v{len(self._values)}")
@@ -158,7 +206,7 @@ class _Writer:
         if not op.target.communicates:
             return [f"{results} = {transfers}.apply({operands})"]
         if len(moves) > 1:
-            start = f"start_bucket([{transfers}], [{operands}], transport)"
+            start = f"start_bucket([{transfers}], [{operands}], {self._text(op.output.dtype)}, transport)"
         else:
             start = f"{transfers}.start({operands}, transport, {bool(free)})"
         return [

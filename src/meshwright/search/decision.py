@@ -10,6 +10,7 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured, Compiled
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
+from meshwright.passes.compile import Compile
 from meshwright.plans.record import Rival
 from meshwright.search.problem import Subject
 from meshwright.search.selection import compile_options
@@ -24,6 +25,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
     schedule: str
     chunks: int
     choices: Choices
+    fusion: Compile | None
     reasons: dict[str, str]
     rivals: list[Rival]
 
@@ -32,6 +34,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
         options, mesh = compiled.options, compiled.options.mesh
         settled = {name: getattr(options, name) for name in _SETTLED}
         axes = list(zip(mesh.axes, mesh.shape))
+        settled["fusion"] = next((each for each in options.passes.passes if isinstance(each, Compile)), None)
         return cls(
             mesh=axes, ranks=list(mesh.ranks), reasons=dict(compiled.reasons), rivals=rivals, **settled
         )
@@ -39,7 +42,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
     def compile(self, captured: Captured, options: Options) -> Compiled:
         settled = {name: getattr(self, name) for name in _SETTLED}
         options = replace(options, mesh=Mesh(ranks=self.ranks, **dict(self.mesh)), **settled)
-        return compile_options(captured, options)._replace(reasons=self.reasons)
+        return compile_options(captured, options.with_compile(self.fusion))._replace(reasons=self.reasons)
 
 
 _SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")

@@ -30,6 +30,7 @@ from meshwright.ir.program import Op, Program, Role
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.passes import STANDARD, PassManager, Programs
 from meshwright.passes.base import UNLIMITED
+from meshwright.passes.compile import Compile
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.rules.work import is_product
@@ -177,7 +178,7 @@ class Profile:
         )
 
     def _with_passes(self, level: int) -> Program:
-        listed = [chosen for chosen in self.options.passes.passes if chosen.name in STANDARD]
+        listed = [chosen for chosen in self.options.passes.passes if chosen.name in (*STANDARD, Compile.name)]
         context = replace(
             self._subject.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=UNLIMITED
         )

@@ -12,6 +12,7 @@ from meshwright.compiler.step import Captured, Compiled
 from meshwright.errors import MicrobatchError
 from meshwright.ir.sizes import evaluate
 from meshwright.passes.microbatches import Microbatches
+from meshwright.search.auto_compile import plan_with_auto_compile
 from meshwright.search.baselines import rivals_of_given
 from meshwright.search.decision import Decision, cache_entry
 from meshwright.search.mesh_placement import place
@@ -23,15 +24,17 @@ _MICROBATCHES_PER_RANK = 4
 
 def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compiled, Decision]:
     """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
+    if options.passes.watch is not None and (options.compile == "auto" or has_choices(options)):
+        _, decision = settle(captured, options.unwatched(), may_place)  # A watcher is shown only the winner.
+        return decision.compile(captured, options), decision
+    if options.compile == "auto":
+        return plan_with_auto_compile(captured, options, lambda decided: settle(captured, decided, may_place))
     is_empty = captured.rows == 0 or not captured.trace.program.ops
     if is_empty or not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
         is_compared = _has_rivals(options) and not is_empty
         rivals = rivals_of_given(compiled, Subject.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
-    if options.passes.watch is not None:  # It is shown only the winner.
-        _, decision = settle(captured, options.unwatched(), may_place)
-        return decision.compile(captured, options), decision
     subject = Subject.of(captured, options)
     entry = cache_entry(subject, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):

@@ -1,0 +1,58 @@
+"""Chooses what a fused forward saves for backward.
+
+An elementwise op costs almost nothing inside a kernel that runs anyway. So backward computes such ops again,
+and forward saves the fewest bytes from which it can: a minimum cut of the graph of those ops.
+"""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+import networkx as nx
+
+from meshwright.ir.program import Op, Value
+
+PROHIBITIVE = 1 << 60  # As the cost of saving a value.
+
+
+class _Node(NamedTuple):
+    cost: int
+    operands: tuple[int, ...] | None  # None if backward cannot compute it.
+    is_needed: bool
+
+
+def values_to_recompute(
+    cheap: Sequence[Op], needed: Container[Value], cost: Callable[[Value], int]
+) -> dict[Value, Op]:
+    """Returns the results of the `cheap` ops that forward should not save, each with its op.
+
+    Backward reads the values in `needed`, and `cost` gives the bytes that saving a value holds.
+    """
+    numbers: dict[Value, int] = {}
+    nodes: list[_Node] = []
+    for op in cheap:
+        for value in op.inputs:
+            if value not in numbers:
+                numbers[value] = len(nodes)
+                nodes.append(_Node(cost(value), None, value in needed))
+        operands = tuple([numbers[value] for value in op.inputs])
+        for value in op.outputs:
+            numbers[value] = len(nodes)
+            nodes.append(_Node(cost(value), operands, value in needed))
+    recomputed = _after_the_cut(tuple(nodes))
+    return {value: op for op in cheap for value in op.outputs if numbers[value] in recomputed}
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _after_the_cut(nodes: tuple[_Node, ...]) -> frozenset[int]:
+    """Equal blocks have equal graphs, so each is solved once. Of equal cuts, the latest is taken."""
+    graph = nx.DiGraph()
+    graph.add_nodes_from(["forward", "backward"])
+    for number, node in enumerate(nodes):
+        graph.add_edge((number, "made"), (number, "read"), capacity=node.cost)
+        sources = ["forward"] if node.operands is None else [(operand, "read") for operand in node.operands]
+        graph.add_edges_from((source, (number, "made")) for source in sources)
+        if node.is_needed:
+            graph.add_edge((number, "read"), "backward")
+    _, (_, later) = nx.minimum_cut(graph, "forward", "backward")
+    return frozenset(number for number in range(len(nodes)) if (number, "made") in later)
