@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
@@ -15,11 +15,14 @@ from meshwright.ir.fusion import Traffic
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.region import Region
+from meshwright.ir.row_loop import CHUNK, RowLoop
 from meshwright.ir.sizes import evaluate_shape
+from meshwright.kernels.loss import loss_chunk_rows
 from meshwright.rules.strides import Extent, dense, result_strides
 from meshwright.rules.work import Attention, Exchange, Product, Stream, work_of
 
 _TELLING = frozenset({"axes", "dims", "dim"})
+_HELD_IN_A_LOOP = 3  # About so many of a loop's largest temporaries exist together.
 _token = operator.attrgetter("token")
 
 
@@ -79,6 +82,9 @@ class Pricer:
             if isinstance(op.target, Region):
                 yield self._region(op, list(self._prices(op.target.ops, strides)))
                 continue
+            if isinstance(op.target, RowLoop):
+                yield self._row_loop(op)
+                continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
             flags = [x for name, x in op.args.items() if type(x) is bool or name in _TELLING]
             flags.append(op.fusion and op.fusion.traffic)
@@ -94,6 +100,39 @@ class Pricer:
         scratch = max(map(self.nbytes, made), default=0)
         seconds = sum(price.compute for price in inner)
         return Price(len(inner) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
+
+    def _row_loop(self, op: Op) -> Price:
+        """Returns the price of all chunks, taken to be of one size."""
+        loop, (classes, features) = op.target, self.shape(op["weight"])
+        rows, narrow = math.prod(self.shape(op["x"])[:-1]), op["x"].dtype.itemsize
+        count = -(-rows // loss_chunk_rows(features))
+        chunk = -(-rows // max(count, 1))
+        body = replace(loop.body, sizes={**self.program.sizes, CHUNK: chunk})
+        inner = Pricer(body, self.mesh, self.cluster, self.device)
+        prices = list(inner.prices())
+        sides = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
+        products = [Product(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
+        seconds = sum(self._kernel_time(each, str(op["x"].dtype).removeprefix("torch.")) for each in products)
+        exchanges = tuple(
+            (Exchange(str(inside.target), price.wire_bytes, inside["axes"], count), price.wire)
+            for inside, price in zip(body.ops, prices)
+            if price.wire
+        )
+        stored = [
+            inner.nbytes(value)
+            for inside, price in zip(body.ops, prices)
+            for value in inside.outputs
+            if price.is_stored and not price.is_view
+        ]
+        wide_sum = classes * features * 4 if loop.wanted[1] and narrow < 4 and count > 1 else 0
+        return Price(
+            count * (len(products) + len(body.outputs) + sum(price.launches for price in prices)),
+            count * (seconds + sum(price.compute for price in prices)),
+            count * sum(price.wire for price in prices),
+            flops=count * sum(each.flops for each in products),
+            scratch=chunk * classes * narrow + sum(sorted(stored)[-_HELD_IN_A_LOOP:]) + wide_sum,
+            exchanges=exchanges,
+        )
 
     def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
         inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]

@@ -14,47 +14,90 @@ def loss_chunk_rows(features: int) -> int:
     return min(max(features, 512), 2048)
 
 
+class Projection:
+    """`linear(x, weight, bias)` and its gradients, some rows at a time, so that no whole logits exist."""
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool]) -> None:
+        self._shape, self._rows, self.classes = x.shape, x.flatten(0, -2), len(weight)
+        if x.dtype.itemsize == 2 and self.classes % 8:  # Tensor cores run several times slower on such rows.
+            weight = pad(weight, (0, 0, 0, -self.classes % 64))
+            bias = None if bias is None else pad(bias, (0, -self.classes % 64))
+        self._weight, self._bias, self._wants_weight_grad = weight, bias, wanted[1]
+        self._x_grad = self._rows.new_empty(self._rows.shape) if wanted[0] else None
+        self._weight_grad: Tensor | None = None
+        step = loss_chunk_rows(x.shape[-1])
+        self.chunks = [slice(start, start + step) for start in range(0, len(self._rows), step)]
+
+    def logits(self, chunk: slice) -> Tensor:
+        """Returns them with any padding, whose columns come after the `classes`."""
+        return F.linear(self._rows[chunk], self._weight, self._bias)
+
+    def backward(self, chunk: slice, grad: Tensor) -> None:
+        """Takes the gradient of a chunk's logits, with or without zeros for the padding."""
+        if missing := len(self._weight) - grad.shape[1]:
+            grad = pad(grad, (0, missing))
+        if self._x_grad is not None:
+            torch.mm(grad, self._weight, out=self._x_grad[chunk])
+        if self._wants_weight_grad and len(self.chunks) == 1:
+            self._weight_grad = grad.T @ self._rows[chunk]
+        elif self._wants_weight_grad:
+            self._weight_grad = _add_product(self._weight_grad, grad.T, self._rows[chunk])
+
+    def gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        """Returns those of `x` and `weight`, or None for one that is not wanted."""
+        if self._wants_weight_grad and self._weight_grad is None:
+            self._weight_grad = torch.zeros_like(self._weight)
+        return (
+            None if self._x_grad is None else self._x_grad.view(self._shape),
+            None if self._weight_grad is None else self._weight_grad[: self.classes].to(self._weight.dtype),
+        )
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Adds `left @ right` to a sum in at least fp32. One in 16 bits would lose the later chunks' terms."""
+    if left.dtype.itemsize > 2:
+        return left @ right if total is None else total.addmm_(left, right)
+    if not left.is_cuda or torch.version.hip:  # Only cuBLAS multiplies 16-bit operands into an fp32 result.
+        return (left @ right).float() if total is None else total.add_(left @ right)
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
 def projected_loss(
     x: Tensor, weight: Tensor, target: Tensor, grad: Tensor, bias: Tensor | None, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """The softmax loss of `linear(x, weight, bias)`, some rows at a time, so that no whole logits exist.
+    """The plain softmax loss of `linear(x, weight, bias)`, computed in place on each chunk's logits.
 
     Gives each row's largest logit, sum of exponentials and target logit. Since `grad` is each row's share of
     the loss, it also gives the gradients of `x`, `weight` and `bias`, as `wanted`, with no second product.
     """
-    rows, targets, grads = x.reshape(-1, x.shape[-1]), target.reshape(-1, 1), grad.reshape(-1, 1)
-    statistics, classes = [grads.new_empty(grads.shape) for _ in range(3)], len(weight)
-    if x.dtype.itemsize == 2 and classes % 8:  # Tensor cores run several times slower on such rows.
-        weight = pad(weight, (0, 0, 0, -classes % 64))
-        bias = None if bias is None else pad(bias, (0, -classes % 64))
-    x_grad = rows.new_empty(rows.shape) if wanted[0] else None
-    weight_grad, bias_grad = None, grads.new_zeros(len(weight)) if wanted[2] else None
-    step = loss_chunk_rows(x.shape[-1])
-    for part in (slice(start, start + step) for start in range(0, max(len(rows), 1), step)):
-        logits = torch.nn.functional.linear(rows[part], weight, bias)
-        logits[:, classes:] = -torch.inf
-        for whole, piece in zip(statistics, _into_gradient(logits, targets[part], grads[part])):
-            whole[part] = piece
-        if x_grad is not None:
-            torch.mm(logits, weight, out=x_grad[part])
-        if wanted[1] and weight_grad is None:
-            weight_grad = logits.T @ rows[part]
-        elif weight_grad is not None:
-            weight_grad.addmm_(logits.T, rows[part])
+    projection = Projection(x, weight, bias, wanted)
+    targets, grads, classes = target.reshape(-1, 1), grad.reshape(-1, 1), len(weight)
+    statistics = [grads.new_empty(grads.shape) for _ in range(3)]
+    bias_grad = grads.new_zeros(classes) if wanted[2] else None
+    for chunk in projection.chunks:
+        logits = projection.logits(chunk)
+        if logits.shape[1] > classes:
+            logits[:, classes:].fill_(-torch.inf)
+        for whole, piece in zip(statistics, _into_gradient(logits, targets[chunk], grads[chunk], classes)):
+            whole[chunk] = piece
+        projection.backward(chunk, logits)
         if bias_grad is not None:
-            bias_grad += logits.sum(0)
+            bias_grad += logits[:, :classes].sum(0, dtype=bias_grad.dtype)
         del logits
     return (
         *(value.view(target.shape) for value in statistics),
-        None if x_grad is None else x_grad.view(x.shape),
-        None if weight_grad is None else weight_grad[:classes],
-        None if bias_grad is None else bias_grad[:classes].to(x.dtype).view(*[1] * (x.ndim - 1), classes),
+        *projection.gradients(),
+        None if bias_grad is None else bias_grad.to(x.dtype).view(*[1] * (x.ndim - 1), classes),
     )
 
 
-def _into_gradient(logits: Tensor, targets: Tensor, grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _into_gradient(
+    logits: Tensor, targets: Tensor, grads: Tensor, classes: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Overwrites the logits with their gradient, which is rounded once, and returns the rows' statistics."""
-    top, picked = logits.amax(-1, keepdim=True).to(grads.dtype), logits.gather(-1, targets)
+    top, picked = logits.amax(-1, keepdim=True).to(grads.dtype), logits[:, :classes].gather(-1, targets)
     wide = (logits.sub_(top) if logits.dtype == top.dtype else logits - top).exp_()
     total = wide.sum(-1, keepdim=True)
     torch.mul(wide.scatter_add_(-1, targets, -total), grads / total, out=logits)
@@ -73,6 +116,19 @@ def softmax_loss_backward(
     local = target - start
     held = local.clamp(0, logits.shape[-1] - 1)
     return result.scatter_add_(-1, held, torch.where(held == local, -grad, 0)).to(logits.dtype)
+
+
+def at_target(values: Tensor, target: Tensor, start: int, classes: int) -> Tensor:
+    """Each row's value at its target and zero elsewhere, for so many `classes` from `start` on."""
+    return torch.where(torch.arange(classes, device=target.device) == target - start, values, 0)
+
+
+def elementwise_softmax_loss_backward(
+    grad: Tensor, logits: Tensor, top: Tensor, total: Tensor, target: Tensor, start: int
+) -> Tensor:
+    """`softmax_loss_backward` with no scatter, so that a compiler makes one kernel of it."""
+    softmax_term = (logits - top).exp() * (grad / total)
+    return (softmax_term - at_target(grad, target, start, logits.shape[-1])).to(logits.dtype)
 
 
 def ctc_loss(

@@ -2,7 +2,7 @@
 
 import difflib
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -18,6 +18,10 @@ from meshwright.ir.program import Op, Program, Value
 
 TRAINED = "names of the parameters that were trainable when the model was set up"  # A key of `facts`.
 UNLIMITED = 1 << 60  # As a memory limit.
+
+
+class NotApplicable(Exception):
+    """Raised with the reason by a pass that learns only while it runs that it has nothing to do."""
 
 
 class Kind(enum.StrEnum):
@@ -53,6 +57,7 @@ class Context:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # The step's, by name.
     renamed: dict[Value, Value] = field(default_factory=dict)  # What `prepare` has made of captured values.
     applied: list["Pass"] = field(default_factory=list)
+    chosen: Sequence["Pass"] = ()  # Those that the running manager has put in order.
     skipped: dict[str, str] = field(default_factory=dict)  # Reasons, by name.
     facts: dict[str, Any] = field(default_factory=dict)
 

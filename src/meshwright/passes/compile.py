@@ -9,11 +9,13 @@ from meshwright.ir.analysis import gradient_tails, weight_ops
 from meshwright.ir.fusion import FusedRegion, Fusion, Traffic
 from meshwright.ir.program import Control, Op, Program, Role, Value
 from meshwright.ir.rewrite import map_phases
+from meshwright.ir.row_loop import RowLoop
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.blocks import BlockOf, compound_blocks
 from meshwright.passes.fusable import Fusable, Treatment, treatment_of
 from meshwright.passes.min_cut import PROHIBITIVE, values_to_recompute
 from meshwright.passes.recompute import recomputed_in_backward
+from meshwright.rules.work import is_product
 
 # Compiling takes seconds, so a region outside the blocks must have this share of the bytes that can be fused.
 _WORTHWHILE_SHARE = 0.05
@@ -53,7 +55,17 @@ class Compile(Pass):
             if block is not None
         ]
         marked = self._marked(step, _worth_compiling(runs, block_of, pricer))
+        marked |= {op: self._with_fused_body(op, is_fusable) for op in step.ops if type(op.target) is RowLoop}
         return replace(programs, step=map_phases(step, lambda ops: map(marked.get, ops, ops)))
+
+    def _with_fused_body(self, loop: Op, is_fusable: Fusable) -> Op:
+        body = loop.target.body
+        runs = [list(run) for fuses, run in itertools.groupby(body.forward, is_fusable) if fuses]
+        # A run with only a number for each row has nothing to gain.
+        runs = [run for run in runs if any(v.shape[-1:] not in ((), (1,)) for op in run for v in op.inputs)]
+        marked = self._marked(body, runs)
+        body = map_phases(body, lambda ops: map(marked.get, ops, ops))
+        return replace(loop, target=replace(loop.target, body=body))
 
     def _marked(self, step: Program, runs: Sequence[list[Op]]) -> dict[Op, Op]:
         last_reader = {value: op for op in step.ops for value in op.inputs}

@@ -13,7 +13,7 @@ from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, leaves
 from meshwright.ir.sizes import Size, coordinate_symbol, evaluate
 from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
-from meshwright.kernels.loss import softmax_loss_backward, sum_exp
+from meshwright.kernels.loss import at_target, softmax_loss_backward, sum_exp
 from meshwright.kernels.normalization import layer_norm_backward
 from meshwright.rules.work import ATTENTIONS
 from meshwright.torch_internals import OpOverload, schema
@@ -31,6 +31,7 @@ class Treatment(enum.Enum):
 
 _ELEMENTWISE = (
     cast,
+    at_target,
     softmax_loss_backward,
     aten.cat.default,
     aten.constant_pad_nd.default,
@@ -42,6 +43,7 @@ _REDUCTIONS = (
     aten.sum.dim_IntList,
     aten.amax.default,
     aten.amin.default,
+    aten.logsumexp.default,
     aten.native_layer_norm.default,
     aten._softmax.default,
     aten._softmax_backward_data.default,

@@ -10,7 +10,10 @@ from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_de
 from meshwright.ir.rewrite import copied, in_dependency_order, map_phases, ones_op, scaled_op
 from meshwright.kernels.linear import linear, matmul, outer_sum
 from meshwright.kernels.loss import projected_loss, softmax_loss_backward, sum_exp
-from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.base import Context, Kind, NotApplicable, Pass, Programs, register
+from meshwright.passes.blocks import compound_blocks
+from meshwright.passes.chunk_loss import with_chunked_losses
+from meshwright.passes.compile import Compile
 from meshwright.passes.linearity import first_nonlinear
 from meshwright.passes.mixed_precision import LOSS_SCALE
 
@@ -30,15 +33,23 @@ class FuseLoss(Pass):
     kind = Kind.FUSION
     fusion_order = 0
 
-    def why_not(self, programs: Programs, context: Context) -> str | None:
-        if _fusions(programs.step):
-            return None
-        return "no projection with an unsharded vocabulary feeds only a plain cross-entropy"
+    plain_only: bool = (
+        False  # Whether to fuse only a plain cross-entropy over a vocabulary that is not split.
+    )
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        new = _fusions(programs.step)
-        step = map_phases(programs.step, lambda ops: (made for op in ops for made in new.get(op, (op,))))
-        return replace(programs, step=without_dead_ops(map_phases(step, in_dependency_order)))
+        step = programs.step
+        # The plain loss has a kernel of its own, which works in place. Only a GPU's compiled loop is faster.
+        is_compiled = any(isinstance(chosen, Compile) for chosen in context.chosen)
+        prefers_loop = is_compiled and context.pricer(step).device.type != "cpu"
+        if (self.plain_only or not prefers_loop) and (new := _fusions(step)):
+            step = map_phases(step, lambda ops: (made for op in ops for made in new.get(op, (op,))))
+            step = without_dead_ops(map_phases(step, in_dependency_order))
+        if not self.plain_only:
+            step = with_chunked_losses(step, context.mesh, compound_blocks(step, context))
+        if step is programs.step:
+            raise NotApplicable("no projection feeds only a softmax loss that treats each row apart")
+        return replace(programs, step=step)
 
 
 @dataclass(frozen=True)

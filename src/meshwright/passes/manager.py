@@ -5,7 +5,7 @@ from typing import Any
 
 from meshwright.errors import PassError
 from meshwright.ir.program import Program
-from meshwright.passes.base import Context, Kind, Pass, Programs, as_pass
+from meshwright.passes.base import Context, Kind, NotApplicable, Pass, Programs, as_pass
 from meshwright.passes.checks import check_prepared, check_programs
 from meshwright.passes.ordering import best_order
 
@@ -79,12 +79,16 @@ class PassManager:
     def run(self, programs: Programs, context: Context) -> Programs:
         order, left_out = self.order(context.applied)
         context.skipped.update(left_out)
-        checked = programs
+        context.chosen, checked = order, programs
         for chosen in order:
             if (reason := chosen.why_not(programs, context)) is not None:
                 context.skipped[chosen.name] = reason
                 continue
-            before, programs = programs, chosen.run(programs, context)
+            try:
+                before, programs = programs, chosen.run(programs, context)
+            except NotApplicable as why:
+                context.skipped[chosen.name] = str(why)
+                continue
             # Checking costs as much as a pass does, so ours are checked together.
             if programs is not before and not _is_ours(chosen):
                 check_programs(checked, checked := programs, context, chosen.name)

@@ -22,7 +22,7 @@ from meshwright.sharding.choices import Choices
 # Version 1 had no pipelines and no search, so it lacks only fields that have defaults. Up to version 2, some
 # passes did less: see `_OLD_PASS_OPTIONS`.
 VERSION = 3
-_OLD_PASS_OPTIONS = {"bucket": {"by_block": False}}
+_OLD_PASS_OPTIONS = {"bucket": {"by_block": False}, "fuse_loss": {"plain_only": True}}
 _APART = ("mesh", "cluster", "choices", "open", "time_budget", "compile")  # `passes` tells the last.
 MAX_BYTES = 256 * 2**20
 

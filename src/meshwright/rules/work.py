@@ -123,7 +123,8 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
     ]
     kernels += [Stream(narrow + wide, "broadcast", chunk * classes)] * 2 + [Stream(2 * wide), Stream(wide)]
     kernels += [Stream(narrow)] * (1 + op["wanted"][2])
-    return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide))
+    wide_sum = classes * features * 4 if op["wanted"][1] and narrow != wide and count > 1 else 0
+    return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide) + wide_sum)
 
 
 def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:

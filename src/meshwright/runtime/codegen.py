@@ -7,7 +7,6 @@ import functools
 import itertools
 import linecache
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -22,24 +21,17 @@ from meshwright.ir.fusion import FusedRegion
 from meshwright.ir.liveness import in_place, last_reads, may_alias, memory_roots, overwritable
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
+from meshwright.ir.row_loop import RowLoop
 from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.kernels.library import is_library_op, without_draws
 from meshwright.pipeline.tasks import Task
+from meshwright.runtime.compiled import Code, Compiled
 from meshwright.runtime.fused import fused_call
 from meshwright.runtime.region_graph import RegionGraph
+from meshwright.runtime.row_loop import run_row_loop
 from meshwright.torch_internals import OpOverload, schema
 
 _LAP = "# lap: "  # Starts a line that only timed code runs.
-
-
-@dataclass(frozen=True)
-class Code:
-    """Each function takes `(rank, sizes, transfers, seed, tensors)`, and empties `tensors`."""
-
-    functions: dict[str, Callable[..., Any]]
-    sizes: list[Size]
-    moves: list[Move]
-    timed: Callable[[], dict[str, Callable[..., Any]]]  # The same functions, telling the rank's stopwatch.
 
 
 def saved_values(program: Program) -> list[Value]:
@@ -223,7 +215,7 @@ class _Writer:
             *map(self._text, args),
             *(f"{name}={self._text(value)}" for name, value in kwargs.items()),
         ]
-        target = self._text(op.target)
+        target = self._text(self._loop(op.target) if isinstance(op.target, RowLoop) else op.target)
         if is_library_op(op.target) and not op.draws:
             target, arguments = self._text(without_draws), [target, *arguments]
         call = f"{target}({', '.join(arguments)})"
@@ -248,6 +240,15 @@ class _Writer:
                 *_indented(empty),
             ]
         return lines
+
+    def _loop(self, loop: RowLoop) -> Callable[..., Any]:
+        body, writer = loop.body, _Writer(self.mesh)
+        inputs, results = ([port.value for port in ports] for ports in (body.inputs, body.outputs))
+        free = dict(zip(body.forward, overwritable(body.forward, results)))
+        code = writer.code(
+            run=[*writer.body(inputs, body.forward, results, free), f"return [{writer.names(results)}]"]
+        )
+        return functools.partial(run_row_loop, loop, Compiled(code, body.sizes, self.mesh))
 
     def _neutral(self, value: Value) -> str:
         reduction = next((kind for _, kind in value.layout.partial), "sum")

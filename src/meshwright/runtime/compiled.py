@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -11,14 +12,23 @@ from torch import Tensor
 
 from meshwright.distributed.host_copies import to_device
 from meshwright.distributed.rank import Rank
-from meshwright.distributed.reshard import Transfer
+from meshwright.distributed.reshard import Move, Transfer
 from meshwright.distributed.slices import shard_of
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role
-from meshwright.ir.sizes import FIRST_ROW, Bindings, coordinate_symbol, evaluator
-from meshwright.runtime.codegen import Code
+from meshwright.ir.sizes import FIRST_ROW, Bindings, Size, coordinate_symbol, evaluator
 
 SHAPES_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Code:
+    """Each function takes `(rank, sizes, transfers, seed, tensors)`, and empties `tensors`."""
+
+    functions: dict[str, Callable[..., Any]]
+    sizes: list[Size]
+    moves: list[Move]
+    timed: Callable[[], dict[str, Callable[..., Any]]]  # The same functions, telling the rank's stopwatch.
 
 
 class Compiled:

@@ -69,7 +69,7 @@ class Compilation:
             if backend != "inductor":
                 return _boxed(lookup_backend(backend)(module, arguments))
             # Results then keep the strides that they have unfused, for which later ops were priced.
-            output = module.graph.output_node()
+            output: Any = module.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))
             with V.set_fake_mode(self._mode):
                 return compile_fx_inner(module, arguments, is_inference=True)

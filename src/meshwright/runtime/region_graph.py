@@ -13,6 +13,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Symbolic, Value, leaves, map_leaves
 from meshwright.ir.sizes import Shape, Size
+from meshwright.kernels.loss import elementwise_softmax_loss_backward, softmax_loss_backward
 from meshwright.passes.fusable import Treatment, treatment_of
 from meshwright.runtime.opaque import Result, library_op
 from meshwright.torch_internals import OpOverload, same_storage, schema
@@ -137,6 +138,8 @@ def _call(node: _Node, target: Any, argument: Callable[[Any], Any]) -> list[Tens
 
 def _call_traced(node: _Node, argument: Callable[[Any], Any]) -> list[Tensor]:
     """Some kernels of ours write to their own temporaries, and Inductor takes only pure graphs."""
+    if node.target is softmax_loss_backward:
+        return _call(node, elementwise_softmax_loss_backward, argument)
     is_pure = isinstance(node.target, OpOverload) or node.target is cast
     is_pure = is_pure or treatment_of(node.target) is Treatment.LIBRARY
     return _call(node, node.target if is_pure else torch.func.functionalize(node.target), argument)

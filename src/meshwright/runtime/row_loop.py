@@ -1,0 +1,87 @@
+"""Runs a `RowLoop` on one rank."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meshwright.distributed.rank import Rank
+from meshwright.ir.row_loop import (
+    CHUNK,
+    GRADIENT,
+    LOGITS,
+    OUTSIDE_WINDOW,
+    ROWS,
+    SHARED,
+    SUM,
+    WINDOW_ROWS,
+    RowLoop,
+    Window,
+)
+from meshwright.kernels.loss import Projection
+from meshwright.runtime.compiled import Compiled
+
+
+def run_row_loop(
+    loop: RowLoop,
+    body: Compiled,
+    x: Tensor,
+    weight: Tensor,
+    operands: Sequence[Tensor],
+    shapes: Sequence[Sequence[int]],
+    sizes: Sequence[int],
+    rank: Rank,
+) -> list[Tensor]:
+    """Ranks that share the classes hold the same rows, so they meet in the collectives of each chunk."""
+    projection, rows = Projection(x, weight, None, loop.wanted), _Rows(x, loop.window)
+    given = iter(operands)
+    inputs = [
+        (rows.outside() if port.name == OUTSIDE_WINDOW else rows.flat(next(given), port.name), port.name)
+        for port in loop.body.inputs
+        if port.name != LOGITS
+    ]
+    ports = [port for port in loop.body.outputs if port.name != GRADIENT]
+    results = [
+        x.new_zeros(math.prod(shape), dtype=port.value.dtype)
+        if port.name == SUM
+        else x.new_empty(rows.count, 1, dtype=port.value.dtype)
+        for port, shape in zip(ports, shapes)
+    ]
+    bound = dict(zip((symbol for symbol in loop.body.sizes if symbol != CHUNK), sizes))
+    for chunk in projection.chunks:
+        tensors = [projection.logits(chunk)[:, : projection.classes]]
+        tensors += [tensor if kind == SHARED else tensor[chunk] for tensor, kind in inputs]
+        pieces = body.call("run", rank, bound | {CHUNK: len(tensors[0])}, 0, tensors)
+        if any(loop.wanted):
+            projection.backward(chunk, pieces.pop())
+        for port, whole, piece in zip(ports, results, pieces):
+            if port.name == SUM:
+                whole += piece.reshape(-1)
+            else:
+                whole[chunk] = piece
+    shaped = [rows.shaped(whole, port.name, shape) for port, whole, shape in zip(ports, results, shapes)]
+    return shaped + [gradient for gradient in projection.gradients() if gradient is not None]
+
+
+class _Rows:
+    """Takes tensors with a number for each row, or for each in the window, to one column and back."""
+
+    def __init__(self, x: Tensor, window: Window | None) -> None:
+        self._x, self._shape, self.count = x, x.shape[:-1], math.prod(x.shape[:-1])
+        self._window = (*[slice(None)] * window.dim, slice(window.start, window.end)) if window else ()
+
+    def flat(self, tensor: Tensor, kind: str) -> Tensor:
+        if kind != WINDOW_ROWS:
+            return tensor.reshape(self.count, 1) if kind == ROWS else tensor.reshape(tensor.shape[-1:])
+        padded = tensor.new_zeros(self._shape)
+        padded[self._window] = tensor.reshape(padded[self._window].shape)
+        return padded.view(self.count, 1)
+
+    def outside(self) -> Tensor:
+        mask = self._x.new_ones(self._shape, dtype=torch.bool)
+        mask[self._window].fill_(False)
+        return mask.view(self.count, 1)
+
+    def shaped(self, column: Tensor, kind: str, shape: Sequence[int]) -> Tensor:
+        return (column.view(self._shape)[self._window] if kind == WINDOW_ROWS else column).reshape(shape)
