@@ -54,13 +54,20 @@ def _over_ranks(values: list[float], reduction: Any) -> list[float]:
     return tensor.tolist()
 
 
+def adamw(model: torch.nn.Module, fused: bool) -> torch.optim.AdamW:
+    """The fused kernel cannot take DTensors and plain tensors together, so each kind is a group."""
+    kinds = dict.fromkeys(map(type, model.parameters()))
+    groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+    return torch.optim.AdamW(groups, fused=fused or None)
+
+
 class Trainer:
     """One mode, warmed up, with its first losses and the fuller rank's peak memory."""
 
-    def __init__(self, mode: Mode, shape: Shape) -> None:
+    def __init__(self, mode: Mode, shape: Shape, fused: bool = False) -> None:
         memory.ignore_existing_tensors()
         self.model, self._batch = mode(shape.model(), shape.tokens())
-        self._optimizer = torch.optim.AdamW(self.model.parameters())
+        self._optimizer = adamw(self.model, fused)
         losses = []
         for _ in range(WARM_UP_STEPS):
             self._optimizer.zero_grad()

@@ -9,20 +9,26 @@ from typing import Any, Literal
 import pydantic
 
 from meshwright.checkpoint.huggingface.revisions import HubModel
+from meshwright.compiler.options import Options
 from meshwright.errors import CheckpointError
 from meshwright.files import write_whole
+from meshwright.passes.keep_gathered import KeepGathered
+from meshwright.plans.file import as_released, pass_entry
 
 _RECORD, _STATE = "run.json", "latest"
 _HUB_MODEL = "hub.json"
+_PASSES_OF_VERSION_1 = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias")
 
 
 class RunRecord(pydantic.BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     ranks: int  # Those that the flags were written for, however often the job has been planned again.
     rows: int
     length: int
     out: str | None
     fixed: dict[str, Any]  # What a resumed run may not change, by its flag.
+    # The passes and their options, once planning has decided on `compile`. Version 1 lacks them.
+    passes: list[dict[str, Any]] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":
@@ -46,6 +52,21 @@ class RunRecord(pydantic.BaseModel):
             draft.replace(folder / _RECORD)
         except OSError as error:
             raise CheckpointError(f"Cannot write to {folder}: {error.strerror}.") from error
+
+    def with_passes_of(self, options: Options) -> "RunRecord":
+        """What only suits one mesh is left out, since a run may resume on another."""
+        passes = [pass_entry(each) for each in options.passes.passes if not isinstance(each, KeepGathered)]
+        return self.model_copy(update={"passes": passes})
+
+    def resumed_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the flags' options with this run's passes, so that it goes on rounding as it began."""
+        if self.version == 1:
+            passes = list(map(as_released, given.get("passes", _PASSES_OF_VERSION_1)))
+        elif "passes" in given or self.passes is None:
+            return given
+        else:
+            passes = [each for each in self.passes if each.get("name") != "compile" or "compile" not in given]
+        return given | {"passes": passes}
 
     def check_continues(self, earlier: "RunRecord", folder: Path) -> None:
         now, then = ({**x.fixed, "--batch": x.rows, "--seq": x.length} for x in (self, earlier))

@@ -31,7 +31,7 @@ from meshwright.report.plan import Plan
 _SHORTEST = 16
 _EVALUATED_BATCHES = 50
 _COPIES_HELD = {"adamw": 4, "fused_adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
-_FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches")
+_FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches", "compile")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def prepare(wishes: Wishes, ranks: int) -> Recipe:
         output.note(f"The run began on {earlier.ranks} ranks and now has {ranks}, so it is planned again.")
         settled, flags_suit = vars(saved.options) if saved else options, earlier.ranks
         options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
+    if earlier and not saved and wishes.checkpoint and has_state(wishes.checkpoint):
+        options = earlier.resumed_options(options)
     mesh = _checked_mesh(options, saved, ranks)
     source = find_model(wishes.name, wishes.layers, "fp32", lambda repo: _hub_model(repo, wishes.checkpoint))
     base, _ = source.outline()

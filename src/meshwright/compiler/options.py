@@ -98,7 +98,7 @@ class Options:
         passes = [options._with_settings(chosen) for chosen in listed.passes]
         manager = PassManager(passes, solve=listed.solve, watch=listed.watch, required=listed.required)
         options = replace(options, passes=manager)
-        wanted = values.get("compile", options.lists(Compile) if "passes" in values else "auto")
+        wanted = values.get("compile", "auto" if "passes" in left_out else options.lists(Compile))
         if options.lists(Compile) and not wanted:
             raise PlanError("The pass compile contradicts compile=False. Drop one of the two.")
         if wanted == "auto" and not options.lists(Compile):

@@ -6,6 +6,7 @@ from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     fuse_attention,
     fuse_bias,
     fuse_loss,
+    keep_gathered,
     microbatches,
     mixed_precision,
     overlap,

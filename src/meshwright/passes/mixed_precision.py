@@ -37,7 +37,7 @@ class MixedPrecision(Pass):
 
     name = "mixed_precision"
     kind = Kind.COMPUTATION
-    runs_before = frozenset({"recompute", "simplify", "microbatches", "bucket", "overlap"})
+    runs_before = frozenset({"recompute", "simplify", "microbatches", "keep_gathered", "bucket", "overlap"})
 
     precision: Literal["bf16", "fp16"] = "bf16"
     reduce_in_fp32: bool = True

@@ -26,7 +26,7 @@ class Recompute(Pass):
 
     name = "recompute"
     kind = Kind.COMPUTATION
-    runs_before = frozenset({"simplify", "microbatches", "bucket", "overlap"})
+    runs_before = frozenset({"simplify", "microbatches", "keep_gathered", "bucket", "overlap"})
 
     selective: pydantic.NonNegativeInt | None = None
     full: pydantic.NonNegativeInt | None = 0

@@ -19,7 +19,7 @@ _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)
 class Simplify(Pass):
     name = "simplify"
     kind = Kind.COMMUNICATION
-    runs_before = frozenset({"microbatches", "bucket", "overlap"})
+    runs_before = frozenset({"microbatches", "keep_gathered", "bucket", "overlap"})
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = _with_partials_summed_first(_without_repeats(programs.step, context))

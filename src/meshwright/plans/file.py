@@ -58,7 +58,7 @@ def to_json(plan: PlanRecord) -> dict[str, Any]:
         mesh=list(zip(mesh.axes, mesh.shape)),
         ranks=None if mesh.ranks == tuple(range(len(mesh))) else list(mesh.ranks),
         cluster=plan.cluster.to_dict(),
-        options=options | {"passes": list(map(_entry, plan.options.passes.passes))},
+        options=options | {"passes": list(map(pass_entry, plan.options.passes.passes))},
         choices=plan.options.choices,
         rivals=plan.rivals,
         subject=plan.subject,
@@ -72,8 +72,8 @@ def to_json(plan: PlanRecord) -> dict[str, Any]:
     ).model_dump(mode="json")
 
 
-def _entry(chosen: Pass) -> dict[str, Any]:
-    """Fail while the pass is at hand, not when the file is read."""
+def pass_entry(chosen: Pass) -> dict[str, Any]:
+    """Returns a pass as JSON. It fails while the pass is at hand, not when the file is read."""
     try:
         entry = {"name": chosen.name, **chosen.model_dump(mode="json")}
         if type(as_pass(entry)) is type(chosen):

@@ -11,6 +11,7 @@ from meshwright.compiler.step import Captured, Compiled
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
 from meshwright.passes.compile import Compile
+from meshwright.passes.keep_gathered import KeepGathered
 from meshwright.plans.record import Rival
 from meshwright.search.problem import Subject
 from meshwright.search.selection import compile_options
@@ -26,6 +27,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
     chunks: int
     choices: Choices
     fusion: Compile | None
+    keeping: KeepGathered | None
     reasons: dict[str, str]
     rivals: list[Rival]
 
@@ -34,7 +36,8 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
         options, mesh = compiled.options, compiled.options.mesh
         settled = {name: getattr(options, name) for name in _SETTLED}
         axes = list(zip(mesh.axes, mesh.shape))
-        settled["fusion"] = next((each for each in options.passes.passes if isinstance(each, Compile)), None)
+        for name, kind in (("fusion", Compile), ("keeping", KeepGathered)):
+            settled[name] = next((each for each in options.passes.passes if isinstance(each, kind)), None)
         return cls(
             mesh=axes, ranks=list(mesh.ranks), reasons=dict(compiled.reasons), rivals=rivals, **settled
         )
@@ -42,6 +45,8 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
     def compile(self, captured: Captured, options: Options) -> Compiled:
         settled = {name: getattr(self, name) for name in _SETTLED}
         options = replace(options, mesh=Mesh(ranks=self.ranks, **dict(self.mesh)), **settled)
+        if self.keeping and not options.lists(KeepGathered):
+            options = options.with_pass(self.keeping)
         return compile_options(captured, options.with_compile(self.fusion))._replace(reasons=self.reasons)
 
 

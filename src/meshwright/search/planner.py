@@ -15,6 +15,7 @@ from meshwright.passes.microbatches import Microbatches
 from meshwright.search.auto_compile import plan_with_auto_compile
 from meshwright.search.baselines import rivals_of_given
 from meshwright.search.decision import Decision, cache_entry
+from meshwright.search.keeping import with_weights_kept
 from meshwright.search.mesh_placement import place
 from meshwright.search.problem import Subject
 from meshwright.search.selection import Contest, compile_options, has_choices
@@ -32,6 +33,7 @@ def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compi
     is_empty = captured.rows == 0 or not captured.trace.program.ops
     if is_empty or not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
+        compiled = with_weights_kept(captured, compiled) if options.search and not is_empty else compiled
         is_compared = _has_rivals(options) and not is_empty
         rivals = rivals_of_given(compiled, Subject.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
@@ -47,6 +49,8 @@ def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compi
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
     )
+    if not contest.ran_out_of_time:
+        compiled = with_weights_kept(captured, compiled)
     if not rivals and _has_rivals(options):
         rivals = rivals_of_given(compiled, subject)
     decision = Decision.of(compiled, rivals)
