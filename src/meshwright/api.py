@@ -5,14 +5,13 @@ import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.checkpoint.huggingface.revisions import Place, pinned
 from meshwright.checkpoint.loading import Filling, check_has_values
-from meshwright.compiler.compile import capture_step
+from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
 from meshwright.compiler.options import Options
 from meshwright.distributed.agreement import gather_or_raise, sharing_failure
 from meshwright.distributed.job import Job, checksum, job_size, local_cluster
@@ -46,11 +45,8 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     """Work out how to split a model, and predict a step. The model and the batch may be on `meta`."""
     _check_model(model)
     chosen = Options.parse(options, job_size(), local_cluster)
-    request = Request(
-        device=torch.device("cuda" if torch.is_autocast_enabled("cuda") else "cpu"), only_planned=True
-    )
     example = Batch.of_example(model, batch)
-    captured = capture_step(model, example, chosen, request, is_first=True)
+    captured = capture_for_planning(model, example, chosen)
     compiled, decision = settle(captured, chosen, _is_order_free(options))
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
@@ -63,7 +59,8 @@ def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
     """
     _check_model(model)
     _check_plan(plan, model)
-    return verify_step(model, Batch.of_example(model, batch), plan.options)
+    with as_in_job(plan.options):
+        return verify_step(model, Batch.of_example(model, batch), plan.options)
 
 
 def parallelize(
@@ -98,6 +95,8 @@ def parallelize(
     with sharing_failure(job):
         compiled = found[0] if found else decision.compile(captured, chosen)
         made, step = Plan.from_record(plan_of(model, example, compiled, decision.rivals)), compiled.step
+    if plan is not None and job.rank == 0:
+        warn_of_stale_choices(step, chosen)
     storage = storage_of(step.setup)
     _check_ranks_agree(
         job,

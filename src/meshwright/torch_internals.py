@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    is_fake,
 )
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -125,6 +126,24 @@ class SymbolicShapes:
         tensor.__dict__.update(_fake_device=device, pytype=None, dispatch_keys=None)
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a compiler is tracing the kernel that got this tensor."""
+    return torch.compiler.is_compiling() or is_fake(tensor)
+
+
+def runs_on_cuda(tensor: torch.Tensor) -> bool:
+    """Whether to call a kernel that only CUDA has. A compiler can trace few of those, and needs none."""
+    return tensor.is_cuda and not is_traced(tensor)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turn autograd on, even inside the kernel of a library op, which runs below it."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
 def expression_of(number: Any) -> sympy.Basic:
     return number.node._expr
 
@@ -159,17 +178,72 @@ def replayed_views() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def overridden(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
-    """Replace how composite ops break down: below autocast, above autograd, from C++ too."""
+def overridden(
+    kernels: Mapping[OpOverload, Callable[..., Any]], keys: tuple[str, ...] = ("AutogradCPU", "AutogradCUDA")
+) -> Iterator[None]:
+    """Replace ops' kernels, for calls from C++ too. The default keys lie below autocast, above autograd."""
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):
             for op, kernel in kernels.items():
-                library.impl(op, kernel, "AutogradCPU")
-                library.impl(op, kernel, "AutogradCUDA")
+                for key in keys:
+                    library.impl(op, kernel, key)
         yield
     finally:
         library._destroy()
+
+
+@functools.cache
+def ops_with_kernel(key: str) -> tuple[OpOverload, ...]:
+    """The ATen ops that have a kernel of their own for a dispatch key."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    parts = [name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::")]
+    return tuple(getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts)
+
+
+@dataclass(frozen=True)
+class AutocastPolicy:
+    """What autocast does with one kind of call."""
+
+    op: OpOverload  # It may turn to an overload that takes a dtype.
+    casts: tuple[
+        tuple[int, torch.dtype], ...
+    ]  # In order: the position among the call's tensors, and the dtype.
+    result_dtype: torch.dtype | None
+
+
+def cuda_autocast_policy(op: OpOverload, named: Mapping[str, Any]) -> AutocastPolicy:
+    """Watch CUDA's autocast, which must be on, handle a call on tensors with no data. A CPU build can too."""
+    positions: dict[int, int] = {}
+    casts: list[tuple[int, torch.dtype]] = []
+
+    class Dispatched(Exception):
+        pass
+
+    class Blank(torch.Tensor):
+        __torch_function__ = NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+            if func is not torch.ops.aten.to.dtype:
+                raise Dispatched(func, schema(func).bind(args, kwargs or {}).get("dtype"))
+            casts.append((positions[id(args[0])], args[1]))
+            return blank(args[1])
+
+    def blank(dtype: torch.dtype) -> torch.Tensor:
+        tensor = stand_in(Blank, (), (), dtype, torch.device("cuda", 0))
+        positions[id(tensor)] = len(positions)
+        return tensor
+
+    # In inference mode, a composite op reaches `__torch_dispatch__` whole.
+    with without_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
+        blanks = pytree.tree_map_only(torch.Tensor, lambda x: blank(x.dtype), dict(named))
+        args, kwargs = schema(op).unbind(blanks)
+        try:
+            op(*args, **kwargs)
+        except Dispatched as call:
+            return AutocastPolicy(call.args[0], tuple(casts), call.args[1])
+    raise AssertionError(f"{op} was not dispatched")
 
 
 @contextlib.contextmanager
@@ -232,6 +306,13 @@ def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
 
 def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, scalar)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, it takes a kernel for each dtype and not for each tensor."""
+    for dtype in {target.dtype for target in targets}:
+        chosen = [position for position, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
 
 
 def stock_decomposition(op: OpOverload) -> Callable[..., Any]:

@@ -105,7 +105,7 @@ def _contrastive(self, x):
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda self, x: self.norm(self.layer(x)).tanh().mean(), r"aten.sum.* in norm"),
+        (lambda self, x: self.norm(self.layer(x)).tanh().mean(), r"mw.batch_norm_sums in norm"),
         (_contrastive, "mw.matmul"),
         (lambda self, x: self.layer(x).softmax(-1).mean(0).square().sum(), "aten.sum"),
     ],

@@ -177,6 +177,24 @@ def attention():
     yield "causal_dropout", (lambda *operands: grouped(*operands, dropout_p=0.3, is_causal=True), *qkv(6, 2))
 
 
+def _tracked_batch_norm(x, mean, variance):
+    running = mean.detach().clone(), variance.detach().clone()
+    return F.batch_norm(x, *running, training=True), *running
+
+
+def recurrent():
+    def lstm(x, h, c, *weights):
+        return torch.lstm(x, (h, c), weights, True, 1, 0.0, True, False, False)
+
+    def lstm_cell(x, h, c, *weights):
+        return torch.lstm_cell(x, (h, c), *weights)
+
+    weights = real(8, 3), real(8, 2), real(8), real(8)
+    yield "lstm", (lstm, real(2, 5, 3), real(1, 5, 2), real(1, 5, 2), *weights)
+    yield "lstm_cell", (lstm_cell, real(5, 1), real(5, 6), real(5, 6), real(24, 1), real(24, 6))
+    yield "gru_cell", (torch.gru_cell, real(5, 1), real(5, 6), real(18, 1), real(18, 6))
+
+
 def normalization():
     yield "layer_norm", (lambda x, w, b: F.layer_norm(x, (4,), w, b), real(6, 5, 4), real(4), real(4))
     yield "plain_layer_norm", on_cube(lambda x: F.layer_norm(x, (5, 4)))
@@ -186,6 +204,9 @@ def normalization():
         "batch_norm",
         (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), real(5, 6, 3), real(6), real(6)),
     )
+    yield "running_statistics", (_tracked_batch_norm, real(5, 6), real(6), unit(6))
+    yield "rms_norm", (lambda x, w: F.rms_norm(x, (6, 4), w), real(5, 6, 4), real(6, 4))
+    yield "plain_rms_norm", on_matrix(lambda x: F.rms_norm(x, x.shape[-1:]))
     yield "instance_norm", (F.instance_norm, real(5, 6, 3))
     yield "weight_norm", (lambda v, g: torch._weight_norm(v, g, 0), real(6, 5), real(6, 1))
     yield "ctc", (F.ctc_loss, real(4, 5, 3), ids(2, 7) + 1, ids(2, 5) + 3, torch.tensor([1, 2, 0, 2, 2]))
@@ -297,6 +318,7 @@ def _all_samples():
         matrices,
         attention,
         normalization,
+        recurrent,
         indexing,
         shapes,
         spatial,

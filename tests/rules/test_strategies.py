@@ -44,7 +44,9 @@ def test_every_rule_has_a_sample_that_it_can_shard():
     ops = [op for name in SAMPLES for op in recording(name).program.ops]
     sharded = {op.target for op in ops if (rule := rule_for(op)) and rule.free}
     # The experts' kernels hand each other private rows, so tests/sharding checks them together.
-    assert sorted(map(target_name, RULES.keys() - sharded - set(EXPERTS))) == []
+    # A class stands for the kernels of the user's functions, which test_user_functions.py checks.
+    ours = {target for target in RULES if not isinstance(target, type)}
+    assert sorted(map(target_name, ours - sharded - set(EXPERTS))) == []
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ from meshwright.capture.repeats.tape import Ghost
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
 from meshwright.capture.transformers_moe import with_our_experts
-from meshwright.decompositions.composites import COMPOSITES
+from meshwright.decompositions.composites import composites
 from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
 from meshwright.ir.hints import check_ndim, spec_for
@@ -53,6 +53,7 @@ class Request:
     varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
     weight_dtype: torch.dtype | None = None  # Capture as if floating parameters had this type.
     only_planned: bool = False  # The program will never run, so a model on meta is spared some tracing.
+    native_kernels: bool = False  # Capture norms and recurrent layers as ops with kernels of their own.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
 
 
@@ -133,7 +134,7 @@ def _capture(
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(step.scopes.following(model, step.on_result))
-                stack.enter_context(internals.overridden(COMPOSITES))
+                stack.enter_context(internals.overridden(composites(request.device, request.native_kernels)))
                 stack.enter_context(with_our_experts())
                 stack.enter_context(without_process_group())
                 stack.enter_context(internals.intercepted_functions(apply_function))

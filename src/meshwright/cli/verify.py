@@ -72,10 +72,9 @@ def _simulate(
 
     from meshwright import api
     from meshwright.capture.batch import Batch
-    from meshwright.capture.trace import Request
     from meshwright.cli.examples import example_batch
     from meshwright.cli.models import weight_bytes
-    from meshwright.compiler.compile import capture_step
+    from meshwright.compiler.compile import capture_for_planning
     from meshwright.cost.memory import OPTIMIZER
     from meshwright.search.selection import compile_options
 
@@ -86,13 +85,7 @@ def _simulate(
     batch = example_batch(outline, own_batch, size, mesh)
     if saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
-        captured = capture_step(
-            outline,
-            Batch.of_example(outline, batch),
-            saved.options,
-            Request(only_planned=True),
-            is_first=True,
-        )
+        captured = capture_for_planning(outline, Batch.of_example(outline, batch), saved.options)
         made, held = saved, compile_options(captured, saved.options).prediction.memory
     else:
         made = api.plan(outline, batch, **(options if "cluster" in options else {"mesh": mesh} | options))

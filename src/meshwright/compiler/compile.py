@@ -1,6 +1,7 @@
 """The compiler's stages in order: capture, fold, complete, partition, cut into stages, optimise."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from meshwright.capture.batch import Batch
+from meshwright.capture.cuda_autocast import cuda_autocast_on_cpu
 from meshwright.capture.trace import Request, Trace, capture
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import manager_for
@@ -25,7 +27,8 @@ from meshwright.ir.sizes import Size
 from meshwright.passes import Context
 from meshwright.passes.base import TRAINED
 from meshwright.passes.mixed_precision import DTYPES
-from meshwright.sharding.choices import follow
+from meshwright.passes.native_kernels import NativeKernels
+from meshwright.sharding.choices import follow, unmatched
 from meshwright.sharding.completion import Sharding, complete
 from meshwright.sharding.graph import Network
 from meshwright.sharding.partition import partition
@@ -38,6 +41,21 @@ def compile_step(
     return shard_step(capture_step(model, batch, options, request, is_first=kept is None), options, kept)
 
 
+def as_in_job(options: Options) -> contextlib.AbstractContextManager[None]:
+    """Inside, CPU tensors are cast as a job on the plan's cluster would cast its own."""
+    is_cuda = options.has_gpus or torch.is_autocast_enabled("cuda")
+    return cuda_autocast_on_cpu() if is_cuda else contextlib.nullcontext()
+
+
+def capture_for_planning(model: nn.Module, batch: Batch, options: Options) -> Captured:
+    """The step that a job on the plan's cluster would capture. It needs no GPU, and uses only the model's."""
+    gpu = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
+    if gpu is not None and options.has_gpus:
+        return capture_step(model, batch, options, Request(device=gpu, only_planned=True), is_first=True)
+    with as_in_job(options):
+        return capture_step(model, batch, options, Request(only_planned=True), is_first=True)
+
+
 def capture_step(
     model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool
 ) -> Captured:
@@ -48,6 +66,7 @@ def capture_step(
         check_patterns(options.stages, [*modules, *(name for name, _ in model.named_parameters())])
     narrow = DTYPES.get(options.precision)
     request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=narrow)
+    request = replace(request, native_kernels=options.lists(NativeKernels))
     # Autocast settles what a narrow weight does with a wide input or buffer.
     with torch.autocast(request.device.type, narrow) if narrow else contextlib.nullcontext():
         trace = capture(model, batch, request)
@@ -99,6 +118,18 @@ def lay_out(
         network, mesh, captured.hints, rows, stored, options.cluster, weight_axes, choices.batch_axes
     )
     return follow(network, sharding, choices, mesh, captured.hints, stored) if choices.axes else sharding
+
+
+def warn_of_stale_choices(step: Step, options: Options) -> None:
+    """A plan's choices name the ops of the step that it was made for, which may not be this one."""
+    if not options.choices.axes or not (stale := unmatched(step.network, options.choices)):
+        return
+    warnings.warn(
+        f"The plan was made for another step: {len(stale)} ops, such as {stale[0]}, are in only one of the "
+        "two. The results are right, but the plan's layouts, time and memory may not hold. "
+        "Plan again, for this job's cluster and with its model, batch and autocast.",
+        stacklevel=3,
+    )
 
 
 def hinted_axes(captured: Captured, options: Options) -> set[str]:

@@ -128,6 +128,10 @@ class Options:
         return {option: chosen for option, chosen in wanted.items() if chosen}
 
     @property
+    def has_gpus(self) -> bool:
+        return self.cluster.device(self.mesh.ranks[0]).type != "cpu"
+
+    @property
     def known_axes(self) -> Mesh:
         """A mesh with the axes that hints may name. One that is searched gets those that they do."""
         return _EVERY_ROLE if self.search and "mesh" in self.open else self.mesh

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshwright.decompositions import norms, recurrent
 from meshwright.decompositions.aten import MEAN, NO_REDUCTION, wide_type
-from meshwright.decompositions.emitter import emitter_of
+from meshwright.decompositions.emitter import defined_by, emitter_of
 from meshwright.decompositions.mask_recipes import recipe_of
 from meshwright.decompositions.masks import plain_causality
 from meshwright.decompositions.selections import embedding_bag
@@ -26,12 +27,6 @@ from meshwright.torch_internals import OpOverload, schema
 aten = torch.ops.aten
 
 
-def _call(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
-    results = result if isinstance(result, tuple) else (result,)
-    results[0].recorder.define(results, kernel, **args)
-    return result
-
-
 class _Product(torch.autograd.Function):
     """`linear`, `matmul` or `outer_sum`. Each one's gradients are made of the three."""
 
@@ -40,11 +35,11 @@ class _Product(torch.autograd.Function):
         ctx.kernel, ctx.shapes = kernel, (a.shape, b.shape)
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         if kernel is linear:
-            return _call(linear, a.new_empty(*a.shape[:-1], b.shape[0]), x=a, weight=b)
+            return defined_by(linear, a.new_empty(*a.shape[:-1], b.shape[0]), x=a, weight=b)
         if kernel is outer_sum:
-            return _call(outer_sum, a.new_empty(a.shape[-1], b.shape[-1]), left=a, right=b)
+            return defined_by(outer_sum, a.new_empty(a.shape[-1], b.shape[-1]), left=a, right=b)
         batch = a.shape[:-2] if b.ndim == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return _call(matmul, a.new_empty(*batch, a.shape[-2], b.shape[-1]), left=a, right=b)
+        return defined_by(matmul, a.new_empty(*batch, a.shape[-2], b.shape[-1]), left=a, right=b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -105,7 +100,7 @@ class _Attention(torch.autograd.Function):
         ctx.recipe = {} if dropout else _as_recipe(mask)
         mask = None if ctx.recipe else mask
         kernel = dropped_attention if dropout else attention
-        _call(kernel, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options, **ctx.recipe)
+        defined_by(kernel, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options, **ctx.recipe)
         ctx.save_for_backward(q, k, v, mask, out, lse)
         return out
 
@@ -116,7 +111,7 @@ class _Attention(torch.autograd.Function):
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
         grads = tuple(x.new_empty(x.shape) for x in tensors[: 3 + mask_grad])
         kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
-        _call(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe)
+        defined_by(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe)
         return *grads, *[None] * (7 - len(grads))
 
 
@@ -174,7 +169,7 @@ class _SoftmaxLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
         top = logits.amax(-1, keepdim=True).to(wide_type(logits.dtype))
-        total = _call(sum_exp, torch.empty_like(top), logits=logits, top=top)
+        total = defined_by(sum_exp, torch.empty_like(top), logits=logits, top=top)
         ctx.save_for_backward(logits, top, total, target)
         return top - logits.gather(-1, target) + total.log()
 
@@ -183,7 +178,7 @@ class _SoftmaxLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved = dict(zip(("logits", "top", "total", "target"), ctx.saved_tensors))
         result = torch.empty_like(saved["logits"])
-        return _call(softmax_loss_backward, result, grad=grad, **saved, start=0), None
+        return defined_by(softmax_loss_backward, result, grad=grad, **saved, start=0), None
 
 
 def _class_loss(
@@ -230,7 +225,7 @@ class _CtcLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, log_probs: Tensor, args: dict[str, Any]) -> Tensor:
         results = log_probs.new_empty(log_probs.shape[1]), log_probs.new_empty(log_probs.shape)
-        ctx.save_for_backward(_call(ctc_loss, results, log_probs=log_probs, **args)[1])
+        ctx.save_for_backward(defined_by(ctc_loss, results, log_probs=log_probs, **args)[1])
         return results[0]
 
     @staticmethod
@@ -252,38 +247,6 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, target_lengths: Tensor, reduct
     if reduction == MEAN:
         return (losses / target_lengths.clamp(min=1)).mean()
     return losses if reduction == NO_REDUCTION else losses.sum()
-
-
-def _batch_norm(
-    input: Tensor,
-    weight: Any,
-    bias: Any,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    **_: Any,
-) -> Tensor:
-    x, dims = input.to(wide_type(input.dtype)), [0, *range(2, input.ndim)]
-    per_channel = [-1, *[1] * (input.ndim - 2)]
-    mean = x.mean(dims) if training else running_mean
-    centred = x - mean.view(per_channel)
-    variance = (centred * centred).mean(dims) if training else running_var
-    if training and running_mean is not None:
-        count = math.prod(x.shape[dim] for dim in dims)
-        running_mean.copy_(running_mean * (1 - momentum) + mean.detach() * momentum)
-        running_var.copy_(running_var * (1 - momentum) + variance.detach() * count / (count - 1) * momentum)
-    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
-    result = centred * scale.view(per_channel)
-    return (result if bias is None else result + bias.view(per_channel)).to(input.dtype)
-
-
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | None) -> Tensor:
-    x = input.to(wide_type(input.dtype))
-    mean_square = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    result = x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
-    return (result if weight is None else result * weight).to(input.dtype)
 
 
 def _global_pool(self: Tensor, output_size: Any) -> Any:
@@ -339,6 +302,12 @@ def _with_wide_input(op: OpOverload, input: Tensor, weight: Any, bias: Any, **re
     )
 
 
+def _widened_softmax(op: OpOverload, self: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
+    return (
+        op(self.to(dtype), dim) if (self.dtype, dtype) == (torch.float16, torch.float32) else NotImplemented
+    )
+
+
 def _when_traced(op: OpOverload, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Other threads may call the op on real tensors while we trace.
     is_traced = any(emitter_of(argument) is not None for argument in args)
@@ -354,7 +323,7 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.nll_loss_nd.default: _nll_loss,
     aten.ctc_loss.Tensor: _ctc_loss,
-    aten.batch_norm.default: _batch_norm,
+    aten.batch_norm.default: norms.plain_batch_norm,
     aten.adaptive_avg_pool2d.default: _global_pool,
     aten.adaptive_avg_pool3d.default: _global_pool,
     **{packet.vec: functools.partial(_resize, packet.default) for packet in _RESIZING},
@@ -362,10 +331,27 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.bilinear.default: _bilinear,
     aten.embedding_bag.default: embedding_bag,
     aten.embedding_bag.padding_idx: embedding_bag,
-    aten.rms_norm.default: _rms_norm,
+    aten.rms_norm.default: norms.plain_rms_norm,
     **{
         op: functools.partial(_with_wide_input, op)
         for op in (aten.layer_norm.default, aten.group_norm.default)
     },
 }
-COMPOSITES = {op: functools.partial(_when_traced, op, ours) for op, ours in _OURS.items()}
+# PyTorch breaks these down otherwise on CUDA. They get their ops on a CPU, so that one plan suits both.
+_ON_CUDA: dict[OpOverload, Callable[..., Any]] = {
+    **{op: functools.partial(_widened_softmax, op) for op in (aten.softmax.int, aten.log_softmax.int)},
+    **recurrent.UNROLLED,
+}
+_FOR_NATIVE_KERNELS: dict[OpOverload, Callable[..., Any]] = {
+    aten.batch_norm.default: norms.batch_norm_in_steps,
+    aten.rms_norm.default: norms.rms_norm_in_steps,
+    **recurrent.WHOLE,
+}
+
+
+def composites(device: torch.device, native_kernels: bool) -> dict[OpOverload, Callable[..., Any]]:
+    """The kernel that replaces each composite op during a capture."""
+    chosen = (
+        _OURS | (_ON_CUDA if device.type == "cuda" else {}) | (_FOR_NATIVE_KERNELS if native_kernels else {})
+    )
+    return {op: functools.partial(_when_traced, op, ours) for op, ours in chosen.items()}

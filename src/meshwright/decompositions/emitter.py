@@ -1,8 +1,9 @@
 """What a decomposition needs from the tracer that runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from meshwright.decompositions.graph import Graph
@@ -27,3 +28,27 @@ class Emitter(Protocol):
 def emitter_of(tensor: Any) -> Emitter | None:
     """The emitter of a traced tensor, and None for anything else."""
     return getattr(tensor, "recorder", None) if isinstance(tensor, Tensor) else None
+
+
+def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
+    """Say that an empty traced tensor, or a tuple of them, holds what `kernel` returns for `args`."""
+    is_sequence = isinstance(result, tuple)
+    results = result if is_sequence else (result,)
+    results[0].recorder.define(results, kernel, in_sequence=is_sequence, **args)
+    return result
+
+
+def differentiable_gradients(
+    plain: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """For a backward under `create_graph`: gradients through `plain`, the kernel in ordinary ops."""
+    # An alias for each, so that no path from one input to another is counted.
+    inputs = [None if x is None else x.view_as(x) for x in inputs]
+    sources = [x for x in inputs if x is not None and x.requires_grad]
+    if not sources:
+        return [None] * len(inputs)
+    results = plain(*inputs)
+    pairs = zip([results] if isinstance(results, Tensor) else results, grads)
+    roots, seeds = zip(*((result, grad) for result, grad in pairs if result.requires_grad))
+    found = iter(torch.autograd.grad(roots, sources, seeds, create_graph=True, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

@@ -9,6 +9,7 @@ from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     keep_gathered,
     microbatches,
     mixed_precision,
+    native_kernels,
     overlap,
     recompute,
     sharded_optimizer,
@@ -18,6 +19,6 @@ from meshwright.passes.base import Context, Kind, Pass, Programs, create, regist
 from meshwright.passes.fx_passes import from_fx
 from meshwright.passes.manager import PassManager
 
-STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias")
+STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias", "native_kernels")
 
 __all__ = ["STANDARD", "Context", "Kind", "Pass", "PassManager", "Programs", "create", "from_fx", "register"]

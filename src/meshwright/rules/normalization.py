@@ -1,4 +1,4 @@
-"""Layer and group norm, and the halves of a softmax loss whose classes may be sharded, and the CTC loss."""
+"""Normalisation layers, the halves of a softmax loss whose classes may be sharded, and the CTC loss."""
 
 from typing import Any
 
@@ -6,8 +6,23 @@ import torch
 
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import product
+from meshwright.kernels.batch_norm import (
+    batch_norm_input_backward,
+    batch_norm_statistics,
+    batch_norm_sums,
+    batch_norm_weight_backward,
+    batch_normalize,
+    running_statistics,
+)
 from meshwright.kernels.loss import ctc_loss, softmax_loss_backward, sum_exp
 from meshwright.kernels.normalization import layer_norm_backward
+from meshwright.kernels.rms_norm import (
+    rms_norm_input_backward,
+    rms_norm_rstd,
+    rms_norm_sum,
+    rms_norm_sums_backward,
+    rms_normalize,
+)
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import Rule, Shard, einsum, factors, numbered
 
@@ -62,3 +77,28 @@ def _softmax_loss_backward(op: Op) -> Rule:
 @rule(ctc_loss)
 def _ctc_loss(op: Op) -> Rule:
     return einsum(op, "_ b _, b _, b, b -> b, _ b _", dense=True)
+
+
+@rule(
+    batch_norm_sums,
+    batch_norm_statistics,
+    batch_normalize,
+    running_statistics,
+    batch_norm_weight_backward,
+    batch_norm_input_backward,
+)
+def _batch_norm_step(op: Op) -> Rule:
+    """A result that has only channels is a sum over the batch, or follows from such sums."""
+    channels = ["channel"]
+    x = ["batch", *channels, *numbered(op["x"].ndim - 2)] if "x" in op.args else []
+    inputs: dict[str, Any] = dict.fromkeys(op.args, channels) | {"x": x, "grad": x, "sums": [None, *channels]}
+    if op.target is batch_norm_sums:
+        return factors(op, inputs, [inputs["sums"]])
+    return factors(op, inputs, [channels if value.ndim == 1 else x for value in op.outputs])
+
+
+@rule(rms_norm_sum, rms_norm_rstd, rms_normalize, rms_norm_sums_backward, rms_norm_input_backward)
+def _rms_norm_step(op: Op) -> Rule:
+    """Every tensor broadcasts against the input. A result that lacks some of its dims is a sum over them."""
+    dims = numbered(op.inputs[0].ndim)
+    return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs))

@@ -12,11 +12,14 @@ from meshwright.kernels.attention.dropout import dropped_attention, dropped_atte
 from meshwright.kernels.attention.mask_form import BY_FORM
 from meshwright.kernels.attention.tiled import TILED
 from meshwright.kernels.attention.tiles import is_balanced
+from meshwright.kernels.batch_norm import batch_norm, batch_norm_backward
 from meshwright.kernels.indexing import embedding_shard, gather_shard, index
 from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
 from meshwright.kernels.loss import loss_chunk_rows, projected_loss, softmax_loss_backward, sum_exp
 from meshwright.kernels.moe.dispatch import WAVES
 from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_down, experts_outer_sum
+from meshwright.kernels.recurrent import recurrent_layer, recurrent_layer_backward
+from meshwright.kernels.rms_norm import rms_norm, rms_norm_backward
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Kind, Rule
 
@@ -102,9 +105,13 @@ _PRODUCTS = {
     aten.bmm.default,
     aten.convolution.default,
     aten.convolution_backward.default,
+    recurrent_layer,
+    recurrent_layer_backward,
     *EXPERTS,
     *ATTENTIONS,
 }
+# These read their operands once for the statistics, and once more for the result.
+_TWO_PASSES = (batch_norm, batch_norm_backward)
 
 
 def is_product(op: Op) -> bool:
@@ -125,6 +132,21 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
     kernels += [Stream(narrow)] * (1 + op["wanted"][2])
     wide_sum = classes * features * 4 if op["wanted"][1] and narrow != wide and count > 1 else 0
     return Work(tuple(kernels) * count, scratch=wide + narrow * (narrow != wide) + wide_sum)
+
+
+def _recurrent_layer(op: Op, shapes: dict[Value, LocalShape]) -> Work:
+    """The inputs of all steps are projected at once, and the state at each step."""
+    (steps, rows, _), directions = shapes[op["x"]], shapes[op["states"][0]][0]
+    matrices = [shapes[weight] for weight in op["weights"] if weight.ndim == 2]
+    of_input, *of_state = matrices[: len(matrices) // directions]
+    gates = rows * of_input[0] * op["x"].dtype.itemsize
+    one_step: list[Product | Stream] = [Product(1, rows, *matrix) for matrix in of_state]
+    one_step.append(Stream(3 * gates))
+    one_direction: list[Product | Stream] = [Product(1, steps * rows, *of_input)]
+    kernels = tuple(one_direction + one_step * steps) * directions
+    if op.target is recurrent_layer:
+        return Work(kernels, scratch=steps * gates)
+    return Work(kernels * 3, scratch=3 * steps * gates * directions)  # Backward runs forward again.
 
 
 def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
@@ -214,6 +236,12 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         if op.target is sum_exp:
             return Work((*passes, Stream(wide)), scratch=wide)
         return Work((*passes, passes[0]), scratch=0 if wide == written[0] else wide)
+    if op.target in _TWO_PASSES:
+        return Work((Stream(sum(read)), Stream(sum(read) + sum(written), "broadcast", elements)))
+    if op.target in (rms_norm, rms_norm_backward):
+        return Work((Stream(sum(read) + sum(written), "rows", elements),))
+    if op.target in (recurrent_layer, recurrent_layer_backward):
+        return _recurrent_layer(op, dict(zip(op.inputs, inputs)))
     if op.target in EXPERTS:
         return _experts(op, dict(zip(op.inputs + op.outputs, [*inputs, *outputs])))
     if op.target is projected_loss:

@@ -37,10 +37,11 @@ class Executable:
         self._saved = saved_values(program)
         self._inputs = [port for port in program.inputs if port.role is not Role.COTANGENT]
         self._results = program.ports(Role.OUTPUT, Role.UPDATE)
-        self._updated = {port.name for port in program.ports(Role.UPDATE)}
+        updated = {port.name for port in program.ports(Role.UPDATE)}
         roots = memory_roots(program.forward)
         read = {roots.get(value, value) for value in self._saved}
-        self.read_by_backward = {port.key for port in self._inputs if port.value in read} - self._updated
+        read_keys = {port.key for port in self._inputs if port.value in read}
+        self.read_by_backward, self._copied = read_keys - updated, read_keys & updated
         self.differentiable = frozenset(port.name for port in program.ports(Role.COTANGENT))
         self._pruned = functools.cache(self._compiled)
         self._whole = self._pruned(self.differentiable)[1]
@@ -55,9 +56,7 @@ class Executable:
         with as_compiled(rank):
             tensors = [own_input(port, given_input(port, inputs), rank, sizes) for port in self._inputs]
             # Backward may read the old contents of what the caller is about to overwrite.
-            tensors = [
-                x.clone() if port.key in self._updated else x for port, x in zip(self._inputs, tensors)
-            ]
+            tensors = [x.clone() if port.key in self._copied else x for port, x in zip(self._inputs, tensors)]
             results, saved = self._whole.call("forward", rank, sizes, seed, tensors)
         named = [
             {p.name: x for p, x in zip(self._results, results) if p.role is role}

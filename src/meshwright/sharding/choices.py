@@ -111,6 +111,12 @@ def record(network: Network, sharding: Sharding, axes: Collection[str]) -> dict[
     return entries
 
 
+def unmatched(network: Network, choices: Choices) -> list[str]:
+    """The ops that only one of a program and the choices has, whichever layer they are in."""
+    own, chosen = (set(map(_unnumbered, names)) for names in (_names(network).values(), choices.entries))
+    return sorted(name for name in own ^ chosen if re.search(r"#\d+$", name))
+
+
 def without_axes(strategy: Strategy, axes: Collection[str]) -> Strategy:
     return Strategy(
         tuple(entry for entry in strategy.cuts if entry[1].axis not in axes),

@@ -98,8 +98,7 @@ class ParallelModule(nn.Module):
         outputs, updates = run.outputs, run.updates
         run.outputs, run.updates = {}, {}
         with torch.no_grad():
-            for key, contents in updates.items():
-                internals.local_part(inputs[key]).copy_(contents)
+            internals.copy_each([internals.local_part(inputs[key]) for key in updates], [*updates.values()])
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call)
         elif variant.trained:

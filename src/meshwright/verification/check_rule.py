@@ -98,7 +98,8 @@ class Recording:
 
 def record(function: Callable[..., Any], operands: Sequence[Tensor], training: bool = True) -> Recording:
     model, device = _Holder(function, operands), next((x.device for x in operands), _CPU)
-    trace = capture(model, Batch.of_example(model, ()), Request(training=training, device=device))
+    request = Request(training=training, device=device, native_kernels=True)
+    trace = capture(model, Batch.of_example(model, ()), request)
     program, given = trace.program, {f"x{position}": x.detach() for position, x in enumerate(operands)}
     contents = {}
     for port in program.inputs:

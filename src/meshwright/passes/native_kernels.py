@@ -1,0 +1,149 @@
+"""Gives norms, dropout and recurrent layers the kernels that PyTorch has for them, where layouts allow."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.ir.analysis import Flow
+from meshwright.ir.program import Op, Program, Role, Value
+from meshwright.ir.rewrite import with_ops_replaced
+from meshwright.kernels import batch_norm as bn
+from meshwright.kernels import rms_norm as rms
+from meshwright.kernels.recurrent import gru_gates, lstm_gates, recurrent_layer
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
+from meshwright.passes.native_dropout import fused_dropouts
+
+Replacements = dict[Op, list[Op]]
+
+_SUBJECTS = {
+    bn.batch_normalize,
+    rms.rms_normalize,
+    torch.ops.aten.bernoulli.p,
+    recurrent_layer,
+    lstm_gates,
+    gru_gates,
+}
+
+
+@register
+class NativeKernels(Pass):
+    """Listing it also makes capture keep recurrent layers whole, and cut each norm into a few steps.
+
+    Where no collective has come between a norm's steps, they become one kernel here.
+    """
+
+    name = "native_kernels"
+    kind = Kind.FUSION
+    fusion_order = 30
+
+    def why_not(self, programs: Programs, context: Context) -> str | None:
+        if _SUBJECTS.isdisjoint([op.target for op in programs.step.ops]):
+            return "there is no batch norm, RMS norm, dropout or recurrent layer"
+        return None
+
+    def run(self, programs: Programs, context: Context) -> Programs:
+        step, flow = programs.step, Flow(programs.step)
+        new = fused_dropouts(step, flow, context.whole_draws)
+        new |= _running_statistics(step, flow) | _counters(step, flow)
+        for op in step.ops:
+            if op.target in _NORM_FUSIONS:
+                new |= _NORM_FUSIONS[op.target](op, flow)
+        return replace(programs, step=with_ops_replaced(step, new)) if new else programs
+
+
+def _fused(op: Op, kernel: Any, outputs: Sequence[Value], **args: Any) -> Op:
+    return replace(op, target=kernel, args=args, outputs=tuple(outputs), slots=tuple(range(len(outputs))))
+
+
+def _share_operands(first: Op, second: Op) -> bool:
+    """Whether two steps of one norm work on the same shard. Each may have its own copy of an operand."""
+    shared = [name for name, x in first.args.items() if isinstance(x, Value) and name in second.args]
+    return all(first[name].layout == second[name].layout for name in shared)
+
+
+def _steps_before(last: Op, statistic: str, flow: Flow, summing: Any, finishing: Any) -> tuple[Op, Op] | None:
+    """The two ops that sum a norm's input and make statistics of the sums, if they can move into `last`."""
+    statistics = flow.made_by(last[statistic], finishing)
+    sums = statistics and flow.made_by(statistics.inputs[0], summing)
+    if not statistics or not sums or not _share_operands(sums, last):
+        return None
+    is_first_use = all(flow.readers[value][:1] == [last] for value in statistics.outputs)
+    return (sums, statistics) if is_first_use and flow.returned.isdisjoint(statistics.outputs) else None
+
+
+def _batch_norm(last: Op, flow: Flow) -> Replacements:
+    if not (steps := _steps_before(last, "mean", flow, bn.batch_norm_sums, bn.batch_norm_statistics)):
+        return {}
+    sums, statistics = steps
+    operands = {name: last[name] for name in ("x", "weight", "bias")}
+    fused = _fused(last, bn.batch_norm, (last.output, *statistics.outputs), **operands, eps=sums["eps"])
+    return {statistics: [], last: [fused]}
+
+
+def _batch_norm_backward(last: Op, flow: Flow) -> Replacements:
+    sums = flow.made_by(last["weight_grad"], bn.batch_norm_weight_backward)
+    if not sums or sums.outputs[1] is not last["bias_grad"] or not _share_operands(sums, last):
+        return {}
+    return {sums: [_fused(sums, bn.batch_norm_backward, (last.output, *sums.outputs), **sums.args)], last: []}
+
+
+def _rms_norm(last: Op, flow: Flow) -> Replacements:
+    if not (steps := _steps_before(last, "rstd", flow, rms.rms_norm_sum, rms.rms_norm_rstd)):
+        return {}
+    total, rstd = steps
+    args = {"x": last["x"], "weight": last["weight"], "dims": total["dims"], "eps": rstd["eps"]}
+    return {rstd: [], last: [_fused(last, rms.rms_norm, (last.output, rstd.output), **args)]}
+
+
+def _rms_norm_backward(last: Op, flow: Flow) -> Replacements:
+    sums = flow.made_by(last["dot"], rms.rms_norm_sums_backward)
+    if not sums or not flow.only_reader(last["dot"]) or not _share_operands(sums, last):
+        return {}
+    fused = _fused(sums, rms.rms_norm_backward, (last.output, *sums.outputs[1:]), **sums.args)
+    return {sums: [fused], last: []}
+
+
+# By the last of the steps that they join.
+_NORM_FUSIONS = {
+    bn.batch_normalize: _batch_norm,
+    bn.batch_norm_input_backward: _batch_norm_backward,
+    rms.rms_normalize: _rms_norm,
+    rms.rms_norm_input_backward: _rms_norm_backward,
+}
+
+
+def _running_statistics(step: Program, flow: Flow) -> Replacements:
+    """Those that the step only returns are updated together, after the last layer."""
+    ops = [
+        op
+        for op in step.forward
+        if op.target is bn.running_statistics
+        and not op.extents
+        and not any(flow.readers[value] for value in op.outputs)
+    ]
+    if not ops:
+        return {}
+    args = {name: tuple(op[name] for op in ops) for name in ops[0].args}
+    outputs = [op.outputs[position] for position in (0, 1) for op in ops]
+    together = _fused(replace(ops[-1], module=""), bn.all_running_statistics, outputs, **args)
+    return {op: [] for op in ops} | {ops[-1]: [together]}
+
+
+def _counters(step: Program, flow: Flow) -> Replacements:
+    """So are the layers' counts of batches."""
+    buffers = {port.value for port in step.ports(Role.BUFFER) if not port.value.ndim}
+    ops = [
+        op
+        for op in step.forward
+        if op.target is torch.ops.aten.add.Tensor
+        and op["self"] in buffers
+        and (op["other"], op["alpha"], op["self"].dtype, op.output.dtype) == (1, 1, torch.int64, torch.int64)
+        and not flow.readers[op.output]
+    ]
+    if len(ops) < 2:
+        return {}
+    counters, outputs = tuple(op["self"] for op in ops), [op.output for op in ops]
+    together = _fused(replace(ops[-1], module=""), bn.incremented, outputs, counters=counters)
+    return {op: [] for op in ops} | {ops[-1]: [together]}
