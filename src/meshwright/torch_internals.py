@@ -304,6 +304,17 @@ def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     return type(like)(local, like._spec, requires_grad=False)
 
 
+def norm_of_each(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    """In `dtype`, with a few kernels for all the real tensors together."""
+    real = [x for x in tensors if not x.is_complex()]
+    others = [
+        torch.linalg.vector_norm(x, order, dtype=torch.promote_types(x.dtype, dtype))
+        for x in tensors
+        if x.is_complex()
+    ]
+    return [*(torch._foreach_norm(real, order, dtype=dtype) if real else ()), *others]
+
+
 def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, scalar)
 

@@ -50,7 +50,7 @@ def three_steps(mesh, options, config, device="cpu", method=None):
         ({"fsdp": 2}, {"recompute": "full"}, {}, None),
         ({"pp": 2}, {"microbatches": 4}, {"attention_dropout": 0.1}, None),
         ({"cp": 2}, {}, {}, "by_ring"),
-        ({"cp": 2}, {}, {}, "by_heads"),
+        pytest.param({"cp": 2}, {}, {}, "by_heads", marks=pytest.mark.full),
     ],
     ids=["fsdp", "pp with dropout", "a ring", "cp by heads"],
 )
@@ -77,13 +77,13 @@ def test_a_batch_that_differs_is_refused_before_its_step(rig):
     rig(2).run(a_batch_that_differs)
 
 
-def packed_step(name, mesh, precision):
-    """The attention kernels that ran, the largest mask, and the gradients' error."""
+def packed_step(name, mesh, precision, method="by_heads"):
+    """The kernels that ran, the host's waits, and the gradients' error."""
     torch.manual_seed(0)
     single = randomised(mistral() if name == "mistral" else llama(layers=1, use_cache=False))
     batch = packed()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sequence, "METHODS", (sequence.by_heads,))
+        patch.setattr(sequence, "METHODS", (getattr(sequence, method),))
         options = {"mesh": mw.Mesh(**mesh), "precision": precision, "search": False}
         model = mw.parallelize(copy.deepcopy(single), batch, **options)
     with counting() as counts:
@@ -93,18 +93,21 @@ def packed_step(name, mesh, precision):
     return set(counts.kernels), counts.host_waits.total(), float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize(("name", "mesh"), [("mistral", {"dp": 2}), ("llama", {"cp": 2})])
-def test_packed_rows_run_flash_attention_with_no_mask(rig, name, mesh):
-    for kernels, waits, error in rig(2).run(packed_step, name, mesh, "fp16"):
-        assert {name for name in kernels if "attention" in name} == {
-            "_flash_attention_forward",
-            "_flash_attention_backward",
-        }
+@pytest.mark.parametrize(
+    ("name", "mesh", "method"),
+    [("mistral", {"dp": 2}, "by_heads"), ("llama", {"cp": 2}, "by_heads"), ("llama", {"cp": 2}, "by_ring")],
+)
+def test_packed_rows_run_flash_attention_with_no_mask(rig, name, mesh, method):
+    results = rig(2).run(packed_step, name, mesh, "fp16", method)
+    assert {"_flash_attention_forward", "_flash_attention_backward"} <= results[1][0]
+    for kernels, waits, error in results:
+        assert all("flash" in name for name in kernels if "attention" in name)
         assert "bitwise_and" not in kernels
         assert waits == 0
         assert error < 5e-3
 
 
+@pytest.mark.full
 def test_packed_rows_in_fp32_get_a_mask(rig):
     for kernels, waits, error in rig(2).run(packed_step, "mistral", {"dp": 2}, None):
         assert {"_scaled_dot_product_efficient_attention", "bitwise_and"} <= kernels

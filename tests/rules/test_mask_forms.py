@@ -15,9 +15,10 @@ from meshwright.ir.program import Role, live_ops
 from meshwright.ir.sizes import evaluate
 from meshwright.kernels.attention import spans, tiles
 from meshwright.kernels.attention.mask_form import Form, mask_form
+from meshwright.kernels.attention.masks import Recipe
 from meshwright.kernels.attention.sdpa import attention
 from tests.models import Lambda, llama, randomised
-from tests.sharding.test_sequence import MASKS, Attend, method, mistral, packed, tagged  # noqa: F401
+from tests.sharding.test_sequence import MASKS, Attend, method, mistral, packed, ring, tagged  # noqa: F401
 
 CPU, LENGTH = torch.device("cpu"), 12
 
@@ -100,9 +101,9 @@ def test_forms_and_tiles_agree_with_the_mask(name, monkeypatch):
         parts = parts_of(tags)
         with monkeypatch.context() as patch:
             if name in RULES:
-                patch.delattr(type(recipe), "tile")  # No mask is built.
+                patch.delattr(Recipe, "tile")  # No mask is built.
             found = mask_form(2, LENGTH, LENGTH, CPU, parts=parts, recipe=recipe)
-            table = tiles.tile_forms(parts, recipe, LENGTH, 4, True, CPU)
+            table, *_ = tiles.tile_forms(parts, recipe, 2, LENGTH, 4, True, CPU)
         for form, edges in (found, mask_form(2, LENGTH, LENGTH, CPU, mask=mask)):
             form = Form.of(form)
             shown = mask_of(form, edges)
@@ -134,9 +135,8 @@ def test_the_fastest_form_is_found(name, tags, form):
 
 def test_tiles_between_documents_are_skipped():
     parts_of, recipe = recipe_for(RULES["causal documents"])
-    table = tiles.tile_forms(
-        parts_of(torch.tensor([[0] * 6 + [1] * 4 + [2] * 2] * 2)), recipe, 12, 4, True, CPU
-    )
+    parts = parts_of(torch.tensor([[0] * 6 + [1] * 4 + [2] * 2] * 2))
+    table, *_ = tiles.tile_forms(parts, recipe, 2, LENGTH, 4, True, CPU)
     assert table[:4, :4].tolist() == [[2, 0, 0, 0], [1, 2, 0, 0], [0, 0, 2, 0], [0, 0, 3, 3]]
 
 
@@ -147,6 +147,13 @@ def verified(model, batch, mesh, **options):
 @pytest.mark.parametrize("name", ["padding alone", "rows that see no key", "documents"])
 def test_a_shared_sequence_with_its_tiles_from_the_host(method, name):  # noqa: F811
     assert verified(Attend(**MASKS[name]).double(), tagged(), {"dp": 3, "cp": 2})
+
+
+@pytest.mark.parametrize("name", ["documents", "causal documents"])
+def test_a_ring_builds_no_mask_for_packed_rows(ring, name, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tiles, "MASK_TILE", 3)
+    monkeypatch.delattr(Recipe, "tile")
+    assert verified(Attend(RULES[name]).double(), tagged(3, 29), {"cp": 3})
 
 
 @pytest.mark.parametrize(

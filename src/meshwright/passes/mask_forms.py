@@ -58,13 +58,18 @@ class _Rewriter:
             yield op
 
     def _with_form(self, op: Op) -> Op:
-        mask = self._mask_of(op)
+        q, keys = op["q"], op["k"].shape[2]
+        rows, _, queries, _ = q.layout.local_shape(q.shape, self._mesh)
+        args = {**self._mask_of(op), "rows": rows}
+        form = Value((len(Form._fields),), torch.int64, Layout.whole(1))
+        edges = Value((q.shape[0], normal(keys + 1)), torch.int32, Layout((q.layout.dims[0], ())))
         if op.target not in TILED:
-            return op.with_args(BY_FORM[op.target], **op.args, **self._form(op, mask))
+            form, edges = self._once(mask_form, args | {"queries": queries, "keys": keys}, (form, edges), op)
+            return op.with_args(BY_FORM[op.target], **op.args, form=form, edges=edges)
+        args |= {"length": op["length"], "pieces": op["pieces"], "is_ring": bool(op["axes"])}
         side = most_tile_runs(op["length"], op["pieces"])
-        how = {"length": op["length"], "pieces": op["pieces"], "is_ring": bool(op["axes"])}
-        (table,) = self._once(tile_forms, mask | how, [Value((side, side), torch.int8, Layout.whole(2))], op)
-        return op.with_args(table=table, **({} if op["axes"] else self._form(op, mask)))
+        table = Value((side, side), torch.int8, Layout.whole(2))
+        return op.with_args(forms=self._once(tile_forms, args, (table, form, edges), op))
 
     def _mask_of(self, op: Op) -> dict[str, Any]:
         """The arguments that give the op's mask, with a recipe's parts on the host."""
@@ -91,18 +96,12 @@ class _Rewriter:
             self._made[key] = self._add(op, is_early=None not in numbers)
         return self._made[key]
 
-    def _form(self, op: Op, mask: dict[str, Any]) -> dict[str, Value]:
-        q, k = op["q"], op["k"]
-        (rows, _, queries, _), keys = q.layout.local_shape(q.shape, self._mesh), k.shape[2]
-        edges = Value((q.shape[0], normal(keys + 1)), torch.int32, Layout((q.layout.dims[0], ())))
-        outputs = [Value((len(Form._fields),), torch.int64, Layout.whole(1)), edges]
-        args = {"rows": rows, "queries": queries, "keys": keys, **mask}
-        return dict(zip(("form", "edges"), self._once(mask_form, args, outputs, op)))
-
-    def _once(self, kernel: Any, args: dict[str, Any], outputs: list[Value], near: Op) -> tuple[Value, ...]:
+    def _once(
+        self, kernel: Any, args: dict[str, Any], outputs: tuple[Value, ...], near: Op
+    ) -> tuple[Value, ...]:
         if (key := (kernel, *args.items())) not in self._made:
-            slots = tuple(range(len(outputs))) if len(outputs) > 1 else None
-            op = Op(kernel, {**args, "device": Symbolic.DEVICE}, tuple(outputs), near.module, slots)
+            slots = tuple(range(len(outputs)))
+            op = Op(kernel, {**args, "device": Symbolic.DEVICE}, outputs, near.module, slots)
             self._made[key] = self._add(op, is_early=self._early.issuperset(op.inputs))
         return self._made[key]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.errors import UsageError
-from meshwright.torch_internals import local_part
+from meshwright.torch_internals import local_part, multiply_each, norm_of_each
 from meshwright.training.module import ParallelModule
 from meshwright.training.parameters import gathered
 from meshwright.training.remote import is_absent
@@ -50,7 +50,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     held = {name: p for name, p in model.named_parameters() if not is_absent(p)}
     grads = {name: local_part(p.grad) for name, p in held.items() if p.grad is not None}
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-    norms = [torch.zeros((), dtype=dtype, device=rank.device)]
+    counted = []
     for name, grad in grads.items():
         # Of the ranks that hold the same shard, only the first counts it.
         is_first = rank.home == model._holders[name][0] and not any(
@@ -59,12 +59,13 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
             if axis not in {"pp", *model._storage[name].axes}
         )
         if is_first and grad.numel():
-            norms.append(torch.linalg.vector_norm(grad, order, dtype=torch.promote_types(grad.dtype, dtype)))
+            counted.append(grad)
+    norms = [torch.zeros((), dtype=dtype, device=rank.device), *norm_of_each(counted, order, dtype)]
     own = torch.linalg.vector_norm(torch.stack(norms), order).view(1)
     count = len(rank.mesh)
     everyone = rank.transport.all_gather(own, [1] * count, rank.mesh.axes)() if count > 1 else own
     total = torch.linalg.vector_norm(everyone, order)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for grad in grads.values():
-        grad.mul_(scale)
+    if grads:
+        multiply_each(list(grads.values()), scale)
     return total

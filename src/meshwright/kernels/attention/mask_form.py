@@ -37,7 +37,7 @@ class Form(NamedTuple):
     def packing(self, edges: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Packing | None:
         """None unless the mask is one, and a kernel takes it for these operands."""
         packing = Packing(edges.flatten()[: self.documents + 1], self.longest, self.is_causal, self.window)
-        return packing if self.documents and packed.takes(q, k, v, packing) else None
+        return packing if self.documents and q.numel() and packed.takes(q, k, v, packing) else None
 
 
 @host_kernel
@@ -55,14 +55,19 @@ def mask_form(
 
     With a `recipe`, whose `parts` are on the host, it does not wait for the device. With a `mask` it does.
     """
-    form, edges = Form(), torch.zeros(0, dtype=torch.int32, device="cpu")
+    spans = None
     if rows and queries and keys and all(x.numel() for x in (parts if mask is None else [mask])):
         if recipe is not None:
             spans = spans_of_recipe(parts, recipe, range(first_query, first_query + queries), keys, device)
         else:
             assert mask is not None
             spans = spans_of_mask(mask, queries, keys)
-        form, edges = _form_of(spans, rows, keys)
+    return form_tensors(spans, rows, keys, device)
+
+
+def form_tensors(spans: Spans | None, rows: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The results of `mask_form`. An empty shard has no `spans`."""
+    form, edges = (Form(), torch.empty(0, device="cpu")) if spans is None else _form_of(spans, rows, keys)
     room = torch.empty(rows * (keys + 1), dtype=torch.int32, device=device)
     if form.documents:
         room[: len(edges)] = to_device(edges, device)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.attention import cpu as attention_cpu
 from meshwright.kernels.attention.cuda import FLASH, aligned, cut
 from meshwright.torch_internals import attention_backend
@@ -21,6 +22,17 @@ class Packing(NamedTuple):
     longest: int
     causal: bool
     window: int  # If not zero, a causal query sees only so many keys, its own included.
+
+    def document_at(self, row: int, position: int, length: int) -> range:
+        """The positions in its row of the document that has this one. `edges` must be on the host."""
+        after = int(torch.searchsorted(self.edges, row * length + position, right=True))
+        return range(*(edge - row * length for edge in self.edges[after - 1 : after + 1].tolist()))
+
+    def within(self, run: range, length: int, device: torch.device) -> "Packing":
+        """The packing of the same run of positions in each row, from `edges` on the host."""
+        rows, positions = self.edges // length, self.edges % length
+        edges = (rows * len(run) + (positions - run.start).clamp(0, len(run))).unique_consecutive()
+        return self._replace(edges=to_device(edges, device), longest=int(edges.diff().max()))
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> bool:

@@ -14,48 +14,90 @@ from meshwright.distributed.host_copies import to_host
 from meshwright.kernels.attention import packed
 from meshwright.kernels.attention.mask_form import Form
 from meshwright.kernels.attention.masks import Recipe
+from meshwright.kernels.attention.packed import Packing
 from meshwright.kernels.attention.ring import Pieces, Ring, as_heads, as_rows, within
-from meshwright.kernels.attention.sdpa import attention, attention_backward, attention_backward_in_part
+from meshwright.kernels.attention.sdpa import attention, attention_backward_in_part
 from meshwright.kernels.attention.tiles import Shown, all_tile_runs, is_balanced, tile_forms, tile_runs
 
 
 class _Tile(NamedTuple):
     queries: tuple[Any, ...]  # An index into this rank's queries.
     keys: tuple[Any, ...]
-    mask: Tensor | None
-    causal: bool
+    mask: Tensor | None = None
+    causal: bool = False
+    packing: Packing | None = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        operands = q[self.queries], k[self.keys], v[self.keys]
+        if self.packing:
+            return packed.forward(*operands, self.packing, scale)
+        return attention(*operands, self.mask, self.causal, scale)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> tuple[Tensor, ...]:
+        operands = grad[self.queries], q[self.queries], k[self.keys], v[self.keys]
+        results = out[self.queries], lse[self.queries]
+        if self.packing:
+            return packed.backward(*operands, *results, self.packing, scale)
+        return attention_backward_in_part(*operands, self.mask, *results, self.causal, scale)
 
 
 class _Tiling:
-    """The tiles that one call computes. Without a table from `tile_forms` it waits to make one."""
+    """The tiles that one call computes. Without the `forms` of `tile_forms`, it waits to make them."""
 
     def __init__(
         self,
+        qkv: tuple[Tensor, Tensor, Tensor],
         causal: bool,
         length: int,
         pieces: int,
         is_ring: bool,
         parts: Sequence[Tensor],
         recipe: Recipe | None,
-        table: Tensor | None,
+        forms: Sequence[Tensor],
     ) -> None:
-        self._causal, self._parts, self._recipe = causal, parts, recipe
-        if recipe is not None:
-            if table is None:
-                table = tile_forms(to_host(parts), recipe, length, pieces, is_ring, parts[0].device)
-            self._table = table.numpy()
-            self._numbers = {run: i for i, run in enumerate(all_tile_runs(length, pieces, recipe, is_ring))}
+        self._causal, self._length, self._parts, self._recipe = causal, length, parts, recipe
+        self._rows, self._device = len(qkv[0]), qkv[0].device
+        self.whole: _Tile | None = None  # One tile for everything, if the rank has that and needs no mask.
+        if recipe is None:
+            return
+        table, numbers, edges = forms or tile_forms(
+            to_host(parts), recipe, self._rows, length, pieces, is_ring, self._device
+        )
+        self._table = table.numpy()
+        self._numbers = {run: i for i, run in enumerate(all_tile_runs(length, pieces, recipe, is_ring))}
+        form = Form.of(numbers)
+        self._packing = form.packing(edges, *qkv)
+        if not is_ring and qkv[0].numel() and (self._packing or not form.is_masked):
+            self.whole = _Tile((), (), None, form.is_causal, self._packing)
 
     def tiles(self, ring: Ring, step: int) -> Iterator[_Tile]:
         for queries, rows in self._runs(ring.pieces()):
             for keys, columns in self._runs(ring.pieces(step)):
                 shown = self._shown(queries, keys)
                 if shown == Shown.SOME:
-                    assert self._recipe is not None
-                    sides = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
-                    yield _Tile(rows, columns, self._recipe.tile(self._parts, *sides), False)
+                    yield from self._in_part(queries, keys, _Tile(rows, columns))
                 elif shown != Shown.NOTHING:
-                    yield _Tile(rows, columns, None, shown == Shown.CAUSAL)
+                    yield _Tile(rows, columns, causal=shown == Shown.CAUSAL)
+
+    def _in_part(self, queries: range, keys: range, tile: _Tile) -> Iterator[_Tile]:
+        """Off the diagonal, at most one document of each row has both queries and keys: a smaller tile."""
+        assert self._recipe is not None
+        if self._packing and queries == keys:
+            yield tile._replace(packing=self._packing.within(queries, self._length, self._device))
+        elif self._packing and not self._packing.window:
+            nearest = keys[-1] if keys.start < queries.start else keys.start
+            for row in range(self._rows):
+                document = self._packing.document_at(row, nearest, self._length)
+                if queries.start < document.stop and document.start < queries.stop:
+                    yield _Tile(
+                        _narrowed(tile.queries, queries, row, document),
+                        _narrowed(tile.keys, keys, row, document),
+                    )
+        else:
+            sides = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+            yield tile._replace(mask=self._recipe.tile(self._parts, *sides))
 
     def _runs(self, pieces: Pieces) -> list[tuple[range, tuple[Any, ...]]]:
         runs = tile_runs(pieces) if self._recipe else filter(None, pieces)
@@ -67,6 +109,13 @@ class _Tiling:
         if not self._causal or keys.start < queries.start:
             return Shown.ALL
         return Shown.CAUSAL if keys == queries else Shown.NOTHING
+
+
+def _narrowed(index: tuple[Any, ...], run: range, row: int, document: range) -> tuple[Any, ...]:
+    """From the index of a run of positions to that of one document's part in it."""
+    shift = index[2].start - run.start
+    start, stop = max(run.start, document.start), min(run.stop, document.stop)
+    return slice(row, row + 1), slice(None), slice(start + shift, stop + shift)
 
 
 def tiled_attention(
@@ -81,24 +130,13 @@ def tiled_attention(
     parts: Sequence[Tensor] = (),
     recipe: Recipe | None = None,
     rank: Any = None,
-    table: Tensor | None = None,
-    form: Tensor | None = None,
-    edges: Tensor | None = None,
+    forms: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """The result and each row's log-sum-exp. Both are zero for a row that sees no key.
-
-    A rank that has the whole sequence also gets the results of `mask_form`, which may spare it the tiles.
-    """
-    if form is not None and edges is not None and q.numel():
-        known = Form.of(form)
-        if (packing := known.packing(edges, q, k, v)) or not known.is_masked:
-            out, lse = (
-                packed.forward(q, k, v, packing, scale)
-                if packing
-                else attention(q, k, v, None, known.is_causal, scale)
-            )
-            return _by_position(out), lse.contiguous()
-    tiling = _Tiling(causal, length, pieces, bool(axes), parts, recipe, table)
+    """The result and each row's log-sum-exp. Both are zero for a row that sees no key."""
+    tiling = _Tiling((q, k, v), causal, length, pieces, bool(axes), parts, recipe, forms)
+    if tiling.whole:
+        out, lse = tiling.whole.forward(q, k, v, scale)
+        return _by_position(out), lse.contiguous()
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
     (queries,), block = as_heads(ring.to_work(as_rows(q)), q), ring.to_work(as_rows(k, v))
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -108,8 +146,9 @@ def tiled_attention(
     for step in range(ring.size):
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         keys, values = as_heads(block, k, v)
-        for rows, columns, mask, is_causal in tiling.tiles(ring, step) if out.numel() else ():
-            part, part_lse = attention(queries[rows], keys[columns], values[columns], mask, is_causal, scale)
+        for tile in tiling.tiles(ring, step) if out.numel() else ():
+            rows, mask = tile.queries, tile.mask
+            part, part_lse = tile.forward(queries, keys, values, scale)
             part_lse = part_lse.unsqueeze(-1)
             if mask is not None:
                 is_blind = ~mask.any(-1, keepdim=True)
@@ -144,21 +183,13 @@ def tiled_attention_backward(
     parts: Sequence[Tensor] = (),
     recipe: Recipe | None = None,
     rank: Any = None,
-    table: Tensor | None = None,
-    form: Tensor | None = None,
-    edges: Tensor | None = None,
+    forms: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """The gradient of each block of keys and values follows it round the ring, and then home."""
-    if form is not None and edges is not None and q.numel():
-        known = Form.of(form)
-        if (packing := known.packing(edges, q, k, v)) or not known.is_masked:
-            terms = (
-                packed.backward(grad, q, k, v, out, lse, packing, scale)
-                if packing
-                else attention_backward(grad, q, k, v, None, out, lse, known.is_causal, scale, False)
-            )
-            return list(map(_by_position, terms))
-    tiling = _Tiling(causal, length, pieces, bool(axes), parts, recipe, table)
+    tiling = _Tiling((q, k, v), causal, length, pieces, bool(axes), parts, recipe, forms)
+    if tiling.whole:
+        terms = tiling.whole.backward(grad, q, k, v, out, lse, scale)
+        return [_by_position(term.to(q.dtype)) for term in terms]
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
     grad, queries, out = as_heads(ring.to_work(as_rows(grad, q, out)), grad, q, out)
     lse = lse.unsqueeze(-1)
@@ -168,10 +199,9 @@ def tiled_attention_backward(
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         block_grad = torch.zeros_like(block, dtype=lse.dtype)
         (keys, values), (k_grad, v_grad) = as_heads(block, k, v), as_heads(block_grad, k, v)
-        for rows, columns, mask, is_causal in tiling.tiles(ring, step) if out.numel() else ():
-            operands = grad[rows], queries[rows], keys[columns], values[columns], mask, out[rows], lse[rows]
-            terms = attention_backward_in_part(*operands, is_causal, scale)
-            for total, term in zip((q_grad[rows], k_grad[columns], v_grad[columns]), terms):
+        for tile in tiling.tiles(ring, step) if out.numel() else ():
+            terms = tile.backward(grad, queries, keys, values, out, lse, scale)
+            for total, term in zip((q_grad[tile.queries], k_grad[tile.keys], v_grad[tile.keys]), terms):
                 total.add_(term)
         earlier = ring.passed_on(block_grad.add_(earlier()) if earlier else block_grad, step)
         block = next_block() if next_block else block

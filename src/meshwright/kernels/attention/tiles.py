@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from meshwright.ir.sizes import Size, chunk, normal
+from meshwright.kernels.attention.mask_form import form_tensors
 from meshwright.kernels.attention.masks import QUERY, Recipe
 from meshwright.kernels.attention.ring import Pieces, work_pieces
-from meshwright.kernels.attention.spans import spans_of_recipe
+from meshwright.kernels.attention.spans import Spans, spans_of_recipe
 from meshwright.kernels.host import host_kernel
 
 MASK_TILE = 8192  # The most queries, and keys, for which a mask is built at once.
@@ -47,14 +48,28 @@ def most_tile_runs(length: Size, pieces: int) -> Size:
 
 @host_kernel
 def tile_forms(
-    parts: Sequence[Tensor], recipe: Recipe, length: int, pieces: int, is_ring: bool, device: torch.device
-) -> Tensor:
-    """On the host, from `parts` on the host: `Shown` for each run of queries and each run of keys."""
-    runs, side = all_tile_runs(length, pieces, recipe, is_ring), most_tile_runs(length, pieces)
+    parts: Sequence[Tensor],
+    recipe: Recipe,
+    rows: int,
+    length: int,
+    pieces: int,
+    is_ring: bool,
+    device: torch.device,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From `parts` on the host: a host table of `Shown` for each tile, and then the results of `mask_form`.
+
+    A ring's edges stay on the host, which cuts them to each tile.
+    """
+    side, spans = most_tile_runs(length, pieces), None
     table = torch.full((side, side), Shown.NOTHING, dtype=torch.int8, device="cpu")
-    if not runs or not all(part.numel() for part in parts):
-        return table
-    spans = spans_of_recipe(parts, recipe, range(length), length, device)
+    if rows and length and all(part.numel() for part in parts):
+        spans = spans_of_recipe(parts, recipe, range(length), length, device)
+        _fill(table, spans, all_tile_runs(length, pieces, recipe, is_ring))
+    return table, *form_tensors(spans, rows, length, table.device if is_ring else device)
+
+
+def _fill(table: Tensor, spans: Spans, runs: Pieces) -> None:
+    length = runs[-1].stop
     starts, stops = torch.tensor([(run.start, run.stop) for run in runs], device="cpu").T
     for number, run in enumerate(runs):
         first, end, is_exact = (x[..., run.start : run.stop] for x in torch.broadcast_tensors(*spans))
@@ -67,4 +82,3 @@ def tile_forms(
             if first.max() <= run.start and (end.clamp(max=run.stop) == steps + 1).all():
                 row[number] = Shown.CAUSAL
             row.masked_fill_((first.max() <= starts) & (stops <= end.min()), Shown.ALL)
-    return table
