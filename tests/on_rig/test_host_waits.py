@@ -1,15 +1,18 @@
 """The host runs ahead of the GPU, and packed rows need no mask."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import meshwright as mw
+from meshwright.cli import training_loop
 from meshwright.errors import BatchError
 from meshwright.kernels.attention import cuda
 from meshwright.sharding import sequence
+from tests.cli.conftest import Command
 from tests.models import llama, randomised, tokens
 from tests.rig import counting
 from tests.sharding.test_sequence import mistral, packed
@@ -127,3 +130,25 @@ def chosen_kernels():
 
 def test_cudnn_gets_only_whole_tiles_and_no_mask(rig):
     assert rig(2).run(chosen_kernels)[0] == ([cuda.CUDNN, cuda.FLASH, cuda.EFFICIENT, cuda.EFFICIENT], True)
+
+
+def diverging_run(data):
+    """The waits between the starts of the steps from the second on, and the error."""
+    step, waits = training_loop._Training._step, []
+
+    def counted(self, number, rows):
+        waits.append(counts.host_waits.total())
+        unread = step(self, number, rows)
+        nan = torch.tensor(torch.nan)
+        return unread._replace(figures=lambda: [nan, nan]) if number == 3 else unread
+
+    with pytest.MonkeyPatch.context() as patch, counting() as counts:
+        patch.setattr(training_loop._Training, "_step", counted)
+        error = Command().error("train", "tiny-llama", "--data", data, "--seq", 8)
+    return [after - before for before, after in itertools.pairwise(waits[1:])], error
+
+
+def test_the_train_command_reads_each_loss_a_step_late(rig):
+    waits, error = rig(1).run(diverging_run, __file__)[0]
+    assert waits == [1, 1]  # Step 4 was started, and no later one.
+    assert "diverged at step 3" in error

@@ -75,7 +75,7 @@ class _UnreadStep(NamedTuple):
 
     number: int
     rate: float
-    start: float
+    seconds: Callable[[], float]  # Once it is done.
     figures: Callable[[], list[torch.Tensor]]  # Waits for its loss and its gradients' norm.
 
 
@@ -103,7 +103,6 @@ class _Training:
         self._log = Log(job, model.plan, recipe.steps, rows * length, idle_bytes)
         self._losses: list[float] = []
         self._evaluations: list[dict[str, float]] = []
-        self._last_read = 0.0  # When.
 
     def run(self) -> dict[str, Any]:
         recipe, plan, log = self._recipe, self._model.plan, self._log
@@ -160,7 +159,7 @@ class _Training:
         return len(self._losses)
 
     def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:
-        start, rate = time.perf_counter(), self._recipe.rates.at(step, self._recipe.steps)
+        start, rate = self._now(), self._recipe.rates.at(step, self._recipe.steps)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         loss = self._model(**self._batch(rows))
@@ -168,7 +167,16 @@ class _Training:
         norm = mw.clip_grad_norm_(self._model, _MAX_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return _UnreadStep(step, rate, start, start_to_host([loss, norm]))
+        end = self._now()
+        return _UnreadStep(step, rate, lambda: _seconds_between(start, end), start_to_host([loss, norm]))
+
+    def _now(self) -> Any:
+        """On a GPU, the moment at which it gets to this point."""
+        if self._job.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.Event(self._job.device, enable_timing=True)
+        event.record()
+        return event
 
     def _read(self, step: _UnreadStep) -> None:
         loss, norm = (x.item() for x in step.figures())
@@ -177,9 +185,8 @@ class _Training:
             raise UsageError(
                 f"Training diverged at step {step.number}, so that step was not saved. Lower --lr."
             )
-        start, self._last_read = max(step.start, self._last_read), time.perf_counter()
         self._losses.append(loss)
-        self._log.step(step.number, loss, step.rate, self._last_read - start)
+        self._log.step(step.number, loss, step.rate, step.seconds())
 
     @torch.no_grad()
     def _evaluate(self, held_out: np.ndarray, step: int) -> None:
@@ -195,6 +202,10 @@ class _Training:
 
     def _on_first_rank(self, action: Any, failure: str) -> None:
         together(lambda: action() if self._job.rank == 0 else None, failure, DataError)
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 def _only_the_loss(model: nn.Module, args: Any, result: Any) -> torch.Tensor:

@@ -20,7 +20,7 @@ from meshwright.distributed.collectives import Pending
 from meshwright.ir.layout import Cuts, local_size, local_start
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import coordinate_symbol, evaluate_shape
-from meshwright.kernels.moe.grouped import grouped_product, may_have_grouped_kernel
+from meshwright.kernels.moe.grouped import grouped_product
 
 WAVES = 2
 
@@ -58,11 +58,11 @@ class Routes(NamedTuple):
 
 
 def find_routes(
-    index: Tensor, experts: int, dtype: torch.dtype, placement: Placement | None, rank: Any
+    index: Tensor, experts: int, is_looped: bool, placement: Placement | None, rank: Any
 ) -> Routes:
     """For a rank that holds so many `experts`, and whose tokens chose those in `index`.
 
-    The host waits for the device here, once, if rows travel or the matmuls of this `dtype` need a loop.
+    The host waits for the device here, once, if rows travel or it is to loop over the experts.
     """
     waves, slots = WAVES if placement and placement.axes else 1, index.flatten().long()
     if waves > 1:
@@ -70,9 +70,8 @@ def find_routes(
     order = slots.argsort(stable=True)
     counts = slots.new_zeros((placement.total if placement else experts) * waves)
     counts.scatter_add_(0, slots, torch.ones_like(slots))
-    ends_device = index.device if may_have_grouped_kernel(dtype, index.device) else torch.device("cpu")
     if placement is None:
-        ends = counts.cumsum(0, dtype=torch.int32).to(ends_device)
+        ends = (counts.cpu() if is_looped else counts).cumsum(0, dtype=torch.int32)
         return Routes(order, order.new_empty(0), order.new_empty(0), ends)
 
     ranges = [(first * waves, length) for first, length in _ranges(placement, rank.mesh, rank.number)]
@@ -96,7 +95,7 @@ def find_routes(
             arriving.view(len(ranges), waves, experts).unbind(1), received.sum(1).tolist()
         )
     ]
-    by_peer = (host_arriving if ends_device.type == "cpu" else arriving).view(len(ranges), experts, waves)
+    by_peer = (host_arriving if is_looped else arriving).view(len(ranges), experts, waves)
     ends = by_peer.sum((0, 2)).cumsum(0, dtype=torch.int32)
     return Routes(torch.cat(leaving), torch.cat(regroups), torch.stack([sent, received]), ends)
 

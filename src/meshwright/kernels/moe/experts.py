@@ -15,7 +15,7 @@ from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.formula import Formula
 from meshwright.kernels.host import host_kernel
 from meshwright.kernels.moe.dispatch import Courier, Placement, Routes, find_routes
-from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum
+from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum, may_have_grouped_kernel
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def experts_up(
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
     """The first product, its input, each row's share of its token, and the routes."""
-    routes = find_routes(index, len(up), x.dtype, placement, rank)
+    is_looped = not may_have_grouped_kernel(x, up.shape[1] // gate.parts, up.shape[2])
+    routes = find_routes(index, len(up), is_looped, placement, rank)
     courier = Courier(routes, index.shape, placement, rank)
     shares = courier.start_shares(weights)
     rows, hidden = courier.product_of_copies(x, up.mT)

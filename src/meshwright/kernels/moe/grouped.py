@@ -6,26 +6,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from meshwright.distributed.host_copies import to_device
+
 ALIGNMENT = 8  # Of the grouped kernel's sides, in elements.
 
 
-def may_have_grouped_kernel(dtype: torch.dtype, device: torch.device) -> bool:
-    """Without one, the host loops over the experts, and so must know where their rows end."""
+def may_have_grouped_kernel(x: Tensor, *sides: int) -> bool:
+    """For tensors like `x` with these sides. Without it the host loops, and must know where the runs end."""
     return (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(device) >= (8, 0)
+        x.is_cuda
+        and x.dtype == torch.bfloat16
+        and all(side % ALIGNMENT == 0 for side in sides)
+        and torch.cuda.get_device_capability(x.device) >= (8, 0)
     )
 
 
 def _has_grouped_kernel(*operands: Tensor) -> bool:
     """It takes rows that start at multiples of 16 bytes."""
     return all(
-        may_have_grouped_kernel(x.dtype, x.device)
+        may_have_grouped_kernel(x, *x.shape[1:])
         and x.numel()
         and 1 in x.stride()[-2:]
         and all(stride == 1 or stride % ALIGNMENT == 0 for stride in x.stride())
-        and all(size % ALIGNMENT == 0 for size in x.shape[1:])
         and x.data_ptr() % 16 == 0
         for x in operands
     )
@@ -38,7 +40,7 @@ def _runs(ends: Tensor) -> list[slice]:
 def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, out: Tensor | None = None) -> Tensor:
     """`[rows, k]` times `[experts, k, n]`."""
     if _has_grouped_kernel(rows, weights):
-        result = grouped_mm(rows, weights, offs=ends)
+        result = grouped_mm(rows, weights, offs=to_device(ends, rows.device))
         return result if out is None else out.copy_(result)
     result = rows.new_empty(len(rows), weights.shape[2]) if out is None else out
     if not result.numel():
@@ -51,6 +53,7 @@ def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, out: Tensor | N
 def grouped_outer_sum(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """For each expert, the sum of its rows' outer products, which is zero if it has none."""
     if _has_grouped_kernel(left, right):
+        ends = to_device(ends, left.device)
         # On some GPUs the kernel leaves the result of an expert with no rows unwritten.
         is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
         return grouped_mm(left.T, right, offs=ends).masked_fill_(is_empty.view(-1, 1, 1), 0)
