@@ -47,9 +47,13 @@ def test_a_save_in_the_background_touches_no_gpu(rig, tmp_path):
     assert rig(2).run(gpus_touched_in_the_background, tmp_path / "run") == [[], []]
 
 
-def devices_of_the_whole_model():
-    return {tensor.device.type for tensor in mw.full_state_dict(sharded()).values()}
+def weights_on_the_gpu_while_gathering():
+    model = sharded()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    assert all(tensor.is_cpu for tensor in mw.full_state_dict(model).values())
+    return (torch.cuda.max_memory_allocated() - before) / (4 * WIDTH * WIDTH)
 
 
-def test_the_whole_model_is_gathered_to_the_host(rig):
-    assert rig(2).run(devices_of_the_whole_model) == [{"cpu"}] * 2
+def test_the_whole_model_passes_through_the_gpu_one_weight_at_a_time(rig):
+    assert all(1 <= count <= 2 for count in rig(2).run(weights_on_the_gpu_while_gathering))
