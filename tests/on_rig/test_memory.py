@@ -1,5 +1,6 @@
 """A plan's memory against what torch's own CUDA branches allocate, and what calibration leaves behind."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ def parallel(**options):
 
 
 def predicted_and_measured_peak(name, settings):
+    gc.collect()  # What earlier tests left must not be freed meanwhile.
     before = torch.cuda.memory_allocated()
     model, batch = parallel(optimizer=name)
     optimizer = (torch.optim.SGD if name == "sgd" else torch.optim.AdamW)(model.parameters(), **settings)

@@ -1,5 +1,6 @@
 """Saving and gathering a model leave the GPUs as they were."""
 
+import gc
 import threading
 from unittest import mock
 
@@ -49,6 +50,7 @@ def test_a_save_in_the_background_touches_no_gpu(rig, tmp_path):
 
 def weights_on_the_gpu_while_gathering():
     model = sharded()
+    gc.collect()  # What earlier tests left must not be freed meanwhile.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     assert all(tensor.is_cpu for tensor in mw.full_state_dict(model).values())
