@@ -152,10 +152,10 @@ class _Training:
                     f"{folder} is at step {done}. Raise --steps, or choose another --checkpoint."
                 )
             self._log.say(f"Resuming after step {done}, from {folder}")
-        if isinstance(home := self._recipe.source.home, HubModel):
-            self._on_first_rank(lambda: keep_hub_model(folder, home), "Cannot keep a checkpoint")
         record = self._recipe.record.with_passes_of(self._model.plan.options)
         self._on_first_rank(lambda: record.write(folder), "Cannot keep a checkpoint")
+        if isinstance(home := self._recipe.source.home, HubModel):
+            self._on_first_rank(lambda: keep_hub_model(folder, home), "Cannot keep a checkpoint")
         return len(self._losses)
 
     def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:
