@@ -159,7 +159,8 @@ class Estimator:
 
         returned = upkeep.regathers + upkeep.scatters
         each = with_traffic(upkeep.gathers, returned)
-        return each, with_traffic(upkeep.gathers + upkeep.opening, returned + upkeep.closing) - each
+        ends = with_traffic(upkeep.gathers + upkeep.opening, returned + upkeep.closing) - each
+        return each, ends + upkeep.unpacking / rate
 
     def _paces(self, count: int, level: int, cuts: _Cuts) -> np.ndarray:
         """Those two times of each sub-mesh, on its slowest kind of device."""

@@ -107,6 +107,8 @@ class Profile:
             [max(products[g], 1) if g[1] else 1 + (products[g] >= 4) for g in self._order]
         )
         self.is_block = np.repeat([not is_after for _, is_after in self._order], self._pieces)
+        self.units_in_group = np.repeat(self._pieces, self._pieces)
+        self.is_compound = self.is_block & any(products[g] > 1 for g in self._order if not g[1])
         sizes = {port.value: math.prod(port.value.shape) for port in self._plain.ports(Role.PARAMETER)}
         self.dtype = max(sizes, key=sizes.__getitem__).dtype if sizes else torch.float32  # Of most weights.
         self._program, self._priced = functools.cache(self._with_passes), functools.cache(self._price)

@@ -9,6 +9,7 @@ from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.layer_costs import Profile, Weights
 from meshwright.search.links import Links, Shape, size_of
 
+_CALLS_OF_A_BUCKET = 4  # A copy in, a start, a wait and a copy out.
 SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include those for casts.
 
 
@@ -34,6 +35,7 @@ class Upkeep:
         self.gathers, self.regathers, self.scatters, self.opening, self.closing = (zeros(2) for _ in range(5))
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
         self.casts, self.widening, self.summing = zeros(3)
+        self.unpacking = np.zeros(len(profile))  # Bytes streamed once a step, out of ZeRO's buckets.
         # Bytes held: throughout (ZeRO's gathered copies among them), as gradients, and as their sums so far.
         self.resting, self.copies, self.gradients, self.sums = zeros(4)
         # Bytes that come and go: the weights in use, one gradient on its way, and what overlap adds to both.
@@ -42,7 +44,12 @@ class Upkeep:
         self.tied = 0.0  # Bytes of the gradients that two stages exchange.
         elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
         self._stage_bytes = elements * self._wide * size_of(shape, "tp", "ep") / size_of(shape, "pp")
-        self._has_buckets = options.lists(Bucket)
+        buckets = [chosen for chosen in options.passes.passes if isinstance(chosen, Bucket)]
+        by_block = any(chosen.by_block and chosen.max_bytes is None for chosen in buckets)
+        self._has_buckets, self._units_in_block = bool(buckets), profile.units_in_group
+        # Which units share one collective with the rest of their block. A CPU sends the large members apart.
+        self._in_block_bucket = profile.is_compound & by_block
+        self._is_packed = self._in_block_bucket & (links.kinds[0].type != "cpu")
         for in_use, weights in profile.weights.items():
             data = [axis for axis in DATA_AXES if axis not in in_use and size_of(shape, axis) > 1]
             stored = [axis for axis in data if axis != "dp"] if "fsdp" in dict(shape) else []
@@ -64,6 +71,8 @@ class Upkeep:
         trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
         casts = np.zeros_like(self.gathers)
         casts[CALLS] = weights.tensors * (self._wide != self._narrow)
+        if stored or self._replicas > 1:
+            casts[CALLS] *= ~self._is_packed
         gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
             self._replicas == 1
         )
@@ -93,7 +102,12 @@ class Upkeep:
         seconds = np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes))
         # Alone, a tensor takes a start and a wait. It is copied into a bucket, and out of one that gathers.
         calls = np.where(is_small & (op != "all_gather"), 1, 2)
-        return np.array([seconds, calls]) @ counts
+        apart = np.array([seconds, calls]) @ counts
+        if op == "all_reduce":
+            return apart
+        block_bytes = nbytes @ counts * self._units_in_block
+        packed = np.array([time(np.maximum(block_bytes, 1)), np.full(len(block_bytes), _CALLS_OF_A_BUCKET)])
+        return np.where(self._is_packed & (block_bytes > 0), packed / self._units_in_block, apart)
 
     def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas
@@ -108,10 +122,17 @@ class Upkeep:
         self.sums += sums
         self.copies += own * narrow * (replicas > 1)
         sharded = (weights.trained + weights.frozen) * (shards > 1)
-        self.fetched += narrow * sharded
+        # A block's bucket holds all its weights at once, and all its gradients, then copied as they are sent.
+        in_bucket = self._in_block_bucket & (shards > 1 or replicas > 1)
+        block, block_trained = (self._units_in_block * x for x in (sharded, weights.trained))
+        self.fetched += np.where(in_bucket, narrow * (block + block_trained), narrow * sharded)
         if shards > 1 or replicas > 1 or cast:
             self.leaving += (narrow + wide) * np.minimum(weights.largest, weights.trained)
-            self.ahead += (narrow + wide) * weights.largest + wide * sharded
+            ahead = (narrow + wide) * weights.largest + wide * sharded
+            self.ahead += np.where(in_bucket, narrow * block + wide * block_trained, ahead)
+        self.casts += 2 * narrow * sharded * self._is_packed
+        self.widening += 2 * wide * weights.trained * (self._is_packed & in_bucket & (not cast))
+        self.unpacking += 2 * narrow * own * (replicas > 1) * self._is_packed
         self.tied += (own * (1 - weights.first_use)).sum() * wide / replicas
         self.stepped += own / replicas
         self.tensors += weights.tensors
