@@ -1,0 +1,82 @@
+"""How far one outcome of a step is from another."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from meshwright.compiler.step import Step
+from meshwright.ir.program import Role
+from meshwright.verification.reference import Outcome
+
+# A gradient that is zero in exact arithmetic is all rounding, so none is measured against less than
+# this share of the largest.
+_GRADIENT_FLOOR = 1e-2
+
+Measure = Callable[[Tensor | None, Tensor | None, float], float]  # Of ours, theirs and the least norm.
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.to(torch.promote_types(x.dtype, torch.float64))))
+
+
+def relative_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return math.inf
+    wide = torch.promote_types(ours.dtype, torch.float64)
+    ours, theirs = ours.detach().to(wide), theirs.detach().to(wide)
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if same.all():
+        return 0.0
+    # Masks hold the lowest float, which would drown every other element.
+    ordinary = theirs.abs() < 1e30
+    scale = max(_norm(theirs[ordinary]), floor)
+    return _norm((ours - theirs)[~same]) / scale if scale else math.inf
+
+
+def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
+    """The relative error along `theirs`. Rounding adds little to it, and a wrong factor shows in full."""
+    if ours is None or theirs is None or ours.shape != theirs.shape or not ours.is_floating_point():
+        return 0.0
+    ordinary = (theirs.abs() < 1e30) & ours.isfinite()
+    ours, theirs = ours.detach()[ordinary].double(), theirs.detach()[ordinary].double()
+    scale = max(_norm(theirs), floor)
+    return abs(float((ours - theirs) @ theirs)) / scale**2 if scale else 0.0
+
+
+def differences(
+    ours: Outcome, theirs: Outcome, step: Step, measure: Measure = relative_error
+) -> dict[str, float]:
+    """Returns the measure of each result, in the order in which the step computes them."""
+    errors = {}
+    for name in sorted(ours.outputs, key=lambda name: not name.startswith("@")):
+        errors[name or ("loss" if step.trace.loss == "" else "output")] = measure(
+            ours.outputs[name], theirs.outputs[name], 0.0
+        )
+    changed = [port.key for port in step.ports(Role.BUFFER)] + [p.name for p in step.ports(Role.UPDATE)]
+    errors |= {
+        key: measure(ours.state[key], theirs.state[key], 0.0) for key in changed if key in theirs.state
+    }
+    norms = [_norm(gradient.nan_to_num(0, 0, 0)) for gradient in theirs.gradients.values()]
+    position = {
+        value: i
+        for i, op in enumerate(op for program in step.rank_programs[::-1] for op in program.backward)
+        for value in op.outputs
+    }
+    in_order = [
+        port.name for port in sorted(step.ports(Role.GRADIENT), key=lambda p: position.get(p.value, 0))
+    ]
+    for key in dict.fromkeys([*in_order, *theirs.gradients]):
+        pair = ours.gradients.get(key), theirs.gradients.get(key)
+        errors[f"{key}.grad"] = measure(*pair, _GRADIENT_FLOOR * max(norms, default=0))
+    return errors
+
+
+def describe(name: str) -> str:
+    if name.startswith("@"):
+        return f"the output of module {name[1:] or 'the model'}"
+    if name.endswith(".grad"):
+        module = name.removesuffix(".grad").rpartition(".")[0]
+        return f"{name}, in the backward of module {module or 'the model'}"
+    return name
