@@ -41,22 +41,21 @@ def test_the_search_shards_a_model_whose_optimizer_would_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "exchanges", "has_last_stage", "communicators", "peers"),
+    ("sizes", "exchanges", "communicators", "peers"),
     [
-        ({"dp": 1}, None, False, 0, 0),
-        ({"fsdp": 16, "tp": 1}, None, False, 1, 0),
-        ({"dp": 2, "fsdp": 2, "tp": 2}, None, False, 7, 0),
-        ({"pp": 2}, None, False, 2, 0),
-        ({"pp": 8, "tp": 8}, None, False, 5, 0),
-        ({"pp": 8, "tp": 8}, None, True, 9, 0),
-        ({"ep": 64}, None, False, 1, 7),
-        ({"ep": 4}, [], False, 1, 0),
-        ({"x": 2, "y": 4, "z": 1}, [("y",), ("y", "z"), ("x",)], False, 3, 4),
+        ({"dp": 1}, None, 0, 0),
+        ({"fsdp": 16, "tp": 1}, None, 1, 0),
+        ({"dp": 2, "fsdp": 2, "tp": 2}, None, 7, 0),
+        ({"pp": 2}, None, 2, 0),
+        ({"pp": 8, "tp": 8}, None, 5, 0),
+        ({"ep": 64}, None, 1, 7),
+        ({"ep": 4}, [], 1, 0),
+        ({"x": 2, "y": 4, "z": 1}, [("y",), ("y", "z"), ("x",)], 3, 4),
     ],
 )
-def test_communicators_are_counted_by_the_mesh(sizes, exchanges, has_last_stage, communicators, peers):
+def test_communicators_are_counted_by_the_mesh(sizes, exchanges, communicators, peers):
     expected = communicators * COMMUNICATOR_BYTES + peers * PEER_BYTES
-    assert communicator_bytes(sizes, exchanges, has_last_stage) == expected
+    assert communicator_bytes(sizes, exchanges) == expected
 
 
 @pytest.mark.parametrize(("sizes", "count"), [({"dp": 1}, 0), ({"dp": 2, "fsdp": 2}, 3), ({"pp": 2}, 2)])

@@ -70,7 +70,7 @@ def _scheduled(
 
     def plain(home: int, *steps: Program) -> Optimised:
         kinds = options.cluster.kinds(mesh.stage(home))
-        buffers = communicator_bytes(mesh, has_last_stage=home == schedule.homes[-1])
+        buffers = communicator_bytes(mesh)
         limit = min(limit_of(device, options.memory_limit, buffers) for device in kinds)
         local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
         return [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]

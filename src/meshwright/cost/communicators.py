@@ -11,25 +11,23 @@ from meshwright.ir.mesh import Mesh
 COMMUNICATOR_BYTES = 512 << 20
 PEER_BYTES = 448 << 20  # For each peer of an all-to-all.
 _MOST_PEERS = 7  # Those on other machines share their buffers.
-_STAGE_PEERS = 3  # The stages before and after, and the one that sends the loss.
+_STAGE_PEERS = 3  # The stages before and after, and one that shares a weight or a skip connection.
 
 
 def communicator_bytes(
     mesh: Mesh | Mapping[str, int],
     exchanges: Iterable[tuple[str, ...]] | None = None,
-    has_last_stage: bool = False,
 ) -> int:
     """A bound, in which every combination of a stage's axes has its communicator.
 
     `exchanges` are the axes of the step's all-to-alls. Before there is a step, they are taken to be `ep` and
-    `cp`. Each pair of stages that exchange messages has a communicator too, and the last stage sends the
-    loss to all the others.
+    `cp`. Each pair of stages that exchange messages has a communicator too.
     """
     sizes = dict(zip(mesh.axes, mesh.shape)) if isinstance(mesh, Mesh) else mesh
     inner = {axis: size for axis, size in sizes.items() if axis != "pp" and size > 1}
     count = 2 ** len(inner) - 1
     if other_stages := sizes.get("pp", 1) - 1:
-        count += 1 + (other_stages if has_last_stage else min(other_stages, _STAGE_PEERS))  # 1 for the job.
+        count += 1 + min(other_stages, _STAGE_PEERS)  # 1 for the job.
     groups = {
         frozenset(inner.keys() & axes) for axes in ([("ep",), ("cp",)] if exchanges is None else exchanges)
     }

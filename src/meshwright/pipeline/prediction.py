@@ -104,7 +104,7 @@ class SubMeshCost:
         keeps_trails: bool = False,
     ) -> None:
         self.device, self._order, self._last = device, schedule.orders[home], schedule.microbatches - 1
-        self._mesh, self._has_last_stage = mesh, home == schedule.homes[-1]
+        self._mesh = mesh
         self.stages = {
             stage: StageCost(own, like_mesh(mesh, home, cluster), cluster, device, keeps_trails)
             for stage, own in tasks.items()
@@ -138,7 +138,7 @@ class SubMeshCost:
 
     def limit(self, memory_limit: int | None) -> int:
         exchanges = exchanges_in(call for task in self.runs for call in task.collectives)
-        communicators = communicator_bytes(self._mesh, exchanges, self._has_last_stage)
+        communicators = communicator_bytes(self._mesh, exchanges)
         return limit_of(self.device, memory_limit, communicators)
 
     def resting(self, optimizer: str) -> Counter[str]:

@@ -75,7 +75,7 @@ def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataf
         slowest = min(devices, key=lambda device: max(device.flops.values()))
         if (kind := (slowest.model, max(slowest.flops.values()), slowest.memory_bandwidth)) not in known:
             known[kind] = demands_on(Pricer(flow.program, meshes[home], cluster, slowest))
-        buffers = communicator_bytes(mesh, has_last_stage=home == schedule.homes[-1])
+        buffers = communicator_bytes(mesh)
         limit = min(limit_of(device, setting.memory_limit, buffers) for device in devices)
         memory = limit / schedule.homes.count(home)
         link = send_time(_TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[home], cluster)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -194,16 +194,19 @@ class _Step:
         arrivals: dict[Port, list[Callable[[], Tensor]]] = defaultdict(list)
         for port, sources, targets in self._pipeline.deliveries:
             for stage in sources:
+                sender, receivers = _delivery_route(homes[stage], targets, self._home, len(peers))
                 if homes[stage] == self._home:
                     term = self._terms.pop((port.role, port.name, stage))
-                    others = [target for target in targets if target != self._home and term.numel()]
-                    sends += [rank.transport.send(term, peers[target]) for target in others]
-                    arrivals[port] += [term.detach] * (self._home in targets)
+                    arrival: Pending = term.detach
                 elif self._home in targets:
                     term = self._blank(port.value)
-                    arrivals[port].append(
-                        rank.transport.receive(term, peers[homes[stage]]) if term.numel() else term.detach
-                    )
+                    arrival = rank.transport.receive(term, peers[sender]) if term.numel() else term.detach
+                    arrival = arrival().detach if receivers else arrival
+                else:
+                    continue
+                sends += [rank.transport.send(term, peers[home]) for home in receivers if term.numel()]
+                if self._home in targets:
+                    arrivals[port].append(arrival)
         results: dict[Role, dict[str, Tensor]] = defaultdict(dict)
         for port, terms in arrivals.items():
             if terms:
@@ -215,6 +218,20 @@ class _Step:
         rank = self._rank
         held = region(value.shape, value.layout, rank.mesh, rank.coordinates, self._sizes[-1])
         return torch.empty(tuple(map(len, held)), dtype=value.dtype, device=rank.device)
+
+
+def _delivery_route(source: int, targets: Sequence[int], own: int, depth: int) -> tuple[int, list[int]]:
+    """Returns the pp rank from which this one gets a result, and those to which it sends it.
+
+    What all ranks need is passed from neighbour to neighbour. Under NCCL, each new pair of ranks would cost a
+    communicator's memory, and the stage that has the loss would pair with every other.
+    """
+    if len(targets) < depth:
+        return source, [target for target in targets if own == source != target]
+    onward = [
+        home for home in (own - 1, own + 1) if 0 <= home < depth and abs(home - source) > abs(own - source)
+    ]
+    return own + 1 if own < source else own - 1, onward
 
 
 def _wait(pending: list[Pending]) -> None:

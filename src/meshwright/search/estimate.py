@@ -77,11 +77,11 @@ class Estimator:
         overlaps = self._device.type != "cpu" and any(p.name == "overlap" for p in options.passes.passes)
         # Only a block's weights are small enough to be fetched ahead.
         self._leak = np.where(profile.is_block & overlaps, LEAK, 1)
-        inner, last = (communicator_bytes(dict(shape), has_last_stage=is_last) for is_last in (False, True))
+        buffers = communicator_bytes(dict(shape))
         self._limits = np.array(
             [
                 min(limit_of(kind, options.memory_limit, buffers) for kind in kinds)
-                for kinds, buffers in zip(links.devices(shape), [inner] * (self._depth - 1) + [last])
+                for kinds in links.devices(shape)
             ]
         )
         self._times = functools.cache(self._time_units)
