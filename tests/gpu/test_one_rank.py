@@ -29,12 +29,14 @@ def test_compiled(model):
     train(Case(model, options={"passes": [*STANDARD, "compile"]}))
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("model", BUILDERS)
 def test_training(model, setting):
     train(Case(model, **SETTINGS[setting]))
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 @pytest.mark.parametrize("model", ["llama", "gpt2", "bert"])
 def test_backward_sees_the_local_dropout_of_forward(model, recompute):

@@ -1,4 +1,4 @@
-"""Ranks that share the GPU over gloo, and NCCL with a world of one."""
+"""Jobs of several ranks against one device, and NCCL with a world of one."""
 
 import math
 
@@ -9,44 +9,77 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.distributed.collectives import COMBINE, NativeTransport
 from meshwright.distributed.job import Job, checksum
-from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
+from tests.gpu.twins import BUILDERS, PADDED_STEP, Case, slope_under_local_dropout, train
 
-# A mesh of two or four ranks, and its options. Every model trains under each.
+# A model, a mesh of two or four ranks, and options. Meshes of two axes need subgroups.
+AXES = [
+    ("llama", {"dp": 2}, {}),
+    ("llama", {"dp": 2}, {"zero": 2, "microbatches": 2}),
+    ("llama", {"fsdp": 2}, {}),
+    ("llama", {"tp": 2}, {}),
+    ("llama", {"pp": 2}, {}),
+    ("llama", {"cp": 2}, {}),
+    ("mixtral", {"ep": 2}, {}),
+    ("llama", {"fsdp": 2, "tp": 2}, {}),
+    ("llama", {"pp": 2, "dp": 2}, {"zero": 1}),
+    ("llama", {"fsdp": 2, "cp": 2}, {}),
+    ("mixtral", {"dp": 2, "ep": 2}, {}),
+]
+MORE_AXES = [
+    ("llama", {"dp": 2, "fsdp": 2}, {}),
+    ("llama", {"pp": 2, "tp": 2}, {}),
+    ("llama", {"pp": 2, "fsdp": 2}, {}),
+    ("llama", {"pp": 2, "cp": 2}, {}),
+    ("llama", {"cp": 2, "tp": 2}, {}),
+    ("llama", {"cp": 4}, {}),
+    ("deep llama", {"pp": 4}, {"microbatches": 4}),
+    ("gpt2", {"pp": 2}, {"precision": "bf16"}),
+    ("mixtral", {"ep": 2}, {"precision": "bf16"}),
+    ("mixtral", {"pp": 2, "ep": 2}, {}),
+]
+# Every model trains under each.
 PLANS = [
-    ({"dp": 2}, {}),
-    ({"fsdp": 2}, {}),
-    ({"tp": 2}, {}),
     ({"dp": 2}, {"zero": 2, "microbatches": 2}),
     ({"fsdp": 2}, {"precision": "fp16"}),
+    ({"tp": 2}, {}),
     ({"fsdp": 2, "tp": 2}, {"precision": "bf16", "recompute": "full"}),
 ]
 
 
 @pytest.fixture
-def ranks(request, mesh):
-    return request.getfixturevalue({2: "two_ranks", 4: "four_ranks"}[math.prod(mesh.values())])
+def ranks(gpu_ranks, mesh):
+    return gpu_ranks(math.prod(mesh.values()))
 
 
-@pytest.mark.parametrize("model", BUILDERS)
-@pytest.mark.parametrize(("mesh", "options"), PLANS, ids=str)
-def test_training(ranks, mesh, options, model):
+@pytest.mark.parametrize(("model", "mesh", "options"), AXES, ids=str)
+def test_a_step_under_every_axis(ranks, model, mesh, options):
+    ranks.run(train, Case(model, mesh, options, steps=PADDED_STEP))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("model", "mesh", "options"), AXES + MORE_AXES, ids=str)
+def test_steps_of_several_shapes(ranks, model, mesh, options):
     ranks.run(train, Case(model, mesh, options))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("model", BUILDERS)
+@pytest.mark.parametrize(("mesh", "options"), PLANS, ids=str)
+def test_every_model(ranks, mesh, options, model):
+    ranks.run(train, Case(model, mesh, options))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"pp": 2}], ids=str)
+def test_ranks_that_share_a_gpu(gpu_ranks, mesh):
+    gpu_ranks(2, share=True).run(train, Case("llama", mesh, steps=PADDED_STEP))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("mesh", [{"dp": 2}, {"tp": 2}], ids=str)
 def test_dropout(ranks, mesh):
     ranks.run(train, Case("gpt2", mesh, {"rng": "global"}, dropout=0.2))
     ranks.run(slope_under_local_dropout, Case("gpt2", mesh, dropout=0.3))
-
-
-@pytest.mark.parametrize(("model", "precision"), [("llama", None), ("gpt2", "bf16")])
-def test_pipelines(two_ranks, model, precision):
-    two_ranks.run(train, Case(model, {"pp": 2}, {"precision": precision}))
-
-
-@pytest.mark.parametrize("precision", [None, "bf16"])
-def test_experts(two_ranks, precision):
-    two_ranks.run(train, Case("mixtral", {"ep": 2}, {"precision": precision}))
 
 
 def resuming(folder):
@@ -67,8 +100,8 @@ def resuming(folder):
     return losses
 
 
-def test_a_checkpoint_resumes_under_another_mesh(two_ranks, tmp_path):
-    losses, _ = two_ranks.run(resuming, tmp_path / "checkpoint")
+def test_a_checkpoint_resumes_under_another_mesh(gpu_ranks, tmp_path):
+    losses, _ = gpu_ranks(2).run(resuming, tmp_path / "checkpoint")
     assert losses[4:] == pytest.approx(losses[2:4], rel=1e-4)
 
 

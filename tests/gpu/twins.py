@@ -21,6 +21,7 @@ DEVICE = "cuda"
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Rows, length and padding of each step. The last leaves a second replica with no rows.
 STEPS = ((4, 24, False), (5, 19, True), (1, 40, True))
+PADDED_STEP = STEPS[1:2]  # Each other step needs a capture of its own, which is most of a case's time.
 RATE = 0.05
 
 # Heads are wide enough for every fused kernel.
@@ -47,6 +48,7 @@ BUILDERS = {
         )
     ),
 }  # fmt: skip
+DEEP = {"deep llama": lambda p: models.llama(layers=4, head_dim=32, attention_dropout=p)}
 # Each token takes both experts, so that rounding cannot change its route.
 EXPERTS = {
     "mixtral": lambda p: hf.MixtralForCausalLM(
@@ -65,20 +67,23 @@ class Case:
     dropout: float = 0.0
     weights: torch.dtype = torch.float32
     autocast: torch.dtype | None = None
+    steps: tuple = STEPS
 
     def build(self):
         torch.manual_seed(0)
-        return models.randomised((BUILDERS | EXPERTS)[self.model](self.dropout)).to(DEVICE, self.weights)
+        return models.randomised((BUILDERS | DEEP | EXPERTS)[self.model](self.dropout)).to(
+            DEVICE, self.weights
+        )
 
     def batch(self, *sizes):
-        make = models.tokens if self.model in EXPERTS else models.TRANSFORMERS[self.model][1]
+        make = models.TRANSFORMERS[self.model][1] if self.model in BUILDERS else models.tokens
         return converted(make(*sizes), self.weights)
 
     def parallelize(self, model):
-        hints = models.TRANSFORMERS[self.model][2] if "tp" in self.mesh else None
+        hints = models.TRANSFORMERS[self.model][2] if "tp" in self.mesh and self.model in BUILDERS else None
         with self.casting():
             options = {"mesh": mw.Mesh(**self.mesh), "hints": hints, "search": False, **self.options}
-            return mw.parallelize(model, self.batch(*STEPS[0]), **options)
+            return mw.parallelize(model, self.batch(*self.steps[0]), **options)
 
     def casting(self):
         return torch.autocast(DEVICE, self.autocast, enabled=self.autocast is not None)
@@ -138,7 +143,7 @@ def train(case):
     model = case.build()
     single, parallel = copy.deepcopy(model).float(), case.parallelize(model)
     optimizers = [torch.optim.SGD(each.parameters(), lr=RATE) for each in (parallel, single)]
-    for step, sizes in enumerate(STEPS):
+    for step, sizes in enumerate(case.steps):
         batch = case.batch(*sizes)
         torch.manual_seed(step)
         with case.casting():
