@@ -6,16 +6,20 @@ import os
 import socket
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from meshwright.errors import CompileWarning
 
 LIMIT_SECONDS = 200
 
 
 def _serve(rank, size, backend, meeting_place, connection):
     torch.set_num_threads(1)
+    warnings.simplefilter("error", CompileWarning)
     os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n.startswith("lo"))
     limit = datetime.timedelta(seconds=LIMIT_SECONDS)
     if backend == "nccl":

@@ -1,14 +1,23 @@
 """One rank on CUDA, against the unmodified model."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.passes import STANDARD
-from tests.gpu.twins import BUILDERS, DEVICE, STEPS, Case, assert_close, slope_under_local_dropout, train
+from tests.gpu.twins import (
+    BUILDERS,
+    DEVICE,
+    PADDED_STEP,
+    STEPS,
+    Case,
+    assert_close,
+    slope_under_local_dropout,
+    train,
+)
 from tests.models import Lambda
 
 SETTINGS = {
@@ -24,9 +33,16 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("model", ["llama", "gpt2"])
-def test_compiled(model):
-    train(Case(model, options={"passes": [*STANDARD, "compile"]}))
+def test_compiled():
+    train(Case("shallow llama", options={"compile": "auto"}, steps=PADDED_STEP))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("setting", ["bf16", "recompute"])
+@pytest.mark.parametrize("model", BUILDERS)
+def test_every_model_compiled(model, setting):
+    case = Case(model, **SETTINGS[setting])
+    train(dataclasses.replace(case, options=case.options | {"compile": "auto"}))
 
 
 @pytest.mark.sampled(12)
@@ -46,14 +62,14 @@ def test_backward_sees_the_local_dropout_of_forward(model, recompute):
 def test_verify_takes_a_model_that_is_on_the_gpu():
     case = Case("gpt2", dropout=0.2)
     model, batch = case.build(), case.batch(*STEPS[1])
-    assert mw.verify(model, batch, mw.plan(model, batch, mesh=mw.Mesh(fsdp=2), search=False))
+    assert mw.verify(model, batch, mw.plan(model, batch, mesh=mw.Mesh(fsdp=2), search=False, compile=False))
 
 
 def test_a_model_and_a_batch_on_the_host_move_to_the_gpu():
     case = Case("llama")
     single, batch = case.build(), case.batch(*STEPS[1])
     on_host = {name: x.cpu() for name, x in batch.items()}
-    parallel = mw.parallelize(copy.deepcopy(single).cpu(), on_host)
+    parallel = mw.parallelize(copy.deepcopy(single).cpu(), on_host, compile=False)
     assert_close({"loss": parallel(**on_host).loss}, {"loss": single(**batch).loss}, case.tolerance)
 
 
@@ -83,7 +99,7 @@ LAYERS = {
 def test_layers_that_take_other_paths_on_cuda(name):
     single, x = LAYERS[name]().to(DEVICE, torch.float64), torch.randn(3, 6, 4, device=DEVICE).double()
     found = []
-    for model in (mw.parallelize(copy.deepcopy(single), (x,)), single):
+    for model in (mw.parallelize(copy.deepcopy(single), (x,), compile=False), single):
         (loss := model(x)).backward()
         found.append({"loss": loss, **model.state_dict()})
         found[-1] |= {f"{n}.grad": p.grad for n, p in model.named_parameters()}

@@ -63,6 +63,12 @@ def test_steps_of_several_shapes(ranks, model, mesh, options):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("model", "mesh", "options"), AXES[1:], ids=str)
+def test_a_compiled_step(ranks, model, mesh, options):
+    ranks.run(train, Case(model, mesh, options | {"compile": "auto"}, steps=PADDED_STEP))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("model", BUILDERS)
 @pytest.mark.parametrize(("mesh", "options"), PLANS, ids=str)
 def test_every_model(ranks, mesh, options, model):
@@ -100,6 +106,7 @@ def resuming(folder):
     return losses
 
 
+@pytest.mark.full
 def test_a_checkpoint_resumes_under_another_mesh(gpu_ranks, tmp_path):
     losses, _ = gpu_ranks(2).run(resuming, tmp_path / "checkpoint")
     assert losses[4:] == pytest.approx(losses[2:4], rel=1e-4)

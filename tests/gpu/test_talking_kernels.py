@@ -41,7 +41,7 @@ def test_grouped_products_with_empty_and_odd_runs(is_transposed):
 def test_a_mixture_of_experts_trains(precision):
     single = randomised(mixtral(experts=2, inner=24, experts_implementation="eager")).cuda()
     batch = {name: x.cuda() for name, x in tokens(4, 19).items()}
-    parallel = mw.parallelize(copy.deepcopy(single), batch, precision=precision)
+    parallel = mw.parallelize(copy.deepcopy(single), batch, precision=precision, compile=False)
     for model in (single, parallel):
         model(**batch).loss.backward()
     expected = {name: p.grad for name, p in single.named_parameters()}

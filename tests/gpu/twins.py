@@ -48,7 +48,10 @@ BUILDERS = {
         )
     ),
 }  # fmt: skip
-DEEP = {"deep llama": lambda p: models.llama(layers=4, head_dim=32, attention_dropout=p)}
+DEPTHS = {
+    "shallow llama": lambda p: models.llama(layers=1, head_dim=32, attention_dropout=p),
+    "deep llama": lambda p: models.llama(layers=4, head_dim=32, attention_dropout=p),
+}
 # Each token takes both experts, so that rounding cannot change its route.
 EXPERTS = {
     "mixtral": lambda p: hf.MixtralForCausalLM(
@@ -71,7 +74,7 @@ class Case:
 
     def build(self):
         torch.manual_seed(0)
-        return models.randomised((BUILDERS | DEEP | EXPERTS)[self.model](self.dropout)).to(
+        return models.randomised((BUILDERS | DEPTHS | EXPERTS)[self.model](self.dropout)).to(
             DEVICE, self.weights
         )
 
@@ -82,8 +85,9 @@ class Case:
     def parallelize(self, model):
         hints = models.TRANSFORMERS[self.model][2] if "tp" in self.mesh and self.model in BUILDERS else None
         with self.casting():
-            options = {"mesh": mw.Mesh(**self.mesh), "hints": hints, "search": False, **self.options}
-            return mw.parallelize(model, self.batch(*self.steps[0]), **options)
+            # Compiling takes many times as long as the rest of a case.
+            options = {"hints": hints, "search": False, "compile": False, **self.options}
+            return mw.parallelize(model, self.batch(*self.steps[0]), mesh=mw.Mesh(**self.mesh), **options)
 
     def casting(self):
         return torch.autocast(DEVICE, self.autocast, enabled=self.autocast is not None)
