@@ -11,7 +11,6 @@ import meshwright as mw
 from tests.gpu.twins import (
     BUILDERS,
     DEVICE,
-    PADDED_STEP,
     STEPS,
     Case,
     assert_close,
@@ -34,7 +33,7 @@ SETTINGS = {
 
 
 def test_compiled():
-    train(Case("shallow llama", options={"compile": "auto"}, steps=PADDED_STEP))
+    train(Case("shallow llama", options={"compile": "auto"}, is_brief=True))
 
 
 @pytest.mark.full

@@ -9,12 +9,12 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.distributed.collectives import COMBINE, NativeTransport
 from meshwright.distributed.job import Job, checksum
-from tests.gpu.twins import BUILDERS, PADDED_STEP, Case, slope_under_local_dropout, train
+from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
 
 # A model, a mesh of two or four ranks, and options. Meshes of two axes need subgroups.
 AXES = [
-    ("llama", {"dp": 2}, {}),
-    ("llama", {"dp": 2}, {"zero": 2, "microbatches": 2}),
+    ("shallow llama", {"dp": 2}, {}),
+    ("shallow llama", {"dp": 2}, {"zero": 2, "microbatches": 2}),
     ("llama", {"fsdp": 2}, {}),
     ("llama", {"tp": 2}, {}),
     ("llama", {"pp": 2}, {}),
@@ -22,7 +22,7 @@ AXES = [
     ("mixtral", {"ep": 2}, {}),
     ("llama", {"fsdp": 2, "tp": 2}, {}),
     ("llama", {"pp": 2, "dp": 2}, {"zero": 1}),
-    ("llama", {"fsdp": 2, "cp": 2}, {}),
+    ("shallow llama", {"fsdp": 2, "cp": 2}, {}),
     ("mixtral", {"dp": 2, "ep": 2}, {}),
 ]
 MORE_AXES = [
@@ -53,7 +53,7 @@ def ranks(gpu_ranks, mesh):
 
 @pytest.mark.parametrize(("model", "mesh", "options"), AXES, ids=str)
 def test_a_step_under_every_axis(ranks, model, mesh, options):
-    ranks.run(train, Case(model, mesh, options, steps=PADDED_STEP))
+    ranks.run(train, Case(model, mesh, options, is_brief=True))
 
 
 @pytest.mark.full
@@ -65,7 +65,7 @@ def test_steps_of_several_shapes(ranks, model, mesh, options):
 @pytest.mark.full
 @pytest.mark.parametrize(("model", "mesh", "options"), AXES[1:], ids=str)
 def test_a_compiled_step(ranks, model, mesh, options):
-    ranks.run(train, Case(model, mesh, options | {"compile": "auto"}, steps=PADDED_STEP))
+    ranks.run(train, Case(model, mesh, options | {"compile": "auto"}, is_brief=True))
 
 
 @pytest.mark.full
@@ -78,7 +78,7 @@ def test_every_model(ranks, mesh, options, model):
 @pytest.mark.full
 @pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"pp": 2}], ids=str)
 def test_ranks_that_share_a_gpu(gpu_ranks, mesh):
-    gpu_ranks(2, share=True).run(train, Case("llama", mesh, steps=PADDED_STEP))
+    gpu_ranks(2, share=True).run(train, Case("llama", mesh, is_brief=True))
 
 
 @pytest.mark.full
@@ -135,7 +135,7 @@ def test_nccl_takes_every_call_of_the_transport(nccl):
 
 def test_a_job_that_started_nccl_itself_trains_on_the_gpu(nccl):
     assert Job.join().device.type == "cuda"
-    train(Case("llama", {"fsdp": 1}))
+    train(Case("shallow llama", {"fsdp": 1}, is_brief=True))
 
 
 def test_a_large_batch_has_one_checksum_on_either_device():

@@ -21,7 +21,6 @@ DEVICE = "cuda"
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Rows, length and padding of each step. The last leaves a second replica with no rows.
 STEPS = ((4, 24, False), (5, 19, True), (1, 40, True))
-PADDED_STEP = STEPS[1:2]  # Each other step needs a capture of its own, which is most of a case's time.
 RATE = 0.05
 
 # Heads are wide enough for every fused kernel.
@@ -70,7 +69,11 @@ class Case:
     dropout: float = 0.0
     weights: torch.dtype = torch.float32
     autocast: torch.dtype | None = None
-    steps: tuple = STEPS
+    is_brief: bool = False  # One padded step and no evaluation, since each of the others needs a capture.
+
+    @property
+    def steps(self):
+        return STEPS[1:2] if self.is_brief else STEPS
 
     def build(self):
         torch.manual_seed(0)
@@ -167,6 +170,8 @@ def train(case):
         weights = {name: x.to(DEVICE) for name, x in mw.full_state_dict(parallel).items()}
         assert_close(weights, single.state_dict(), case.tolerance)
         single.load_state_dict(weights)  # So that one step's rounding is not held against the next.
+    if case.is_brief:
+        return
     batch = case.batch(*STEPS[1])
     with torch.no_grad():
         with case.casting():

@@ -6,6 +6,7 @@ communicator's stream, so using its tensors before `wait()` raises `MissingWait`
 """
 
 import collections
+import datetime
 import functools
 import json
 import os
@@ -233,4 +234,5 @@ def install():
     for module in (dist, distributed_c10d):
         vars(module).update(ProcessGroupNCCL=ProcessGroupNCCL, batch_isend_irecv=_batch_isend_irecv)
     distributed_c10d._NCCL_AVAILABLE = True
+    distributed_c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     torch.cuda.nccl.version = lambda: (2, 28, 0)
