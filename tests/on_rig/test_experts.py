@@ -19,7 +19,7 @@ def one_step(experts, precision):
     torch.manual_seed(0)
     single, batch, events = randomised(mixtral(experts=experts, inner=16)), tokens(4, 9), []
     model = mw.parallelize(
-        copy.deepcopy(single), batch, mesh=mw.Mesh(ep=2), precision=precision, search=False
+        copy.deepcopy(single), batch, mesh=mw.Mesh(ep=2), precision=precision, search=False, compile=False
     )
     all_to_all = NativeTransport.all_to_all
 

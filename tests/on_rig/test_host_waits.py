@@ -17,6 +17,8 @@ from tests.models import llama, randomised, tokens
 from tests.rig import counting
 from tests.sharding.test_sequence import mistral, packed
 
+PLAIN = {"search": False, "compile": False}
+
 
 def three_steps(mesh, options, config, device="cpu", method=None):
     """The waits of steps whose lengths are new, once the loss has been found to be one device's."""
@@ -29,9 +31,7 @@ def three_steps(mesh, options, config, device="cpu", method=None):
     with pytest.MonkeyPatch.context() as patch:
         if method:
             patch.setattr(sequence, "METHODS", (getattr(sequence, method),))
-        model = mw.parallelize(
-            copy.deepcopy(single), batch(12), mesh=mw.Mesh(**mesh), search=False, **options
-        )
+        model = mw.parallelize(copy.deepcopy(single), batch(12), mesh=mw.Mesh(**mesh), **PLAIN, **options)
     optimizer, waits = torch.optim.AdamW(model.parameters(), lr=0, fused=True), []
     for each in map(batch, (12, 9, 14)):
         with counting() as counts:
@@ -69,7 +69,7 @@ def test_a_batch_on_the_gpu_makes_it_wait_once(rig):
 def a_batch_that_differs():
     torch.manual_seed(0)
     batch = tokens(4, 6)
-    model = mw.parallelize(llama(layers=1), batch, mesh=mw.Mesh(dp=2), search=False)
+    model = mw.parallelize(llama(layers=1), batch, mesh=mw.Mesh(dp=2), **PLAIN)
     batch["labels"][3, 5] += dist.get_rank()
     for device in ("cpu", "cuda"):
         with pytest.raises(BatchError, match="passed different batches"):
@@ -80,14 +80,14 @@ def test_a_batch_that_differs_is_refused_before_its_step(rig):
     rig(2).run(a_batch_that_differs)
 
 
-def packed_step(name, mesh, precision, method="by_heads"):
+def packed_step(name, mesh, precision, method="by_heads", compiles=False):
     """The kernels that ran, the host's waits, and the gradients' error."""
     torch.manual_seed(0)
     single = randomised(mistral() if name == "mistral" else llama(layers=1, use_cache=False))
     batch = packed()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sequence, "METHODS", (getattr(sequence, method),))
-        options = {"mesh": mw.Mesh(**mesh), "precision": precision, "search": False}
+        options = {"mesh": mw.Mesh(**mesh), "precision": precision, "search": False, "compile": compiles}
         model = mw.parallelize(copy.deepcopy(single), batch, **options)
     with counting() as counts:
         model(**batch).loss.backward()
@@ -118,6 +118,15 @@ def test_packed_rows_in_fp32_get_a_mask(rig):
         assert error < 1e-5
 
 
+@pytest.mark.full
+def test_a_compiled_block_takes_the_masks_form_from_the_host(rig):
+    for kernels, waits, error in rig(2).run(packed_step, "mistral", {"dp": 2}, "fp16", "by_heads", True):
+        assert "_flash_attention_forward" in kernels
+        assert any(name.startswith("triton") for name in kernels)
+        assert waits == 0
+        assert error < 5e-3
+
+
 def chosen_kernels():
     def kernel(length, is_masked):
         x = torch.zeros(1, 2, length, 16, dtype=torch.bfloat16, device="cuda")
@@ -144,7 +153,7 @@ def diverging_run(data):
 
     with pytest.MonkeyPatch.context() as patch, counting() as counts:
         patch.setattr(training_loop._Training, "_step", counted)
-        error = Command().error("train", "tiny-llama", "--data", data, "--seq", 8)
+        error = Command().error("train", "tiny-llama", "--data", data, "--seq", 8, "--no-compile")
     return [after - before for before, after in itertools.pairwise(waits[1:])], error
 
 

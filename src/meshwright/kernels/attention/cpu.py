@@ -79,13 +79,15 @@ def backward(
     if not (blocks := _blocks(q, k, causal)):
         return kernel(grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
     length, k_grads, v_grads = q.shape[2], [], []
-    q_grad = torch.zeros_like(q, dtype=lse.dtype)
     for block in blocks:
         later = (slice(None), slice(None), slice(block.start, None))
         own = None if bias is None else bias.expand(-1, -1, length, length)[later][..., block]
         operands = grad[later], q[later], k[:, :, block], v[:, :, block], out[later], lse[later]
         q_term, k_grad, v_grad = kernel(*operands, 0.0, True, attn_mask=own, scale=scale)
-        q_grad[later].add_(q_term)
+        if block.start == 0:
+            q_grad = q_term.to(lse.dtype)
+        else:
+            q_grad[later].add_(q_term)
         k_grads.append(k_grad)
         v_grads.append(v_grad)
     return q_grad.to(dtype), joined(k_grads), joined(v_grads)
