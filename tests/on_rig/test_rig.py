@@ -152,7 +152,7 @@ def missing_stream_wait():
         with pytest.raises(RuntimeError, match=r"mul reads .* ones may still be using"):
             x * 2
         side.wait_stream(main)
-        early, done = x * 2, side.record_event()
+        early, done = x * 2, side.record_event(torch.cuda.Event())
         late = x * 3
     main.wait_event(done)
     assert (early + 1).tolist() == [3, 3, 3]

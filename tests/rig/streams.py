@@ -77,7 +77,8 @@ def device_index(device):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        # `elapsed_time` refuses instances of a subclass.
+        return torch.Event("cuda", enable_timing=enable_timing)
 
 
 class Stream(torch.Stream):
