@@ -27,7 +27,9 @@ LAYERS = {
 def kernels_of_a_step_that_equals_the_cpus(name):
     single, x = LAYERS[name]().double(), torch.randn(5, 6, 3).double()
     mesh = mw.Mesh(dp=dist.get_world_size() if dist.is_initialized() else 1)
-    parallel = mw.parallelize(copy.deepcopy(single).cuda(), (x.cuda(),), mesh=mesh, search=False)
+    parallel = mw.parallelize(
+        copy.deepcopy(single).cuda(), (x.cuda(),), mesh=mesh, search=False, compile=False
+    )
     found = []
     with counting() as counts:
         for model, batch in ((parallel, x.cuda()), (single, x)):
@@ -61,7 +63,7 @@ def kernels_of_a_resnet(depths):
     single = hf.ResNetForImageClassification(config).cuda().train()
     batch = {"pixel_values": torch.randn(2, 3, 64, 64).cuda(), "labels": torch.tensor([0, 2]).cuda()}
     found = []
-    for model in (mw.parallelize(copy.deepcopy(single), batch, passes=mw.passes.STANDARD), single):
+    for model in (mw.parallelize(copy.deepcopy(single), batch, compile=False), single):
         with counting() as counts:
             model(**batch).loss.backward()
         found.append(counts.kernels)

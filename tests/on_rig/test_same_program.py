@@ -95,7 +95,7 @@ def warnings_of_a_job(path):
 def test_a_job_keeps_a_plans_choices_or_says_that_it_cannot(rig, tmp_path, monkeypatch, is_for_cuda):
     if not is_for_cuda:  # As earlier releases planned.
         monkeypatch.setattr("meshwright.compiler.compile.cuda_autocast_on_cpu", contextlib.nullcontext)
-    plan = mw.plan(*SUBJECTS["gpt2"](), mesh=mw.Mesh(a=2), precision="bf16", **GPUS)
+    plan = mw.plan(*SUBJECTS["gpt2"](), mesh=mw.Mesh(a=2), precision="bf16", compile=False, **GPUS)
     assert plan.options.choices.entries
     plan.save(tmp_path / "plan.json")
     messages, is_as_planned = rig(2).run(warnings_of_a_job, tmp_path / "plan.json")[0]

@@ -9,9 +9,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import meshwright as mw
-from meshwright.decompositions.graph import run_op
-from meshwright.ir.program import Reshard, Value
-from meshwright.ir.sizes import evaluate
+from meshwright.ir.program import Reshard
+from meshwright.kernels.recurrent import recurrent_layer, recurrent_layer_backward
 from tests.models import Lambda, randomised
 from tests.passes.subjects import checked, compiled
 
@@ -190,24 +189,36 @@ def test_a_gradient_penalty_goes_through_each_layer(name):
     checked(model, (torch.randn(5, 3, 4).double(),), mesh={"dp": 2})
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_compiler_can_trace_each_kernel_for_any_size(name):
-    """Its trace is plain arithmetic where the kernel would call a native one, so the two are compared."""
-    model, x = wrapped(nn.Linear(4, 4), LAYERS[name]()), torch.randn(5, 3, 4)
-    step = compiled(model, (x,), passes=["native_kernels"])
-    for program in (step.program, step.trace.program):
-        for op in program.ops:
-            if op.target.__module__.rpartition(".")[2] not in ("batch_norm", "rms_norm", "recurrent"):
-                continue
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [({"dp": 1}, {}), ({"dp": 2, "tp": 2}, {"hints": {"layer.3.weight": ("tp", None)}})],
+    ids=["whole", "in steps"],
+)
+@pytest.mark.filterwarnings("error::meshwright.errors.CompileWarning")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_the_kernels_are_compiled_with_their_neighbours(backend, mesh, options):
+    """Under a compiler they are plain arithmetic, where they would otherwise call a native kernel."""
+    norms = nn.Conv1d(3, 3, 1, bias=False), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(4, 4), nn.RMSNorm(4)
+    model, x = wrapped(*norms, RECURRENT["lstm cell"]()), torch.randn(6, 3, 4)
+    options = {**options, "passes": [*mw.passes.STANDARD, {"name": "compile", "backend": backend}]}
+    step = compiled(model, (x,), mesh=mesh, search=False, **options)
+    assert all(
+        op.fusion for op in step.ops if op.name in ("mw.rms_norm", "mw.rms_normalize", "mw.batch_norm")
+    )
+    checked(model, (x,), mesh=mesh, **options)
 
-            def call(*operands, op=op, sizes=program.sizes):
-                given = dict(zip(op.inputs, operands))
-                return run_op(
-                    op, lambda leaf: given[leaf] if isinstance(leaf, Value) else evaluate(leaf, sizes)
-                )
 
-            operands = [
-                torch.rand([evaluate(n, program.sizes) for n in v.shape], dtype=v.dtype) for v in op.inputs
-            ]
-            traced = make_fx(call, tracing_mode="symbolic")(*operands)
-            torch.testing.assert_close(traced(*operands), call(*operands), rtol=1e-4, atol=1e-4)
+def test_a_compiler_keeps_a_recurrent_layer_whole():
+    x, state, weights = (
+        torch.randn(7, 2, 3),
+        torch.randn(1, 2, 4),
+        list(nn.GRU(3, 4).requires_grad_(False).parameters()),
+    )
+
+    def both_ways(x, state, weights):
+        results = recurrent_layer("gru", x, [state], weights)
+        return recurrent_layer_backward("gru", results, x, [state], weights, (0, 2))
+
+    traced = make_fx(both_ways, tracing_mode="symbolic")(x, state, weights)
+    longer = torch.randn(9, 2, 3)
+    torch.testing.assert_close(traced(longer, state, weights), both_ways(longer, state, weights))

@@ -12,6 +12,9 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, leaves
 from meshwright.ir.sizes import Size, coordinate_symbol, evaluate
+from meshwright.kernels import batch_norm as bn
+from meshwright.kernels import recurrent
+from meshwright.kernels import rms_norm as rms
 from meshwright.kernels.linear import linear, linear_with_bias, matmul, outer_sum
 from meshwright.kernels.loss import at_target, softmax_loss_backward, sum_exp
 from meshwright.kernels.normalization import layer_norm_backward
@@ -33,6 +36,9 @@ _ELEMENTWISE = (
     cast,
     at_target,
     softmax_loss_backward,
+    *(bn.batch_normalize, bn.batch_norm_input_backward, bn.batch_norm_statistics, bn.running_statistics),
+    *(rms.rms_normalize, rms.rms_norm_input_backward, rms.rms_norm_rstd),
+    *(recurrent.lstm_gates, recurrent.lstm_gates_backward, recurrent.gru_gates, recurrent.gru_gates_backward),
     aten.cat.default,
     aten.constant_pad_nd.default,
     aten.full.default,
@@ -40,6 +46,8 @@ _ELEMENTWISE = (
 _REDUCTIONS = (
     sum_exp,
     layer_norm_backward,
+    *(bn.batch_norm, bn.batch_norm_backward, bn.batch_norm_sums, bn.batch_norm_weight_backward),
+    *(rms.rms_norm, rms.rms_norm_backward, rms.rms_norm_sum, rms.rms_norm_sums_backward),
     aten.sum.dim_IntList,
     aten.amax.default,
     aten.amin.default,

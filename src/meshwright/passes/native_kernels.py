@@ -1,6 +1,6 @@
 """Gives norms, dropout and recurrent layers the kernels that PyTorch has for them, where layouts allow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,10 +46,12 @@ class NativeKernels(Pass):
     def run(self, programs: Programs, context: Context) -> Programs:
         step, flow = programs.step, Flow(programs.step)
         new = fused_dropouts(step, flow, context.whole_draws)
-        new |= _running_statistics(step, flow) | _counters(step, flow)
         for op in step.ops:
             if op.target in _NORM_FUSIONS:
                 new |= _NORM_FUSIONS[op.target](op, flow)
+        for update, members in _joined_updates(step, flow):
+            step = replace(step, forward=(*step.forward, update))
+            new |= {op: [] for op in members}
         return replace(programs, step=with_ops_replaced(step, new)) if new else programs
 
 
@@ -114,36 +116,24 @@ _NORM_FUSIONS = {
 }
 
 
-def _running_statistics(step: Program, flow: Flow) -> Replacements:
-    """Those that the step only returns are updated together, after the last layer."""
-    ops = [
+def _joined_updates(step: Program, flow: Flow) -> Iterator[tuple[Op, list[Op]]]:
+    """One op for all the running statistics that the step only returns, and one for the counts of batches.
+
+    Each comes with the ops that it replaces. It goes at the end of forward, where it cuts no block in two.
+    """
+    unread = [
         op
         for op in step.forward
-        if op.target is bn.running_statistics
+        if op.target in (bn.running_statistics, torch.ops.aten.add.Tensor)
         and not op.extents
         and not any(flow.readers[value] for value in op.outputs)
     ]
-    if not ops:
-        return {}
-    args = {name: tuple(op[name] for op in ops) for name in ops[0].args}
-    outputs = [op.outputs[position] for position in (0, 1) for op in ops]
-    together = _fused(replace(ops[-1], module=""), bn.all_running_statistics, outputs, **args)
-    return {op: [] for op in ops} | {ops[-1]: [together]}
-
-
-def _counters(step: Program, flow: Flow) -> Replacements:
-    """So are the layers' counts of batches."""
-    buffers = {port.value for port in step.ports(Role.BUFFER) if not port.value.ndim}
-    ops = [
-        op
-        for op in step.forward
-        if op.target is torch.ops.aten.add.Tensor
-        and op["self"] in buffers
-        and (op["other"], op["alpha"], op["self"].dtype, op.output.dtype) == (1, 1, torch.int64, torch.int64)
-        and not flow.readers[op.output]
-    ]
-    if len(ops) < 2:
-        return {}
-    counters, outputs = tuple(op["self"] for op in ops), [op.output for op in ops]
-    together = _fused(replace(ops[-1], module=""), bn.incremented, outputs, counters=counters)
-    return {op: [] for op in ops} | {ops[-1]: [together]}
+    if ops := [op for op in unread if op.target is bn.running_statistics]:
+        args = {name: tuple(op[name] for op in ops) for name in ops[0].args}
+        outputs = tuple(op.outputs[position] for position in (0, 1) for op in ops)
+        yield Op(bn.all_running_statistics, args, outputs, slots=tuple(range(len(outputs)))), ops
+    counters = {p.value for p in step.ports(Role.BUFFER) if p.value.dtype == torch.int64 and not p.value.ndim}
+    ops = [op for op in unread if op.args.get("self") in counters and op.output.dtype == torch.int64]
+    if len(ops := [op for op in ops if op["other"] == op["alpha"] == 1]) > 1:
+        args, outputs = {"counters": tuple(op["self"] for op in ops)}, tuple(op.output for op in ops)
+        yield Op(bn.incremented, args, outputs, slots=tuple(range(len(outputs)))), ops
