@@ -54,6 +54,9 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def name(self):
         return "nccl"
 
+    def _add_ephemeral_timeout(self, timeout):
+        """Inductor asks for this when it finds code in its cache. The rig has no watchdog to tell."""
+
 
 class _Work(dist.Work):
     def __init__(self, stream, results):
