@@ -216,3 +216,20 @@ def test_the_search_keeps_weights_gathered_where_that_pays_and_fits():
     tight = planned(128, memory_limit=(roomy.peak_memory + plain.peak_memory) // 2)
     assert tight.fits and 0 < tight.pass_options["keep_gathered"]["blocks"] < 8
     assert "keep_gathered" not in planned(65536).passes  # The gathers hide behind compute.
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("sizes", [{"fsdp": 256}, {"fsdp": 16, "cp": 2}, {"dp": 64}], ids=str)
+def test_small_weights_join_their_blocks_collectives_where_latency_would_route_them_otherwise(
+    sizes, microbatches
+):
+    with torch.device("meta"):
+        model = llama(hidden=1024)
+    options = {"precision": "bf16", "microbatches": microbatches, "zero": 2 if "dp" in sizes else 0}
+    plan = mw.plan(
+        model, tokens(512, 16), cluster="32x8xH100", mesh=mw.Mesh(**sizes), search=False, **options
+    )
+    own = [c for c in plan.collectives if c.module.startswith("model.layers.1") and c.axes != ("cp",)]
+    gathers = 1 if "dp" in sizes else 2 * microbatches
+    assert sum(c.count for c in own if c.op == "all_gather") == gathers
+    assert [(c.op, c.count) for c in own if c.op != "all_gather"] == [("reduce_scatter", microbatches)]

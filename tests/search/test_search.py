@@ -230,7 +230,7 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
     def estimates(cache):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
         with mock.patch.object(Contest, "_among", autospec=True) as among:
-            mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**29)
+            mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**29, compile=False)
         return among.call_args.args[1].estimates
 
     pruned = estimates("pruned")
@@ -245,13 +245,16 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
 def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(width, monkeypatch):
     monkeypatch.setattr(Contest, "_needs_no_search", lambda _: False)
     with mock.patch.object(Contest, "_among", autospec=True, side_effect=Contest._among) as among:
-        plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", mesh=mw.Mesh(fsdp=256))
+        # With a list of passes, the winner does not go on to keep its weights gathered.
+        options = {"mesh": mw.Mesh(fsdp=256), "passes": mw.passes.STANDARD, "compile": True}
+        plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", **options)
     assert min(among.call_args.args[1].estimates, key=rank).time == pytest.approx(plan.step_time, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe, mesh", [("DDP", mw.Mesh(dp=8)), ("FSDP", mw.Mesh(fsdp=8))])
 def test_the_estimate_follows_the_final_program_where_the_host_sets_the_pace(recipe, mesh):
     job, options = language(12, rows=8, length=128, width=256), {"cluster": "1x8xA100", "precision": "bf16"}
+    options["compile"] = False  # Or the host would keep ahead.
     compiled = mw.plan(*job, mesh=mesh, search=False, **options)
     (estimated,) = (r for r in mw.plan(*job, mesh=mw.Mesh(a=8), **options).rivals if r.name == recipe)
     assert compiled.prediction.time["host"] > compiled.prediction.time["compute"] / 2

@@ -173,6 +173,10 @@ class Pricer:
     def _collective(self, op: Op) -> Price:
         kind, pairs = op.target, list(zip(op.inputs, op.outputs))
         sizes = [collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs]
+        if len(pairs) > 1 and kind is not Reshard.ALL_REDUCE:  # A bucket pads each piece to the largest.
+            shards = op.inputs if kind is Reshard.ALL_GATHER else op.outputs
+            per_element = self.mesh.size(*op["axes"]) * op.output.dtype.itemsize
+            sizes = [math.prod(self.shape(shard)) * per_element for shard in shards]
         is_alone = [
             len(pairs) == 1 or (self.device.type == "cpu" and travels_alone(kind, size)) for size in sizes
         ]
@@ -191,9 +195,9 @@ class Pricer:
         wire = sum(wire_time(kind, size, op["axes"], self.mesh, self.cluster) for size in messages)
         copies = [nbytes for nbytes in (read + copied_in, 2 * copied_out) if nbytes]
         compute = sum(memory_time(self.device, nbytes) for nbytes in copies)
+        # The host makes views of each member of a bucket, which cost it about one call.
+        calls = len(messages) + (is_alone.count(False) or len(copies))
         # An all-reduce's buffer is its result.
         in_flight = copied_in if op.args.get("later") and kind is not Reshard.ALL_REDUCE else 0
         scratch = copied_in + copied_out - in_flight
-        return Price(
-            len(messages) + len(copies), compute, wire, sum(sizes), scratch=scratch, in_flight=in_flight
-        )
+        return Price(calls, compute, wire, sum(sizes), scratch=scratch, in_flight=in_flight)

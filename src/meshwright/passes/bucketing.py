@@ -37,16 +37,20 @@ class Bucket(Pass):
         True  # Unless `max_bytes` is given: one all-gather and one reduce-scatter for each block.
     )
 
+    @property
+    def groups_blocks(self) -> bool:
+        return self.by_block and self.max_bytes is None
+
     def why_not(self, programs: Programs, context: Context) -> str | None:
         return None if sum(map(is_collective, programs.step.ops)) > 1 else "there are no collectives to fuse"
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        step, by_block = programs.step, self.by_block and self.max_bytes is None
-        if by_block:
+        step = programs.step
+        if self.groups_blocks:
             step = with_block_buckets(step, compound_blocks(step, context), context.pricer(step))
         packer = _Packer(context.pricer(step), self.max_bytes)
         step = map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
-        return replace(programs, step=with_casts_in_buckets(step) if by_block else step)
+        return replace(programs, step=with_casts_in_buckets(step) if self.groups_blocks else step)
 
 
 def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:

@@ -42,6 +42,9 @@ def with_chunked_losses(step: Program, mesh: Mesh, block_of: BlockOf) -> Program
 
 
 def _chunked(step: Program, projection: Op, mesh: Mesh) -> Program:
+    has_scale = any(port.name == LOSS_SCALE for port in step.ports(Role.CONSTANT))
+    if projection.output.dtype == torch.float16 and step.backward and not has_scale:
+        raise NotRowwise  # The caller's own GradScaler would come too late for a single loop.
     step = _without_undone_permutes(_with_plain_collectives(step, projection), projection)
     flow = Flow(step)
     head = find_head(projection, step, flow)

@@ -1,5 +1,6 @@
 """Removes collectives that other passes, or the borders between blocks, have made needless."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,9 @@ from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Reshard, Value, without_dead_ops
 from meshwright.ir.rewrite import map_phases, reshard_op, substituted, with_ops_replaced, with_outputs
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.sharding.routing import Router
+from meshwright.passes.blocks import compound_blocks
+from meshwright.passes.bucketing import Bucket
+from meshwright.sharding.routing import BucketRouter, Router
 
 _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)
 
@@ -23,9 +26,16 @@ class Simplify(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = _with_partials_summed_first(_without_repeats(programs.step, context))
-        return replace(
-            programs, step=_with_chains_rerouted(step, Router(context.mesh, context.cluster, step.sizes))
-        )
+        return replace(programs, step=_with_chains_rerouted(step, _router_choice(step, context)))
+
+
+def _router_choice(step: Program, context: Context) -> Callable[[Op], Router]:
+    """Alone, a small weight's gradient is best all-reduced and sliced. In its block's bucket it is not."""
+    alone, in_bucket = (kind(context.mesh, context.cluster, step.sizes) for kind in (Router, BucketRouter))
+    if not any(isinstance(chosen, Bucket) and chosen.groups_blocks for chosen in context.chosen):
+        return lambda op: alone
+    block_of = compound_blocks(step, context)
+    return lambda op: in_bucket if block_of(op) and all(type(n) is int for n in op.output.shape) else alone
 
 
 def _without_repeats(step: Program, context: Context) -> Program:
@@ -72,7 +82,7 @@ def _with_partials_summed_first(step: Program) -> Program:
     return with_ops_replaced(step, new) if new else step
 
 
-def _with_chains_rerouted(step: Program, router: Router) -> Program:
+def _with_chains_rerouted(step: Program, router_for: Callable[[Op], Router]) -> Program:
     """A run of reshards takes the cheapest route between its ends, as all-reduce and slice do not."""
     moves, forward = reshards(step), set(step.forward)
     flow = Flow(step, moves)
@@ -92,7 +102,7 @@ def _with_chains_rerouted(step: Program, router: Router) -> Program:
         if len(chain) == 1 or (chain[0] in forward) != (last in forward):
             continue
         ops: list[Op] = []
-        for hop in router(source, last.output.layout):
+        for hop in router_for(last)(source, last.output.layout):
             ops.append(
                 reshard_op(hop.kind, hop.axes, ops[-1].output if ops else source, hop.target, chain[0].module)
             )

@@ -10,7 +10,7 @@ from meshwright.cluster import Cluster, Device
 
 Shape = tuple[tuple[str, int], ...]  # Axes and their sizes, outermost first.
 
-_SIZES = np.array([1, *(1 << power for power in range(14, 39, 3))], dtype=float)
+_SIZES = np.array([1, *(1 << power for power in range(14, 39, 2))], dtype=float)
 
 
 def size_of(shape: Shape, *axes: str) -> int:

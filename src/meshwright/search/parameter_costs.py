@@ -9,7 +9,7 @@ from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.layer_costs import Profile, Weights
 from meshwright.search.links import Links, Shape, size_of
 
-_CALLS_OF_A_BUCKET = 4  # A copy in, a start, a wait and a copy out.
+_CALLS_OF_A_BUCKET = 2  # A start and a wait, beside those for each member.
 SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include those for casts.
 
 
@@ -45,9 +45,10 @@ class Upkeep:
         elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
         self._stage_bytes = elements * self._wide * size_of(shape, "tp", "ep") / size_of(shape, "pp")
         buckets = [chosen for chosen in options.passes.passes if isinstance(chosen, Bucket)]
-        by_block = any(chosen.by_block and chosen.max_bytes is None for chosen in buckets)
+        by_block = any(chosen.groups_blocks for chosen in buckets)
         self._has_buckets, self._units_in_block = bool(buckets), profile.units_in_group
         # Which units share one collective with the rest of their block. A CPU sends the large members apart.
+        self._is_compound, self._is_fused = profile.is_compound, options.compile is True
         self._in_block_bucket = profile.is_compound & by_block
         self._is_packed = self._in_block_bucket & (links.kinds[0].type != "cpu")
         for in_use, weights in profile.weights.items():
@@ -73,6 +74,8 @@ class Upkeep:
         casts[CALLS] = weights.tensors * (self._wide != self._narrow)
         if stored or self._replicas > 1:
             casts[CALLS] *= ~self._is_packed
+        elif self._is_fused:  # A compiled block casts them all in a few kernels.
+            casts[CALLS] *= ~self._is_compound
         gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
             self._replicas == 1
         )
@@ -106,8 +109,10 @@ class Upkeep:
         if op == "all_reduce":
             return apart
         block_bytes = nbytes @ counts * self._units_in_block
-        packed = np.array([time(np.maximum(block_bytes, 1)), np.full(len(block_bytes), _CALLS_OF_A_BUCKET)])
-        return np.where(self._is_packed & (block_bytes > 0), packed / self._units_in_block, apart)
+        block_time = self._links.time(op, np.maximum(block_bytes, 1), self._shape, axes)
+        block_calls = _CALLS_OF_A_BUCKET / self._units_in_block + counts.sum(0)
+        packed = np.array([block_time / self._units_in_block, block_calls])
+        return np.where(self._is_packed & (block_bytes > 0), packed, apart)
 
     def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas

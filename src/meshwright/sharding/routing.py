@@ -1,22 +1,28 @@
 """Reshard routes priced on a cluster."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import torch
 
 from meshwright.cluster import Cluster
-from meshwright.cost.collectives import hop_time
+from meshwright.cost.collectives import collective_bytes, first_rank_sizes, hop_time, wire_time
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Value
+from meshwright.ir.program import Reshard, Value
 from meshwright.ir.sizes import Bindings, Shape
 from meshwright.sharding.reshard import Hop, route
+
+_BUCKET_ELEMENTS = 1 << 30
 
 
 class Router:
     def __init__(self, mesh: Mesh, cluster: Cluster, sizes: Bindings) -> None:
         self._mesh = mesh
-        self._time = functools.partial(hop_time, mesh=mesh, cluster=cluster, sizes=sizes)
+        self._time: Callable[..., float] = functools.partial(
+            hop_time, mesh=mesh, cluster=cluster, sizes=sizes
+        )
         self._cheapest = functools.cache(self._find)
 
     def __call__(self, value: Value, target: Layout) -> list[Hop]:
@@ -29,3 +35,18 @@ class Router:
             )
 
         return route(source, target, self._mesh, price)
+
+
+class BucketRouter(Router):
+    """Routes a tensor as part of a large bucket, so that all members take the route of least traffic."""
+
+    def __init__(self, mesh: Mesh, cluster: Cluster, sizes: Bindings) -> None:
+        super().__init__(mesh, cluster, sizes)
+        first = first_rank_sizes(sizes, mesh)
+
+        def time(kind: Reshard, axes: tuple[str, ...], source: Value, target: Value) -> float:
+            share = collective_bytes(kind, source, target, mesh, first) / max(math.prod(source.shape), 1)
+            nbytes = int(share * _BUCKET_ELEMENTS)
+            return wire_time(kind, nbytes, axes, mesh, cluster) if kind.communicates else 0.0
+
+        self._time = time
