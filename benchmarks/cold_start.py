@@ -9,9 +9,9 @@ import time
 
 import click
 import torch.distributed as dist
+from benchmarks.selection import adamw, on_gloo_ranks
 
 from benchmarks import flags
-from benchmarks.contest import adamw, on_gloo_ranks
 from benchmarks.modes import ddp, ours
 from benchmarks.tables import markdown
 from benchmarks.tuned_peers import compiled

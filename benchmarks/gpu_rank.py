@@ -9,13 +9,13 @@ import click
 import torch
 import torch.distributed as dist
 import transformers
+from benchmarks.selection import Result
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshwright as mw
 from benchmarks import flags, memory
-from benchmarks.contest import Result
 from benchmarks.gpu_timing import (
     Outcome,
     compile_blocks,

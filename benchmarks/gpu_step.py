@@ -6,10 +6,10 @@ from typing import NamedTuple
 import click
 import torch
 import transformers
+from benchmarks.selection import Result
 
 import meshwright as mw
 from benchmarks import flags
-from benchmarks.contest import Result
 from benchmarks.gpu_timing import (
     Outcome,
     compile_blocks,

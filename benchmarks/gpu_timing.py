@@ -13,9 +13,9 @@ from typing import Any
 import click
 import psutil
 import torch
+from benchmarks.selection import WARM_UP_STEPS, Result
 from torch import nn
 
-from benchmarks.contest import WARM_UP_STEPS, Result
 from benchmarks.ratios import Ratio
 from benchmarks.workload import Batch
 from tests import rig

@@ -15,7 +15,7 @@ import meshwright as mw
 from benchmarks.tables import markdown
 from benchmarks.workload import Shape
 from meshwright.cli.launch import run_on_ranks
-from meshwright.training import step_cache as variants
+from meshwright.training import step_cache as step_cache
 
 RANKS, STEPS, SETTLED = 2, 500, 100
 SHAPE = Shape(hidden=64, length=96, batch=4, layers=2, vocabulary=64)
@@ -31,7 +31,7 @@ def random_batch() -> dict[str, torch.Tensor]:
 def measure(axis: str) -> dict[str, str]:
     model = mw.parallelize(SHAPE.model(), random_batch(), mesh=mw.Mesh(**{axis: RANKS}), search=False)
     optimizer, resident, seconds, captures = torch.optim.AdamW(model.parameters()), [], [], []
-    with mock.patch.object(variants, "compile_step", wraps=variants.compile_step) as capture:
+    with mock.patch.object(step_cache, "compile_step", wraps=step_cache.compile_step) as capture:
         for step in range(1, STEPS + 1):
             before, start = capture.call_count, time.process_time()
             model(**random_batch()).loss.backward()

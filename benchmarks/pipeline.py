@@ -6,12 +6,12 @@ from typing import Any
 import click
 import torch
 import torch.distributed as dist
+from benchmarks.selection import Effort, Trainer, check_losses, on_gloo_ranks, race
 from torch import nn
 from torch.distributed import pipelining
 
 import meshwright as mw
 from benchmarks import flags
-from benchmarks.contest import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.modes import RANKS, Mode, ours
 from benchmarks.ratios import Ratio, show
 from benchmarks.workload import TINY, Batch, Shape

@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
-from benchmarks.contest import Result
+from benchmarks.selection import Result
+
 from benchmarks.tables import markdown
 
 MIB = 2**20

@@ -9,9 +9,9 @@ import time
 import click
 import torch
 import torch.distributed as dist
+from benchmarks.selection import Effort, Trainer, check_losses, on_gloo_ranks, race
 
 from benchmarks import flags
-from benchmarks.contest import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.modes import RANKS, ours
 from benchmarks.ratios import Ratio, show
 from benchmarks.tuned_peers import tuned_peers

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from benchmarks.contest import Effort, Trainer, check_losses, medians, on_gloo_ranks
+from benchmarks.selection import Effort, Trainer, check_losses, medians, on_gloo_ranks
+
 from benchmarks.modes import LAYOUTS, ours
 from benchmarks.ratios import MIB
 from benchmarks.tables import by_cause, markdown

@@ -17,7 +17,7 @@ from benchmarks.published.pricing import estimated, planned
 from benchmarks.published.runs import Run, read
 from benchmarks.tables import markdown
 from meshwright.errors import MeshwrightError
-from meshwright.search.estimate import rank
+from meshwright.search.estimate import sort_key
 
 TABLES = {"runs": "measured/training_runs.csv", "sweep": "measured/training_sweep_nanotron.csv"}
 TIME_BAR, FAVOURITE_BAR = 0.20, 0.15
@@ -66,7 +66,7 @@ def compare_sweep(runs: list[Run]) -> dict[str, list[Record]]:
         if len(found) < 2:
             continue
         measured = [run.seconds for run, _ in found]
-        favourite, _ = min(found, key=lambda pair: rank(pair[1]))
+        favourite, _ = min(found, key=lambda pair: sort_key(pair[1]))
         groups.append(
             {
                 "group": group,

@@ -12,9 +12,9 @@ from meshwright.compiler.compile import capture_step, fold_step
 from meshwright.compiler.options import Options
 from meshwright.errors import PlanError
 from meshwright.search.estimate import Estimate, Estimator
-from meshwright.search.layer_costs import Profile
+from meshwright.search.layer_costs import LayerCosts
 from meshwright.search.links import Links
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 
 EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
 
@@ -40,7 +40,7 @@ def estimated(run: Run) -> Estimate:
 
 
 @functools.cache
-def _subject(model: Model) -> Subject:
+def _subject(model: Model) -> SearchProblem:
     shape, hints, precision = model
     given = {"cluster": "1x1xH100", "mesh": mw.Mesh(tp=1), "search": False, "recompute": "none"}
     given["optimizer"] = _OPTIMIZER
@@ -50,17 +50,17 @@ def _subject(model: Model) -> Subject:
         module, Batch.of_example(module, batch), options, Request(only_planned=True), is_first=True
     )
     context, _, network = fold_step(captured, options)
-    return Subject(captured, network, context, options)
+    return SearchProblem(captured, network, context, options)
 
 
 @functools.cache
-def _profile(model: Model, cluster: str, inner: tuple[tuple[str, int], ...], recompute: str) -> Profile:
+def _profile(model: Model, cluster: str, inner: tuple[tuple[str, int], ...], recompute: str) -> LayerCosts:
     subject = _subject(model)
     options = replace(
         subject.options, cluster=mw.Cluster.load(cluster), mesh=mw.Mesh(**dict(inner)), recompute=recompute
     )
     context = replace(subject.context, mesh=options.mesh, cluster=options.cluster)
-    return Profile(replace(subject, context=context), options)
+    return LayerCosts(replace(subject, context=context), options)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import nn
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.checkpoint.huggingface.revisions import Place, pinned
-from meshwright.checkpoint.loading import Filling, check_has_values
+from meshwright.checkpoint.loading import WeightLoader, check_has_values
 from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
 from meshwright.compiler.options import Options
 from meshwright.distributed.agreement import gather_or_raise, sharing_failure
@@ -19,12 +19,12 @@ from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.plans.build import plan_of
 from meshwright.report.plan import Plan
-from meshwright.search.planner import settle
+from meshwright.search.planner import choose_plan
 from meshwright.torch_internals import local_part
 from meshwright.training.calibration import measured_cluster
 from meshwright.training.module import ParallelModule, check_same_batch
 from meshwright.training.parameters import distribute, storage_of
-from meshwright.training.step_cache import Variants
+from meshwright.training.step_cache import StepCache
 from meshwright.verification.verify import verify_step
 
 
@@ -47,7 +47,7 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     chosen = Options.parse(options, job_size(), local_cluster)
     example = Batch.of_example(model, batch)
     captured = capture_for_planning(model, example, chosen)
-    compiled, decision = settle(captured, chosen, _is_order_free(options))
+    compiled, decision = choose_plan(captured, chosen, _is_order_free(options))
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
@@ -81,7 +81,7 @@ def parallelize(
     cluster = job.with_free_memory(cluster, model if isinstance(model, nn.Module) else None)
     with sharing_failure(job):
         _check_model(model)
-        filling = Filling(model, weights)
+        weight_loader = WeightLoader(model, weights)
         if plan is not None:
             _check_plan(plan, model, options)
         chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
@@ -90,7 +90,9 @@ def parallelize(
         captured = capture_step(model, example, chosen, request, is_first=True)
         check_has_values(captured.trace.constants)
         # Rank 0 searches, and the others compile what it has decided.
-        found = settle(captured, chosen, plan is None and _is_order_free(options)) if job.rank == 0 else None
+        found = (
+            choose_plan(captured, chosen, plan is None and _is_order_free(options)) if job.rank == 0 else None
+        )
     decision = gather_or_raise(job, found and found[1])[0]
     with sharing_failure(job):
         compiled = found[0] if found else decision.compile(captured, chosen)
@@ -105,10 +107,10 @@ def parallelize(
     )
 
     rank = job.on(made.mesh)
-    distribute(model, step.setup, step.homes, job, rank, filling.shards(step.setup, step.homes, rank))
-    variants = Variants(model, made.options, step.commitments, job.device)
-    variants.add(step, example, training=True)
-    return ParallelModule(model, plan if made == plan else made, rank, storage, step.homes, variants)
+    distribute(model, step.setup, step.homes, job, rank, weight_loader.shards(step.setup, step.homes, rank))
+    step_cache = StepCache(model, made.options, step.fixed_decisions, job.device)
+    step_cache.add(step, example, training=True)
+    return ParallelModule(model, plan if made == plan else made, rank, storage, step.homes, step_cache)
 
 
 def _is_order_free(options: dict[str, Any]) -> bool:

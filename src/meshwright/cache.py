@@ -24,7 +24,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
 
 
-class Entry:
+class CacheEntry:
     """A cache only saves time, so one that cannot be read or written counts as empty."""
 
     def __init__(self, kind: str, key: str) -> None:

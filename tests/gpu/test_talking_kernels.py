@@ -7,7 +7,7 @@ import torch
 
 import meshwright as mw
 from meshwright.ir.program import Op, Value
-from meshwright.kernels.attention.masks import KEY, QUERY, Recipe
+from meshwright.kernels.attention.masks import KEY, QUERY, MaskRecipe
 from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.kernels.attention.tiled import tiled_attention, tiled_attention_backward
 from meshwright.kernels.formula import Formula
@@ -52,7 +52,7 @@ def left_padded(length):
     """Causal, with the first keys later than every query."""
     queries, keys, mask = (Value((), torch.int64) for _ in range(3))
     compare = Op(torch.ops.aten.le.Tensor, {"self": keys, "other": queries}, (mask,))
-    recipe = Recipe(Formula.of([queries, keys], [compare], [mask]), ((QUERY,), (KEY,)))
+    recipe = MaskRecipe(Formula.of([queries, keys], [compare], [mask]), ((QUERY,), (KEY,)))
     steps = torch.arange(length, device="cuda")
     return {"parts": [steps, steps.masked_fill(steps < 70, length)], "recipe": recipe}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from meshwright.distributed.launchers import Launch, read_launch
-from meshwright.distributed.placement import Placement, Report, place
+from meshwright.distributed.placement import Placement, RankReport, place
 from meshwright.errors import UsageError
 
 
@@ -119,7 +119,7 @@ def reports(hosts, gpus, local_ranks=None, current=None):
     """A letter of `hosts` for each rank, and a word of `gpus`, whose letters are the GPUs that it sees."""
     count = len(hosts)
     columns = hosts, local_ranks or [None] * count, gpus.split(), current or [0] * count
-    return [Report(host, None, local, tuple(seen), now) for host, local, seen, now in zip(*columns)]
+    return [RankReport(host, None, local, tuple(seen), now) for host, local, seen, now in zip(*columns)]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def reports(hosts, gpus, local_ranks=None, current=None):
         pytest.param(reports("aaaa", "wx yz wx yz", [0, 1, 2, 3]), (0, 0, 1, 1), "nccl", id="by socket"),
         pytest.param(reports("aa", "wxyz wxyz", current=[2, 3]), (2, 3), "nccl", id="the script's choice"),
         pytest.param(reports("aa", "w w", [0, 1]), (0, 0), "gloo", id="shared"),
-        pytest.param([Report("a")] * 2, (), "gloo", id="CPUs"),
+        pytest.param([RankReport("a")] * 2, (), "gloo", id="CPUs"),
     ],
 )
 def test_each_rank_gets_its_own_gpu_if_there_is_one(job, gpus, backend):
@@ -146,7 +146,7 @@ def test_ranks_of_a_script_that_chose_gloo_stay_on_their_gpu():
 
 def test_a_rank_without_a_gpu_is_named():
     with pytest.raises(UsageError, match=r"Rank 1, on b, has no GPU.*CUDA_VISIBLE_DEVICES"):
-        place([Report("a", gpus=("w",)), Report("b")])
+        place([RankReport("a", gpus=("w",)), RankReport("b")])
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,8 @@ def test_a_rank_without_a_gpu_is_named():
     [("aaaa", 4, True), ("a" * 8 + "b" * 8, 8, True), ("aaaabb", 2, False), ("abab", 1, False)],
 )
 def test_machines_are_counted_by_host(hosts, each, is_regular):
-    assert place([Report(host) for host in hosts]) == Placement((), False, each, is_regular)
+    assert place([RankReport(host) for host in hosts]) == Placement((), False, each, is_regular)
 
 
 def test_nodes_that_share_a_host_name_are_told_apart():
-    assert place([Report("localhost", node) for node in (0, 0, 1, 1)]).ranks_per_machine == 2
+    assert place([RankReport("localhost", node) for node in (0, 0, 1, 1)]).ranks_per_machine == 2

@@ -10,7 +10,7 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.program import Control, Port, Program, Reshard, Role, Value
 from meshwright.ir.rewrite import cast_op, reshard_op
 from meshwright.kernels.attention.sdpa import attention
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 from tests.models import llama, tokens
 from tests.passes.subjects import HINTS, Language, compiled, count, large, sentences
 
@@ -98,7 +98,7 @@ def test_weight_gradients_run_while_tensor_parallel_traffic_flies():
     starts = [i for i, op in enumerate(backward) if op.target is Reshard.ALL_REDUCE]
     waits = [i for i, op in enumerate(backward) if op.target is Control.WAIT]
     assert starts
-    assert all(any(map(is_product, backward[start:wait])) for start, wait in zip(starts, waits, strict=True))
+    assert all(any(map(is_matmul, backward[start:wait])) for start, wait in zip(starts, waits, strict=True))
 
 
 def test_microbatches_reduce_once_and_hold_fewer_activations():

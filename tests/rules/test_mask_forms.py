@@ -14,8 +14,8 @@ from meshwright.decompositions.graph import run_ops
 from meshwright.ir.program import Role, live_ops
 from meshwright.ir.sizes import evaluate
 from meshwright.kernels.attention import spans, tiles
-from meshwright.kernels.attention.mask_form import Form, mask_form
-from meshwright.kernels.attention.masks import Recipe
+from meshwright.kernels.attention.mask_form import MaskForm, mask_form
+from meshwright.kernels.attention.masks import MaskRecipe
 from meshwright.kernels.attention.sdpa import attention
 from tests.models import Lambda, llama, randomised
 from tests.sharding.test_sequence import MASKS, Attend, method, mistral, packed, ring, tagged  # noqa: F401
@@ -101,11 +101,11 @@ def test_forms_and_tiles_agree_with_the_mask(name, monkeypatch):
         parts = parts_of(tags)
         with monkeypatch.context() as patch:
             if name in RULES:
-                patch.delattr(Recipe, "tile")  # No mask is built.
+                patch.delattr(MaskRecipe, "tile")  # No mask is built.
             found = mask_form(2, LENGTH, LENGTH, CPU, parts=parts, recipe=recipe)
             table, *_ = tiles.tile_forms(parts, recipe, 2, LENGTH, 4, True, CPU)
         for form, edges in (found, mask_form(2, LENGTH, LENGTH, CPU, mask=mask)):
-            form = Form.of(form)
+            form = MaskForm.of(form)
             shown = mask_of(form, edges)
             assert torch.equal(mask & shown if form.is_masked and not form.documents else shown, mask)
         runs = list(enumerate(tiles.all_tile_runs(LENGTH, 4, recipe, True)))
@@ -118,19 +118,19 @@ def test_forms_and_tiles_agree_with_the_mask(name, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "tags", "form"),
     [
-        ("padding", [1] * 12, Form(False, False)),
-        ("causal padding", [1] * 12, Form(True, False)),
-        ("causal padding", [1] * 9 + [0] * 3, Form(True, True)),
-        ("documents", [4] * 5 + [2] * 7, Form(False, True, 4, 7)),
-        ("causal documents", [0] * 12, Form(True, False)),
-        ("documents in a window", [0] * 8 + [1] * 4, Form(True, True, 4, 8, 3)),
-        ("images", [0] * 12, Form(True, False)),
+        ("padding", [1] * 12, MaskForm(False, False)),
+        ("causal padding", [1] * 12, MaskForm(True, False)),
+        ("causal padding", [1] * 9 + [0] * 3, MaskForm(True, True)),
+        ("documents", [4] * 5 + [2] * 7, MaskForm(False, True, 4, 7)),
+        ("causal documents", [0] * 12, MaskForm(True, False)),
+        ("documents in a window", [0] * 8 + [1] * 4, MaskForm(True, True, 4, 8, 3)),
+        ("images", [0] * 12, MaskForm(True, False)),
     ],
 )
 def test_the_fastest_form_is_found(name, tags, form):
     parts_of, recipe = recipe_for(RULES[name])
     found, _ = mask_form(2, LENGTH, LENGTH, CPU, parts=parts_of(torch.tensor([tags] * 2)), recipe=recipe)
-    assert Form.of(found) == form
+    assert MaskForm.of(found) == form
 
 
 def test_tiles_between_documents_are_skipped():
@@ -152,7 +152,7 @@ def test_a_shared_sequence_with_its_tiles_from_the_host(method, name):  # noqa: 
 @pytest.mark.parametrize("name", ["documents", "causal documents"])
 def test_a_ring_builds_no_mask_for_packed_rows(ring, name, monkeypatch):  # noqa: F811
     monkeypatch.setattr(tiles, "MASK_TILE", 3)
-    monkeypatch.delattr(Recipe, "tile")
+    monkeypatch.delattr(MaskRecipe, "tile")
     assert verified(Attend(RULES[name]).double(), tagged(3, 29), {"cp": 3})
 
 

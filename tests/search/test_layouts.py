@@ -12,11 +12,11 @@ from meshwright.capture.trace import Request
 from meshwright.compiler.compile import capture_step, fold_step, lay_out
 from meshwright.compiler.options import Options
 from meshwright.search import layouts
-from meshwright.search.candidates import Survey
+from meshwright.search.candidates import CandidateSearch
 from meshwright.search.free_axes import search_free_axes
-from meshwright.search.layout_costs import Tariff
-from meshwright.search.problem import Subject
-from meshwright.search.solver import Budget, solve, total
+from meshwright.search.layout_costs import LayoutCosts
+from meshwright.search.problem import SearchProblem
+from meshwright.search.solver import MemoryBudget, solve, total
 from meshwright.search.space import Space
 from tests.models import randomised
 from tests.passes.subjects import Language, sentences
@@ -31,7 +31,9 @@ def test_the_solver_finds_what_exhaustive_search_does(seed):
     edges = [pair for pair in itertools.combinations(range(8), 2) if rng.random() < 0.45]
     pairs = {(i, j): rng.random((counts[i], counts[j])) for i, j in edges}
     held = {site: rng.random(counts[site]) for site in range(0, 8, 2)}
-    budget = Budget(held, {site: size / 3 for site, size in held.items()}, rng.uniform(0.5, 3), 1.5, 50.0)
+    budget = MemoryBudget(
+        held, {site: size / 3 for site, size in held.items()}, rng.uniform(0.5, 3), 1.5, 50.0
+    )
 
     def cost(picks):
         return total(own, pairs, picks) + budget.cost(picks)
@@ -69,14 +71,14 @@ def test_one_axis_at_a_time_comes_near_the_joint_program(sizes, monkeypatch):
     options = Options.parse({"cluster": "2x4xA100@400", "mesh": mw.Mesh(a=2, b=4)}, 1)
     captured = capture_step(model, Batch.of_example(model, batch), options, Request(), is_first=True)
     context, _, network = fold_step(captured, options)
-    subject = Subject(captured, network, context, options)
-    survey = Survey(subject, options, Space(subject, options), lambda doing: True)
+    subject = SearchProblem(captured, network, context, options)
+    candidates = CandidateSearch(subject, options, Space(subject, options), lambda doing: True)
     start = lay_out(captured, network, captured.rows, options, {})
-    terms = survey.terms(options.mesh, subject.rows, 1, 1, 1e12)
-    search = layouts.LayoutSearch(Tariff(network, terms), survey.limits(start), terms.leak)
+    terms = candidates.terms(options.mesh, subject.rows, 1, 1, 1e12)
+    search = layouts.LayoutSearch(LayoutCosts(network, terms), candidates.limits(start), terms.leak)
     joint = search.improve(start, ["a", "b"])[1]
     monkeypatch.setattr(layouts, "_JOINT_AXES", 1)
-    (choices, _), *_ = search_free_axes(survey, options, ["a", "b"], 1e12, lambda doing: True)
+    (choices, _), *_ = search_free_axes(candidates, options, ["a", "b"], 1e12, lambda doing: True)
     swept = search.cost(lay_out(captured, network, captured.rows, replace(options, choices=choices), {}))
     assert swept <= 1.01 * joint
 

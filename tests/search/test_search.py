@@ -13,8 +13,8 @@ from torch import nn
 import meshwright as mw
 from meshwright.errors import PlanError
 from meshwright.search import planner
-from meshwright.search.estimate import rank
-from meshwright.search.selection import Contest
+from meshwright.search.estimate import sort_key
+from meshwright.search.selection import Selection
 from meshwright.training import calibration
 from tests.models import TRANSFORMERS, randomised
 from tests.passes.subjects import HINTS, Language, sentences
@@ -160,8 +160,8 @@ def test_a_step_with_nothing_to_do_has_a_plan(model, rows):
 def test_plans_are_deterministic_cached_and_saved(tmp_path, monkeypatch):
     def planned(cache, **options):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
-        with mock.patch.object(planner, "Contest", wraps=planner.Contest) as contest:
-            return mw.plan(*language(layers=2), cluster="1x2xA100", **options), contest.called
+        with mock.patch.object(planner, "Selection", wraps=planner.Selection) as selection:
+            return mw.plan(*language(layers=2), cluster="1x2xA100", **options), selection.called
 
     first, _ = planned("one")
     assert (planned("two"), planned("one")) == ((first, True), (first, False))
@@ -178,9 +178,9 @@ def train_a_searched_plan(cluster, mesh):
     single, batch = Decoder(layers=2).double(), text(6)
     model = Decoder(layers=2).double()
     model.load_state_dict(single.state_dict())
-    with mock.patch.object(planner, "Contest", wraps=planner.Contest) as contest:
+    with mock.patch.object(planner, "Selection", wraps=planner.Selection) as selection:
         parallel = mw.parallelize(model, batch, cluster=cluster, mesh=mesh)
-    assert contest.called == (dist.get_rank() == 0)
+    assert selection.called == (dist.get_rank() == 0)
     optimizers = [torch.optim.AdamW(each.parameters()) for each in (parallel, single)]
     for batch in (text(6), text(3, 5), text(1), text(6, padded=True)):
         for each, optimizer in zip((parallel, single), optimizers):
@@ -229,26 +229,28 @@ def test_one_finalist_that_disappoints_does_not_rule_out_its_like():
 def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_path):
     def estimates(cache):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
-        with mock.patch.object(Contest, "_among", autospec=True) as among:
+        with mock.patch.object(Selection, "_among", autospec=True) as among:
             mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**29, compile=False)
         return among.call_args.args[1].estimates
 
     pruned = estimates("pruned")
     with mock.patch("meshwright.search.candidates.least_in_flight", return_value=0):
         every = estimates("every")
-    best = min(pruned, key=rank)
+    best = min(pruned, key=sort_key)
     assert best.candidate.size("pp") > 1 and best.parts["recomputation"] > 0
-    assert len(pruned) < len(every) and best.time == min(every, key=rank).time
+    assert len(pruned) < len(every) and best.time == min(every, key=sort_key).time
 
 
 @pytest.mark.parametrize("width", [1024, 4096])
 def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(width, monkeypatch):
-    monkeypatch.setattr(Contest, "_needs_no_search", lambda _: False)
-    with mock.patch.object(Contest, "_among", autospec=True, side_effect=Contest._among) as among:
+    monkeypatch.setattr(Selection, "_needs_no_search", lambda _: False)
+    with mock.patch.object(Selection, "_among", autospec=True, side_effect=Selection._among) as among:
         # With a list of passes, the winner does not go on to keep its weights gathered.
         options = {"mesh": mw.Mesh(fsdp=256), "passes": mw.passes.STANDARD, "compile": True}
         plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", **options)
-    assert min(among.call_args.args[1].estimates, key=rank).time == pytest.approx(plan.step_time, rel=0.05)
+    assert min(among.call_args.args[1].estimates, key=sort_key).time == pytest.approx(
+        plan.step_time, rel=0.05
+    )
 
 
 @pytest.mark.parametrize("recipe, mesh", [("DDP", mw.Mesh(dp=8)), ("FSDP", mw.Mesh(fsdp=8))])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshwright as mw
-from meshwright.training import step_cache as variants
+from meshwright.training import step_cache as step_cache
 
 VOCABULARY = 13
 HINTS = {"*.qkv.weight": ("tp", None), "*.up.weight": ("tp", None), "embed.weight": ("tp", None)}
@@ -95,4 +95,4 @@ def assert_same_step(parallel, single, batch):
 
 
 def counting_captures():
-    return mock.patch.object(variants, "compile_step", wraps=variants.compile_step)
+    return mock.patch.object(step_cache, "compile_step", wraps=step_cache.compile_step)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.custom_ops.functions import Call
+from meshwright.capture.custom_ops.functions import FunctionCall
 from meshwright.capture.recorder import TracedTensor
 from meshwright.errors import HintError
 from meshwright.ir.hints import check_ndim, parse_spec
@@ -107,7 +107,9 @@ def local_map(
         if not traced:
             return local(*args, **kwargs)
         args, kwargs = pinned("inputs", local.inputs, (args, kwargs))
-        call = Call(traced[0].recorder, OnShards(local), args, kwargs, rank=Symbolic.RANK, axes=local.axes)
+        call = FunctionCall(
+            traced[0].recorder, OnShards(local), args, kwargs, rank=Symbolic.RANK, axes=local.axes
+        )
         return pinned("outputs", local.outputs, call.as_one_op(call.traced_results(local)))
 
     return mapped

@@ -9,7 +9,7 @@ from meshwright.ir.primitives import cast, store
 from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, without_dead_ops
 from meshwright.ir.sizes import Size
 from meshwright.rules.registry import rule_for
-from meshwright.rules.rule import Kind
+from meshwright.rules.rule import RuleKind
 
 _SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
 
@@ -67,7 +67,7 @@ def _with_weight_views_remade(program: Program) -> Program:
     for op in program.forward:
         if len(op.inputs) == 1 and op.inputs[0] in derived:
             rule = rule_for(op)
-            if op.target is cast or (rule and rule.kind is Kind.VIEW):
+            if op.target is cast or (rule and rule.kind is RuleKind.VIEW):
                 derived.update(dict.fromkeys(op.outputs, op))
     backward: list[Op] = []
 

@@ -15,7 +15,7 @@ from meshwright.capture.functionalize import Alias, out_of_place
 from meshwright.capture.one_device import check_no_collective
 from meshwright.capture.rng import Draws
 from meshwright.decompositions.aten import DECOMPOSITIONS
-from meshwright.decompositions.canonical import SPELLINGS
+from meshwright.decompositions.canonical import CANONICALIZERS
 from meshwright.decompositions.graph import Graph, ReadsValues
 from meshwright.decompositions.selections import put_under_mask
 from meshwright.decompositions.windows import as_windows
@@ -40,7 +40,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Form:
+class TensorMeta:
     """Sizes, strides and dtype. Equal forms are one object, which makes results cheap to remember."""
 
     fake: torch.Tensor
@@ -55,7 +55,7 @@ class TracedTensor(internals.FakeTensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
     device = internals.PLAIN_DEVICE
     recorder: "Recorder"
-    form: Form
+    form: TensorMeta
     alias: Alias
 
     @property
@@ -125,7 +125,7 @@ class Recorder(internals.TorchDispatchMode):
         self._examples: dict[sympy.Basic, int] = {}
         self._draws = Draws()
         self._drawn: dict[int, Sequence[Value]] = {}
-        self._forms: dict[Hashable, Form] = {}
+        self._forms: dict[Hashable, TensorMeta] = {}
         self._inferred: dict[Hashable, Any] = {}
         self._captured: dict[int, TracedTensor] = {}
 
@@ -155,7 +155,7 @@ class Recorder(internals.TorchDispatchMode):
         self.inputs.append((Port(role, name, tensor.alias.value), tensor.alias))
         return tensor
 
-    def tensor(self, form: Form, value: Value) -> TracedTensor:
+    def tensor(self, form: TensorMeta, value: Value) -> TracedTensor:
         return self._tensor(form, Alias(value))
 
     def new_draw(self, outputs: Sequence[Value]) -> int:
@@ -213,10 +213,12 @@ class Recorder(internals.TorchDispatchMode):
 
     def _record(self, func: OpOverload, named: dict[str, Any]) -> Any:
         forms = self._infer(func, named)
-        is_single = isinstance(forms, Form)
+        is_single = isinstance(forms, TensorMeta)
         if not is_single and not isinstance(forms, tuple):
             return forms
-        slots = None if is_single else tuple(i for i, form in enumerate(forms) if isinstance(form, Form))
+        slots = (
+            None if is_single else tuple(i for i, form in enumerate(forms) if isinstance(form, TensorMeta))
+        )
         kept = [forms] if slots is None else [forms[slot] for slot in slots]
         args = {name: map_leaves(self.argument, argument) for name, argument in named.items()}
         values = self._emit(func, args, [form.type.twin() for form in kept], slots)
@@ -240,7 +242,11 @@ class Recorder(internals.TorchDispatchMode):
             if draw not in self._drawn:  # Else the model's own checkpointing replays it.
                 self._drawn[draw] = self.graph.add(func, args, outs, slots, (draw,)).outputs
             return self._drawn[draw]
-        spelled = SPELLINGS[func](self.graph, args, outs if slots else outs[0]) if func in SPELLINGS else None
+        spelled = (
+            CANONICALIZERS[func](self.graph, args, outs if slots else outs[0])
+            if func in CANONICALIZERS
+            else None
+        )
         if spelled is None:
             return self.graph.add(func, args, outs, slots).outputs
         return [spelled] if isinstance(spelled, Value) else spelled
@@ -270,7 +276,7 @@ class Recorder(internals.TorchDispatchMode):
     def _write_to_copies(self, func: OpOverload, named: dict[str, Any]) -> Any:
         written: list[Any] = tensors_of([named[name] for name in schema(func).written])
         forms, structure = internals.pytree.tree_flatten(self._infer(func, named))
-        check_only_tensors(func, [form for form in forms if not isinstance(form, Form)])
+        check_only_tensors(func, [form for form in forms if not isinstance(form, TensorMeta)])
         results = [form and self._tensor(form, Alias(form.type.twin())) for form in forms]
         made, contents = (
             [x.alias.value for x in results if x is not None],
@@ -346,10 +352,10 @@ class Recorder(internals.TorchDispatchMode):
         if fake.layout != torch.strided:
             raise CaptureError("The model makes a sparse tensor. Use dense ones, as with `sparse=False`.")
         shape, strides = (map_leaves(self.argument, sizes) for sizes in (fake.shape, fake.stride()))
-        form = Form(fake, fake.shape, fake.stride(), Value(shape, fake.dtype))
+        form = TensorMeta(fake, fake.shape, fake.stride(), Value(shape, fake.dtype))
         return self._forms.setdefault((shape, strides, fake.dtype), form)
 
-    def _tensor(self, form: Form, alias: Alias) -> TracedTensor:
+    def _tensor(self, form: TensorMeta, alias: Alias) -> TracedTensor:
         tensor = internals.stand_in(TracedTensor, form.shape, form.strides, form.type.dtype, self.device)
         self.shapes.adopt(tensor, self.device)
         tensor.recorder, tensor.form, tensor.alias = self, form, alias

@@ -12,7 +12,7 @@ from meshwright.ir.sizes import Bindings, Shape, Size, evaluate, evaluate_shape
 from meshwright.trees import has_attributes, is_record, map_nested, named_tensors
 
 
-class Slot:
+class ResultSlot:
     """The place of a tensor, or of a number that follows from sizes, in a result."""
 
     __slots__ = ("dtype", "shape")
@@ -91,9 +91,9 @@ class Template:
     def of(cls, result: Any, size_of: Callable[[Any], Size]) -> "Template":
         def slot(name: str, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                return Slot(tuple(map(size_of, leaf.shape)), leaf.dtype)
+                return ResultSlot(tuple(map(size_of, leaf.shape)), leaf.dtype)
             return (
-                Slot((size_of(leaf),), None)
+                ResultSlot((size_of(leaf),), None)
                 if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool)
                 else leaf
             )
@@ -102,7 +102,7 @@ class Template:
 
     def fill(self, tensors: Mapping[str, torch.Tensor], sizes: Bindings) -> Any:
         def contents(name: str, leaf: Any) -> Any:
-            if not isinstance(leaf, Slot):
+            if not isinstance(leaf, ResultSlot):
                 return leaf
             if leaf.dtype is None:
                 return evaluate(leaf.shape[0], sizes)

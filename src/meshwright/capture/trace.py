@@ -19,13 +19,13 @@ from meshwright.capture.custom_ops.library_ops import with_shapes_checked
 from meshwright.capture.failures import explain
 from meshwright.capture.guards.attributes import Place, Snapshot, tensor_places
 from meshwright.capture.guards.carried_state import (
-    Call,
+    ForwardCall,
     check_next_call,
     python_randomness,
     tensors_in,
     without_mirrors,
 )
-from meshwright.capture.guards.values import Readings
+from meshwright.capture.guards.values import ValueGuards
 from meshwright.capture.one_device import without_process_group
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
 from meshwright.capture.repeats.blocks import Repeats
@@ -67,7 +67,7 @@ class Trace:
     guards: tuple[sympy.Basic, ...]  # What the program assumes of its sizes.
     marks: Mapping[str, Value]  # The first output of each module that ran.
     stashes: tuple[Place, ...]  # Attributes in which forward leaves a tensor.
-    readings: Readings | None = None
+    readings: ValueGuards | None = None
 
     def bind(self, batch: Batch) -> Bindings | None:
         """The symbols' values for a batch of the same signature, or None if this program does not suit it."""
@@ -129,7 +129,7 @@ def _capture(
         torch.inference_mode(False),
         torch.set_grad_enabled(request.training),
     ):
-        step = _Step(model, batch, request, varying, tensor_places(model, original))
+        step = _StepTracer(model, batch, request, varying, tensor_places(model, original))
         step.recorder.counts = counts
         try:
             with contextlib.ExitStack() as stack:
@@ -155,7 +155,7 @@ def _capture(
     return _capture(model, batch, request, varying, counts, copies_repeats=False)
 
 
-class _Step:
+class _StepTracer:
     def __init__(
         self,
         model: nn.Module,
@@ -251,7 +251,7 @@ class _Step:
 
     def _readings(
         self, read: list[tuple[Value, Any]], inputs: tuple[Port, ...], sizes: Any
-    ) -> Readings | None:
+    ) -> ValueGuards | None:
         if not read:
             return None
         graph, needed = self.recorder.graph, {value for value, _ in read}
@@ -263,7 +263,7 @@ class _Step:
         counts = set(self._symbols().values()) - set(map(symbol, self.sizes))
         if sympy.Tuple(*shapes).free_symbols & counts:
             raise RuleError("A size of the batch has been expressed by a count that is read from it.")
-        return Readings(
+        return ValueGuards(
             tidy(Program(used, ops, (), outputs, sizes), {}, self._resolver())[0], literals, answers
         )
 
@@ -283,7 +283,7 @@ class _Step:
             return size
         return normal(divided_out(self.recorder.shapes.resolve(size).xreplace(self._symbols())))
 
-    def _forward(self) -> tuple[dict[str, torch.Tensor], Any, Call]:
+    def _forward(self) -> tuple[dict[str, torch.Tensor], Any, ForwardCall]:
         """Returns the inputs by key, the result, and what the call did."""
         recorder = self.recorder
         leaves: dict[str, torch.Tensor] = {}
@@ -329,7 +329,7 @@ class _Step:
         results |= {f"={port.name}": port.value for port in updates}
         left = tensors_in(changes)
         inputs = [port for port, _ in recorder.inputs[first_input:]]
-        return leaves, result, Call(inputs, recorder.graph.ops[first_op:], results, changes, left)
+        return leaves, result, ForwardCall(inputs, recorder.graph.ops[first_op:], results, changes, left)
 
     def _take_assignments(self, state: Mapping[int, torch.Tensor]) -> None:
         """A buffer that forward rebinds is updated. With a new shape, it counts as a plain attribute."""

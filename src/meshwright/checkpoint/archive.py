@@ -14,10 +14,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import LoadItemType, TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from meshwright.checkpoint.shards import Shard
+from meshwright.checkpoint.shards import StoredShard
 from meshwright.errors import CheckpointError
 
-Entries: TypeAlias = Mapping[str, Shard | bytes]
+Entries: TypeAlias = Mapping[str, StoredShard | bytes]
 
 INDEX = ".metadata"
 _INDEX_CLASSES = {
@@ -41,7 +41,9 @@ def write_archive(folder: Path, entries: Entries, group: Any) -> None:
     """Every rank writes at once. What several ranks hold is written by one of them."""
     warnings.filterwarnings("ignore", "torch.distributed is .* save in a single process")
     try:
-        dcp.save({}, storage_writer=_Writer(folder), planner=_SavePlanner(entries), process_group=group)
+        dcp.save(
+            {}, storage_writer=_ArchiveWriter(folder), planner=_SavePlanner(entries), process_group=group
+        )
     except dcp.CheckpointException as error:  # All ranks get it, and it is no `Exception`.
         rank, (cause, _) = min(error.failures.items())
         if not isinstance(cause, Exception):
@@ -53,7 +55,7 @@ def files_of_rank(folder: Path, rank: int) -> list[Path]:
     return [*folder.glob(f"__{rank}_*"), *([folder / INDEX] if rank == 0 else [])]
 
 
-class _Writer(dcp.FileSystemWriter):
+class _ArchiveWriter(dcp.FileSystemWriter):
     def __init__(self, folder: Path) -> None:
         # Copying ahead synchronises the thread's current GPU, even for tensors on the host. In a new thread
         # that is GPU 0, on which every rank of the machine would then keep a context.
@@ -118,7 +120,7 @@ class Archive:
         self._reader.read_data(dcp.LoadPlan([item]), planner).wait()
         return planner.contents
 
-    def fill(self, shards: Mapping[str, Shard]) -> None:
+    def fill(self, shards: Mapping[str, StoredShard]) -> None:
         items: list[dcp.ReadItem] = []
         boxes: dict[MetadataIndex, Tensor] = {}
         for name, shard in shards.items():

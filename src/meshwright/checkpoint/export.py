@@ -102,7 +102,7 @@ class _Export:
 
     def _original_dtype(self, tensor: Tensor) -> torch.dtype:
         may_be_widened = self._model.plan.options.precision and id(tensor) in self._stored_as
-        loaded = self._model._variants._kept.dtypes
+        loaded = self._model._step_cache._kept.dtypes
         return loaded[self._stored_as[id(tensor)]] if may_be_widened else tensor.dtype
 
     def _gather(self, names: list[str]) -> Tensors:

@@ -25,7 +25,7 @@ from meshwright.training.parameters import Holders
 _SHOWN = 3
 
 
-class Filling:
+class WeightLoader:
     """Where each tensor's values will come from. That is settled before planning, which takes longer."""
 
     def __init__(self, model: nn.Module, weights: Place | None) -> None:

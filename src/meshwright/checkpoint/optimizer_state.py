@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from meshwright.checkpoint.archive import Archive
-from meshwright.checkpoint.shards import Shard
+from meshwright.checkpoint.shards import StoredShard
 from meshwright.checkpoint.values import packed, unpacked
 from meshwright.errors import CheckpointError
 from meshwright.torch_internals import local_part, wrap_like
@@ -22,7 +22,7 @@ class OptimizerState:
     """State that is shaped like its parameter is stored as shards. The rest is small, and stored whole."""
 
     def __init__(
-        self, optimizer: Optimizer, prefix: str, names: Mapping[int, str], shards: Mapping[str, Shard]
+        self, optimizer: Optimizer, prefix: str, names: Mapping[int, str], shards: Mapping[str, StoredShard]
     ) -> None:
         """`names` go by each parameter's id. `shards` has the parameters that this rank holds."""
         self._optimizer, self._prefix, self._shards = optimizer, prefix, shards
@@ -35,11 +35,13 @@ class OptimizerState:
         self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
         self._held = {names[id(p)]: p for p in parameters if names[id(p)] in shards}
 
-    def entries(self) -> dict[str, Shard | bytes]:
+    def entries(self) -> dict[str, StoredShard | bytes]:
         optimizer = self._optimizer
         settings = [{k: v for k, v in g.items() if k not in _NOT_RESTORED} for g in optimizer.param_groups]
         summary = {"class": type(optimizer).__name__, "groups": self._groups, "settings": settings}
-        entries: dict[str, Shard | bytes] = {self._prefix: packed(summary, "The optimizer's param_groups")}
+        entries: dict[str, StoredShard | bytes] = {
+            self._prefix: packed(summary, "The optimizer's param_groups")
+        }
         states = {name: optimizer.state[p] for name, p in self._held.items() if optimizer.state.get(p)}
         # A count of steps has the shape of a parameter that is a scalar.
         counts = {"step"} | {
@@ -69,7 +71,7 @@ class OptimizerState:
 
         def restore() -> None:
             self._optimizer.state.clear()
-            shards: dict[str, Shard] = {}
+            shards: dict[str, StoredShard] = {}
             for group, names, settings in zip(
                 self._optimizer.param_groups, self._groups, summary["settings"]
             ):
@@ -99,7 +101,7 @@ class OptimizerState:
 
     def _make_state(
         self, name: str, record: Mapping[str, Any], group: Mapping[str, Any], archive: Archive
-    ) -> dict[str, Shard]:
+    ) -> dict[str, StoredShard]:
         """Returns the shards that are still to be filled."""
         parameter, shard = self._held[name], self._shards[name]
         state, unfilled = self._optimizer.state[parameter], {}

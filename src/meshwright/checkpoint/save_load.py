@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from meshwright.checkpoint.archive import Archive, Entries
 from meshwright.checkpoint.folder import open_checkpoint, write_checkpoint
 from meshwright.checkpoint.optimizer_state import OptimizerState
-from meshwright.checkpoint.shards import Shard
+from meshwright.checkpoint.shards import StoredShard
 from meshwright.checkpoint.values import packed, unpacked
 from meshwright.distributed.agreement import everyones, own_rank, together
 from meshwright.distributed.collectives import time_limit
@@ -60,7 +60,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, A
     _wait_for_background()
     archive = open_checkpoint(Path(path))
     restore = together(
-        lambda: _Run(parallel, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
+        lambda: _TrainingState(parallel, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
     )
     return together(restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError)
 
@@ -68,7 +68,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, A
 def _collect(path: PathLike, model: ParallelModule, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
     _wait_for_background()
     entries, own = together(
-        lambda: (_Run(model, optimizer).entries(), _own_values(model, extra)),
+        lambda: (_TrainingState(model, optimizer).entries(), _own_values(model, extra)),
         f"Cannot save to {path}",
         CheckpointError,
     )
@@ -99,7 +99,7 @@ def _set_generators(generators: Mapping[str, Any], device: torch.device) -> None
         torch.cuda.set_rng_state(generators["cuda"], device)
 
 
-class _Run:
+class _TrainingState:
     """A model and its optimizers, as this rank holds them."""
 
     def __init__(self, model: ParallelModule, optimizer: Optimizers) -> None:
@@ -110,7 +110,7 @@ class _Run:
         }
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._shards = {
-            name: Shard.of(tensor, model._storage.get(name) or Layout.whole(tensor.ndim), rank)
+            name: StoredShard.of(tensor, model._storage.get(name) or Layout.whole(tensor.ndim), rank)
             for name, tensor in tensors.items()
             if not is_absent(tensor)
         }
@@ -125,14 +125,14 @@ class _Run:
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
 
-    def entries(self) -> dict[str, Shard | bytes]:
+    def entries(self) -> dict[str, StoredShard | bytes]:
         scale = self._model._loss_scale
         summary = {
             "optimizers": len(self._optimizers),
             "loss scale": scale and scale.state_dict(),
             "modules": {path: module.get_extra_state() for path, module in self._stateful.items()},
         }
-        entries: dict[str, Shard | bytes] = {"run": packed(summary, "A module's extra state")}
+        entries: dict[str, StoredShard | bytes] = {"run": packed(summary, "A module's extra state")}
         entries |= {_MODEL + name: shard for name, shard in self._shards.items()}
         for optimizer in self._optimizers:
             entries |= optimizer.entries()
@@ -196,7 +196,7 @@ def _listed(optimizer: Any) -> Sequence[Optimizer]:
 
 def _copied(entries: Entries) -> Entries:
     return {
-        name: entry.holding(entry.local.to("cpu", copy=True)) if isinstance(entry, Shard) else entry
+        name: entry.holding(entry.local.to("cpu", copy=True)) if isinstance(entry, StoredShard) else entry
         for name, entry in entries.items()
     }
 

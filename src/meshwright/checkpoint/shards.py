@@ -14,17 +14,17 @@ from meshwright.torch_internals import local_part
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class StoredShard:
     local: Tensor
     shape: tuple[int, ...]  # The whole tensor's.
     region: Region
 
     @classmethod
-    def of(cls, tensor: Tensor, layout: Layout, rank: Rank) -> "Shard":
+    def of(cls, tensor: Tensor, layout: Layout, rank: Rank) -> "StoredShard":
         shape = tuple(tensor.shape)
         return cls(local_part(tensor).detach(), shape, region(shape, layout, rank.mesh, rank.coordinates, {}))
 
-    def holding(self, tensor: Tensor) -> "Shard":
+    def holding(self, tensor: Tensor) -> "StoredShard":
         """The same part of another tensor."""
         return replace(self, local=local_part(tensor).detach())
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from meshwright.cli import hub
-from meshwright.cli.hub import Task
+from meshwright.cli.hub import HubTask
 from meshwright.errors import BatchError
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 
@@ -44,13 +44,15 @@ class BatchSize:
         return self.length or min(self.usual_length, positions)
 
 
-def task_of(model: nn.Module) -> Task | None:
+def task_of(model: nn.Module) -> HubTask | None:
     """Outside transformers, a model that takes `input_ids` and `labels` is a causal language model."""
     config = getattr(model, "config", None)
     if hasattr(config, "model_type") and hasattr(model, "save_pretrained"):
         return hub.task_of(config, [base.__name__ for base in type(model).__mro__])
     takes_tokens = {"input_ids", "labels"} <= inspect.signature(model.forward).parameters.keys()
-    return Task.CAUSAL if takes_tokens and any(isinstance(m, nn.Embedding) for m in model.modules()) else None
+    return (
+        HubTask.CAUSAL if takes_tokens and any(isinstance(m, nn.Embedding) for m in model.modules()) else None
+    )
 
 
 def token_table(model: Any) -> torch.Size:
@@ -75,17 +77,17 @@ def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh)
             'as in `return model, {"x": torch.randn(8, 16)}`.'
         )
     rows, weight = size.rows_on(mesh), next(model.parameters())
-    if task is Task.IMAGES:
+    if task is HubTask.IMAGES:
         if size.length:
             raise BatchError("An image classifier's config sets the size of its input. Drop --seq.")
         return _images(model.config, rows, weight)
     ids, labels = torch.randint(
         token_table(model)[0], (2, rows, size.length_for(model)), device=weight.device
     )
-    if task is Task.MASKED:
+    if task is HubTask.MASKED:
         is_kept = torch.arange(ids.shape[1], device=ids.device) % _MASKED_EVERY != 0
         labels = labels.masked_fill(is_kept, _IGNORED_LABEL)
-    return {"input_ids": ids.clone(), "labels": (ids if task is Task.CAUSAL else labels).clone()}
+    return {"input_ids": ids.clone(), "labels": (ids if task is HubTask.CAUSAL else labels).clone()}
 
 
 def _images(config: Any, rows: int, weight: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -20,7 +20,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
-class Task(enum.Enum):
+class HubTask(enum.Enum):
     """By transformers' auto class and table of models, in the order in which a bare config tries them."""
 
     SEQ2SEQ = "AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
@@ -78,14 +78,14 @@ def with_layers(config: Any, layers: int) -> Any:
     return config
 
 
-def task_of(config: Any, class_names: list[str]) -> Task | None:
+def task_of(config: Any, class_names: list[str]) -> HubTask | None:
     """The task of one of these classes, if they are classes for this config."""
     return next((task for task, names in _classes(config).items() if names & set(class_names)), None)
 
 
-def _classes(config: Any) -> dict[Task, set[str]]:
+def _classes(config: Any) -> dict[HubTask, set[str]]:
     tables = _transformers().models.auto.modeling_auto
-    found = {task: getattr(tables, f"{task.value[1]}_NAMES").get(config.model_type) for task in Task}
+    found = {task: getattr(tables, f"{task.value[1]}_NAMES").get(config.model_type) for task in HubTask}
     return {task: {names} if isinstance(names, str) else set(names) for task, names in found.items() if names}
 
 

@@ -99,14 +99,14 @@ def _recipe(
 ) -> Any:
     from meshwright.cli.examples import BatchSize
     from meshwright.cli.lora import Lora
-    from meshwright.cli.training_recipe import Wishes, prepare
+    from meshwright.cli.training_recipe import TrainArgs, prepare
 
     targets = tuple((lora_targets or "").replace(",", " ").split())
-    wishes = Wishes(
+    args = TrainArgs(
         size=BatchSize(rows, length, _ROWS, _LENGTH),
         lora=Lora(lora, lora_alpha or 2 * lora, targets) if lora else None,
         eval_every=eval_every or _EVERY,
         save_every=save_every or _EVERY,
         **others,
     )
-    return prepare(wishes, ranks)
+    return prepare(args, ranks)

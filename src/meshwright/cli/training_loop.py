@@ -50,7 +50,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingJob:
     """A run, already checked."""
 
     source: Source
@@ -79,12 +79,12 @@ class _UnreadStep(NamedTuple):
     figures: Callable[[], list[torch.Tensor]]  # Waits for its loss and its gradients' norm.
 
 
-def run_training(recipe: Recipe) -> dict[str, Any]:
+def run_training(recipe: TrainingJob) -> dict[str, Any]:
     return _Training(recipe, Job.join()).run()
 
 
 class _Training:
-    def __init__(self, recipe: Recipe, job: Job) -> None:
+    def __init__(self, recipe: TrainingJob, job: Job) -> None:
         self._recipe, self._job = recipe, job
         rows, length = recipe.record.rows, recipe.record.length
         torch.manual_seed(recipe.seed)

@@ -20,7 +20,7 @@ from meshwright.cli.examples import BatchSize, example_batch, task_of, token_tab
 from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, find_model, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, read_hub_model
-from meshwright.cli.training_loop import Rates, Recipe
+from meshwright.cli.training_loop import Rates, TrainingJob
 from meshwright.distributed.job import Job
 from meshwright.distributed.launchers import current_launch
 from meshwright.errors import DataError, MeshError, UsageError
@@ -35,7 +35,7 @@ _FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TrainArgs:
     """The flags, as they were given."""
 
     name: str
@@ -58,55 +58,55 @@ class Wishes:
     layers: int | None
 
 
-def prepare(wishes: Wishes, ranks: int) -> Recipe:
-    earlier = _check_folders(wishes)
-    text, options = corpus.read_text(wishes.data), wishes.options
-    saved = flags.saved_plan(wishes.plan_file, options)
+def prepare(args: TrainArgs, ranks: int) -> TrainingJob:
+    earlier = _check_folders(args)
+    text, options = corpus.read_text(args.data), args.options
+    saved = flags.saved_plan(args.plan_file, options)
     flags_suit = ranks
     if earlier and not _fits(options, saved, ranks) and _fits(options, saved, earlier.ranks):
         output.note(f"The run began on {earlier.ranks} ranks and now has {ranks}, so it is planned again.")
         settled, flags_suit = vars(saved.options) if saved else options, earlier.ranks
         options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
-    if earlier and not saved and wishes.checkpoint and has_state(wishes.checkpoint):
+    if earlier and not saved and args.checkpoint and has_state(args.checkpoint):
         options = earlier.resumed_options(options)
     mesh = _checked_mesh(options, saved, ranks)
-    source = find_model(wishes.name, wishes.layers, "fp32", lambda repo: _hub_model(repo, wishes.checkpoint))
+    source = find_model(args.name, args.layers, "fp32", lambda repo: _hub_model(repo, args.checkpoint))
     base, _ = source.outline()
     tokenizer, (vocabulary, width) = _tokenizer_for(base, source.home), token_table(base)
-    asked = wishes.size
+    asked = args.size
     rows, longest = asked.rows_on(mesh), asked.length_for(base)
-    if earlier and wishes.checkpoint and has_state(wishes.checkpoint):
+    if earlier and args.checkpoint and has_state(args.checkpoint):
         rows = asked.rows or earlier.rows  # The default depends on the number of ranks.
     example = example_batch(base, None, replace(asked, rows=rows), mesh)
-    outline = wishes.lora.added_to(base) if wishes.lora else base
+    outline = args.lora.added_to(base) if args.lora else base
     if saved:
         saved.check_model(outline)
     _check_room(source, outline, mesh, "mesh" in options or bool(saved), _optimizer_of(options, saved))
-    wanted = corpus.tokens_for(wishes.steps * rows, longest)
-    tokens = corpus.tokenise(corpus.passages_of(text, wishes.data, tokenizer), tokenizer, wanted, wishes.seed)
-    _check_tokens(tokens, wishes.data, asked.length or min(_SHORTEST, longest), vocabulary)
-    record = _record(wishes, text, earlier, flags_suit, rows, min(longest, len(tokens)))
-    held_out = _held_out(wishes.eval_data, tokenizer, record, vocabulary) if wishes.eval_data else None
+    wanted = corpus.tokens_for(args.steps * rows, longest)
+    tokens = corpus.tokenise(corpus.passages_of(text, args.data, tokenizer), tokenizer, wanted, args.seed)
+    _check_tokens(tokens, args.data, asked.length or min(_SHORTEST, longest), vocabulary)
+    record = _record(args, text, earlier, flags_suit, rows, min(longest, len(tokens)))
+    held_out = _held_out(args.eval_data, tokenizer, record, vocabulary) if args.eval_data else None
     if "hints" in options:  # Only planning finds a bad one. It takes seconds, so other runs are spared it.
         api.plan(outline, example, **{"mesh": mesh} | options)
     if source.weights is None and hasattr(source, "config"):
-        output.note(f"{wishes.name} has no weights, so training starts from random ones.")
-    return Recipe(
+        output.note(f"{args.name} has no weights, so training starts from random ones.")
+    return TrainingJob(
         source=source,
-        lora=wishes.lora,
+        lora=args.lora,
         tokenizer=tokenizer,
         tokens=tokens,
         held_out=held_out,
         record=record,
-        steps=wishes.steps,
-        rates=Rates(wishes.rate or flags.usual_rate(width), wishes.lr_schedule, wishes.warmup),
-        seed=wishes.seed,
+        steps=args.steps,
+        rates=Rates(args.rate or flags.usual_rate(width), args.lr_schedule, args.warmup),
+        seed=args.seed,
         options=options,
         plan=saved,
-        out=wishes.out,
-        checkpoint=wishes.checkpoint,
-        save_every=wishes.save_every,
-        eval_every=wishes.eval_every,
+        out=args.out,
+        checkpoint=args.checkpoint,
+        save_every=args.save_every,
+        eval_every=args.eval_every,
     )
 
 
@@ -118,41 +118,41 @@ def _hub_model(repo: str, checkpoint: Path | None) -> hub.Home:
     return found if isinstance(found, HubModel) else HubModel.latest(repo)
 
 
-def _check_folders(wishes: Wishes) -> RunRecord | None:
+def _check_folders(args: TrainArgs) -> RunRecord | None:
     """Returns the record of an earlier attempt, which may have begun to fill --out."""
-    out, checkpoint = wishes.out, wishes.checkpoint
+    out, checkpoint = args.out, args.checkpoint
     for flag, folder in (("--out", out), ("--checkpoint", checkpoint)):
         if folder:
             nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
             output.check_writable(folder, nearest, flag)
     earlier = RunRecord.read(checkpoint) if checkpoint else None
     is_ours = out and earlier and earlier.out == str(out.resolve())
-    if out and out.is_dir() and not (wishes.overwrite or is_ours):
+    if out and out.is_dir() and not (args.overwrite or is_ours):
         others = (entry.resolve() for entry in out.iterdir())
         if any(not (checkpoint and checkpoint.resolve() == entry) for entry in others):
             raise DataError(f"{out} already holds files. Choose another --out, or pass --overwrite.")
-    if out and (clash := clash_in(out, as_adapters=bool(wishes.lora))):
+    if out and (clash := clash_in(out, as_adapters=bool(args.lora))):
         raise DataError(clash)
     return earlier
 
 
 def _record(
-    wishes: Wishes, text: str, earlier: RunRecord | None, ranks: int, rows: int, length: int
+    args: TrainArgs, text: str, earlier: RunRecord | None, ranks: int, rows: int, length: int
 ) -> RunRecord:
-    lora, contents = wishes.lora, text.encode()
+    lora, contents = args.lora, text.encode()
     fixed = {
-        "MODEL": os.path.normpath(wishes.name),
-        "--layers": wishes.layers,
+        "MODEL": os.path.normpath(args.name),
+        "--layers": args.layers,
         "--data": f"{len(contents)} bytes with the checksum {zlib.crc32(contents):08x}",
-        "--seed": wishes.seed,
+        "--seed": args.seed,
         "--lora": lora and lora.rank,
         "--lora-alpha": lora and lora.alpha,
         "--lora-targets": lora and ",".join(sorted(lora.targets)),
     }
-    out = str(wishes.out.resolve()) if wishes.out else None
+    out = str(args.out.resolve()) if args.out else None
     record = RunRecord(ranks=ranks, rows=rows, length=length, out=out, fixed=fixed)
-    if earlier and wishes.checkpoint and has_state(wishes.checkpoint):
-        record.check_continues(earlier, wishes.checkpoint)
+    if earlier and args.checkpoint and has_state(args.checkpoint):
+        record.check_continues(earlier, args.checkpoint)
     return record
 
 
@@ -198,7 +198,7 @@ def _optimizer_of(options: dict[str, Any], saved: Plan | None) -> str:
 
 
 def _tokenizer_for(model: nn.Module, home: hub.Home | None) -> Any:
-    if task_of(model) is not hub.Task.CAUSAL:
+    if task_of(model) is not hub.HubTask.CAUSAL:
         raise UsageError(
             f"`train` takes causal language models, with input_ids and labels, and {type(model).__name__} is "
             "not one. Train it in your own loop, with mw.parallelize."

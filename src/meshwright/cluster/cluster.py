@@ -16,7 +16,7 @@ from meshwright.cluster import describe, presets
 from meshwright.cluster.collectives import calibration
 from meshwright.cluster.collectives.calibration import OPS, Correction, Curve
 from meshwright.cluster.collectives.paddle import paddle_time
-from meshwright.cluster.collectives.route import Ranks, Route, find_route
+from meshwright.cluster.collectives.route import NetworkRoute, Ranks, find_route
 from meshwright.cluster.formats import files, native, native_writer, paddle_json
 from meshwright.cluster.hardware import Device, Link, Machine
 from meshwright.cluster.local import local_topology
@@ -185,7 +185,7 @@ class Cluster:
             )
         return model(self, op, nbytes, group, others)
 
-    def _default_time(self, route: Route, op: str, nbytes: float) -> float:
+    def _default_time(self, route: NetworkRoute, op: str, nbytes: float) -> float:
         if op == "identity" or route.ranks == 1:
             return 0.0
         correction = calibration.nearest_correction(self._corrections, route, op)
@@ -205,7 +205,7 @@ class Cluster:
             raise ClusterError(f"rank {repeated} is in the group twice; list each rank once")
         return tuple(map(operator.index, group))
 
-    def _route(self, ranks: Ranks, concurrent: tuple[Ranks, ...] = ()) -> Route:
+    def _route(self, ranks: Ranks, concurrent: tuple[Ranks, ...] = ()) -> NetworkRoute:
         route = self._routes.get((ranks, concurrent))
         if route is None:
             if len(self._routes) >= _ROUTES_KEPT:
@@ -215,7 +215,7 @@ class Cluster:
         return route
 
     @cached_property
-    def _routes(self) -> dict[tuple[Ranks, tuple[Ranks, ...]], Route]:
+    def _routes(self) -> dict[tuple[Ranks, tuple[Ranks, ...]], NetworkRoute]:
         return {}
 
     @cached_property

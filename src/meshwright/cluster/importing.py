@@ -10,7 +10,7 @@ from pathlib import Path
 from meshwright.cluster import presets
 from meshwright.cluster.cluster import Cluster
 from meshwright.cluster.formats import files, nccl_tests, smi_topo
-from meshwright.cluster.formats.nccl_tests import Run
+from meshwright.cluster.formats.nccl_tests import LoggedTable
 from meshwright.cluster.formats.smi_topo import Matrix
 from meshwright.cluster.hardware import MAX_DEVICES
 from meshwright.cluster.topology import Topology, merge_groups
@@ -24,7 +24,7 @@ def import_files(
 ) -> tuple[Cluster, list[str]]:
     """The cluster, and a line on what each file gave. `op` and `ranks` are for logs that do not say."""
     matrices: list[tuple[str, Matrix]] = []
-    runs: list[tuple[str, Run]] = []
+    runs: list[tuple[str, LoggedTable]] = []
     notes = []
     for path in paths:
         lines = files.terminal_lines(files.read_bytes(path))
@@ -89,7 +89,7 @@ def with_local_matrix(cluster: Cluster) -> Cluster:
     return replace(cluster, topology=replace(cluster.topology, assumed=assumed))
 
 
-def _op(run: Run, given: str | None, place: str) -> str:
+def _op(run: LoggedTable, given: str | None, place: str) -> str:
     possible = run.possible_ops()
     if given and not run.name:
         return given
@@ -99,7 +99,7 @@ def _op(run: Run, given: str | None, place: str) -> str:
     return possible[0]
 
 
-def _size(run: Run, op: str, given: int | None, base: Cluster | None, place: str) -> int:
+def _size(run: LoggedTable, op: str, given: int | None, base: Cluster | None, place: str) -> int:
     if run.split:
         raise ClusterError(f"{place}: the run was split into groups; run it without NCCL_TESTS_SPLIT")
     possible = run.possible_sizes(op, MAX_DEVICES)
@@ -120,7 +120,7 @@ def _size(run: Run, op: str, given: int | None, base: Cluster | None, place: str
     raise ClusterError(f"{place}: the log does not show how many ranks took part; say so with --ranks")
 
 
-def _ranks_per_host(run: Run, size: int) -> list[int] | None:
+def _ranks_per_host(run: LoggedTable, size: int) -> list[int] | None:
     """From the device list; a shortened one still tells, if it reaches a second host with none left out."""
     counts = list(Counter(run.hosts[rank] for rank in sorted(run.hosts)).values())
     if len(run.hosts) == size:
@@ -130,7 +130,7 @@ def _ranks_per_host(run: Run, size: int) -> list[int] | None:
     return None
 
 
-def _place_ranks(run: Run, size: int, cluster: Cluster, place: str) -> tuple[int, ...]:
+def _place_ranks(run: LoggedTable, size: int, cluster: Cluster, place: str) -> tuple[int, ...]:
     """The run is taken to have used the first devices of the first machines."""
     counts = _ranks_per_host(run, size)
     if counts is None and size <= len(cluster):
@@ -145,7 +145,7 @@ def _place_ranks(run: Run, size: int, cluster: Cluster, place: str) -> tuple[int
     )
 
 
-def _guessed_base(matrices: Sequence[Matrix], runs: Sequence[Run], sizes: Sequence[int]) -> Cluster:
+def _guessed_base(matrices: Sequence[Matrix], runs: Sequence[LoggedTable], sizes: Sequence[int]) -> Cluster:
     """The smallest cluster that holds every run. What the files do not say is recorded as assumed."""
     assumed = []
     server = next(filter(None, (presets.server_resembling(run.gpu) for run in runs)), None)

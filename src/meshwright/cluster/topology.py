@@ -15,7 +15,7 @@ from meshwright.cluster.hardware import Device, Link, Machine, MachineGroup, Pad
 from meshwright.errors import ClusterError
 
 
-class Seat(NamedTuple):
+class DevicePosition(NamedTuple):
     group: int
     machine: int
     local_id: int
@@ -44,12 +44,12 @@ class Topology:
     def __len__(self) -> int:
         return self.first_ranks[-1]
 
-    def seat(self, rank: int) -> Seat:
+    def seat(self, rank: int) -> DevicePosition:
         if not isinstance(rank, int | np.integer) or not 0 <= rank < len(self):
             raise ClusterError(f"there is no rank {rank!r}: the cluster has ranks 0 to {len(self) - 1}")
         group = bisect_right(self.first_ranks, rank) - 1
         machine, local_id = divmod(int(rank) - self.first_ranks[group], len(self.groups[group].devices))
-        return Seat(group, self.first_machines[group] + machine, local_id)
+        return DevicePosition(group, self.first_machines[group] + machine, local_id)
 
     def seats(self, ranks: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`seat` for many ranks at once: their groups, machines and local ids."""

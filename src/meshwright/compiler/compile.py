@@ -14,7 +14,7 @@ from meshwright.capture.trace import Request, Trace, capture
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import manager_for
 from meshwright.compiler.stages import into_stages
-from meshwright.compiler.step import Captured, Commitments, Step
+from meshwright.compiler.step import Captured, FixedDecisions, Step
 from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import HintError
@@ -30,13 +30,13 @@ from meshwright.passes.mixed_precision import DTYPES
 from meshwright.passes.native_kernels import NativeKernels
 from meshwright.sharding.choices import follow, unmatched
 from meshwright.sharding.completion import Sharding, complete
-from meshwright.sharding.graph import Network
+from meshwright.sharding.graph import ShardingGraph
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
 
 
 def compile_step(
-    model: nn.Module, batch: Batch, options: Options, request: Request, kept: Commitments | None = None
+    model: nn.Module, batch: Batch, options: Options, request: Request, kept: FixedDecisions | None = None
 ) -> Step:
     return shard_step(capture_step(model, batch, options, request, is_first=kept is None), options, kept)
 
@@ -85,7 +85,7 @@ def capture_step(
     )
 
 
-def shard_step(captured: Captured, options: Options, kept: Commitments | None = None) -> Step:
+def shard_step(captured: Captured, options: Options, kept: FixedDecisions | None = None) -> Step:
     mesh = options.mesh.stage(0)
     context, program, network = fold_step(captured, options, kept)
     sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
@@ -94,8 +94,8 @@ def shard_step(captured: Captured, options: Options, kept: Commitments | None = 
 
 
 def fold_step(
-    captured: Captured, options: Options, kept: Commitments | None = None
-) -> tuple[Context, Program, Network]:
+    captured: Captured, options: Options, kept: FixedDecisions | None = None
+) -> tuple[Context, Program, ShardingGraph]:
     """The one-device program as the passes prepare it: flat, and folded."""
     context, hints, stored = _context(captured, options, kept), captured.hints, kept.storage if kept else {}
     program = manager_for(options).prepare(captured.trace.program, context)
@@ -103,12 +103,14 @@ def fold_step(
     networks = captured.networks if is_as_captured else {}
     if context.whole_draws not in networks:
         traits = {p.value: (p.role, hints.get(p.key), stored.get(p.key)) for p in program.inputs}
-        networks[context.whole_draws] = Network(fold(program, context.block_of, traits), context.whole_draws)
+        networks[context.whole_draws] = ShardingGraph(
+            fold(program, context.block_of, traits), context.whole_draws
+        )
     return context, program, networks[context.whole_draws]
 
 
 def lay_out(
-    captured: Captured, network: Network, rows: Size, options: Options, stored: Mapping[str, Layout]
+    captured: Captured, network: ShardingGraph, rows: Size, options: Options, stored: Mapping[str, Layout]
 ) -> Sharding:
     """Complete the hints and the axes' roles, and follow whatever a search has chosen."""
     mesh, choices = options.mesh.stage(0), options.choices
@@ -137,7 +139,7 @@ def hinted_axes(captured: Captured, options: Options) -> set[str]:
     return {axis for spec in (*options.hints.values(), *marks) for entry in spec for axis in axes_of(entry)}
 
 
-def _context(captured: Captured, options: Options, kept: Commitments | None) -> Context:
+def _context(captured: Captured, options: Options, kept: FixedDecisions | None) -> Context:
     trace = captured.trace
     return Context(
         mesh=options.mesh.stage(0),

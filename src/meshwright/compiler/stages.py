@@ -9,12 +9,12 @@ import torch
 from meshwright.compiler.auto_recompute import Sample, optimise, state_bytes
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import Optimised, first_setup, run_passes
-from meshwright.compiler.step import Captured, Commitments
+from meshwright.compiler.step import Captured, FixedDecisions
 from meshwright.cost.collectives import like_mesh
 from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import Prediction, limit_of, predict
 from meshwright.errors import MicrobatchError, PlanError
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.folding import inline
 from meshwright.ir.program import Program, Role
 from meshwright.ir.skeleton import skeleton
@@ -29,14 +29,14 @@ from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.prediction import Costs, predict_pipeline
 from meshwright.pipeline.stage_hints import held_pins, hinted_pins, misplaced, named_pin
 from meshwright.pipeline.staging import Setting, assign_stages
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 from meshwright.schedules import Schedule, make_schedule
 
 Holders = Mapping[str, frozenset[int]]
 
 
 def into_stages(
-    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+    folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline | None, Prediction | None]:
     if PARTS in context.facts or options.mesh.depth * options.chunks > 1:
         return _scheduled(folded, captured, context, options, kept)
@@ -54,7 +54,7 @@ def into_stages(
 
 
 def _scheduled(
-    folded: Program, captured: Captured, context: Context, options: Options, kept: Commitments | None
+    folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline, Prediction | None]:
     whole, mesh, parts = inline(folded), options.mesh, context.facts.get(PARTS)
     schedule = make_schedule(
@@ -109,14 +109,14 @@ def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> 
     step = with_only_cotangents(whole, [context.loss], context.mesh)
     check_linear(step, feature, remedy, MicrobatchError)
     is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
-        is_product(op) and op.output.dtype == torch.float16 for op in step.backward
+        is_matmul(op) and op.output.dtype == torch.float16 for op in step.backward
     )
     if is_mixed and options.precision != "fp16":
         raise MicrobatchError(
             "Under microbatches or stages a GradScaler comes too late, and small fp16 gradients would be "
             "lost. Use precision='fp16' in place of autocast and the scaler."
         )
-    if (total := Cadence(step).coupling) is not None:
+    if (total := AccumulationPhases(step).coupling) is not None:
         raise coupled(total["cause"], total.module)
     return step
 

@@ -17,11 +17,11 @@ from meshwright.passes.base import TRAINED
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.graph import Network
+from meshwright.sharding.graph import ShardingGraph
 
 
 @dataclass(frozen=True)
-class Commitments:
+class FixedDecisions:
     """What the first program of a parallel model settled, and every later one must keep."""
 
     storage: Mapping[str, Layout]  # Before any pass.
@@ -39,7 +39,7 @@ class Captured:
     dtypes: Mapping[str, torch.dtype]  # The parameters', as they are now.
     trained: frozenset[str]
     # The program as it was captured, once it is folded, by whether random ops draw whole tensors.
-    networks: dict[bool, Network] = field(default_factory=dict, init=False)
+    networks: dict[bool, ShardingGraph] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Step:
 
     captured: Captured
     prepared: Program  # The one-device program that was sharded.
-    network: Network
+    network: ShardingGraph
     sharding: Sharding
     stages: list[tuple[Programs, Context]]
     pipeline: Pipeline | None  # None for one stage with one microbatch.
@@ -114,9 +114,9 @@ class Step:
         }
 
     @property
-    def commitments(self) -> Commitments:
+    def fixed_decisions(self) -> FixedDecisions:
         ports = self.network.program.ports(Role.PARAMETER)
-        return Commitments(
+        return FixedDecisions(
             {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
             self.context.facts[TRAINED],
             tuple(
@@ -128,7 +128,7 @@ class Step:
         )
 
 
-class Compiled(NamedTuple):
+class CompiledPlan(NamedTuple):
     options: Options
     step: Step
     prediction: Prediction

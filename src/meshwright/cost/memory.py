@@ -22,8 +22,8 @@ def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict
     """What is held, by kind, at the fullest moment of a step that follows `zero_grad`."""
     program = pricer.program
     start = resting_memory(pricer, program.inputs, optimizer)
-    ledger = Ledger(pricer, program.ops, prices, program.backward)
-    peak, end = ledger.follow(program.ops, prices, [port.value for port in program.outputs])
+    tracker = MemoryTracker(pricer, program.ops, prices, program.backward)
+    peak, end = tracker.follow(program.ops, prices, [port.value for port in program.outputs])
     return by_kind(start, max(peak, end + optimizer_scratch([pricer], optimizer), key=Counter.total))
 
 
@@ -68,7 +68,7 @@ class _Block:
     readers: int = 0
 
 
-class Ledger:
+class MemoryTracker:
     """Follows the values that some ops make. Those in `backward` are the ones that read saved activations."""
 
     def __init__(

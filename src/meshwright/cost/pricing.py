@@ -11,7 +11,7 @@ from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import collective_bytes, first_rank_sizes, packing_copies, wire_time
 from meshwright.cost.kernels import attention_time, matmul_time, memory_time, under_load
 from meshwright.distributed.buckets import travels_alone
-from meshwright.ir.fusion import Traffic
+from meshwright.ir.fusion import KernelTraffic
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.region import Region
@@ -19,7 +19,7 @@ from meshwright.ir.row_loop import CHUNK, RowLoop
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.kernels.loss import loss_chunk_rows
 from meshwright.rules.strides import Extent, dense, result_strides
-from meshwright.rules.work import Attention, Exchange, Product, Stream, work_of
+from meshwright.rules.work import Attention, Exchange, Matmul, Stream, work_of
 
 _TELLING = frozenset({"axes", "dims", "dim"})
 _HELD_IN_A_LOOP = 3  # About so many of a loop's largest temporaries exist together.
@@ -111,7 +111,7 @@ class Pricer:
         inner = Pricer(body, self.mesh, self.cluster, self.device)
         prices = list(inner.prices())
         sides = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
-        products = [Product(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
+        products = [Matmul(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
         seconds = sum(self._kernel_time(each, str(op["x"].dtype).removeprefix("torch.")) for each in products)
         exchanges = tuple(
             (Exchange(str(inside.target), price.wire_bytes, inside["axes"], count), price.wire)
@@ -153,7 +153,7 @@ class Pricer:
         launches = len(work.kernels) + sum(exchange.times for exchange in work.exchanges)
         return Price(launches, seconds, exposed, flops=flops, scratch=work.scratch, exchanges=timed), made
 
-    def _fused(self, op: Op, traffic: Traffic) -> Price:
+    def _fused(self, op: Op, traffic: KernelTraffic) -> Price:
         """Returns an op's share of a fused kernel: the bytes that it adds, and the launch if it is first."""
         moved = [*itertools.compress(op.inputs, traffic.reads), *(op.outputs if traffic.writes else ())]
         seconds = memory_time(self.device, sum(map(self.nbytes, moved)))
@@ -161,12 +161,12 @@ class Pricer:
             seconds = max(seconds - memory_time(self.device, 1), 0.0)
         return Price(int(traffic.starts_kernel), seconds, is_stored=traffic.writes)
 
-    def _kernel_time(self, kernel: Product | Attention | Stream, dtype: str) -> float:
+    def _kernel_time(self, kernel: Matmul | Attention | Stream, dtype: str) -> float:
         if isinstance(kernel, Stream):
             return memory_time(self.device, kernel.nbytes, access=kernel.access, elements=kernel.elements)
         if not kernel.flops:
             return 0.0
-        if isinstance(kernel, Product):
+        if isinstance(kernel, Matmul):
             return matmul_time(under_load(self.device), dtype, *kernel)
         return attention_time(under_load(self.device), dtype, *kernel)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from meshwright.data.lazy_batch import Reading, SomeRows
+from meshwright.data.lazy_batch import LazyBatchTensor, Reading
 from meshwright.data.rng import borrowed, reseed
 from meshwright.distributed.job import checksum
 from meshwright.errors import BatchError
@@ -28,7 +28,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Report:
+class RowsReport:
     """What one rank tells the others of its rows: the dataset's items, or else the stacked tensors."""
 
     rows: list[int]
@@ -38,7 +38,7 @@ class Report:
     contents: int = 0
 
 
-class Reader:
+class DatasetReader:
     """Takes the dataset's place in a DataLoader, and so passes on what `worker_init_fn` gets and sets."""
 
     _dataset: Any
@@ -47,15 +47,15 @@ class Reader:
     def __init__(self, dataset: Any, stacks: bool) -> None:
         vars(self).update(_dataset=dataset, _stacks=stacks)
 
-    def __getitem__(self, order: Order) -> tuple[Order, Report, dict[str, Tensor]]:
+    def __getitem__(self, order: Order) -> tuple[Order, RowsReport, dict[str, Tensor]]:
         """Also gives the large tensors, which stay on this rank."""
         items = self._items(order)
         if not (self._stacks and items and _holds_only_numbers(items[0])):
-            return order, Report(order.rows, items), {}
+            return order, RowsReport(order.rows, items), {}
         batch = default_collate(items)
         tensors = named_tensors(batch)
         large = {n: x for n, x in tensors.items() if x[0].nbytes * len(order.indices) > SHARED_BYTES}
-        report = Report(
+        report = RowsReport(
             order.rows,
             outline=map_nested(lambda _, x: x.new_empty(0, *x.shape[1:]), batch),
             small={n: x.flatten().view(torch.uint8).numpy() for n, x in tensors.items() if n not in large},
@@ -92,7 +92,11 @@ def _holds_only_numbers(item: Any) -> bool:
 
 
 def assemble(
-    order: Order, reports: Sequence[Report], large: dict[str, Tensor], reader: Reader, collate: Callable
+    order: Order,
+    reports: Sequence[RowsReport],
+    large: dict[str, Tensor],
+    reader: DatasetReader,
+    collate: Callable,
 ) -> Any:
     """The batch that `collate` makes of all rows."""
     reports, count = [report for report in reports if report.rows], len(order.indices)
@@ -110,7 +114,7 @@ def assemble(
     def tensor(name: str, blank: Tensor) -> Tensor:
         shape = (count, *blank.shape[1:])
         if name in own:
-            return SomeRows.make(reading, name, shape, (blank.dtype,), blank.device)
+            return LazyBatchTensor.make(reading, name, shape, (blank.dtype,), blank.device)
         whole = blank.new_empty(shape)
         for report in reports if whole.numel() else ():
             assert report.small is not None
@@ -120,7 +124,7 @@ def assemble(
     return map_nested(tensor, reports[0].outline)
 
 
-def _check_stacks(reports: Sequence[Report]) -> None:
+def _check_stacks(reports: Sequence[RowsReport]) -> None:
     first, *others = (
         {name: f"{x.dtype} of shape {list(x.shape[1:])}" for name, x in named_tensors(each.outline).items()}
         for each in reports

@@ -16,7 +16,7 @@ from meshwright.distributed.slices import region
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Size
-from meshwright.passes.microbatches import Parts
+from meshwright.passes.microbatches import MicrobatchSplit
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ class Demand:
     """How a program takes the batch's rows: at each index along `pp`, the first dims of its batch ports."""
 
     rows: Size
-    parts: Parts | None
+    parts: MicrobatchSplit | None
     dims: Mapping[int, frozenset[tuple[Size, Layout]]]
 
     @classmethod
@@ -78,7 +78,7 @@ class Reading:
         return self._tensors[name][slice(first, first + len(places)) if is_run else places]
 
 
-class SomeRows(Tensor):
+class LazyBatchTensor(Tensor):
     """A batch's tensor, with its whole shape. Copies stay lazy, and any other use reads the other rows."""
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
@@ -89,7 +89,7 @@ class SomeRows(Tensor):
 
     @staticmethod
     def make(reading: Reading, field: str, shape: Any, casts: tuple[torch.dtype, ...], device: Any) -> Any:
-        tensor = internals.stand_in(SomeRows, shape, None, casts[-1], device)
+        tensor = internals.stand_in(LazyBatchTensor, shape, None, casts[-1], device)
         tensor.reading, tensor.field, tensor.casts, tensor.whole = reading, field, casts, None
         return tensor
 
@@ -135,19 +135,19 @@ class SomeRows(Tensor):
 
 
 def is_unread(tensor: Tensor) -> bool:
-    return isinstance(tensor, SomeRows) and tensor.whole is None
+    return isinstance(tensor, LazyBatchTensor) and tensor.whole is None
 
 
-class Window:
-    """What the runtime slices in place of a `SomeRows`: first to a microbatch, and then to its shard."""
+class BatchWindow:
+    """Stands in for a `LazyBatchTensor` while the runtime slices it to a microbatch and then to a shard."""
 
-    def __init__(self, source: SomeRows, rows: range | None = None) -> None:
+    def __init__(self, source: LazyBatchTensor, rows: range | None = None) -> None:
         self._source, self._rows = source, range(len(source)) if rows is None else rows
         self.shape, self.device = (len(self._rows), *source.shape[1:]), torch.device("cpu")
 
-    def narrow(self, dim: int, first: int, length: int) -> "Window":
+    def narrow(self, dim: int, first: int, length: int) -> "BatchWindow":
         assert dim == 0
-        return Window(self._source, self._rows[first : first + length])
+        return BatchWindow(self._source, self._rows[first : first + length])
 
     def __getitem__(self, index: tuple[Any, ...]) -> Tensor:
         first, *rest = index
@@ -161,6 +161,6 @@ class Window:
 
 
 def for_runtime(tensor: Tensor) -> Any:
-    if isinstance(tensor, SomeRows):
-        return Window(tensor) if tensor.whole is None else tensor.whole
+    if isinstance(tensor, LazyBatchTensor):
+        return BatchWindow(tensor) if tensor.whole is None else tensor.whole
     return internals.local_part(tensor)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from meshwright.data.dataset_reader import Order, Reader, assemble
+from meshwright.data.dataset_reader import DatasetReader, Order, assemble
 from meshwright.data.lazy_batch import Demand
 from meshwright.data.rng import are_same, borrowed, generators_of, global_states
 from meshwright.distributed.job import checksum, gather_on_hosts
@@ -131,7 +131,7 @@ class Loader:
     def _make_workers(self) -> DataLoader[Any]:
         source = self._source
         return DataLoader(
-            Reader(source.dataset, source.collate_fn is default_collate),  # type: ignore[arg-type]
+            DatasetReader(source.dataset, source.collate_fn is default_collate),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._orders,
             collate_fn=_unchanged,

@@ -16,12 +16,12 @@ Args = dict[str, Any]
 # Takes the op's arguments and results. Returns the value or values, or None to keep the op as it is.
 Speller = Callable[[Graph, Args, Any], Value | Sequence[Value] | None]
 
-SPELLINGS: dict[Any, Speller] = {}
+CANONICALIZERS: dict[Any, Speller] = {}
 
 
 def _spells(*targets: Any) -> Callable[[Speller], Speller]:
     def register(speller: Speller) -> Speller:
-        SPELLINGS.update(dict.fromkeys(targets, speller))
+        CANONICALIZERS.update(dict.fromkeys(targets, speller))
         return speller
 
     return register
@@ -134,8 +134,8 @@ for _fill_value, _names in {
     "fill_value": "full full_like new_full",
     "s": "scalar_tensor",
 }.items():
-    SPELLINGS.update({getattr(aten, name).default: _filled_with(_fill_value) for name in _names.split()})
-SPELLINGS.update({aten.empty.memory_format: _filled_with(0), aten.fill.Scalar: _filled_with("value")})
+    CANONICALIZERS.update({getattr(aten, name).default: _filled_with(_fill_value) for name in _names.split()})
+CANONICALIZERS.update({aten.empty.memory_format: _filled_with(0), aten.fill.Scalar: _filled_with("value")})
 
 
 @_spells(aten.arange.default, aten.arange.start, aten.arange.start_step)
@@ -210,7 +210,7 @@ def _over_dims(target: Any) -> Speller:
     return spell
 
 
-SPELLINGS.update(
+CANONICALIZERS.update(
     {
         aten.sum.default: _over_dims(aten.sum.dim_IntList),
         aten.max.default: _over_dims(aten.amax.default),

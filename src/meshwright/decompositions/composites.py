@@ -27,7 +27,7 @@ from meshwright.torch_internals import OpOverload, schema
 aten = torch.ops.aten
 
 
-class _Product(torch.autograd.Function):
+class _MatmulFunction(torch.autograd.Function):
     """`linear`, `matmul` or `outer_sum`. Each one's gradients are made of the three."""
 
     @staticmethod
@@ -43,7 +43,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (a, b), product = ctx.saved_tensors, _Product.apply
+        (a, b), product = ctx.saved_tensors, _MatmulFunction.apply
         for_a: tuple[Any, ...]
         for_b: tuple[Any, ...]
         if ctx.kernel is linear:
@@ -69,14 +69,14 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         or input.dtype != weight.dtype
     ):
         return NotImplemented
-    result = _Product.apply(linear, input, weight)
+    result = _MatmulFunction.apply(linear, input, weight)
     return result if bias is None else result + bias
 
 
 def _matmul(self: Tensor, other: Tensor) -> Any:
     if min(self.ndim, other.ndim) < 2 or self.shape[-1] != other.shape[-2] or self.dtype != other.dtype:
         return NotImplemented
-    return _Product.apply(matmul, self, other)
+    return _MatmulFunction.apply(matmul, self, other)
 
 
 def _as_recipe(mask: Any) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _as_recipe(mask: Any) -> dict[str, Any]:
     return dict(zip(("parts", "recipe"), found or ()))
 
 
-class _Attention(torch.autograd.Function):
+class _AttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: float
@@ -142,7 +142,7 @@ def _attention(
         if causality is not None and mask.dtype == torch.bool:
             mask, attn_mask, is_causal = None, None, causality
     if fits and 0 <= dropout_p < 1 and (mask is None or (not is_causal and _covers(mask, q, k))):
-        return _Attention.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
+        return _AttentionFunction.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
     q, k, v = (x.to(wide_type(x.dtype)) for x in (q, k, v))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))

@@ -6,31 +6,31 @@ import torch
 
 from meshwright.decompositions.graph import Graph
 from meshwright.ir.program import Op, Symbolic, Value
-from meshwright.kernels.attention.masks import KEY, QUERY, Places, Recipe
+from meshwright.kernels.attention.masks import KEY, QUERY, MaskRecipe, Places
 from meshwright.kernels.formula import Formula
 from meshwright.rules.pointwise import is_elementwise
 
 aten = torch.ops.aten
 
 
-class _Opaque(Exception):
+class _NoRecipe(Exception):
     """The mask is given, or made by an op that a recipe cannot hold."""
 
 
-def recipe_of(graph: Graph, mask: Value) -> tuple[tuple[Value, ...], Recipe] | None:
+def recipe_of(graph: Graph, mask: Value) -> tuple[tuple[Value, ...], MaskRecipe] | None:
     """The parts and the recipe of a mask with four dims."""
     if mask.dtype != torch.bool:
         return None
-    reader = _Reader(graph)
+    reader = _RecipeBuilder(graph)
     try:
         result = reader.read(mask, (0, 1, QUERY, KEY))
-    except _Opaque:
+    except _NoRecipe:
         return None
     parts, places = zip(*reader.parts.values())
-    return parts, Recipe(Formula.of(list(reader.parts), reader.ops, [result]), places)
+    return parts, MaskRecipe(Formula.of(list(reader.parts), reader.ops, [result]), places)
 
 
-class _Reader:
+class _RecipeBuilder:
     def __init__(self, graph: Graph) -> None:
         self.parts: dict[Value, tuple[Value, Places]] = {}  # By the values that stand for them in `ops`.
         self.ops: list[Op] = []
@@ -52,13 +52,13 @@ class _Reader:
     def _made(self, value: Value, places: Places) -> Value:
         op = self._graph.producers.get(value)
         if op is None:
-            raise _Opaque
+            raise _NoRecipe
         if op.target in (aten.expand.default, aten.contiguous.default):
             return self.read(op["self"], places)
         if op.target is aten.reshape.default:
             old, new = ([size for size in v.shape if size != 1] for v in (op["self"], value))
             if old != new:
-                raise _Opaque
+                raise _NoRecipe
             kept = (place for place in places if place is not None)
             return self.read(op["self"], tuple(None if n == 1 else next(kept) for n in op["self"].shape))
         if op.target is aten.full.default:
@@ -66,7 +66,7 @@ class _Reader:
         if op.target in (aten.tril.default, aten.triu.default) and isinstance(op["diagonal"], int):
             return self._triangle(op, places)
         if not is_elementwise(op):
-            raise _Opaque
+            raise _NoRecipe
         operands = [self.read(operand, places) for operand in op.inputs]
         self.ops.append(op.with_inputs(operands, outputs=(value.twin(),)))
         return self.ops[-1].output

@@ -26,7 +26,7 @@ State = Sequence[Tensor]  # The hidden state, and an LSTM's cell state.
 Layer = Callable[[str, Tensor, Sequence[State], Sequence[Sequence[Tensor]]], tuple[Tensor, list[State]]]
 
 
-class _Weights(NamedTuple):
+class _LayerWeights(NamedTuple):
     """Those of one direction of one layer."""
 
     of_input: Tensor
@@ -36,7 +36,7 @@ class _Weights(NamedTuple):
     projection: Tensor | None = None
 
     @classmethod
-    def of(cls, listed: Sequence[Tensor]) -> "_Weights":
+    def of(cls, listed: Sequence[Tensor]) -> "_LayerWeights":
         return cls(listed[0], listed[1], projection=listed[2]) if len(listed) == 3 else cls(*listed)
 
 
@@ -56,7 +56,7 @@ def _gru_step(of_input: Sequence[Tensor], of_hidden: Sequence[Tensor], hidden: T
     return (hidden - candidate).mul_(keep).add_(candidate)
 
 
-def _step(kind: str, input_gates: Tensor, state: State, weights: _Weights) -> State:
+def _step(kind: str, input_gates: Tensor, state: State, weights: _LayerWeights) -> State:
     of_input = input_gates.unsafe_chunk(3, 1) if kind == "gru" else ()
     hidden_gates = linear(state[0], weights.of_hidden, weights.hidden_bias)
     if kind == "gru":
@@ -72,7 +72,7 @@ def _unrolled_layer(
     kind: str, x: Tensor, states: Sequence[State], listed: Sequence[Sequence[Tensor]]
 ) -> tuple[Tensor, list[State]]:
     outputs, last = [], []
-    for order, state, weights in zip((1, -1), states, map(_Weights.of, listed)):
+    for order, state, weights in zip((1, -1), states, map(_LayerWeights.of, listed)):
         steps = []
         for input_gates in linear(x, weights.of_input, weights.input_bias).unbind(0)[::order]:
             state = _step(kind, input_gates, state, weights)
@@ -86,7 +86,7 @@ def _unrolled_cell(
     kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
 ) -> Any:
     if kind == "gru":
-        return _step(kind, linear(input, w_ih, b_ih), (hx,), _Weights(w_ih, w_hh, b_ih, b_hh))[0]
+        return _step(kind, linear(input, w_ih, b_ih), (hx,), _LayerWeights(w_ih, w_hh, b_ih, b_hh))[0]
     return _lstm_step(linear(hx[0], w_hh, b_hh).add_(linear(input, w_ih, b_ih)), hx[1])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.distributed.collectives import Pending, Transport
-from meshwright.distributed.slices import Region, Selection, region, select
+from meshwright.distributed.slices import Region, Subtensor, region, select
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import Bindings, Shape
@@ -43,7 +43,7 @@ class Crossing:
                 peer: held(source, peer) for peer in source.mesh if _supplies(source, peer, target, rank)
             }
         pieces = {peer: select(theirs, own, device) for peer, theirs in sorted(peers.items())}
-        self._pieces: dict[int, Selection] = {peer: part for peer, part in pieces.items() if part.elements}
+        self._pieces: dict[int, Subtensor] = {peer: part for peer, part in pieces.items() if part.elements}
         self._shape, self._device = tuple(map(len, own)), device
 
     def send(self, x: Tensor, transport: Transport) -> list[Pending]:

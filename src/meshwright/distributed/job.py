@@ -21,7 +21,7 @@ from meshwright.distributed import faults
 from meshwright.distributed.collectives import NativeTransport, PairwiseTransport, time_limit
 from meshwright.distributed.heap import keep_freed_memory
 from meshwright.distributed.launchers import Launch, current_launch
-from meshwright.distributed.placement import Placement, Report, place
+from meshwright.distributed.placement import Placement, RankReport, place
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.rendezvous import agree_on_placement, open_store
 from meshwright.errors import MeshError
@@ -136,13 +136,13 @@ def _ranks_per_machine() -> int | None:
     return each
 
 
-def _report(launch: Launch, on_gpu: bool) -> Report:
+def _report(launch: Launch, on_gpu: bool) -> RankReport:
     count = torch.cuda.device_count() if on_gpu else 0
     # With one visible GPU a rank, every index is 0. Only the UUIDs tell whether ranks share one.
     gpus = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
     current = torch.cuda.current_device() if gpus else 0
     bound = dist.group.WORLD and dist.group.WORLD.bound_device_id  # From `init_process_group(device_id=)`.
-    return Report(
+    return RankReport(
         socket.gethostname(), launch.node, launch.local_rank, gpus, bound.index if bound else current
     )
 

@@ -10,7 +10,7 @@ from meshwright.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Report:
+class RankReport:
     """What one rank knows of its surroundings."""
 
     host: str
@@ -33,7 +33,7 @@ class Placement:
         return "nccl" if self.gpus and not self.shares_gpus else "gloo"
 
 
-def place(reports: Sequence[Report], needs_own_gpus: bool = True) -> Placement:
+def place(reports: Sequence[RankReport], needs_own_gpus: bool = True) -> Placement:
     """`reports` are in order of rank. Without `needs_own_gpus`, no rank moves unless a local rank says so."""
     machines = [(report.host, report.node) for report in reports]
     runs = [len(list(ranks)) for _, ranks in itertools.groupby(machines)]
@@ -53,7 +53,7 @@ def place(reports: Sequence[Report], needs_own_gpus: bool = True) -> Placement:
     return Placement(exclusive or choices[-1], exclusive is None, each, is_regular)
 
 
-def _choices(reports: Sequence[Report], needs_own_gpus: bool) -> Iterator[tuple[int, ...]]:
+def _choices(reports: Sequence[RankReport], needs_own_gpus: bool) -> Iterator[tuple[int, ...]]:
     """Ways to give out GPUs, from the most to the least preferred."""
     if any(report.current_gpu for report in reports):  # The script has chosen.
         yield tuple(report.current_gpu for report in reports)
@@ -65,7 +65,7 @@ def _choices(reports: Sequence[Report], needs_own_gpus: bool) -> Iterator[tuple[
         yield tuple(_in_turn(reports))
 
 
-def _in_turn(reports: Sequence[Report]) -> Iterator[int]:
+def _in_turn(reports: Sequence[RankReport]) -> Iterator[int]:
     """Ranks that see the same GPUs take them in order."""
     taken: Counter[tuple[str, tuple[str, ...]]] = Counter()
     for report in reports:
@@ -73,5 +73,5 @@ def _in_turn(reports: Sequence[Report]) -> Iterator[int]:
         taken[report.host, report.gpus] += 1
 
 
-def _are_distinct(reports: Sequence[Report], gpus: Sequence[int]) -> bool:
+def _are_distinct(reports: Sequence[RankReport], gpus: Sequence[int]) -> bool:
     return len({(report.host, report.gpus[index]) for report, index in zip(reports, gpus)}) == len(reports)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from meshwright.distributed.collectives import time_limit
 from meshwright.distributed.faults import listed_ranks
 from meshwright.distributed.launchers import Launch
-from meshwright.distributed.placement import Placement, Report, place
+from meshwright.distributed.placement import Placement, RankReport, place
 from meshwright.errors import JobError, UsageError
 
 _START = datetime.timedelta(minutes=5)  # At least, since some ranks may be slow to import.
@@ -37,11 +37,11 @@ def open_store(launch: Launch) -> dist.Store:
     return dist.PrefixStore(attempt, store)
 
 
-def agree_on_placement(store: dist.Store, launch: Launch, own: Report) -> Placement:
+def agree_on_placement(store: dist.Store, launch: Launch, own: RankReport) -> Placement:
     """Rank 0 decides, so that the store's traffic does not grow with the square of the job's size."""
     store.set(f"report/{launch.rank}", json.dumps(dataclasses.asdict(own)))
     if launch.rank == 0:
-        reports = [Report(**_fields(store.get(f"report/{rank}"))) for rank in range(launch.size)]
+        reports = [RankReport(**_fields(store.get(f"report/{rank}"))) for rank in range(launch.size)]
         try:
             verdict = dataclasses.asdict(place(reports))
         except UsageError as error:

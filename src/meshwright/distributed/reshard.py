@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.distributed.collectives import Pending, Transport
-from meshwright.distributed.slices import Selection, region, select
+from meshwright.distributed.slices import Subtensor, region, select
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Reshard
@@ -83,7 +83,7 @@ class Transfer:
 class Pieces:
     """The parts of a tensor that go to, or come from, each peer."""
 
-    def __init__(self, selections: Sequence[Selection]) -> None:
+    def __init__(self, selections: Sequence[Subtensor]) -> None:
         self.selections = selections
         self.counts = [selection.elements for selection in selections]
         self.are_in_order = _lie_in_order(selections)
@@ -108,7 +108,7 @@ class Pieces:
         return result
 
 
-def _lie_in_order(selections: Sequence[Selection]) -> bool:
+def _lie_in_order(selections: Sequence[Subtensor]) -> bool:
     """Whether the pieces are consecutive rows, so that packing them copies nothing."""
     pieces = [selection for selection in selections if selection.elements]
     row = 0

@@ -17,7 +17,7 @@ Region: TypeAlias = tuple[Indices, ...]
 
 
 @dataclass(frozen=True)
-class Selection:
+class Subtensor:
     """A region within a larger one, as an index into the tensor that holds the larger."""
 
     index: tuple[Any, ...]
@@ -68,7 +68,7 @@ def _run(indices: np.ndarray) -> range | None:
     )
 
 
-def select(part: Region, within: Region, device: torch.device) -> Selection:
+def select(part: Region, within: Region, device: torch.device) -> Subtensor:
     """Where the elements that the two regions share lie in a tensor that holds `within`."""
     picks: list[Indices] = []
     for wanted, held in zip(part, within):
@@ -82,9 +82,9 @@ def select(part: Region, within: Region, device: torch.device) -> Selection:
             picks.append(_run(positions) or positions)
     shape = tuple(map(len, picks))
     if sum(not isinstance(pick, range) for pick in picks) > 1:
-        return Selection(tuple(_index(grid, device) for grid in np.ix_(*map(_array, picks))), shape)
+        return Subtensor(tuple(_index(grid, device) for grid in np.ix_(*map(_array, picks))), shape)
     index = [slice(p.start, p.stop) if isinstance(p, range) else _index(p, device) for p in picks]
-    return Selection(tuple(index), shape)
+    return Subtensor(tuple(index), shape)
 
 
 def _index(positions: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -93,7 +93,7 @@ def _index(positions: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def own_part(
     shape: Shape, layout: Layout, mesh: Mesh, rank: int, device: torch.device, sizes: Bindings
-) -> Selection:
+) -> Subtensor:
     """Where a rank's shard lies in the whole tensor."""
     whole = tuple(map(range, evaluate_shape(shape, sizes)))
     return select(region(shape, layout, mesh, mesh.coordinates(rank), sizes), whole, device)

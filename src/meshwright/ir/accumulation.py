@@ -21,18 +21,20 @@ def _has_rows(sizes: Shape) -> bool:
     return any(isinstance(size, sympy.Basic) and size.has(ROWS, FIRST_ROW) for size in sizes)
 
 
-class Cadence:
-    """Sums over the batch that need no weights, such as the count of labels, are made first, in `rounds`.
+class AccumulationPhases:
+    """Sorts the ops of a one-microbatch program by when they run in a step of many microbatches.
 
-    The other sums are complete only with the last microbatch, which alone runs the `late` ops that read them.
-    The first microbatch alone runs the `kept` ops, and their results stay for the others.
+    - `before_schedule`: sums over the batch that need no weights, such as the count of labels. They are made
+      for all microbatches first, in rounds, since one such sum may read another.
+    - `first_only`: ops that only the first microbatch runs. Their results stay for the others.
+    - `last_only`: values that read a sum which is complete only with the last microbatch.
     """
 
     def __init__(self, program: Program) -> None:
-        self.rounds: list[list[Op]] = []
+        self.before_schedule: list[list[Op]] = []
         self.sums: list[Op] = []
-        self.kept: set[Op] = set()
-        self.late: dict[Value, Op | None] = {}  # The sum on which each value waits, if it is made here.
+        self.first_only: set[Op] = set()
+        self.last_only: dict[Value, Op | None] = {}  # The sum on which each value waits, if it is made here.
         self.coupling: Op | None = None  # A sum that some microbatch would need before it is complete.
         self._early: dict[Op, int] = {}
         if ROWS in program.sizes:
@@ -40,36 +42,36 @@ class Cadence:
 
     def of(self, op: Op) -> Hashable:
         """Ops may be fused into one only where this is equal."""
-        return op in self.kept, op.output in self.late, self._early.get(op)
+        return op in self.first_only, op.output in self.last_only, self._early.get(op)
 
     def _follow(self, program: Program) -> None:
         weighted = {port.value for port in program.ports(Role.PARAMETER, Role.RECEIVED)}
         varying = {port.value for port in program.inputs if ROWS in port.value.shape}
-        self.late = {port.value: None for port in program.inputs if port.route and port.route.is_once}
+        self.last_only = {port.value: None for port in program.inputs if port.route and port.route.is_once}
         depth: dict[Value, int] = {}
         stay: set[Value] = set()
         for op in program.ops:
             level = 0 if depth.keys().isdisjoint(op.inputs) else max([depth.get(v, 0) for v in op.inputs])
             is_weighted = not weighted.isdisjoint(op.inputs)
             is_varying = not varying.isdisjoint(op.inputs) or mentions_rows(op)
-            for value in filter(self.late.__contains__, op.inputs):
-                self.late.update(dict.fromkeys(op.outputs, self.late[value]))
-                self.coupling = self.coupling or (self.late[value] if is_varying else None)
+            for value in filter(self.last_only.__contains__, op.inputs):
+                self.last_only.update(dict.fromkeys(op.outputs, self.last_only[value]))
+                self.coupling = self.coupling or (self.last_only[value] if is_varying else None)
             if op.target is over_microbatches:
                 is_varying = False
                 if is_weighted:
                     self.sums.append(op)
-                    self.late[op.output] = op
+                    self.last_only[op.output] = op
                 else:
-                    self.rounds += [[]] * (level == len(self.rounds))
-                    self.rounds[level].append(op)
+                    self.before_schedule += [[]] * (level == len(self.before_schedule))
+                    self.before_schedule[level].append(op)
                     level += 1
             elif (
                 op.args.get("kept")
                 or (level and not is_varying and not is_weighted)
                 or (op.target is Control.WAIT and op.inputs[0] in stay)
             ):
-                self.kept.add(op)
+                self.first_only.add(op)
                 stay.update(op.outputs)
             if level:
                 depth.update(dict.fromkeys(op.outputs, level))
@@ -77,5 +79,5 @@ class Cadence:
                 weighted.update(op.outputs)
             if is_varying:
                 varying.update(op.outputs)
-        for level, sums in reversed(list(enumerate(self.rounds))):
+        for level, sums in reversed(list(enumerate(self.before_schedule))):
             self._early |= dict.fromkeys(live_ops(program.ops, {op.output for op in sums}), level)

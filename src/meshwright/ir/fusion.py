@@ -14,7 +14,7 @@ class FusedRegion:
     only_on_gpu: bool
 
 
-class Traffic(NamedTuple):
+class KernelTraffic(NamedTuple):
     """What a memory-bound op adds to the kernel that it is expected to share with its neighbours."""
 
     starts_kernel: bool
@@ -24,4 +24,4 @@ class Traffic(NamedTuple):
 
 class Fusion(NamedTuple):
     region: FusedRegion
-    traffic: Traffic | None = None  # None for an op that keeps a kernel of its own, as a matmul does.
+    traffic: KernelTraffic | None = None  # None for an op that keeps a kernel of its own, as a matmul does.

@@ -27,11 +27,11 @@ class Cut(NamedTuple):
     extent: Size
 
     @property
-    def digit(self) -> tuple[Size, Size]:
+    def subdim(self) -> tuple[Size, Size]:
         return self.blocks, self.extent
 
     def is_outside(self, other: "Cut") -> bool:
-        return divides(product(self.digit), other.blocks)
+        return divides(product(self.subdim), other.blocks)
 
 
 Cuts: TypeAlias = tuple[Cut, ...]
@@ -54,17 +54,17 @@ def cuts_over(axes: Sequence[str], blocks: Size, extent: Size, mesh: Mesh) -> Cu
 
 def joined(cuts: Cuts, new: Cut) -> Cuts | None:
     """`cuts` and `new` on one dim, outermost first, or None where they overlap."""
-    if all(cut.digit == new.digit or cut.is_outside(new) or new.is_outside(cut) for cut in cuts):
+    if all(cut.subdim == new.subdim or cut.is_outside(new) or new.is_outside(cut) for cut in cuts):
         return tuple(sorted((*cuts, new), key=lambda cut: magnitude(cut.blocks)))
     return None
 
 
 def is_spent(cuts: Cuts, new: Cut, mesh: Mesh) -> bool:
     """Whether each rank already holds one index of the digit, so that `new` would only leave ranks idle."""
-    return any(cut.digit == new.digit and cut.extent == mesh.size(cut.axis) for cut in cuts)
+    return any(cut.subdim == new.subdim and cut.extent == mesh.size(cut.axis) for cut in cuts)
 
 
-class Span(NamedTuple):
+class LocalRange(NamedTuple):
     """The range that one rank holds of a digit of a dim."""
 
     blocks: Size
@@ -73,16 +73,16 @@ class Span(NamedTuple):
     length: Size
 
 
-def spans(cuts: Cuts, mesh: Mesh, coordinates: Coordinates | None = None) -> list[Span]:
+def spans(cuts: Cuts, mesh: Mesh, coordinates: Coordinates | None = None) -> list[LocalRange]:
     """What a rank holds of each cut digit; with no coordinates, as expressions that suit every rank."""
     result = []
-    for (blocks, extent), nested in itertools.groupby(cuts, key=lambda cut: cut.digit):
+    for (blocks, extent), nested in itertools.groupby(cuts, key=lambda cut: cut.subdim):
         start, length = 0, extent
         for cut in nested:
             index = coordinate_symbol(cut.axis) if coordinates is None else coordinates[cut.axis]
             offset, length = chunk(length, mesh.size(cut.axis), index)
             start += offset
-        result.append(Span(blocks, extent, start, length))
+        result.append(LocalRange(blocks, extent, start, length))
     return result
 
 
@@ -178,7 +178,7 @@ class Layout:
             text, blocks = str(size), [1]
             for cut in cuts:
                 text += f"@{cut.axis}" + ("" if cut.blocks in blocks else f"/{cut.blocks}")
-                blocks = [cut.blocks, product(cut.digit)]
+                blocks = [cut.blocks, product(cut.subdim)]
             dims.append(text)
         pending = ", ".join(axis if kind == "sum" else f"{kind} {axis}" for axis, kind in self.partial)
         return f"[{', '.join(dims)}]" + (f" partial({pending})" if pending else "")

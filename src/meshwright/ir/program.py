@@ -234,7 +234,7 @@ class Role(enum.StrEnum):
         return name if self in (Role.PARAMETER, Role.BUFFER) else f"{self}:{name}"
 
 
-class Route(NamedTuple):
+class StageRoute(NamedTuple):
     """From one stage to another: to a later one after forward, and to an earlier one after backward."""
 
     source: int
@@ -249,7 +249,7 @@ class Port:
     role: Role
     name: str
     value: Value
-    route: Route | None = None
+    route: StageRoute | None = None
 
     @property
     def key(self) -> str:

@@ -18,7 +18,7 @@ SUM = "sum"  # Output: a term of a sum over all rows.
 GRADIENT = "gradient"  # Output: the gradient of the chunk's logits.
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     """A slice of the logits' rows, as a loss for the next token takes."""
 
     dim: int
@@ -36,7 +36,7 @@ class RowLoop:
     """
 
     body: Program
-    window: Window | None
+    window: RowWindow | None
     wanted: tuple[bool, bool]
 
     __name__ = "chunked_loss"

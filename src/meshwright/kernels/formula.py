@@ -12,13 +12,13 @@ from meshwright.ir.program import Op, Value, target_name
 from meshwright.torch_internals import OpOverload, schema
 
 
-class _Slot(NamedTuple):
+class _FormulaValue(NamedTuple):
     """An operand, or the result of a step, in the order in which they come."""
 
     number: int
 
 
-class _Step(NamedTuple):
+class _FormulaOp(NamedTuple):
     target: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 class Formula:
     """Formulas of the same ops are equal, so the blocks that hold them still fold."""
 
-    steps: tuple[_Step, ...]
+    steps: tuple[_FormulaOp, ...]
     results: tuple[int, ...]
 
     @classmethod
@@ -37,13 +37,15 @@ class Formula:
         numbers = {value: i for i, value in enumerate((*operands, *(op.output for op in ops)))}
         steps = []
         for op, dying in zip(ops, last_reads(ops, results)):
-            named = {k: _Slot(numbers[v]) if type(v) is Value else v for k, v in op.args.items()}
+            named = {k: _FormulaValue(numbers[v]) if type(v) is Value else v for k, v in op.args.items()}
             named |= {"device": "cpu"} if "device" in named else {}  # A scalar there suits every device.
             args, kwargs = (
                 schema(op.target).unbind(named) if isinstance(op.target, OpOverload) else ([], named)
             )
             steps.append(
-                _Step(op.target, tuple(args), tuple(kwargs.items()), tuple(map(numbers.__getitem__, dying)))
+                _FormulaOp(
+                    op.target, tuple(args), tuple(kwargs.items()), tuple(map(numbers.__getitem__, dying))
+                )
             )
         return cls(tuple(steps), tuple(numbers[value] for value in results))
 
@@ -55,7 +57,7 @@ class Formula:
         held: list[Any] = list(operands)
 
         def read(argument: Any) -> Any:
-            return held[argument.number] if type(argument) is _Slot else argument
+            return held[argument.number] if type(argument) is _FormulaValue else argument
 
         for target, args, kwargs, dying in self.steps:
             held.append(apply(target, *map(read, args), **{name: read(given) for name, given in kwargs}))
@@ -65,7 +67,7 @@ class Formula:
 
     def __repr__(self) -> str:
         def text(argument: Any) -> str:
-            return f"${argument.number}" if type(argument) is _Slot else str(argument)
+            return f"${argument.number}" if type(argument) is _FormulaValue else str(argument)
 
         calls = (
             f"{target_name(s.target)}({', '.join(map(text, (*s.args, *dict(s.kwargs).values())))})"

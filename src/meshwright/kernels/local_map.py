@@ -39,7 +39,7 @@ class Ranks:
 
     def all_reduce(self, x: Tensor, axis: str) -> Tensor:
         """The sum over the ranks along `axis`."""
-        return _Sum.apply(self._rank, axis, x) if self.size(axis) > 1 else x
+        return _SumOverRanks.apply(self._rank, axis, x) if self.size(axis) > 1 else x
 
     def all_to_all(self, pieces: Sequence[Tensor], axis: str) -> list[Tensor]:
         """Send a piece to each rank along `axis`, and get one from each. Their sizes may differ."""
@@ -52,7 +52,7 @@ class Ranks:
             return list(pieces)
         own = [torch.tensor([x.ndim, *x.shape], device=x.device) for x in pieces]
         shapes = [x.tolist()[1:] for x in _exchange(self._rank, axis, own, [x.shape for x in own])]
-        return list(_Exchange.apply(self._rank, axis, shapes, *pieces))
+        return list(_LocalCollective.apply(self._rank, axis, shapes, *pieces))
 
     def all_gather(self, x: Tensor, axis: str, dim: int = 0) -> Tensor:
         return torch.cat(self.all_to_all([x] * self.size(axis), axis), dim)
@@ -72,7 +72,7 @@ def _exchange(rank: Any, axis: str, pieces: Sequence[Tensor], shapes: Sequence[A
     return [found[i].view(shape).clone() for i, shape in enumerate(shapes)]
 
 
-class _Exchange(torch.autograd.Function):
+class _LocalCollective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rank: Any, axis: str, shapes: Any, *pieces: Tensor) -> tuple[Tensor, ...]:
         ctx.way_back = rank, axis, [x.shape for x in pieces]
@@ -80,10 +80,10 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, None, *_Exchange.apply(*ctx.way_back, *grads)
+        return None, None, None, *_LocalCollective.apply(*ctx.way_back, *grads)
 
 
-class _Sum(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rank: Any, axis: str, x: Tensor) -> Tensor:
         ctx.group, total = (rank, axis), x.clone(memory_format=torch.contiguous_format)
@@ -91,7 +91,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, None, _Sum.apply(*ctx.group, grad)
+        return None, None, _SumOverRanks.apply(*ctx.group, grad)
 
 
 @dataclass(frozen=True)

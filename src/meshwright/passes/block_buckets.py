@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from meshwright.cost.pricing import Pricer
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.analysis import Flow, common_module, gradient_tails, weight_ops
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Reshard, Value
@@ -24,7 +24,7 @@ def bucket_of(members: Sequence[Op]) -> Op:
 
 
 def with_block_buckets(step: Program, block_of: BlockOf, pricer: Pricer) -> Program:
-    weights, tails, cadence = weight_ops(step), gradient_tails(step), Cadence(step)
+    weights, tails, accumulation = weight_ops(step), gradient_tails(step), AccumulationPhases(step)
 
     def groups(ops: Sequence[Op], kind: Reshard, movable: set[Op]) -> list[list[Op]]:
         found: dict[Hashable, list[Op]] = defaultdict(list)
@@ -36,7 +36,7 @@ def with_block_buckets(step: Program, block_of: BlockOf, pricer: Pricer) -> Prog
                 continue
             if max(pricer.nbytes(op["x"]), pricer.nbytes(op.output)) <= MAX_MEMBER_BYTES:
                 reduction = dict(op["x"].layout.partial).get(op["axes"][0])
-                found[block, depth, op["axes"], op.output.dtype, reduction, cadence.of(op)].append(op)
+                found[block, depth, op["axes"], op.output.dtype, reduction, accumulation.of(op)].append(op)
         return [members for members in found.values() if len(members) > 1]
 
     def rewrite(ops: Sequence[Op]) -> Sequence[Op]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from meshwright.ir.program import Op, Program
 from meshwright.passes.base import Context
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 
 BlockOf = Callable[[Op], str]
 
@@ -15,7 +15,7 @@ def compound_blocks(step: Program, context: Context) -> BlockOf:
 
     The entries of a list of single layers do not count as blocks: one layer is too little to group by.
     """
-    for block, ops in itertools.groupby(filter(is_product, step.forward), context.block_of):
+    for block, ops in itertools.groupby(filter(is_matmul, step.forward), context.block_of):
         if block and len(list(ops)) > 1:
             return context.block_of
     return lambda op: ""

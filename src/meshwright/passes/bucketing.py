@@ -11,7 +11,7 @@ from meshwright.cluster import Device
 from meshwright.cost.collectives import wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.pricing import Pricer
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.analysis import gradient_tails, is_collective, weight_ops
 from meshwright.ir.program import Op, Reshard, Role, Value
 from meshwright.ir.rewrite import map_phases
@@ -79,7 +79,7 @@ class _Open:
 class _Packer:
     def __init__(self, pricer: Pricer, max_bytes: int | None) -> None:
         step = pricer.program
-        self._pricer, self._cadence = pricer, Cadence(step)
+        self._pricer, self._accumulation = pricer, AccumulationPhases(step)
         self._weights, self._tails = weight_ops(step), gradient_tails(step)
         self._limits = functools.cache(
             lambda kind, axes: (max_bytes, max_bytes) if max_bytes else bucket_limits(pricer, kind, axes)
@@ -95,7 +95,7 @@ class _Packer:
         if self._size(op) > self._limits(op.target, op["axes"])[0]:
             return None
         reduction = dict(op["x"].layout.partial).get(op["axes"][0])
-        return op.target, op["axes"], op.output.dtype, reduction, self._cadence.of(op)
+        return op.target, op["axes"], op.output.dtype, reduction, self._accumulation.of(op)
 
     def _has_room(self, bucket: _Open, op: Op) -> bool:
         return bucket.nbytes + self._size(op) <= self._limits(op.target, op["axes"])[1]

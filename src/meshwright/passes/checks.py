@@ -64,7 +64,7 @@ def _type_faults(program: Program, context: Context) -> Iterator[str]:
     for shape, layout in {(v.shape, v.layout) for v in {v.token: v for v in defined}.values()}:
         fits = layout is not None and len(layout.dims) == len(shape) and layout.axes <= set(context.mesh.axes)
         if not fits or not all(
-            divides(product(c.digit), n) for n, cuts in zip(shape, layout.dims) for c in cuts
+            divides(product(c.subdim), n) for n, cuts in zip(shape, layout.dims) for c in cuts
         ):
             yield f"a value of shape {shape} has the layout {layout}"
     inputs = {port.key: port.value for port in program.inputs}

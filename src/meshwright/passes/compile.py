@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from meshwright.cost.pricing import Pricer
 from meshwright.ir.analysis import gradient_tails, weight_ops
-from meshwright.ir.fusion import FusedRegion, Fusion, Traffic
+from meshwright.ir.fusion import FusedRegion, Fusion, KernelTraffic
 from meshwright.ir.program import Control, Op, Program, Role, Value
 from meshwright.ir.rewrite import map_phases
 from meshwright.ir.row_loop import RowLoop
@@ -15,7 +15,7 @@ from meshwright.passes.blocks import BlockOf, compound_blocks
 from meshwright.passes.fusable import Fusable, Treatment, treatment_of
 from meshwright.passes.min_cut import PROHIBITIVE, values_to_recompute
 from meshwright.passes.recompute import recomputed_in_backward
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 
 # Compiling takes seconds, so a region outside the blocks must have this share of the bytes that can be fused.
 _WORTHWHILE_SHARE = 0.05
@@ -120,7 +120,7 @@ def _with_waits_behind_compute(ops: Sequence[Op], fusable: set[Op], sunk: set[Op
     for is_sunk, run in itertools.groupby(ops, sunk.__contains__):
         if not is_sunk:
             yield from (between := list(run))
-            if any(op in fusable and is_product(op) for op in between):
+            if any(op in fusable and is_matmul(op) for op in between):
                 yield from delayed
                 delayed = []
             continue
@@ -169,7 +169,7 @@ def _worth_compiling(runs: Sequence[list[Op]], block_of: BlockOf, pricer: Pricer
     ]
 
 
-def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterator[tuple[Op, Traffic]]:
+def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterator[tuple[Op, KernelTraffic]]:
     """Takes the memory-bound ops between two library calls as one kernel, which moves each tensor once."""
     for is_fused, group in itertools.groupby(
         run, lambda op: treatment_of(op.target) in _CHEAP + _MEMORY_BOUND
@@ -185,8 +185,8 @@ def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterat
         for op in kernel:
             if treatment_of(op.target) is not Treatment.VIEW:
                 reads = tuple([value not in loaded for value in op.inputs])
-                yield op, Traffic(not loaded, reads, not stored.isdisjoint(op.outputs))
+                yield op, KernelTraffic(not loaded, reads, not stored.isdisjoint(op.outputs))
                 loaded.update(op.inputs + op.outputs)
             elif op.inputs[0] in loaded:
-                yield op, Traffic(False, (False,), False)
+                yield op, KernelTraffic(False, (False,), False)
                 loaded.update(op.outputs)

@@ -53,7 +53,7 @@ class FuseLoss(Pass):
 
 
 @dataclass(frozen=True)
-class _Head:
+class _PlainHead:
     """The ops that touch one loss's logits or their gradient."""
 
     projection: Op
@@ -84,7 +84,7 @@ def _fusions(step: Program) -> dict[Op, list[Op]]:
     return new
 
 
-def _head(backward: Op, flow: Flow) -> _Head | None:
+def _head(backward: Op, flow: Flow) -> _PlainHead | None:
     logits = source = backward["logits"]
     while (op := flow.made_by(source, *_NEUTRAL)) and flow.only_reader(op.inputs[0]):
         source = op.inputs[0]
@@ -118,7 +118,7 @@ def _head(backward: Op, flow: Flow) -> _Head | None:
         return None
     in_order: dict[object, Op] = {kind: products[kind] for kind in _GRADIENTS if kind in products}
     bias = biased["other"] if biased else None
-    return _Head(projection, bias, [readers[target] for target in _STATISTICS], backward, in_order)
+    return _PlainHead(projection, bias, [readers[target] for target in _STATISTICS], backward, in_order)
 
 
 def _bias_add(logits: Value, flow: Flow) -> Op | None:
@@ -136,7 +136,7 @@ def _sums_rows(op: Op) -> bool:
     return op.target is aten.sum.dim_IntList and (op.output.shape, op.output.dtype) == (shape, grad.dtype)
 
 
-def _shares(head: _Head, step: Program, logits: set[Value]) -> _Shares | None:
+def _shares(head: _PlainHead, step: Program, logits: set[Value]) -> _Shares | None:
     """Leave out the first scalar after which the shares follow linearly from values that need no logits."""
     grad = head.backward["grad"]
     early = live_ops(step.backward, reached := {grad})
@@ -171,7 +171,7 @@ def _hoisted(ops: tuple[Op, ...], grad: Value, scalar: Value | None) -> _Shares:
     return _Shares(made, copies.get(grad, grad), scalar)
 
 
-def _fused(head: _Head, shares: _Shares) -> dict[Op, list[Op]]:
+def _fused(head: _PlainHead, shares: _Shares) -> dict[Op, list[Op]]:
     projection, scalar = head.projection, shares.scalar
     wide = [replace(op.output, dtype=shares.value.dtype) for op in head.statistics]
     unscaled = [op.output.twin() if scalar else op.output for op in head.products.values()]

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from meshwright.errors import PassError
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.analysis import Flow
 from meshwright.ir.liveness import may_alias
 from meshwright.ir.primitives import over_microbatches
@@ -33,13 +33,15 @@ Transform = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]
 
 
 def _with_regions(programs: Programs, context: Context, transform: Transform) -> Programs:
-    flow, cadence = Flow(programs.step), Cadence(programs.step)
+    flow, accumulation = Flow(programs.step), AccumulationPhases(programs.step)
 
     def group(op: Op) -> object:
         stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
         stays_out = stays_out or is_host_kernel(op.target)
         return (
-            None if stays_out or op.talks else (context.block_of(op), frozenset(op.extents), cadence.of(op))
+            None
+            if stays_out or op.talks
+            else (context.block_of(op), frozenset(op.extents), accumulation.of(op))
         )
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:

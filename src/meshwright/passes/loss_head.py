@@ -7,7 +7,7 @@ import torch
 from meshwright.ir.analysis import Flow, is_relabelling
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Reshard, Value
-from meshwright.ir.row_loop import Window
+from meshwright.ir.row_loop import RowWindow
 from meshwright.ir.sizes import product
 from meshwright.kernels.indexing import gather_shard
 from meshwright.kernels.linear import linear, matmul, outer_sum
@@ -50,7 +50,7 @@ class Head:
     ops: list[Op]  # In the program's order, without the projection and the products.
     logits: set[Value]  # Every value with a number for each row and class.
     products: dict[object, Op]
-    window: Window | None
+    window: RowWindow | None
 
     @property
     def gradient(self) -> Value | None:
@@ -144,13 +144,13 @@ def _moves_classes(op: Op) -> bool:
     return op["x"].layout.dims[:-1] == op.output.layout.dims[:-1]
 
 
-def _window(ops: list[Op], logits: Value) -> Window | None:
+def _window(ops: list[Op], logits: Value) -> RowWindow | None:
     """There may be one slice, taken of the rows as the projection gives them, along a dim that is not cut."""
     windows = set()
     for op in ops:
         if op.target in (aten.slice.Tensor, aten.slice_backward.default):
             whole = op.inputs[0] if op.target is aten.slice.Tensor else op.output
-            window = Window(op["dim"] % whole.ndim, op["start"], op["end"])
+            window = RowWindow(op["dim"] % whole.ndim, op["start"], op["end"])
             is_plain = op["step"] == 1 and all(end is None or type(end) is int for end in window[1:])
             if not is_plain or whole.shape != logits.shape or whole.layout.dims[window.dim]:
                 raise NotRowwise

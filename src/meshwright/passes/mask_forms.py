@@ -14,7 +14,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Symbolic, Value
 from meshwright.ir.rewrite import map_phases
 from meshwright.ir.sizes import normal
-from meshwright.kernels.attention.mask_form import BY_FORM, Form, mask_form
+from meshwright.kernels.attention.mask_form import BY_FORM, MaskForm, mask_form
 from meshwright.kernels.attention.masks import KEY, QUERY
 from meshwright.kernels.attention.tiled import TILED
 from meshwright.kernels.attention.tiles import most_tile_runs, tile_forms
@@ -61,7 +61,7 @@ class _Rewriter:
         q, keys = op["q"], op["k"].shape[2]
         rows, _, queries, _ = q.layout.local_shape(q.shape, self._mesh)
         args = {**self._mask_of(op), "rows": rows}
-        form = Value((len(Form._fields),), torch.int64, Layout.whole(1))
+        form = Value((len(MaskForm._fields),), torch.int64, Layout.whole(1))
         edges = Value((q.shape[0], normal(keys + 1)), torch.int32, Layout((q.layout.dims[0], ())))
         if op.target not in TILED:
             form, edges = self._once(mask_form, args | {"queries": queries, "keys": keys}, (form, edges), op)

@@ -21,7 +21,7 @@ from meshwright.ir.program import Op, Program, Role, Value, map_leaves
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Size, chunk, coordinate_symbol, normal, product, quotient
 from meshwright.passes.base import Context
 from meshwright.rules.strategy import input_layouts, local_op, output_layouts
-from meshwright.sharding.graph import Network, Node
+from meshwright.sharding.graph import Node, ShardingGraph
 from meshwright.sharding.propagation import Propagation
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def one_microbatch(program: Program, context: Context, example_rows: int) -> Pro
     return Program(inputs, forward, backward, outputs, {**program.sizes, ROWS: example_rows, FIRST_ROW: 0})
 
 
-class _Form(NamedTuple):
+class _SplitOp(NamedTuple):
     """What becomes of an op, and of its like in every repeat of the block."""
 
     op: Op
@@ -66,7 +66,7 @@ class _Splitter:
         self._rows = context.rows
         self._cuts = cuts_over(["dp"], 1, context.rows, _TIME)
         roles = {port.value: port.role for port in program.inputs}
-        network = Network(fold(program, context.block_of, roles), context.whole_draws)
+        network = ShardingGraph(fold(program, context.block_of, roles), context.whole_draws)
         flow = Propagation(network, _TIME)
         for port in program.inputs:
             flow.offer(port.value, self._input_layout(port.value, port.role))
@@ -77,7 +77,7 @@ class _Splitter:
             for node in network.bodies[call.target][: len(call.target.ops)]
         )
         self._nodes, self._strategies = dict(zip(program.ops, nodes)), flow.strategies
-        self._forms: dict[Node, _Form] = {}
+        self._forms: dict[Node, _SplitOp] = {}
         bounds = dict(zip(chunk(context.rows, 2, coordinate_symbol("dp")), (FIRST_ROW, ROWS)))
         self._size = functools.cache(lambda size: normal(size.xreplace(bounds)))
         self.values: dict[Value, Value] = {}
@@ -102,7 +102,7 @@ class _Splitter:
         self.values[value] = self._local(value, self.layouts[value])
         return self.values[value]
 
-    def _form(self, op: Op) -> _Form:
+    def _form(self, op: Op) -> _SplitOp:
         if (node := self._nodes[op]) not in self._forms:
             rule, strategy = node.rule, self._strategies[node]
             layouts = output_layouts(rule, strategy)
@@ -117,7 +117,7 @@ class _Splitter:
                 args={name: map_leaves(self._leaf, given) for name, given in args.items()},
                 outputs=tuple(map(self._local, op.outputs, layouts)),
             )
-            self._forms[node] = _Form(local, input_layouts(rule, strategy), layouts)
+            self._forms[node] = _SplitOp(local, input_layouts(rule, strategy), layouts)
         return self._forms[node]
 
     def split(self, op: Op) -> list[Op]:
@@ -145,7 +145,7 @@ class _Splitter:
     def _own_rows(self, value: Value, layout: Layout, module: str, ops: list[Op]) -> Value:
         """This microbatch's part of a value that was made for the whole batch."""
         dim, (cut,) = next((dim, cuts) for dim, cuts in enumerate(layout.dims) if cuts)
-        unit = quotient(value.shape[dim], product(cut.digit))
+        unit = quotient(value.shape[dim], product(cut.subdim))
         whole, part = (
             Value((*value.shape[:dim], cut.blocks, n, unit, *value.shape[dim + 1 :]), value.dtype)
             for n in (cut.extent, ROWS)

@@ -29,7 +29,7 @@ WITHOUT_GRADIENTS = "If this call needs no gradients, make it under torch.no_gra
 
 
 @dataclass(frozen=True)
-class Parts:
+class MicrobatchSplit:
     rows: sympy.Symbol  # The batch size.
     count: int
     replicas: int
@@ -65,7 +65,7 @@ class Microbatches(Pass):
             raise MicrobatchError(
                 "The model's code fixes the batch size, so it runs as one microbatch. Use microbatches=1."
             )
-        parts = Parts(context.rows, self.count, context.mesh.replicas)
+        parts = MicrobatchSplit(context.rows, self.count, context.mesh.replicas)
         program = one_microbatch(captured, context, max(rows for _, rows in parts.bounds(captured.sizes)))
         context.facts[PARTS], context.rows = parts, ROWS
         return program

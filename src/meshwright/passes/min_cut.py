@@ -15,7 +15,7 @@ from meshwright.ir.program import Op, Value
 PROHIBITIVE = 1 << 60  # As the cost of saving a value.
 
 
-class _Node(NamedTuple):
+class _CutNode(NamedTuple):
     cost: int
     operands: tuple[int, ...] | None  # None if backward cannot compute it.
     is_needed: bool
@@ -29,22 +29,22 @@ def values_to_recompute(
     Backward reads the values in `needed`, and `cost` gives the bytes that saving a value holds.
     """
     numbers: dict[Value, int] = {}
-    nodes: list[_Node] = []
+    nodes: list[_CutNode] = []
     for op in cheap:
         for value in op.inputs:
             if value not in numbers:
                 numbers[value] = len(nodes)
-                nodes.append(_Node(cost(value), None, value in needed))
+                nodes.append(_CutNode(cost(value), None, value in needed))
         operands = tuple([numbers[value] for value in op.inputs])
         for value in op.outputs:
             numbers[value] = len(nodes)
-            nodes.append(_Node(cost(value), operands, value in needed))
+            nodes.append(_CutNode(cost(value), operands, value in needed))
     recomputed = _after_the_cut(tuple(nodes))
     return {value: op for op in cheap for value in op.outputs if numbers[value] in recomputed}
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _after_the_cut(nodes: tuple[_Node, ...]) -> frozenset[int]:
+def _after_the_cut(nodes: tuple[_CutNode, ...]) -> frozenset[int]:
     """Equal blocks have equal graphs, so each is solved once. Of equal cuts, the latest is taken."""
     graph = nx.DiGraph()
     graph.add_nodes_from(["forward", "backward"])

@@ -14,10 +14,10 @@ from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.rewrite import map_phases
 from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 
 
-class _Budget(NamedTuple):
+class _InFlightLimit(NamedTuple):
     """Bytes in flight."""
 
     together: float
@@ -40,14 +40,14 @@ class Overlap(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        flow = Flow(step, [op for op in step.ops if is_collective(op) or is_product(op)])
+        flow = Flow(step, [op for op in step.ops if is_collective(op) or is_matmul(op)])
         weights, tails, pricer = weight_ops(step), gradient_tails(step), context.pricer(step)
 
         def size(op: Op) -> int:
             return max(sum(map(pricer.nbytes, values)) for values in (op.inputs, op.outputs))
 
         if self.max_bytes is not None:
-            budget = _Budget(self.max_bytes, self.max_bytes)
+            budget = _InFlightLimit(self.max_bytes, self.max_bytes)
         else:
             room = context.memory_limit
             if room < UNLIMITED:
@@ -55,7 +55,7 @@ class Overlap(Pass):
             most = room // 2 if room >= 0 else math.inf  # Past the limit, show the usual step.
             usual = min(_usual_budget(step, context, weights | tails, size), most)
             # A CPU rank hides too little to be worth more memory.
-            budget = _Budget(usual, usual if pricer.device.type == "cpu" else most)
+            budget = _InFlightLimit(usual, usual if pricer.device.type == "cpu" else most)
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
             ops = list(_with_weight_gradients_delayed(ops, flow, weights, tails, context))
@@ -104,7 +104,7 @@ def _with_weight_gradients_delayed(
     for op in ops:
         is_delayed = (
             op in early
-            and is_product(op)
+            and is_matmul(op)
             and all(
                 tails.issuperset(flow.readers[value]) and (flow.readers[value] or value in flow.returned)
                 for value in op.outputs
@@ -122,7 +122,7 @@ def _with_weight_gradients_delayed(
 
 
 def _prefetched(
-    ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: _Budget
+    ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: _InFlightLimit
 ) -> Iterator[Op]:
     """When the step comes to one weight's collective, it starts those of the next ones too."""
     maker = {value: op for op in ops for value in op.outputs}
@@ -146,7 +146,7 @@ def _prefetched(
 
 
 def _with_late_waits(
-    ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: _Budget
+    ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: _InFlightLimit
 ) -> Iterator[Op]:
     pending: dict[Op, list[Op]] = {}  # For each collective in flight, its wait and the ops behind that.
     unmade: dict[Value, Op] = {}

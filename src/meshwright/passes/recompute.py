@@ -13,7 +13,7 @@ from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.ir.rewrite import copied, substituted
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 
 
 @register
@@ -60,7 +60,7 @@ def _dropped(parts: list[list[Op]], full: int, weights: set[Op], passed_on: set[
     dropped = {v: op for op in weights if not op.args.get("kept") for v in op.outputs}
     for position, ops in enumerate(parts):
         for op in ops:
-            is_dear = position >= full and (is_product(op) or (is_collective(op) and op not in weights))
+            is_dear = position >= full and (is_matmul(op) or (is_collective(op) and op not in weights))
             if is_dear or op.args.get("kept") or op.target is over_microbatches:
                 continue
             for value in op.outputs:
@@ -125,10 +125,8 @@ def segments(step: Program, context: Context) -> list[list[Op]]:
     What follows the last is needed again at once, so it is no segment.
     """
     blocks = [list(ops) for block, ops in itertools.groupby(step.forward, context.block_of) if block]
-    if any(
-        sum(map(is_product, ops)) > 1 for ops in blocks
-    ):  # A list of single layers would save every input.
+    if any(sum(map(is_matmul, ops)) > 1 for ops in blocks):  # A list of single layers would save every input.
         return blocks
-    starts = [position for position, op in enumerate(step.forward) if is_product(op)]
+    starts = [position for position, op in enumerate(step.forward) if is_matmul(op)]
     edges = [0, *starts[:: math.isqrt(len(starts)) or 1][1:]]
     return [list(step.forward[start:end]) for start, end in itertools.pairwise(edges)]

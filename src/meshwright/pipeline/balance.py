@@ -22,7 +22,7 @@ class Demands:
 
 
 @dataclass(frozen=True)
-class Seat:
+class StageDevice:
     """Where a stage runs."""
 
     demands: Demands
@@ -31,7 +31,9 @@ class Seat:
     seconds_per_byte: float  # On the link by which its input comes.
 
 
-def balance(seats: Sequence[Seat], allowed: np.ndarray, may_be_empty: bool = False) -> list[int] | None:
+def balance(
+    seats: Sequence[StageDevice], allowed: np.ndarray, may_be_empty: bool = False
+) -> list[int] | None:
     """The stage of each unit, or None if there is none. `allowed[stage, unit]` holds the hints.
 
     The slowest stage sets the pace, so first make that as fast as it can be, and then even out the others.
@@ -68,7 +70,7 @@ def _spans(values: np.ndarray) -> np.ndarray:
     return sums - sums[:, None]
 
 
-def _times(seat: Seat) -> np.ndarray:
+def _times(seat: StageDevice) -> np.ndarray:
     """For every run of units: its time, with as much of forward run again as its memory requires."""
     demands = seat.demands
     forward, saved = _spans(demands.forward), seat.in_flight * _spans(demands.saved)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.analysis import is_relabelling
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import over_microbatches
-from meshwright.ir.program import Op, Port, Program, Reshard, Role, Route, Value, live_ops
+from meshwright.ir.program import Op, Port, Program, Reshard, Role, StageRoute, Value, live_ops
 from meshwright.ir.rewrite import substituted
 from meshwright.ir.sizes import Shape, magnitude
 from meshwright.pipeline.dataflow import Dataflow
@@ -41,10 +41,10 @@ def cut(flow: Dataflow, stage_of: Mapping[Op, int], homes: tuple[int, ...], mesh
         rebuilt_on = first_reader.get(flow.weights.get(port.value, port.name), len(homes) - 1)
         for number in places[flow.maker[port.value]] if port.value in flow.placed else [rebuilt_on]:
             stages[number].outputs.append(port)
-    late = Cadence(program).late
+    late = AccumulationPhases(program).last_only
     for stage in stages:
         for value in stage.foreign_values():
-            route = Route(stage_of[flow.maker[value]], stage.number, value in late)
+            route = StageRoute(stage_of[flow.maker[value]], stage.number, value in late)
             name = f"{route.source}-{route.target}-{len(stage.received)}"
             stages[route.source].outputs.append(Port(Role.SENT, name, value, route))
             stage.receive(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshwright.ir.program import Port, Program, Role
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
-from meshwright.passes.microbatches import Parts
+from meshwright.passes.microbatches import MicrobatchSplit
 from meshwright.pipeline.tasks import StageTasks
 from meshwright.schedules.actions import Schedule
 
@@ -25,7 +25,7 @@ class Delivery(NamedTuple):
 class Pipeline:
     programs: tuple[Program, ...]
     schedule: Schedule
-    parts: Parts | None
+    parts: MicrobatchSplit | None
     holders: Mapping[str, frozenset[int]]  # The stages that hold each parameter.
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from meshwright.cluster import Cluster, Device
 from meshwright.cost import memory
 from meshwright.cost.collectives import like_mesh, send_time
 from meshwright.cost.communicators import communicator_bytes
-from meshwright.cost.log import Trail
+from meshwright.cost.log import CostLog
 from meshwright.cost.prediction import (
     Call,
     Prediction,
@@ -27,7 +27,7 @@ from meshwright.cost.streams import Timeline, timeline
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.tasks import CLOSING, StageTasks, Task
+from meshwright.pipeline.tasks import CLOSING, StageTask, StageTasks
 from meshwright.schedules import Action, Phase, Schedule, Slot, simulate
 
 
@@ -38,7 +38,7 @@ class TaskCost:
     collectives: Counter[Call]
     peak: Counter[str]  # Bytes beyond those held at its start, by kind.
     change: Counter[str]
-    trail: Trail | None = None
+    cost_log: CostLog | None = None
 
     @functools.cached_property
     def totals(self) -> tuple[int, int]:
@@ -64,29 +64,31 @@ class StageCost:
     def opening(self) -> TaskCost:
         return self._priced([self.tasks.opening])[0]
 
-    def _priced(self, tasks: Sequence[Task]) -> list[TaskCost]:
+    def _priced(self, tasks: Sequence[StageTask]) -> list[TaskCost]:
         ops = [op for task in tasks for op in task.ops]
         prices, device = list(self.pricer.prices(ops)), self.pricer.device
-        ledger = memory.Ledger(self.pricer, ops, prices, [op for task in tasks[1:] for op in task.ops])
+        tracker = memory.MemoryTracker(
+            self.pricer, ops, prices, [op for task in tasks[1:] for op in task.ops]
+        )
         costs, rest = [], iter(prices)
         lasting = {value for task in tasks for value in task.lasting.values()}
         for task in tasks:
             own = list(itertools.islice(rest, len(task.ops)))
             sums = [*task.totals, *(value for name, value in task.lasting.items() if name is not value)]
-            ledger.kinds |= {ledger.root(value): memory.GRADIENTS for value in sums}
+            tracker.kinds |= {tracker.root(value): memory.GRADIENTS for value in sums}
             for value in task.totals.difference(*(earlier.saved for earlier in tasks)):
-                ledger.adopt(value)
-            arrived = sum((ledger.adopt(port.value) for port in task.received), Counter[str]())
+                tracker.adopt(value)
+            arrived = sum((tracker.adopt(port.value) for port in task.received), Counter[str]())
             staying = {*task.saved, *lasting, *(port.value for port in task.results)}
             staying.update(set(task.inputs) - task.spent)
             sent = {port.value for port in task.sent}
-            trail = Trail(task.ops, own, ledger, arrived) if self._keeps_trails else None
-            peak, change = ledger.follow(task.ops, own, staying | sent, trail.held if trail else None)
-            ledger.release(sent - staying, change)
+            cost_log = CostLog(task.ops, own, tracker, arrived) if self._keeps_trails else None
+            peak, change = tracker.follow(task.ops, own, staying | sent, cost_log.held if cost_log else None)
+            tracker.release(sent - staying, change)
             peak.update(arrived)
             change.update(arrived)
             spent, ideal = timeline(task.ops, own, device), ideal_time(task.ops, own, device)
-            costs.append(TaskCost(spent, ideal, count_collectives(task.ops, own), peak, change, trail))
+            costs.append(TaskCost(spent, ideal, count_collectives(task.ops, own), peak, change, cost_log))
         return costs
 
 

@@ -11,7 +11,7 @@ from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Role, Value
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.stage_hints import Pin
-from meshwright.rules.work import is_product
+from meshwright.rules.work import is_matmul
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def find_units(
         first, second = order[before], order[after]
         is_forced = first in pins and second in pins and pins[first].stages != pins[second].stages
         is_forced |= (first in pins) != (second in pins)
-        if first.module == second.module and not is_product(second) and not is_forced:
+        if first.module == second.module and not is_matmul(second) and not is_forced:
             continue
         start = min(
             range(after, before, -1),
@@ -92,7 +92,7 @@ def _checkpointed_blocks(flow: Dataflow, block_of: Callable[[Op], str]) -> set[s
     for op in flow.program.backward:
         if not gradients.isdisjoint(op.inputs):
             gradients.update(op.outputs)
-        elif is_product(op):
+        elif is_matmul(op):
             blocks.add(block_of(op))
     return blocks
 

@@ -14,7 +14,7 @@ from meshwright.cost.pricing import Pricer
 from meshwright.errors import HintError, PlanError
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Value
-from meshwright.pipeline.balance import Demands, Seat, balance
+from meshwright.pipeline.balance import Demands, StageDevice, balance
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.split_points import Units, find_units
 from meshwright.pipeline.stage_hints import Pin, in_stage_order
@@ -65,7 +65,7 @@ def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_f
     return {op: stages[unit] for op, unit in units.of.items()}
 
 
-def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataflow) -> list[Seat]:
+def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataflow) -> list[StageDevice]:
     mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
     meshes = [mesh.stage(index) for index in range(mesh.depth)]
     known: dict[object, Demands] = {}
@@ -80,7 +80,9 @@ def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataf
         memory = limit / schedule.homes.count(home)
         link = send_time(_TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[home], cluster)
         found.append(
-            Seat(known[kind], memory, schedule.in_flight(stage), _EXPOSED_SHARE * link / _TYPICAL_MESSAGE)
+            StageDevice(
+                known[kind], memory, schedule.in_flight(stage), _EXPOSED_SHARE * link / _TYPICAL_MESSAGE
+            )
         )
     return found
 

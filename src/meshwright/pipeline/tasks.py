@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from meshwright.ir.accumulation import Cadence
+from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.liveness import overwritable
 from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Port, Program, Role, Value, live_ops
@@ -18,7 +18,7 @@ CLOSING = None  # In place of a phase.
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class StageTask:
     """Ops that run with no wait for another stage."""
 
     ops: tuple[Op, ...]
@@ -48,9 +48,9 @@ class StageTasks:
 
     def __init__(self, program: Program, schedule: Schedule, stage: int) -> None:
         self.program = program
-        self._cadence = cadence = Cadence(program)
+        self._accumulation = accumulation = AccumulationPhases(program)
         self._running = {op: op.output.twin() for op in program.ops if op.target is over_microbatches}
-        self._early = {op for sums in cadence.rounds for op in sums}
+        self._early = {op for sums in accumulation.before_schedule for op in sums}
         self._phases: dict[Phase | None, Sequence[Op]] = {Phase.FORWARD: program.forward}
         sent = {port.value for port in program.ports(Role.SENT)}
         urgent = set(live_ops(program.ops, sent))
@@ -61,44 +61,50 @@ class StageTasks:
             self._phases[Phase.BACKWARD] = program.backward
         ends_its_rank = schedule.orders[schedule.homes[stage]][-1].stage == stage
         is_awaited = not ends_its_rank or (stage > 0 and not schedule.splits_backward)
-        closing = {op for op in program.ops if is_awaited and op.output in cadence.late and op not in urgent}
+        closing = {
+            op
+            for op in program.ops
+            if is_awaited and op.output in accumulation.last_only and op not in urgent
+        }
         closing -= self._running.keys() | set(live_ops(program.ops, {op["x"] for op in self._running}))
         self._phases = {phase: [op for op in ops if op not in closing] for phase, ops in self._phases.items()}
         self._phases[CLOSING] = [op for op in program.ops if op in closing]
-        read = {value for op in program.ops if op not in cadence.kept for value in op.inputs}
+        read = {value for op in program.ops if op not in accumulation.first_only for value in op.inputs}
         read.update(port.value for port in program.outputs)
-        self._kept = {v: v for op in program.ops if op in cadence.kept for v in op.outputs if v in read}
+        self._kept = {
+            v: v for op in program.ops if op in accumulation.first_only for v in op.outputs if v in read
+        }
         self._opens_early = stage > 0
         self.of_microbatch = functools.cache(self._of_microbatch)
         self.of_rounds = functools.cache(self._of_rounds)
 
     @functools.cached_property
-    def opening(self) -> Task:
+    def opening(self) -> StageTask:
         lasting = self._kept if self._opens_early else {}
         ops = live_ops([op for op in self.program.ops if op not in self._early], set(lasting))
         return self._task(ops, (), lasting, set(), is_first=True)
 
-    def _of_rounds(self, is_first: bool) -> list[Task]:
+    def _of_rounds(self, is_first: bool) -> list[StageTask]:
         """The sums that need no weights. Each round runs for every microbatch before the next one does."""
         tasks, done = [], set[Op]()
-        for sums in self._cadence.rounds:
+        for sums in self._accumulation.before_schedule:
             ops = live_ops([op for op in self.program.ops if op not in done], {op.output for op in sums})
             lasting = {name: op.output for op in sums for name in (op.output, self._running[op])}
             tasks.append(self._task(ops, (), lasting, set(), is_first))
             done.update(sums)
         return tasks
 
-    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, Task]:
-        program, cadence = self.program, self._cadence
+    def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, StageTask]:
+        program, accumulation = self.program, self._accumulation
         ports = [
             port
             for port in (*program.ports(Role.RECEIVED), *program.outputs)
             if is_last or (port.route and not port.route.is_once)
         ]
-        lasting = {} if is_last else {self._running[op]: op.output for op in cadence.sums}
+        lasting = {} if is_last else {self._running[op]: op.output for op in accumulation.sums}
         opens = is_first and not self._opens_early
         lasting |= self._kept if opens and not is_last else {}
-        made_before = self._early if opens else self._early | cadence.kept
+        made_before = self._early if opens else self._early | accumulation.first_only
         wanted = {port.value for port in ports if port.role is not Role.RECEIVED}.union(lasting.values())
         live = set(live_ops([op for op in program.ops if op not in made_before], wanted))
         phases = {phase: [op for op in ops if op in live] for phase, ops in self._phases.items()}
@@ -116,7 +122,7 @@ class StageTasks:
             tasks[phase] = self._task(phases[phase], at_hand, own, later, is_first)
             later.update(tasks[phase].inputs)
         # The sums are the closing's own, unless they are also on their way to another stage.
-        sums = {op.output for op in cadence.sums} - {port.value for port in ports if port.route}
+        sums = {op.output for op in accumulation.sums} - {port.value for port in ports if port.route}
         tasks[CLOSING] = replace(tasks[CLOSING], totals=frozenset(sums.intersection(tasks[CLOSING].inputs)))
         return dict(reversed(tasks.items()))
 
@@ -127,7 +133,7 @@ class StageTasks:
         lasting: dict[Value, Value],
         later: set[Value],
         is_first: bool,
-    ) -> Task:
+    ) -> StageTask:
         received = tuple(port for port in ports if port.role is Role.RECEIVED)
         sent = tuple(port for port in ports if port.role is Role.SENT)
         results = tuple(port for port in ports if port.route is None)
@@ -140,7 +146,9 @@ class StageTasks:
         )
         inputs = tuple(value for value in read if value not in made)
         saved = tuple(value for value in made if value in later)
-        return Task(ops, received, sent, results, inputs, saved, frozenset(inputs) - later, lasting, totals)
+        return StageTask(
+            ops, received, sent, results, inputs, saved, frozenset(inputs) - later, lasting, totals
+        )
 
     def _with_sums(self, ops: Sequence[Op], kept: Iterable[Value], is_first: bool) -> Iterable[Op]:
         """The first term becomes the running sum, so it is copied unless nothing else needs its memory."""

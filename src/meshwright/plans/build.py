@@ -13,7 +13,7 @@ from torch import nn
 from meshwright.capture.batch import Batch
 from meshwright.compiler.compile import names_by_key
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Compiled, Step
+from meshwright.compiler.step import CompiledPlan, Step
 from meshwright.ir.folding import module_path
 from meshwright.ir.hints import spec_for
 from meshwright.ir.layout import Spec
@@ -21,11 +21,11 @@ from meshwright.ir.program import Value
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.plans.details import Deferred, Details
 from meshwright.plans.layout_causes import find_reasons
-from meshwright.plans.record import Fallback, PlanRecord, Rival, Subject
+from meshwright.plans.record import Baseline, Fallback, PlanRecord, Subject
 from meshwright.plans.timeline import play
 
 
-def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence[Rival]) -> PlanRecord:
+def plan_of(model: nn.Module, batch: Batch, compiled: CompiledPlan, rivals: Sequence[Baseline]) -> PlanRecord:
     options, step, prediction, reasons = compiled
     aliases = names_by_key(model, batch)
     layouts = _layouts(step, aliases, options)
@@ -44,7 +44,7 @@ def plan_of(model: nn.Module, batch: Batch, compiled: Compiled, rivals: Sequence
     )
 
 
-def _details(compiled: Compiled, aliases: dict[str, list[str]]) -> Details:
+def _details(compiled: CompiledPlan, aliases: dict[str, list[str]]) -> Details:
     options, step, prediction, _ = compiled
     reasons = find_reasons(step, options, aliases, _module_outputs(step))
     return Details(*play(step, options, prediction), reasons)

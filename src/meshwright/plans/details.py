@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 Activity = Literal["forward", "backward", "optimizer", "host", "exposed", "collective"]
 
 
-class Span(NamedTuple):
+class TimelineSpan(NamedTuple):
     """Times count from the start of its task. All but collectives lie on the compute stream."""
 
     activity: Activity
@@ -74,7 +74,7 @@ class Reason:
 
 @dataclass(frozen=True)
 class Details:
-    tasks: list[list[Span]]  # Each once, however many microbatches run it.
+    tasks: list[list[TimelineSpan]]  # Each once, however many microbatches run it.
     tracks: list[Track]
     traffic: list[Traffic]
     reasons: list[Reason]

@@ -16,7 +16,7 @@ from meshwright.ir.layout import Spec
 from meshwright.ir.mesh import Mesh
 from meshwright.passes.base import Pass, as_pass
 from meshwright.plans.details import Deferred, Details
-from meshwright.plans.record import Fallback, PlanRecord, Rival, Subject
+from meshwright.plans.record import Baseline, Fallback, PlanRecord, Subject
 from meshwright.sharding.choices import Choices
 
 # Version 1 had no pipelines and no search, so it lacks only fields that have defaults. Up to version 2, some
@@ -45,7 +45,7 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     pass_options: dict[str, dict[str, Any]] = {}
     skipped_passes: dict[str, str]
     prediction: Prediction
-    rivals: list[Rival] = []
+    rivals: list[Baseline] = []
     details: Details | None = None
 
 

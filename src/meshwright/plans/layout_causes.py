@@ -14,7 +14,7 @@ from meshwright.ir.primitives import constrain
 from meshwright.ir.program import Op, Port, Role, Value
 from meshwright.plans.collective_causes import op_name
 from meshwright.plans.details import Reason
-from meshwright.rules.rule import Kind
+from meshwright.rules.rule import RuleKind
 from meshwright.sharding.graph import EXIT, Node
 
 _OPS_NAMED = 4
@@ -185,7 +185,7 @@ class _Finder:
 
 
 def _is_telling(node: Node) -> bool:
-    return node.op.target is not EXIT and node.rule.kind is not Kind.VIEW
+    return node.op.target is not EXIT and node.rule.kind is not RuleKind.VIEW
 
 
 def _with_parents(name: str) -> list[str]:

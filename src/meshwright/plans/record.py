@@ -38,7 +38,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Rival:
+class Baseline:
     """One of the usual recipes, at its best, and how it fared."""
 
     name: str
@@ -61,7 +61,7 @@ class PlanRecord:
     pass_options: dict[str, dict[str, Any]]  # What each ran with, which shows what "auto" chose.
     skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
-    rivals: list[Rival] = field(default_factory=list, compare=False)
+    rivals: list[Baseline] = field(default_factory=list, compare=False)
     _details: Deferred = field(default_factory=Deferred, compare=False)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Step
 from meshwright.cost import memory
-from meshwright.cost.log import Trail
+from meshwright.cost.log import CostLog
 from meshwright.cost.prediction import Prediction, update_time
 from meshwright.cost.pricing import Pricer
 from meshwright.cost.streams import Moments, timeline
@@ -18,7 +18,7 @@ from meshwright.ir.analysis import is_collective, owner
 from meshwright.ir.program import Control, Op, Role
 from meshwright.pipeline.prediction import Costs, PipelineCost, SubMeshCost, TaskCost
 from meshwright.plans.collective_causes import Causes, Tally, op_name
-from meshwright.plans.details import Activity, ModuleFigures, Span, Track, Traffic, Turn
+from meshwright.plans.details import Activity, ModuleFigures, TimelineSpan, Track, Traffic, Turn
 from meshwright.schedules import Phase, Slot
 
 _MEMORY_POINTS = 400
@@ -33,8 +33,8 @@ _PHASES = {
 
 def play(
     step: Step, options: Options, prediction: Prediction
-) -> tuple[list[list[Span]], list[Track], list[Traffic]]:
-    playback = _Playback(step, options, prediction)
+) -> tuple[list[list[TimelineSpan]], list[Track], list[Traffic]]:
+    playback = _TimelineBuilder(step, options, prediction)
     tracks = playback.scheduled() if step.pipeline else [playback.in_one_piece()]
     return playback.tasks, tracks, playback.tally.listed()
 
@@ -45,12 +45,12 @@ class _Played(NamedTuple):
     memory: np.ndarray  # For each op: its time, and the bytes by kind beyond those held at the start.
 
 
-class _Playback:
+class _TimelineBuilder:
     def __init__(self, step: Step, options: Options, prediction: Prediction) -> None:
         self._step, self._options, self._prediction = step, options, prediction
         self._blocks = step.trace.blocks if len(step.ops) > _FEW_OPS else {}
         self._causes = [Causes(program) for program in step.rank_programs]
-        self.tasks: list[list[Span]] = []
+        self.tasks: list[list[TimelineSpan]] = []
         self.tally = Tally()
 
     def in_one_piece(self) -> Track:
@@ -64,11 +64,16 @@ class _Playback:
         pricers = [Pricer(program, options.mesh, options.cluster, device) for device in devices]
         pricer = max(pricers, key=pace) if len(pricers) > 1 else pricers[0]
         prices, modules = list(pricer.prices()), _Modules([pricer])
-        trail = Trail(
-            program.ops, prices, memory.Ledger(pricer, program.ops, prices, program.backward), Counter()
+        cost_log = CostLog(
+            program.ops,
+            prices,
+            memory.MemoryTracker(pricer, program.ops, prices, program.backward),
+            Counter(),
         )
-        _, change = trail.ledger.follow(program.ops, prices, [p.value for p in program.outputs], trail.held)
-        played = self._play(trail, pricer, 0, 1, modules)
+        _, change = cost_log.tracker.follow(
+            program.ops, prices, [p.value for p in program.outputs], cost_log.held
+        )
+        played = self._play(cost_log, pricer, 0, 1, modules)
         resting = _row(memory.resting_memory(pricer, program.inputs, options.optimizer))
         turns = [Turn(played.task, "step", None, None, 0.0, played.seconds), self._update(played.seconds)]
         at_update = resting + _row(change + memory.optimizer_scratch([pricer], options.optimizer))
@@ -108,11 +113,11 @@ class _Playback:
         modules, played = _Modules(pricers), {}
         stages = {cost: turn.stage for cost, turn in runs}
         for cost, count in pace.runs.items():
-            assert cost.trail is not None
+            assert cost.cost_log is not None
             # A round lies outside the schedule. Its stage is the one that holds its ops.
             stage = stages.get(cost)
-            stage = self._stage_of(cost.trail.ops, list(pace.stages)) if stage is None else stage
-            whole = self._play(cost.trail, pace.stages[stage].pricer, stage, count, modules)
+            stage = self._stage_of(cost.cost_log.ops, list(pace.stages)) if stage is None else stage
+            whole = self._play(cost.cost_log, pace.stages[stage].pricer, stage, count, modules)
             played[cost] = whole._replace(
                 memory=_thinned(whole.memory, max(_MEMORY_POINTS // len(runs) - 2, 1))
             )
@@ -133,39 +138,41 @@ class _Playback:
         return next((stage for stage in stages if not self._causes[stage].forward.isdisjoint(ops)), stages[0])
 
     def _plain(self, activity: Activity, label: str, start: float, seconds: float) -> Turn:
-        self.tasks.append([Span(activity, 0.0, seconds, label)])
+        self.tasks.append([TimelineSpan(activity, 0.0, seconds, label)])
         return Turn(len(self.tasks) - 1, label, None, None, start, start + seconds)
 
     def _update(self, start: float) -> Turn:
         return self._plain("optimizer", "optimizer", start, self._prediction.time["optimizer"])
 
-    def _play(self, trail: Trail, pricer: Pricer, stage: int, runs: int, modules: "_Modules") -> _Played:
+    def _play(self, cost_log: CostLog, pricer: Pricer, stage: int, runs: int, modules: "_Modules") -> _Played:
         log: list[Moments] = []
-        seconds = timeline(trail.ops, trail.prices, pricer.device, log).end
-        causes, spans, clock = self._causes[stage], _Spans(), 0.0
-        starters = {op.output: op for op in trail.ops if op.args.get("later")}
+        seconds = timeline(cost_log.ops, cost_log.prices, pricer.device, log).end
+        causes, spans, clock = self._causes[stage], _SpanBuilder(), 0.0
+        starters = {op.output: op for op in cost_log.ops if op.args.get("later")}
         exposed: dict[Op, float] = defaultdict(float)
-        for op, price, (done, arrived, resumed) in zip(trail.ops, trail.prices, log):
+        for op, price, (done, arrived, resumed) in zip(cost_log.ops, cost_log.prices, log):
             activity: Activity = "forward" if op in causes.forward else "backward"
             spans.compute(activity, self._blocks.get(op.module) or op.module or ROOT, price.compute, done)
             modules.compute[op.module] += (done - clock) * runs
             modules.communication[op.module] += price.wire * runs
             if price.wire:
                 axes = ", ".join(op.args.get("axes") or price.exchanges[0][0].axes)
-                spans.found.append(Span("collective", arrived - price.wire, arrived, _label(op), axes))
+                spans.found.append(
+                    TimelineSpan("collective", arrived - price.wire, arrived, _label(op), axes)
+                )
             if resumed > done:
                 awaited = starters.get(op.inputs[0], op) if op.target is Control.WAIT else op
                 exposed[awaited] += resumed - done
                 modules.exposed[awaited.module] += (resumed - done) * runs
                 spans.wait(_label(awaited), resumed)
             clock = resumed
-        for op, price in zip(trail.ops, trail.prices):
+        for op, price in zip(cost_log.ops, cost_log.prices):
             if price.exchanges or is_collective(op):
                 self.tally.add_op(op, price, causes, exposed[op], runs)
-        modules.note_saved(trail, pricer, stage)
+        modules.note_saved(cost_log, pricer, stage)
         self.tasks.append(spans.finished())
-        held = np.array([[moments[0], *row] for moments, row in zip(log, trail.held)] or [list(_row({}))])
-        return _Played(len(self.tasks) - 1, seconds, held + _row(trail.arrived))
+        held = np.array([[moments[0], *row] for moments, row in zip(log, cost_log.held)] or [list(_row({}))])
+        return _Played(len(self.tasks) - 1, seconds, held + _row(cost_log.arrived))
 
 
 def _in_order(
@@ -189,11 +196,11 @@ def _label(op: Op) -> str:
     return f"{op_name(op)} in {op.module or ROOT}"
 
 
-class _Spans:
+class _SpanBuilder:
     """Joins neighbouring ops of one block. Their waits for the host are drawn together, before them."""
 
     def __init__(self) -> None:
-        self.found: list[Span] = []
+        self.found: list[TimelineSpan] = []
         self._work: tuple[Activity, str] = "forward", ROOT
         self._start = self._end = self._busy = 0.0
 
@@ -205,19 +212,19 @@ class _Spans:
 
     def wait(self, label: str, end: float) -> None:
         self._close()
-        self.found.append(Span("exposed", self._end, end, label))
+        self.found.append(TimelineSpan("exposed", self._end, end, label))
         self._start = self._end = end
 
-    def finished(self) -> list[Span]:
+    def finished(self) -> list[TimelineSpan]:
         self._close()
         return [span._replace(start=round(span.start, 12), end=round(span.end, 12)) for span in self.found]
 
     def _close(self) -> None:
         (activity, label), issued = self._work, self._end - self._busy
         if issued - self._start > 1e-12:
-            self.found.append(Span("host", self._start, issued, label))
+            self.found.append(TimelineSpan("host", self._start, issued, label))
         if self._busy:
-            self.found.append(Span(activity, issued, self._end, label))
+            self.found.append(TimelineSpan(activity, issued, self._end, label))
         self._start, self._busy = self._end, 0.0
 
 
@@ -232,11 +239,11 @@ class _Modules:
         for name, nbytes in sizes.items():
             self._weights[owner(name)] += nbytes
 
-    def note_saved(self, trail: Trail, pricer: Pricer, stage: int) -> None:
+    def note_saved(self, cost_log: CostLog, pricer: Pricer, stage: int) -> None:
         saved: Counter[str] = Counter()
-        for op, price in zip(trail.ops, trail.prices):
+        for op, price in zip(cost_log.ops, cost_log.prices):
             for value in () if price.is_view else op.outputs:
-                if trail.ledger.kind(value) == memory.ACTIVATIONS:
+                if cost_log.tracker.kind(value) == memory.ACTIVATIONS:
                     saved[op.module] += pricer.nbytes(value)
         self._saved[stage] |= saved
 

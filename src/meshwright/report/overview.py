@@ -6,7 +6,7 @@ import numpy as np
 
 from meshwright.cost.memory import KINDS
 from meshwright.formatting import joined
-from meshwright.plans.details import Details, Span
+from meshwright.plans.details import Details, TimelineSpan
 from meshwright.plans.record import PlanRecord
 from meshwright.report import text as plan_text
 from meshwright.report.page import Page, render
@@ -63,7 +63,7 @@ def _timeline(details: Details, tick: float) -> dict[str, Any]:
     """A large step has very many turns and spans, so each is three small numbers."""
     captions: dict[tuple[str, str, str], int] = {}
 
-    def numbers(span: Span) -> tuple[int, int, int]:
+    def numbers(span: TimelineSpan) -> tuple[int, int, int]:
         caption = captions.setdefault((span.activity, span.label, span.axes), len(captions))
         return caption, round(span.start / tick), round((span.end - span.start) / tick)
 

@@ -7,7 +7,7 @@ from meshwright.kernels.attention.dropout import dropped_attention, dropped_atte
 from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.kernels.attention.tiled import tiled_attention, tiled_attention_backward
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import Kind, Rule, Shard, factors
+from meshwright.rules.rule import OpShard, Rule, RuleKind, factors
 
 _TILED = {attention: tiled_attention, attention_backward: tiled_attention_backward}
 
@@ -32,12 +32,12 @@ def _attention(op: Op) -> Rule:
         pinned=["key", "dim", "value_dim", *(["query"] if op["causal"] else [])],
         ranged=["query"] if recipe else [],
         exchanged=frozenset({"query", "key"}),
-        kind=Kind.ATTENTION,
+        kind=RuleKind.ATTENTION,
         lower=lambda shard: _lowered(op, shard),
     )
 
 
-def _lowered(op: Op, shard: Shard) -> Op:
+def _lowered(op: Op, shard: OpShard) -> Op:
     has_recipe, length = "recipe" in op.args, op["q"].shape[2]
     kept = {name: given for name, given in op.args.items() if name not in ("mask", "mask_grad")}
     if shard.is_cut("key"):
@@ -61,4 +61,6 @@ def _dropped_attention(op: Op) -> Rule:
     inputs |= {"mask": scores, "survivors": scores}
     outputs: list[Any] = [out, rows] if op.target is dropped_attention else [q, k, v, scores]
     pinned = ["key", "dim", "value_dim", *(["query"] if op["causal"] else [])]
-    return factors(op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=Kind.ATTENTION)
+    return factors(
+        op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=RuleKind.ATTENTION
+    )

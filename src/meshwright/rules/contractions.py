@@ -8,29 +8,29 @@ from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import quotient
 from meshwright.kernels.linear import linear, matmul, outer_sum
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import Kind, Rule, Shard, each, einsum, factors
+from meshwright.rules.rule import OpShard, Rule, RuleKind, each, einsum, factors
 
 aten = torch.ops.aten
 
 
 @rule(linear)
 def _linear(op: Op) -> Rule:
-    return einsum(op, "... m k, n k -> ... m n", linear=each(op), kind=Kind.CONTRACTION)
+    return einsum(op, "... m k, n k -> ... m n", linear=each(op), kind=RuleKind.CONTRACTION)
 
 
 @rule(outer_sum)
 def _outer_sum(op: Op) -> Rule:
-    return einsum(op, "... k m, ... k n -> m n", linear=each(op), kind=Kind.CONTRACTION)
+    return einsum(op, "... k m, ... k n -> m n", linear=each(op), kind=RuleKind.CONTRACTION)
 
 
 @rule(matmul, aten.mm.default, aten.bmm.default)
 def _matmul(op: Op) -> Rule:
-    return einsum(op, "... m k, ... k n -> ... m n", linear=each(op), kind=Kind.CONTRACTION)
+    return einsum(op, "... m k, ... k n -> ... m n", linear=each(op), kind=RuleKind.CONTRACTION)
 
 
 @rule(aten.mv.default, aten.dot.default, aten.vdot.default)
 def _times_vector(op: Op) -> Rule:
-    return einsum(op, "... k, k -> ...", linear=each(op), kind=Kind.CONTRACTION)
+    return einsum(op, "... k, k -> ...", linear=each(op), kind=RuleKind.CONTRACTION)
 
 
 def _convolution_rule(op: Op, result: Value, is_forward: bool) -> Rule | None:
@@ -43,10 +43,10 @@ def _convolution_rule(op: Op, result: Value, is_forward: bool) -> Rule | None:
     grouped = result if op["transposed"] else op["input"]
     groups = quotient(grouped.shape[1], op["weight"].shape[1]) or 1
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         return op.with_args(groups=shard.size("group"))
 
-    facts: dict[str, Any] = {"sizes": {"group": groups}, "kind": Kind.CONTRACTION, "lower": lower}
+    facts: dict[str, Any] = {"sizes": {"group": groups}, "kind": RuleKind.CONTRACTION, "lower": lower}
     if is_forward:
         return factors(op, [x, weight], [out], linear=each(op), **facts)
     return factors(op, [out, x, weight], [x, weight, []], **facts)

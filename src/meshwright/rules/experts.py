@@ -3,10 +3,10 @@
 from typing import Any
 
 from meshwright.ir.program import Op, Symbolic
-from meshwright.kernels.moe.dispatch import Placement
+from meshwright.kernels.moe.dispatch import ExpertPlacement
 from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_down, experts_up
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import Kind, Rule, Shard, factors
+from meshwright.rules.rule import OpShard, Rule, RuleKind, factors
 
 
 @rule(*EXPERTS)
@@ -31,13 +31,13 @@ def _experts(op: Op) -> Rule:
         terms = {"up": ([hidden, rows], up), "down": ([rows, features], down), "bias": ([hidden], bias)}
         operands, outputs, public = [*terms[op["of"]][0], []], [terms[op["of"]][1]], 1
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         if not shard.is_cut("expert"):
             return op
         travelled = {cut.axis for cut in shard.cuts.get("token", ())}
         cuts = shard.cuts["expert"]
         axes = tuple(axis for axis in shard.mesh.axes if axis in travelled & {cut.axis for cut in cuts})
-        placement = Placement(shard.sizes["expert"], cuts, axes, shard.mesh.size(*axes) if axes else 1)
+        placement = ExpertPlacement(shard.sizes["expert"], cuts, axes, shard.mesh.size(*axes) if axes else 1)
         return op.with_args(placement=placement, rank=Symbolic.RANK)
 
     return factors(
@@ -49,6 +49,6 @@ def _experts(op: Op) -> Rule:
         ranged=["expert"],
         exchanged=frozenset({"token", "expert"}),
         private=range(public, len(outputs)),
-        kind=Kind.CONTRACTION,
+        kind=RuleKind.CONTRACTION,
         lower=lower,
     )

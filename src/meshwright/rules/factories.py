@@ -8,7 +8,7 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import is_whole, normal
 from meshwright.rules.registry import pointwise, rule
-from meshwright.rules.rule import Kind, Rule, Shard, einsum, factors, numbered
+from meshwright.rules.rule import OpShard, Rule, RuleKind, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -23,12 +23,14 @@ def is_random(target: Any) -> bool:
 @rule(aten.full.default, aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)
 def _sized(op: Op) -> Rule:
     dims = numbered(op.output.ndim)
-    return factors(op, [], [dims], kind=Kind.POINTWISE, lower=lambda shard: op.with_args(size=shard.shape))
+    return factors(
+        op, [], [dims], kind=RuleKind.POINTWISE, lower=lambda shard: op.with_args(size=shard.shape)
+    )
 
 
 @rule(aten.arange.start_step)
 def _arange(op: Op) -> Rule:
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         start = normal(op["start"] + shard.start("n") * op["step"])
         return op.with_args(start=start, end=normal(start + shard.size("n") * op["step"]))
 
@@ -36,7 +38,7 @@ def _arange(op: Op) -> Rule:
     is_exact = not op.output.dtype.is_floating_point and all(
         is_whole(op[n]) for n in ("start", "end", "step")
     )
-    return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=Kind.POINTWISE, lower=lower)
+    return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=RuleKind.POINTWISE, lower=lower)
 
 
 FILLED_BY_CHANCE = (

@@ -16,14 +16,14 @@ from meshwright.kernels.indexing import (
     index_sum,
 )
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import FIRST, Rule, Shard, einsum, factors, numbered
+from meshwright.rules.rule import FIRST, OpShard, Rule, einsum, factors, numbered
 
 aten = torch.ops.aten
 
 
 @rule(aten.embedding.default)
 def _embedding(op: Op) -> Rule:
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         if not shard.is_cut("row"):
             return op
         weight, start = op["weight"], shard.start("row")
@@ -36,7 +36,7 @@ def _embedding(op: Op) -> Rule:
 
 @rule(aten.embedding_dense_backward.default)
 def _embedding_backward(op: Op) -> Rule | None:
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         if not shard.is_cut("row"):
             return op
         args = {"grad": op["grad_output"], "indices": op["indices"], "padding_idx": op["padding_idx"]}
@@ -63,7 +63,7 @@ def _gather(op: Op) -> Rule | None:
     dim, table, picks = op["dim"], _shared_dims(op), _shared_dims(op)
     table[dim], picks[dim] = "row" if op.output.dtype != torch.bool else None, "pick"
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         if not shard.is_cut("row"):
             return op
         args = {"x": op["self"], "dim": dim, "index": op["index"], "total": op["self"].shape[dim]}

@@ -24,7 +24,7 @@ from meshwright.kernels.rms_norm import (
     rms_normalize,
 )
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import Rule, Shard, einsum, factors, numbered
+from meshwright.rules.rule import OpShard, Rule, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ def _group_norm(op: Op) -> Rule:
     is_forward = op.target is aten.native_group_norm.default
     outputs: list[Any] = [x, statistics, statistics] if is_forward else [x, channels, channels]
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         groups = shard.size("group")
         return op.with_args(N=shard.size("batch"), C=product((groups, shard.size("channel"))), group=groups)
 

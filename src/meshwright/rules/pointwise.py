@@ -6,19 +6,19 @@ import torch
 from meshwright.ir.primitives import cast, constrain, over_microbatches, store
 from meshwright.ir.program import Op, Value, leaves
 from meshwright.rules.registry import pointwise, rule, rule_for
-from meshwright.rules.rule import FIRST, Kind, Rule, each, factors, numbered, together
+from meshwright.rules.rule import FIRST, Rule, RuleKind, each, factors, numbered, together
 
 aten = torch.ops.aten
 
 
 @rule(constrain, store)
 def _marker(op: Op) -> Rule:
-    return pointwise(op, kind=Kind.VIEW)
+    return pointwise(op, kind=RuleKind.VIEW)
 
 
 @rule(over_microbatches)
 def _running_sum(op: Op) -> Rule:
-    return pointwise(op, linear=FIRST, kind=Kind.VIEW)
+    return pointwise(op, linear=FIRST, kind=RuleKind.VIEW)
 
 
 @rule(cast)
@@ -78,7 +78,7 @@ def _log_sigmoid(op: Op) -> Rule:
         [dims if value.shape == shape else [None] * value.ndim for value in values]
         for values in (op.inputs, op.outputs)
     )
-    return factors(op, inputs, outputs, kind=Kind.POINTWISE, dense=True)
+    return factors(op, inputs, outputs, kind=RuleKind.POINTWISE, dense=True)
 
 
 ELEMENTWISE_LOSSES = (
@@ -113,4 +113,4 @@ def is_elementwise(op: Op) -> bool:
     if torch.Tag.pointwise in getattr(op.target, "tags", ()):
         return True
     rule = rule_for(op)
-    return rule is not None and rule.kind is Kind.POINTWISE and rule.lower is None
+    return rule is not None and rule.kind is RuleKind.POINTWISE and rule.lower is None

@@ -8,7 +8,7 @@ import torch
 
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import Shape
-from meshwright.rules.rule import Kind, Rule, factors, numbered
+from meshwright.rules.rule import Rule, RuleKind, factors, numbered
 from meshwright.torch_internals import OpOverload
 
 RuleMaker = Callable[[Op], Rule | None]
@@ -43,7 +43,9 @@ def _pointwise(
         tuple(Value(shape, torch.float32) for shape in shapes) for shapes in (inputs, outputs)
     )
     op, dims = Op(target, {"operands": operands}, results), numbered(len(outputs[0]))
-    return factors(op, [dims] * len(inputs), [dims] * len(outputs), **{"kind": Kind.POINTWISE, **dict(facts)})
+    return factors(
+        op, [dims] * len(inputs), [dims] * len(outputs), **{"kind": RuleKind.POINTWISE, **dict(facts)}
+    )
 
 
 def replicated(op: Op) -> Rule:

@@ -20,7 +20,7 @@ LooseDims: TypeAlias = Sequence[str | Sequence[str] | None]
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
 
-class Kind(enum.Enum):
+class RuleKind(enum.Enum):
     VIEW = enum.auto()  # Moves no data, and its result may share memory with its operand.
     POINTWISE = enum.auto()
     OTHER = enum.auto()
@@ -29,7 +29,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Shard:
+class OpShard:
     """One rank's share of an op, in expressions that suit every rank."""
 
     sizes: Mapping[str, Size]
@@ -58,9 +58,9 @@ class Rule:
     ranged: frozenset[str] = frozenset()  # Factors whose shard must be one range, since its offset is used.
     linear: Groups = ()  # The op is linear in the operands of any one group, taken together.
     reduction: str = "sum"
-    kind: Kind = Kind.OTHER
+    kind: RuleKind = RuleKind.OTHER
     dense: bool = False  # Whether its kernel may assume contiguous operands.
-    lower: Callable[[Shard], Op] | None = None  # The op that a rank runs, where its arguments differ.
+    lower: Callable[[OpShard], Op] | None = None  # The op that a rank runs, where its arguments differ.
     exchanged: frozenset[str] = frozenset()  # Two factors that one axis may cut together, by communicating.
     # The positions of outputs that are a rank's own notes. They are never reduced or moved, so an op that
     # reads one takes this op's strategy.

@@ -9,31 +9,31 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import Shape, Size, product, quotient
 from meshwright.rules.registry import pointwise, rule
-from meshwright.rules.rule import FIRST, Kind, LooseDims, Rule, Shard, factors, numbered, together
+from meshwright.rules.rule import FIRST, LooseDims, OpShard, Rule, RuleKind, factors, numbered, together
 
 aten = torch.ops.aten
 
 
 @rule(aten.contiguous.default)
 def _contiguous(op: Op) -> Rule:
-    return pointwise(op, linear=FIRST, kind=Kind.VIEW)
+    return pointwise(op, linear=FIRST, kind=RuleKind.VIEW)
 
 
 @rule(aten.permute.default)
 def _permute(op: Op) -> Rule:
     dims = numbered(op.output.ndim)
-    return factors(op, [dims], [[dims[dim] for dim in op["dims"]]], linear=FIRST, kind=Kind.VIEW)
+    return factors(op, [dims], [[dims[dim] for dim in op["dims"]]], linear=FIRST, kind=RuleKind.VIEW)
 
 
 @rule(aten.expand.default)
 def _expand(op: Op) -> Rule:
-    return pointwise(op, linear=FIRST, kind=Kind.VIEW, lower=lambda shard: op.with_args(size=shard.shape))
+    return pointwise(op, linear=FIRST, kind=RuleKind.VIEW, lower=lambda shard: op.with_args(size=shard.shape))
 
 
 @rule(aten.reshape.default)
 def _reshape(op: Op) -> Rule:
     (source, target), sizes, pinned = _common_factors((op["self"].shape, op.output.shape))
-    facts: dict[str, Any] = {"sizes": sizes, "pinned": pinned, "linear": FIRST, "kind": Kind.VIEW}
+    facts: dict[str, Any] = {"sizes": sizes, "pinned": pinned, "linear": FIRST, "kind": RuleKind.VIEW}
     return factors(op, [source], [target], lower=lambda shard: op.with_args(shape=shard.shape), **facts)
 
 
@@ -97,7 +97,7 @@ def _sections(dim: int, ndim: int, lengths: Sequence[Size], edges: Sequence[Size
     return operands, unit, {"sizes": {"unit": unit}, "pinned": pinned}
 
 
-def _scaled(size: Size, unit: Size, shard: Shard) -> Size:
+def _scaled(size: Size, unit: Size, shard: OpShard) -> Size:
     return product((quotient(size, unit), shard.size("unit"))) if shard.is_cut("unit") else size
 
 
@@ -109,13 +109,13 @@ def _slice(op: Op) -> Rule:
     operands, unit, options = _sections(dim, op.output.ndim, lengths, [start if is_plain else 1])
     length = op.output.shape[dim] if op.target is aten.slice.Tensor else op.inputs[-1].shape[dim]
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         local = op.with_args(input_sizes=shard.shape) if "input_sizes" in op.args else op
         if not shard.is_cut("unit"):
             return local
         return local.with_args(start=_scaled(start, unit, shard), end=_scaled(start + length, unit, shard))
 
-    kind = Kind.VIEW if op.target is aten.slice.Tensor else Kind.POINTWISE
+    kind = RuleKind.VIEW if op.target is aten.slice.Tensor else RuleKind.POINTWISE
     return factors(op, operands[:-1], operands[-1:], linear=together(op), kind=kind, lower=lower, **options)
 
 
@@ -124,17 +124,17 @@ def _split(op: Op) -> Rule:
     dim = op["dim"]
     operands, unit, options = _sections(dim, op.output.ndim, [v.shape[dim] for v in op.inputs + op.outputs])
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         return op.with_args(split_sizes=tuple(_scaled(size, unit, shard) for size in op["split_sizes"]))
 
-    return factors(op, operands[:1], operands[1:], linear=FIRST, kind=Kind.VIEW, lower=lower, **options)
+    return factors(op, operands[:1], operands[1:], linear=FIRST, kind=RuleKind.VIEW, lower=lower, **options)
 
 
 @rule(aten.cat.default)
 def _cat(op: Op) -> Rule:
     dim = op["dim"]
     operands, _, options = _sections(dim, op.output.ndim, [v.shape[dim] for v in op.inputs + op.outputs])
-    return factors(op, operands[:-1], operands[-1:], linear=together(op), kind=Kind.POINTWISE, **options)
+    return factors(op, operands[:-1], operands[-1:], linear=together(op), kind=RuleKind.POINTWISE, **options)
 
 
 def _with_and_without(ndim: int, dim: int) -> tuple[list[str | None], list[str | None]]:
@@ -145,13 +145,13 @@ def _with_and_without(ndim: int, dim: int) -> tuple[list[str | None], list[str |
 @rule(aten.stack.default)
 def _stack(op: Op) -> Rule:
     whole, part = _with_and_without(op.output.ndim, op["dim"])
-    return factors(op, [part] * len(op.inputs), [whole], linear=together(op), kind=Kind.POINTWISE)
+    return factors(op, [part] * len(op.inputs), [whole], linear=together(op), kind=RuleKind.POINTWISE)
 
 
 @rule(aten.select.int, aten.unbind.int)
 def _select(op: Op) -> Rule:
     whole, part = _with_and_without(op["self"].ndim, op["dim"])
-    return factors(op, [whole], [part] * len(op.outputs), linear=FIRST, kind=Kind.VIEW)
+    return factors(op, [whole], [part] * len(op.outputs), linear=FIRST, kind=RuleKind.VIEW)
 
 
 @rule(aten.select_scatter.default)
@@ -181,7 +181,7 @@ def _repeat(op: Op) -> Rule:
     counts = [quotient(whole, part) if part != 0 else 1 for whole, part in zip(op.output.shape, shape)]
     sizes = dict(zip(inner + copies, [*shape, *counts]))
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         return op.with_args(repeats=tuple(map(shard.size, copies)))
 
     return factors(op, [inner], [list(zip(copies, inner))], sizes=sizes, linear=FIRST, lower=lower)
@@ -221,7 +221,7 @@ def _windows(op: Op) -> Rule:
 
 def _view_or_gradient(op: Op, whole: LooseDims, view: LooseDims) -> Rule:
     if "input_sizes" not in op.args:
-        return factors(op, [whole], [view], linear=FIRST, kind=Kind.VIEW)
+        return factors(op, [whole], [view], linear=FIRST, kind=RuleKind.VIEW)
     return factors(
         op, [view], [whole], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
     )

@@ -7,7 +7,7 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import magnitude
 from meshwright.rules.registry import rule
-from meshwright.rules.rule import FIRST, LooseDims, Rule, Shard, einsum, factors, numbered
+from meshwright.rules.rule import FIRST, LooseDims, OpShard, Rule, einsum, factors, numbered
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ _BY_SPATIAL_DIMS = {
 
 
 def _each_channel(spatial_dims: int, op: Op) -> Rule:
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         return op.with_args(input_size=shard.shape) if "input_size" in op.args else op
 
     dims = numbered(op.output.ndim, without=range(-spatial_dims, 0))

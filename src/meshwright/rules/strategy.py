@@ -12,7 +12,7 @@ from meshwright.ir.program import Op
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
 from meshwright.kernels.local_map import OnShards
 from meshwright.rules.registry import rule_for
-from meshwright.rules.rule import Dim, Dims, Rule, Shard
+from meshwright.rules.rule import Dim, Dims, OpShard, Rule
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def project(rule: Rule, dims: Dims, layout: Layout) -> Iterator[tuple[str, Cut]]
     """The layout's cuts that lie inside one free factor, as cuts of that factor."""
     for dim, cuts in zip(dims, layout.dims):
         for cut in cuts:
-            found = locate(rule, dim, *cut.digit)
+            found = locate(rule, dim, *cut.subdim)
             if found and found[0] not in rule.pinned:
                 yield found[0], cut._replace(blocks=found[1])
 
@@ -168,7 +168,7 @@ def local_op(op: Op, strategy: Strategy, mesh: Mesh) -> Op:
     if rule is None:
         return op
     cuts = {factor: strategy.cuts_of(factor) for factor, _ in strategy.cuts}
-    shard = Shard(
+    shard = OpShard(
         rule.sizes, cuts, mesh, output_layouts(rule, strategy)[0].local_shape(op.output.shape, mesh)
     )
     uneven = tuple(size for size in map(shard.size, cuts) if not isinstance(size, int))

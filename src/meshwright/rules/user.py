@@ -14,7 +14,7 @@ from meshwright.kernels.library import OnCopies
 from meshwright.kernels.local_map import OnShards
 from meshwright.kernels.user import Opaque, name_of
 from meshwright.rules.registry import RULES, replicated, rule
-from meshwright.rules.rule import Groups, Rule, Shard, einsum, factors, split_notation
+from meshwright.rules.rule import Groups, OpShard, Rule, einsum, factors, split_notation
 from meshwright.torch_internals import OpOverload
 
 BATCH_ONLY = "batch only"
@@ -70,7 +70,7 @@ def _opaque(op: Op) -> Rule | None:
     else:
         found = declared(op)
 
-    def lower(shard: Shard) -> Op:
+    def lower(shard: OpShard) -> Op:
         shapes = tuple(
             tuple(product(map(shard.size, dim)) if dim else size for dim, size in zip(dims, value.shape))
             for dims, value in zip(found.outputs, op.outputs)

@@ -21,14 +21,14 @@ from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_do
 from meshwright.kernels.recurrent import recurrent_layer, recurrent_layer_backward
 from meshwright.kernels.rms_norm import rms_norm, rms_norm_backward
 from meshwright.rules.registry import rule_for
-from meshwright.rules.rule import Kind, Rule
+from meshwright.rules.rule import Rule, RuleKind
 
 aten = torch.ops.aten
 
 LocalShape = tuple[int, ...]
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     batch: int
     m: int
     n: int
@@ -80,7 +80,7 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    kernels: tuple[Product | Attention | Stream, ...]
+    kernels: tuple[Matmul | Attention | Stream, ...]
     scratch: int = 0  # Bytes held only while the op runs.
     exchanges: tuple[Exchange, ...] = ()
 
@@ -114,7 +114,7 @@ _PRODUCTS = {
 _TWO_PASSES = (batch_norm, batch_norm_backward)
 
 
-def is_product(op: Op) -> bool:
+def is_matmul(op: Op) -> bool:
     """Whether arithmetic, not memory traffic, is what the op costs."""
     return op.target in _PRODUCTS
 
@@ -125,8 +125,8 @@ def _projected_loss(op: Op, x: LocalShape, weight: LocalShape) -> Work:
     chunk = -(-rows // max(count, 1))
     narrow, wide = (chunk * classes * op[name].dtype.itemsize for name in ("x", "grad"))
     products = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
-    kernels: list[Product | Stream] = [
-        Product(1, *sides) for sides, wanted in zip(products, (True, *op["wanted"])) if wanted
+    kernels: list[Matmul | Stream] = [
+        Matmul(1, *sides) for sides, wanted in zip(products, (True, *op["wanted"])) if wanted
     ]
     kernels += [Stream(narrow + wide, "broadcast", chunk * classes)] * 2 + [Stream(2 * wide), Stream(wide)]
     kernels += [Stream(narrow)] * (1 + op["wanted"][2])
@@ -140,9 +140,9 @@ def _recurrent_layer(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     matrices = [shapes[weight] for weight in op["weights"] if weight.ndim == 2]
     of_input, *of_state = matrices[: len(matrices) // directions]
     gates = rows * of_input[0] * op["x"].dtype.itemsize
-    one_step: list[Product | Stream] = [Product(1, rows, *matrix) for matrix in of_state]
+    one_step: list[Matmul | Stream] = [Matmul(1, rows, *matrix) for matrix in of_state]
     one_step.append(Stream(3 * gates))
-    one_direction: list[Product | Stream] = [Product(1, steps * rows, *of_input)]
+    one_direction: list[Matmul | Stream] = [Matmul(1, steps * rows, *of_input)]
     kernels = tuple(one_direction + one_step * steps) * directions
     if op.target is recurrent_layer:
         return Work(kernels, scratch=steps * gates)
@@ -159,12 +159,12 @@ def _experts(op: Op, shapes: dict[Value, LocalShape]) -> Work:
     choices, experts = math.prod(shapes[op["left" if is_sum else "index"]][:2]), weights[0][0]
     each = -(-choices * placement.peers // placement.total) if placement else -(-choices // experts)
     if is_sum:
-        return Work((Product(experts, weights[0][1], math.prod(weights[0][2:]), each),))
+        return Work((Matmul(experts, weights[0][1], math.prod(weights[0][2:]), each),))
     gate, travels = op["gate"], bool(placement and placement.axes)
     width, features = weights[0][1:] if is_down else (weights[0][2], weights[0][1] // gate.parts)
     rows, hidden = (experts * each * n * size for n in (width, features))
     steps = len(gate.backward.steps) + 5 if is_backward else len(gate.forward.steps) + 1 if is_down else 0
-    kernels: list[Product | Stream] = [Product(experts, each, n, k) for _, n, k in weights]
+    kernels: list[Matmul | Stream] = [Matmul(experts, each, n, k) for _, n, k in weights]
     kernels += [Stream(2 * rows)] * (1 + is_backward) * (1 + travels)  # Sorting the rows, on each side.
     kernels += [Stream(rows)] * (is_down or is_backward)  # The sum over each token's choices.
     kernels += [Stream(5 * hidden // 2)] * steps
@@ -195,7 +195,7 @@ def _attention(op: Op, shapes: dict[Value, LocalShape]) -> Work:
         return Work((Attention(batch, heads, kv_heads, q_len, kv_len, dim, *flags),))
     scores = batch * heads * q_len * kv_len * max(op["q"].dtype.itemsize, 4)
     products, passes, held = (5, 11, 3) if is_backward else (2, 8, 2)  # As in attention_math.
-    product = Product(batch * heads, q_len, kv_len, dim)
+    product = Matmul(batch * heads, q_len, kv_len, dim)
     return Work((product,) * products + (Stream(2 * scores),) * passes, scratch=held * scores)
 
 
@@ -258,17 +258,17 @@ def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape],
         )
         inputs = inputs[1:] if op.target is aten.mm.default else inputs[:-1]
     rule = rule_for(op)
-    if rule and rule.kind is Kind.CONTRACTION:
+    if rule and rule.kind is RuleKind.CONTRACTION:
         return Work(_products(op, rule, inputs, outputs))
     is_broadcast = any(1 < math.prod(shape) < elements for shape in inputs)
-    is_rowwise = rule is not None and rule.kind is Kind.OTHER and math.prod(outputs[0]) == elements
+    is_rowwise = rule is not None and rule.kind is RuleKind.OTHER and math.prod(outputs[0]) == elements
     access = "rows" if is_rowwise else "broadcast" if is_broadcast or is_strided else "contiguous"
     return Work((Stream(sum(read) + sum(written), access, elements),))
 
 
 def _products(
     op: Op, rule: Rule, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape]
-) -> tuple[Product, ...]:
+) -> tuple[Matmul, ...]:
     if op.target in (aten.convolution.default, aten.convolution_backward.default):
         is_forward = op.target is aten.convolution.default
         x, weight, out = (*inputs[:2], outputs[0]) if is_forward else (*inputs[1:3], inputs[0])
@@ -276,7 +276,7 @@ def _products(
         groups = max(grouped[1] // max(weight[1], 1), 1)
         pixels, depth = image[0] * math.prod(image[2:]), math.prod(weight[1:])
         count = 1 if is_forward else sum(op["output_mask"][:2])
-        return (Product(groups, pixels, max(weight[0] // groups, 1), depth),) * count
+        return (Matmul(groups, pixels, max(weight[0] // groups, 1), depth),) * count
     left, right, result = (
         {dim: size for dim, size in zip(dims, shape) if dim}
         for dims, shape in zip(rule.inputs + rule.outputs, [*inputs, *outputs])
@@ -284,4 +284,4 @@ def _products(
     batch = math.prod(size for dim, size in result.items() if dim in left and dim in right)
     m = math.prod(size for dim, size in result.items() if dim not in right)
     n = math.prod(size for dim, size in result.items() if dim not in left)
-    return (Product(batch, m, n, math.prod(size for dim, size in left.items() if dim not in result)),)
+    return (Matmul(batch, m, n, math.prod(size for dim, size in left.items() if dim not in result)),)

@@ -24,8 +24,8 @@ from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic,
 from meshwright.ir.row_loop import RowLoop
 from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.kernels.library import is_library_op, without_draws
-from meshwright.pipeline.tasks import Task
-from meshwright.runtime.compiled import Code, Compiled
+from meshwright.pipeline.tasks import StageTask
+from meshwright.runtime.compiled import Code, GeneratedFunctions
 from meshwright.runtime.fused import fused_call
 from meshwright.runtime.region_graph import RegionGraph
 from meshwright.runtime.row_loop import run_row_loop
@@ -49,7 +49,7 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
 
     `backward` takes that and the cotangents, and returns the gradients.
     """
-    writer = _Writer(mesh)
+    writer = _CodeWriter(mesh)
     inputs = [port.value for port in program.inputs if port.role is not Role.COTANGENT]
     results = [port.value for port in program.ports(Role.OUTPUT, Role.UPDATE)]
     cotangents = [port.value for port in program.ports(Role.COTANGENT)]
@@ -66,9 +66,9 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     return writer.code(forward=forward, backward=backward)
 
 
-def generate_task(task: Task, mesh: Mesh) -> Code:
+def generate_task(task: StageTask, mesh: Mesh) -> Code:
     """Its one function, `run`, returns the task's results and its outputs."""
-    writer, results = _Writer(mesh), [port.value for port in task.results]
+    writer, results = _CodeWriter(mesh), [port.value for port in task.results]
     kept = [*results, *task.outputs]
     body = writer.body(
         task.inputs, task.ops, kept, dict(zip(task.ops, overwritable(task.ops, kept, task.totals)))
@@ -77,7 +77,7 @@ def generate_task(task: Task, mesh: Mesh) -> Code:
     return writer.code(run=[*body, f"return {owned}, [{writer.names(task.outputs)}]"])
 
 
-class _Writer:
+class _CodeWriter:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.sizes: dict[Size, int] = {}
@@ -242,13 +242,13 @@ class _Writer:
         return lines
 
     def _loop(self, loop: RowLoop) -> Callable[..., Any]:
-        body, writer = loop.body, _Writer(self.mesh)
+        body, writer = loop.body, _CodeWriter(self.mesh)
         inputs, results = ([port.value for port in ports] for ports in (body.inputs, body.outputs))
         free = dict(zip(body.forward, overwritable(body.forward, results)))
         code = writer.code(
             run=[*writer.body(inputs, body.forward, results, free), f"return [{writer.names(results)}]"]
         )
-        return functools.partial(run_row_loop, loop, Compiled(code, body.sizes, self.mesh))
+        return functools.partial(run_row_loop, loop, GeneratedFunctions(code, body.sizes, self.mesh))
 
     def _neutral(self, value: Value) -> str:
         reduction = next((kind for _, kind in value.layout.partial), "sum")

@@ -31,7 +31,7 @@ class Code:
     timed: Callable[[], dict[str, Callable[..., Any]]]  # The same functions, telling the rank's stopwatch.
 
 
-class Compiled:
+class GeneratedFunctions:
     def __init__(self, code: Code, symbols: Iterable[sympy.Symbol], mesh: Mesh) -> None:
         self._code, self._symbols = code, list(symbols)
         self._shaping = [symbol for symbol in self._symbols if symbol != FIRST_ROW]

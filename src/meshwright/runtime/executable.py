@@ -14,11 +14,11 @@ from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.runtime.codegen import generate, saved_values
-from meshwright.runtime.compiled import Compiled, as_compiled, given_input, own_input
+from meshwright.runtime.compiled import GeneratedFunctions, as_compiled, given_input, own_input
 
 
 @dataclass
-class Run:
+class ForwardRun:
     """One forward call, and what its backward needs."""
 
     rank: Rank
@@ -46,12 +46,14 @@ class Executable:
         self._pruned = functools.cache(self._compiled)
         self._whole = self._pruned(self.differentiable)[1]
 
-    def _compiled(self, used: frozenset[str]) -> tuple[Program, Compiled]:
+    def _compiled(self, used: frozenset[str]) -> tuple[Program, GeneratedFunctions]:
         program = self._program
         program = program if used == self.differentiable else with_only_cotangents(program, used, self._mesh)
-        return program, Compiled(generate(program, self._mesh, self._saved), program.sizes, self._mesh)
+        return program, GeneratedFunctions(
+            generate(program, self._mesh, self._saved), program.sizes, self._mesh
+        )
 
-    def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
+    def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> ForwardRun:
         """`inputs` go by key: the rank's own shard of each parameter, and all else whole."""
         with as_compiled(rank):
             tensors = [own_input(port, given_input(port, inputs), rank, sizes) for port in self._inputs]
@@ -62,9 +64,11 @@ class Executable:
             {p.name: x for p, x in zip(self._results, results) if p.role is role}
             for role in (Role.OUTPUT, Role.UPDATE)
         ]
-        return Run(rank, sizes, seed, named[0], named[1], saved)
+        return ForwardRun(rank, sizes, seed, named[0], named[1], saved)
 
-    def backward(self, run: Run, cotangents: Mapping[str, Tensor], keep: bool = False) -> dict[str, Tensor]:
+    def backward(
+        self, run: ForwardRun, cotangents: Mapping[str, Tensor], keep: bool = False
+    ) -> dict[str, Tensor]:
         """Gradients by their inputs' keys, from the whole cotangents of some outputs."""
         program, compiled = self._pruned(frozenset(cotangents))
         with as_compiled(run.rank):

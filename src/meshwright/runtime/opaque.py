@@ -19,13 +19,13 @@ class Result(NamedTuple):
     order: tuple[int, ...]  # Its dims as they lie in memory, outermost first.
 
 
-class _Call(NamedTuple):
+class _RegisteredKernel(NamedTuple):
     kernel: Callable[[Sequence[Tensor], Sequence[int]], Sequence[Tensor]]
     results: tuple[Result, ...]
 
 
 _KEYS: dict[Hashable, str] = {}
-_CALLS: dict[str, _Call] = {}
+_CALLS: dict[str, _RegisteredKernel] = {}
 
 
 def library_op(
@@ -43,7 +43,7 @@ def library_op(
         key = hashlib.sha256(repr((name, results)).encode()).hexdigest()[:12]
         while key in _CALLS:
             key += "+"
-        _KEYS[identity, results], _CALLS[key] = key, _Call(kernel, results)
+        _KEYS[identity, results], _CALLS[key] = key, _RegisteredKernel(kernel, results)
     return functools.partial(_defined(name), _KEYS[identity, results])
 
 

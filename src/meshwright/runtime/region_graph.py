@@ -20,7 +20,7 @@ from meshwright.torch_internals import OpOverload, same_storage, schema
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _ValueNumber:
     """An operand of the region, or a result of one of its ops, in the order in which they come."""
 
     number: int
@@ -39,7 +39,7 @@ class _Type(NamedTuple):
     dtype: torch.dtype
 
 
-class _Node(NamedTuple):
+class _RegionOp(NamedTuple):
     target: Any
     args: tuple[tuple[str, Any], ...]
     slots: tuple[int, ...] | None
@@ -49,7 +49,7 @@ class _Node(NamedTuple):
 @dataclass(frozen=True)
 class RegionGraph:
     operands: tuple[_Type, ...]
-    nodes: tuple[_Node, ...]
+    nodes: tuple[_RegionOp, ...]
     results: tuple[int, ...]
 
     @classmethod
@@ -61,15 +61,15 @@ class RegionGraph:
 
         def argument(leaf: Any) -> Any:
             if type(leaf) is Value:
-                return _Slot(numbers[leaf])
+                return _ValueNumber(numbers[leaf])
             return _Number(repr(leaf), leaf) if type(leaf) in (bool, float) else leaf
 
         def types(values: Sequence[Value]) -> tuple[_Type, ...]:
             return tuple(_Type(v.layout.local_shape(v.shape, mesh), v.dtype) for v in values)
 
-        def node(op: Op) -> _Node:
+        def node(op: Op) -> _RegionOp:
             args = tuple((name, map_leaves(argument, given)) for name, given in op.args.items())
-            return _Node(op.target, args, op.slots, types(op.outputs))
+            return _RegionOp(op.target, args, op.slots, types(op.outputs))
 
         return cls(types(operands), tuple(map(node, ops)), tuple(numbers[value] for value in results))
 
@@ -88,7 +88,7 @@ class RegionGraph:
         held = list(tensors)
 
         def argument(leaf: Any) -> Any:
-            if type(leaf) is _Slot:
+            if type(leaf) is _ValueNumber:
                 return held[leaf.number]
             return device if leaf is Symbolic.DEVICE else _literal(substitute(leaf, sizes))
 
@@ -129,14 +129,14 @@ def _literal(leaf: Any) -> Any:
     return leaf.value if type(leaf) is _Number else leaf
 
 
-def _call(node: _Node, target: Any, argument: Callable[[Any], Any]) -> list[Tensor]:
+def _call(node: _RegionOp, target: Any, argument: Callable[[Any], Any]) -> list[Tensor]:
     named = {name: map_leaves(argument, given) for name, given in node.args}
     args, kwargs = schema(target).unbind(named) if isinstance(target, OpOverload) else ([], named)
     result = target(*args, **kwargs)
     return [result] if node.slots is None else [result[slot] for slot in node.slots]
 
 
-def _call_traced(node: _Node, argument: Callable[[Any], Any]) -> list[Tensor]:
+def _call_traced(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor]:
     """Some kernels of ours write to their own temporaries, and Inductor takes only pure graphs."""
     if node.target is softmax_loss_backward:
         return _call(node, elementwise_softmax_loss_backward, argument)
@@ -145,9 +145,9 @@ def _call_traced(node: _Node, argument: Callable[[Any], Any]) -> list[Tensor]:
     return _call(node, node.target if is_pure else torch.func.functionalize(node.target), argument)
 
 
-def _call_opaque(node: _Node, argument: Callable[[Any], Any]) -> list[Tensor]:
+def _call_opaque(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor]:
     given = list(dict.fromkeys(leaves(argument for _, argument in node.args)))
-    slots = [leaf for leaf in given if type(leaf) is _Slot]
+    slots = [leaf for leaf in given if type(leaf) is _ValueNumber]
     symbolic = [leaf for leaf in given if isinstance(leaf, sympy.Basic)]
 
     def kernel(tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:

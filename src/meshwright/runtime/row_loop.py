@@ -17,15 +17,15 @@ from meshwright.ir.row_loop import (
     SUM,
     WINDOW_ROWS,
     RowLoop,
-    Window,
+    RowWindow,
 )
 from meshwright.kernels.loss import Projection
-from meshwright.runtime.compiled import Compiled
+from meshwright.runtime.compiled import GeneratedFunctions
 
 
 def run_row_loop(
     loop: RowLoop,
-    body: Compiled,
+    body: GeneratedFunctions,
     x: Tensor,
     weight: Tensor,
     operands: Sequence[Tensor],
@@ -67,7 +67,7 @@ def run_row_loop(
 class _Rows:
     """Takes tensors with a number for each row, or for each in the window, to one column and back."""
 
-    def __init__(self, x: Tensor, window: Window | None) -> None:
+    def __init__(self, x: Tensor, window: RowWindow | None) -> None:
         self._x, self._shape, self.count = x, x.shape[:-1], math.prod(x.shape[:-1])
         self._window = (*[slice(None)] * window.dim, slice(window.start, window.end)) if window else ()
 

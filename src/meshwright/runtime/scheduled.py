@@ -18,10 +18,10 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role, Value
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.tasks import CLOSING, Task
+from meshwright.pipeline.tasks import CLOSING, StageTask
 from meshwright.runtime.codegen import generate_task
-from meshwright.runtime.compiled import SHAPES_KEPT, Compiled, as_compiled, given_input, own_input
-from meshwright.runtime.executable import Executable, Run
+from meshwright.runtime.compiled import SHAPES_KEPT, GeneratedFunctions, as_compiled, given_input, own_input
+from meshwright.runtime.executable import Executable, ForwardRun
 from meshwright.schedules.actions import Action
 from meshwright.schedules.messages import Receive, Release, Send, instructions
 from meshwright.torch_internals import multiply_each
@@ -42,7 +42,9 @@ class ScheduledExecutable:
     ) -> None:
         self.pipeline, self._loss, self.differentiable = pipeline, loss, differentiable
         symbols = pipeline.programs[0].sizes
-        self.compiled = functools.cache(lambda task: Compiled(generate_task(task, mesh), symbols, mesh))
+        self.compiled = functools.cache(
+            lambda task: GeneratedFunctions(generate_task(task, mesh), symbols, mesh)
+        )
         self.orders = functools.cache(
             lambda count: instructions(pipeline.schedule.limited(count), pipeline.messages)
         )
@@ -62,12 +64,16 @@ class ScheduledExecutable:
             for sent, received in self.pipeline.messages[route]
         ]
 
-    def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
+    def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> ForwardRun:
         with as_compiled(rank):
-            results = _Step(self, rank, inputs, sizes, seed).run()
-        return Run(rank, sizes, seed, results[Role.OUTPUT], results[Role.UPDATE], results[Role.GRADIENT])
+            results = _ScheduleRun(self, rank, inputs, sizes, seed).run()
+        return ForwardRun(
+            rank, sizes, seed, results[Role.OUTPUT], results[Role.UPDATE], results[Role.GRADIENT]
+        )
 
-    def backward(self, run: Run, cotangents: Mapping[str, Tensor], keep: bool = False) -> dict[str, Tensor]:
+    def backward(
+        self, run: ForwardRun, cotangents: Mapping[str, Tensor], keep: bool = False
+    ) -> dict[str, Tensor]:
         for name in cotangents.keys() - {self._loss}:
             raise UsageError(
                 "Under microbatches or stages only the loss has a gradient, and backward came through "
@@ -83,7 +89,7 @@ class ScheduledExecutable:
         return gradients
 
 
-class _Step:
+class _ScheduleRun:
     """One rank's run of the schedule."""
 
     def __init__(
@@ -152,7 +158,7 @@ class _Step:
             if microbatch == self._last or not (port.route and port.route.is_once)
         ]
 
-    def _run(self, task: Task, stage: int, microbatch: int, is_early: bool = False) -> None:
+    def _run(self, task: StageTask, stage: int, microbatch: int, is_early: bool = False) -> None:
         """What an early task reads of the batch stays on the device for the microbatch's other tasks."""
         spent = frozenset() if is_early else task.spent
         saved, lasting, sizes = self._saved[stage, microbatch], self._lasting[stage], self._sizes[microbatch]

@@ -7,17 +7,17 @@ from dataclasses import replace
 import sympy
 
 from meshwright.compiler.compile import shard_step
-from meshwright.compiler.step import Compiled
+from meshwright.compiler.step import CompiledPlan
 from meshwright.cost import memory
 from meshwright.errors import FitError, MeshwrightError
 from meshwright.formatting import size
 from meshwright.ir.program import Role
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 
 _TRIES = 3  # Of a smaller batch, each half of the last.
 
 
-def nothing_fits(smallest: Compiled, subject: Subject, ran_out_of_time: bool) -> FitError:
+def nothing_fits(smallest: CompiledPlan, subject: SearchProblem, ran_out_of_time: bool) -> FitError:
     options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
     peak, devices = sum(held.values()), len(options.mesh)
     helps = ["a larger time_budget, since the search was cut short"] * ran_out_of_time
@@ -32,7 +32,7 @@ def nothing_fits(smallest: Compiled, subject: Subject, ran_out_of_time: bool) ->
     )
 
 
-def _smaller_batch(smallest: Compiled, subject: Subject) -> list[str]:
+def _smaller_batch(smallest: CompiledPlan, subject: SearchProblem) -> list[str]:
     """Fewer rows, or else shorter ones. Not all temporaries shrink with the batch, so each is compiled."""
     options, prediction, rows = smallest.options, smallest.prediction, subject.captured.rows
     activations = prediction.memory[memory.ACTIVATIONS] + prediction.memory[memory.TEMPORARIES]
@@ -53,7 +53,7 @@ def _smaller_batch(smallest: Compiled, subject: Subject) -> list[str]:
     return []
 
 
-def _fits_at(compiled: Compiled, subject: Subject, sizes: dict[sympy.Symbol, int]) -> bool:
+def _fits_at(compiled: CompiledPlan, subject: SearchProblem, sizes: dict[sympy.Symbol, int]) -> bool:
     trace = subject.captured.trace
     program = replace(trace.program, sizes={**trace.program.sizes, **sizes})
     with contextlib.suppress(MeshwrightError):

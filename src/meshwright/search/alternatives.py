@@ -12,7 +12,7 @@ from meshwright.ir.sizes import Size, product, quotient
 from meshwright.rules.strategy import Strategy, factor_offsets, locate
 from meshwright.sharding.choices import laid_over, legal
 from meshwright.sharding.granularity import best_grain
-from meshwright.sharding.graph import Network, Node
+from meshwright.sharding.graph import Node, ShardingGraph
 
 Digit = tuple[Size, Size]  # Blocks and extent.
 
@@ -23,7 +23,7 @@ class Alternatives:
     `rows`, if given, is the batch size, which the axis then never cuts.
     """
 
-    def __init__(self, network: Network, axis: str, mesh: Mesh, rows: Size = None) -> None:
+    def __init__(self, network: ShardingGraph, axis: str, mesh: Mesh, rows: Size = None) -> None:
         self._network, self._axis, self._mesh = network, axis, mesh
         self._of_dim: dict[tuple[Value, int], dict[Digit, None]] = defaultdict(dict)
         self._of_factor: dict[tuple[Node, str], dict[Digit, None]] = defaultdict(dict)
@@ -95,7 +95,7 @@ class Alternatives:
                     and other.extent == self._mesh.size(other.axis)
                     and rest is not None
                 ):
-                    blocks, extent = product(other.digit), rest
+                    blocks, extent = product(other.subdim), rest
             for cut in cuts_over([self._axis], blocks, extent, self._mesh):
                 if not is_spent(others, cut, self._mesh):
                     yield cut

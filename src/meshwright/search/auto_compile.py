@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Captured, Compiled
+from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.errors import CompileWarning
 from meshwright.formatting import seconds
 from meshwright.ir.program import Role
@@ -18,7 +18,7 @@ from meshwright.search.selection import seconds_of
 
 LONG_STEP = 0.1  # Seconds, as predicted for the unfused step.
 
-Planned = tuple[Compiled, Decision]
+Planned = tuple[CompiledPlan, Decision]
 
 
 def plan_with_auto_compile(

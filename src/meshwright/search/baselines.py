@@ -7,14 +7,14 @@ from dataclasses import replace
 import sympy
 
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Compiled
+from meshwright.compiler.step import CompiledPlan
 from meshwright.formatting import size
-from meshwright.plans.record import Rival
-from meshwright.search.candidates import Survey
-from meshwright.search.estimate import LAYERS, Estimate, rank
-from meshwright.search.layer_costs import Profile
+from meshwright.plans.record import Baseline
+from meshwright.search.candidates import CandidateSearch
+from meshwright.search.estimate import LAYERS, Estimate, sort_key
+from meshwright.search.layer_costs import LayerCosts
 from meshwright.search.links import Shape
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 from meshwright.search.space import Space
 
 _MAX_TP = 8
@@ -41,12 +41,12 @@ def _shapes(devices: int, per_machine: int, may_stage: bool) -> Iterator[tuple[s
             yield "3-D", {"pp": depth, "dp": devices // width // depth, "tp": width}
 
 
-def best_recipes(survey: Survey, options: Options, space: Space) -> dict[str, Estimate]:
+def best_recipes(candidates: CandidateSearch, options: Options, space: Space) -> dict[str, Estimate]:
     """The fastest form of each that fits, or else its smallest. 3-D shards its optimizer."""
-    meshes: dict[str, list[tuple[Profile, Shape]]] = {}
-    for name, sizes in _shapes(len(options.mesh), survey.links.per_machine, space.may_stage):
+    meshes: dict[str, list[tuple[LayerCosts, Shape]]] = {}
+    for name, sizes in _shapes(len(options.mesh), candidates.links.per_machine, space.may_stage):
         shape: Shape = tuple(sizes.items())
-        if space.allows(shape) and (profile := survey.plain((1, 1, sizes.get("tp", 1)))):
+        if space.allows(shape) and (profile := candidates.plain((1, 1, sizes.get("tp", 1)))):
             meshes.setdefault(name, []).append((profile, shape))
     found = {}
     for name, own in meshes.items():
@@ -54,26 +54,28 @@ def best_recipes(survey: Survey, options: Options, space: Space) -> dict[str, Es
         fixed = space.narrowed(
             replace(options, zero=zero, open=options.open - {"zero", "schedule", "chunks"})
         )
-        if estimates := survey.best_first(own, fixed):
-            found[name] = min(estimates, key=rank)
+        if estimates := candidates.best_first(own, fixed):
+            found[name] = min(estimates, key=sort_key)
     return found
 
 
 _SAME = 1e-6
 
 
-def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[str, object]) -> list[Rival]:
+def baselines_of(
+    winner: CompiledPlan, recipes: Mapping[str, Estimate], exact: Mapping[str, object]
+) -> list[Baseline]:
     """A recipe that came close was compiled. The others' figures are estimates."""
     rivals, best = [], sum(winner.prediction.time.values())
     for name, need in NEEDS.items():
         estimate, compiled = recipes.get(name), exact.get(name)
         if estimate is None or isinstance(compiled, Exception):
-            rivals.append(Rival(name, "", None, None, False, str(compiled or need)))
+            rivals.append(Baseline(name, "", None, None, False, str(compiled or need)))
             continue
         candidate, seconds, held, limit = estimate.candidate, estimate.time, estimate.memory, estimate.limit
         parts, ours = estimate.parts, dict(winner.prediction.time)
         ours[LAYERS] = ours["compute"] + ours["host"]
-        if isinstance(compiled, Compiled):
+        if isinstance(compiled, CompiledPlan):
             prediction = compiled.prediction
             seconds, held, limit = (
                 sum(prediction.time.values()),
@@ -92,7 +94,7 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
         setting = ", ".join(f"{axis}={count}" for axis, count in candidate.shape)
         setting += f", {candidate.microbatches} microbatches" * (candidate.microbatches > 1)
         rivals.append(
-            Rival(
+            Baseline(
                 name,
                 setting,
                 seconds,
@@ -104,15 +106,15 @@ def rivals_of(winner: Compiled, recipes: Mapping[str, Estimate], exact: Mapping[
     return rivals
 
 
-def rivals_of_given(given: Compiled, subject: Subject) -> list[Rival]:
+def baselines_of_given(given: CompiledPlan, subject: SearchProblem) -> list[Baseline]:
     """The recipes beside a mesh that the user chose. They are only estimated, unless one is that plan."""
     options, settled = subject.options, given.options
     space = Space(subject, options).on_any_mesh()
-    recipes = best_recipes(Survey(subject, options, space, lambda doing: True), options, space)
+    recipes = best_recipes(CandidateSearch(subject, options, space, lambda doing: True), options, space)
     own = tuple(zip(settled.mesh.axes, settled.mesh.shape)), settled.zero, settled.microbatches
     same = {
         name: given
         for name, (candidate, *_) in recipes.items()
         if (candidate.shape, candidate.zero, candidate.microbatches) == own
     }
-    return rivals_of(given, recipes, same)
+    return baselines_of(given, recipes, same)

@@ -15,13 +15,13 @@ from meshwright.errors import MeshError
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.passes.bucketing import Bucket
-from meshwright.search.estimate import Estimate, Estimator, rank
-from meshwright.search.layer_costs import NONE, Profile
-from meshwright.search.layout_costs import LEAK, Tariff, Terms
+from meshwright.search.estimate import Estimate, Estimator, sort_key
+from meshwright.search.layer_costs import NONE, LayerCosts
+from meshwright.search.layout_costs import EXPOSED_FRACTION, CostSettings, LayoutCosts
 from meshwright.search.layouts import LayoutSearch, Limits
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.patterns import least_bubble, least_in_flight
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 from meshwright.search.space import INNER, Inner, Space
 from meshwright.sharding.choices import Choices, record
 from meshwright.sharding.completion import Sharding
@@ -38,9 +38,9 @@ _REFINED = 2  # Splits of the layers whose layouts are searched.
 _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
 
 
-class Survey:
+class CandidateSearch:
     def __init__(
-        self, subject: Subject, options: Options, space: Space, go_on: Callable[[str], bool]
+        self, subject: SearchProblem, options: Options, space: Space, go_on: Callable[[str], bool]
     ) -> None:
         """`go_on` is told what comes next, and says whether there is time for it."""
         self.subject, self._options, self._space, self._go_on = subject, options, space, go_on
@@ -50,20 +50,20 @@ class Survey:
         self.plain = functools.cache(self._profile)
         self.estimator = functools.cache(self._estimator)
 
-    def _profile(self, inner: Inner) -> Profile | None:
+    def _profile(self, inner: Inner) -> LayerCosts | None:
         """As completion splits the layers, which for `tp` is as Megatron-LM does."""
         sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.subject.captured, self._options)
         shape = self._space.given or tuple((a, sizes.get(a, 1)) for a in ("dp", "fsdp", *INNER))
         kept = {a: n if a in INNER else 1 for a, n in shape if (a in INNER and n > 1) or a in hinted}
         mesh = Mesh(ranks=self.links.worst_group(shape, INNER), **kept)
         try:
-            return Profile(self.subject, replace(self._options, mesh=mesh))
+            return LayerCosts(self.subject, replace(self._options, mesh=mesh))
         except MeshError:  # The model has no use for one of the axes.
             if self._space.given:
                 raise
             return None
 
-    def _estimator(self, profile: Profile, shape: Shape, zero: int) -> Estimator:
+    def _estimator(self, profile: LayerCosts, shape: Shape, zero: int) -> Estimator:
         return Estimator(profile, shape, zero, self.subject.rows, self.links)
 
     def run(self) -> None:
@@ -92,14 +92,14 @@ class Survey:
             seen.add(inner)
             if (profile := self.plain(inner)) and (found := self._sweep(profile, inner)):
                 for position, other in enumerate(_neighbours(inner, splits)):
-                    heapq.heappush(queue, (min(map(rank, found)), position, other))
-        best = {e.candidate.profile: e for e in sorted(self.estimates, key=rank, reverse=True)}
-        promising = [e for e in sorted(best.values(), key=rank) if e.candidate.size("tp") > 1]
+                    heapq.heappush(queue, (min(map(sort_key, found)), position, other))
+        best = {e.candidate.profile: e for e in sorted(self.estimates, key=sort_key, reverse=True)}
+        promising = [e for e in sorted(best.values(), key=sort_key) if e.candidate.size("tp") > 1]
         for estimate in promising[:_REFINED]:
             if estimate.time < self._best * MARGIN**2 and self._go_on("searching layouts"):
                 self._refine(estimate)
 
-    def _sweep(self, profile: Profile, inner: Inner) -> list[Estimate]:
+    def _sweep(self, profile: LayerCosts, inner: Inner) -> list[Estimate]:
         meshes = [(profile, shape) for shape in self._space.shapes(inner)]
         found = self.best_first(meshes, self._space, self._best * MARGIN**2)
         self.estimates += found
@@ -107,7 +107,7 @@ class Survey:
         return found
 
     def best_first(
-        self, meshes: Iterable[tuple[Profile, Shape]], space: Space, bound: float = math.inf
+        self, meshes: Iterable[tuple[LayerCosts, Shape]], space: Space, bound: float = math.inf
     ) -> list[Estimate]:
         """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
         queue = []
@@ -141,7 +141,7 @@ class Survey:
                     bound = min(bound, new.time * _CONTENDING) if new.fits else bound
         return found
 
-    def _seconds_per_row(self, profile: Profile, rows: int) -> float:
+    def _seconds_per_row(self, profile: LayerCosts, rows: int) -> float:
         """Large microbatches are little more efficient than those of a few rows."""
         figures = (profile.at(rows, NONE, kind) for kind in self.links.kinds)
         seconds = min((own.forward + own.backward).sum() for own in figures) / rows
@@ -162,23 +162,25 @@ class Survey:
             copies=copies_held(self._options.optimizer, candidate.zero, candidate.size("dp")) / shards,
             seconds_per_element=terms.seconds_per_element / shards + traffic,
         )
-        search = LayoutSearch(Tariff(self.subject.network, terms), self.limits(profile.sharding), terms.leak)
+        search = LayoutSearch(
+            LayoutCosts(self.subject.network, terms), self.limits(profile.sharding), terms.leak
+        )
         sharding, _ = search.run(profile.sharding, ["tp"])
         if sharding is not profile.sharding:
             choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
-            refined = Profile(self.subject, replace(profile.options, choices=choices))
+            refined = LayerCosts(self.subject, replace(profile.options, choices=choices))
             self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
 
-    def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> Terms:
+    def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
         options, device = self._options, self.links.kinds[0]
-        return Terms(
+        return CostSettings(
             mesh=mesh,
             cluster=options.cluster,
             device=device,
             sizes=self.subject.sizes(rows),
             microbatches=count,
             is_mixed=options.precision is not None,
-            leak=1.0 if device.type == "cpu" else LEAK,
+            leak=1.0 if device.type == "cpu" else EXPOSED_FRACTION,
             copies=copies_held(options.optimizer, 0, 1),
             seconds_per_element=_BYTES_STREAMED / (device.memory_bandwidth * STREAM_EFFICIENCY),
             in_flight=in_flight,

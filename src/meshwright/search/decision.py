@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pydantic
 
-from meshwright.cache import Entry
+from meshwright.cache import CacheEntry
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Captured, Compiled
+from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
 from meshwright.passes.compile import Compile
 from meshwright.passes.keep_gathered import KeepGathered
-from meshwright.plans.record import Rival
-from meshwright.search.problem import Subject
+from meshwright.plans.record import Baseline
+from meshwright.search.problem import SearchProblem
 from meshwright.search.selection import compile_options
 from meshwright.sharding.choices import Choices
 
@@ -29,10 +29,10 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
     fusion: Compile | None
     keeping: KeepGathered | None
     reasons: dict[str, str]
-    rivals: list[Rival]
+    rivals: list[Baseline]
 
     @classmethod
-    def of(cls, compiled: Compiled, rivals: list[Rival]) -> "Decision":
+    def of(cls, compiled: CompiledPlan, rivals: list[Baseline]) -> "Decision":
         options, mesh = compiled.options, compiled.options.mesh
         settled = {name: getattr(options, name) for name in _SETTLED}
         axes = list(zip(mesh.axes, mesh.shape))
@@ -42,7 +42,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
             mesh=axes, ranks=list(mesh.ranks), reasons=dict(compiled.reasons), rivals=rivals, **settled
         )
 
-    def compile(self, captured: Captured, options: Options) -> Compiled:
+    def compile(self, captured: Captured, options: Options) -> CompiledPlan:
         settled = {name: getattr(self, name) for name in _SETTLED}
         options = replace(options, mesh=Mesh(ranks=self.ranks, **dict(self.mesh)), **settled)
         if self.keeping and not options.lists(KeepGathered):
@@ -53,7 +53,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
 _SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")
 
 
-def cache_entry(subject: Subject, options: Options, may_place: bool) -> Entry:
+def cache_entry(subject: SearchProblem, options: Options, may_place: bool) -> CacheEntry:
     captured, trace = subject.captured, subject.captured.trace
     given = {
         name: value for name, value in vars(options).items() if name not in ("cluster", "open", "time_budget")
@@ -73,4 +73,4 @@ def cache_entry(subject: Subject, options: Options, may_place: bool) -> Entry:
         json.dumps(options.cluster.to_dict()),
         format_program(subject.network.program),
     )
-    return Entry("plans", "\n".join(parts))
+    return CacheEntry("plans", "\n".join(parts))

@@ -13,10 +13,10 @@ from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.kernels import STREAM_EFFICIENCY
 from meshwright.cost.prediction import limit_of, stepping_time
 from meshwright.ir.mesh import BATCH_AXES
-from meshwright.search.layer_costs import FULL, NONE, SELECTIVE, Figures, Profile
-from meshwright.search.layout_costs import LEAK
+from meshwright.search.layer_costs import FULL, NONE, SELECTIVE, Figures, LayerCosts
+from meshwright.search.layout_costs import EXPOSED_FRACTION
 from meshwright.search.links import Links, Shape, size_of
-from meshwright.search.parameter_costs import CALLS, SECONDS, Upkeep
+from meshwright.search.parameter_costs import CALLS, SECONDS, ParameterCosts
 from meshwright.search.patterns import delays_felt, pattern_of
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
@@ -26,7 +26,7 @@ LAYERS = "time in the layers"  # Their compute, their launches and the collectiv
 
 @dataclass(frozen=True)
 class Candidate:
-    profile: Profile
+    profile: LayerCosts
     shape: Shape
     zero: int
     microbatches: int
@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
         return self.memory <= self.limit
 
 
-def rank(estimate: Estimate) -> tuple[bool, float]:
+def sort_key(estimate: Estimate) -> tuple[bool, float]:
     """The fastest that fits comes first, and then the nearest to fitting."""
     return not estimate.fits, estimate.time if estimate.fits else estimate.memory / estimate.limit
 
@@ -69,14 +69,17 @@ class _Cuts(NamedTuple):
 class Estimator:
     """For one profile, mesh and ZeRO stage. Arrays have an entry for each unit, or for each sub-mesh."""
 
-    def __init__(self, profile: Profile, shape: Shape, zero: int, rows: int, links: Links) -> None:
+    def __init__(self, profile: LayerCosts, shape: Shape, zero: int, rows: int, links: Links) -> None:
         self._profile, self._shape, self._zero, self._links = profile, shape, zero, links
         self._depth, self._device, options = size_of(shape, "pp"), links.kinds[0], profile.options
         self.rounds = -(-rows // size_of(shape, *BATCH_AXES))
-        self._levels, self._upkeep = _LEVELS[options.recompute], Upkeep(profile, shape, zero, links)
+        self._levels, self._parameter_costs = (
+            _LEVELS[options.recompute],
+            ParameterCosts(profile, shape, zero, links),
+        )
         overlaps = self._device.type != "cpu" and any(p.name == "overlap" for p in options.passes.passes)
         # Only a block's weights are small enough to be fetched ahead.
-        self._leak = np.where(profile.is_block & overlaps, LEAK, 1)
+        self._leak = np.where(profile.is_block & overlaps, EXPOSED_FRACTION, 1)
         buffers = communicator_bytes(dict(shape))
         self._limits = np.array(
             [
@@ -89,7 +92,9 @@ class Estimator:
     @property
     def least_memory(self) -> float:
         """As a share of what the devices have."""
-        return float((self._upkeep.resting + self._upkeep.gradients).sum() / self._limits.sum())
+        return float(
+            (self._parameter_costs.resting + self._parameter_costs.gradients).sum() / self._limits.sum()
+        )
 
     def least_time(self, count: int, slowing: float, in_flight: float) -> float:
         """With equal stages that pool their memory, and each hold so many microbatches."""
@@ -103,7 +108,7 @@ class Estimator:
 
         if not in_flight or len(self._links.kinds) > 1:  # Stages on unlike devices are far from equal.
             return seconds(self._levels[0])
-        room = self._limits.sum() - (self._upkeep.resting + self._upkeep.sums).sum()
+        room = self._limits.sum() - (self._parameter_costs.resting + self._parameter_costs.sums).sum()
         if held(self._levels[0]) <= room:
             return seconds(self._levels[0])
         for level, higher in itertools.pairwise(self._levels):
@@ -131,7 +136,7 @@ class Estimator:
             each, held = self._with_least_recomputation(count, cuts)
             found.append(self._total(candidate, cuts, each, held, pattern.bubble))
             shares *= np.minimum(each.mean() / each, np.inf if found[-1].fits else self._limits / held)
-        return min(found, key=rank)
+        return min(found, key=sort_key)
 
     def _figures(self, count: int, level: int, device: Device) -> Figures:
         """Microbatches are priced at the size of the largest, as in the final prediction."""
@@ -139,12 +144,16 @@ class Estimator:
 
     def _time_units(self, count: int, level: int, device: Device) -> tuple[np.ndarray, np.ndarray]:
         """Of each microbatch, and what the first and the last take beyond that."""
-        figures, upkeep = self._figures(count, level, device), self._upkeep
+        figures, parameter_costs = self._figures(count, level, device), self._parameter_costs
         rate = device.memory_bandwidth * STREAM_EFFICIENCY
-        forward = figures.forward + upkeep.casts / rate
-        backward = figures.backward + (upkeep.casts + upkeep.widening + upkeep.summing * (count > 1)) / rate
+        forward = figures.forward + parameter_costs.casts / rate
+        backward = (
+            figures.backward
+            + (parameter_costs.casts + parameter_costs.widening + parameter_costs.summing * (count > 1))
+            / rate
+        )
 
-        backward_calls = figures.backward_calls + upkeep.tensors * (count > 1)
+        backward_calls = figures.backward_calls + parameter_costs.tensors * (count > 1)
 
         def phase(busy: np.ndarray, own_calls: np.ndarray, traffic: np.ndarray) -> np.ndarray:
             wire, calls = traffic[SECONDS], traffic[CALLS]
@@ -157,10 +166,15 @@ class Estimator:
         def with_traffic(fetched: np.ndarray, returned: np.ndarray) -> np.ndarray:
             return phase(forward, figures.forward_calls, fetched) + phase(backward, backward_calls, returned)
 
-        returned = upkeep.regathers + upkeep.scatters
-        each = with_traffic(upkeep.gathers, returned)
-        ends = with_traffic(upkeep.gathers + upkeep.opening, returned + upkeep.closing) - each
-        return each, ends + upkeep.unpacking / rate
+        returned = parameter_costs.regathers + parameter_costs.scatters
+        each = with_traffic(parameter_costs.gathers, returned)
+        ends = (
+            with_traffic(
+                parameter_costs.gathers + parameter_costs.opening, returned + parameter_costs.closing
+            )
+            - each
+        )
+        return each, ends + parameter_costs.unpacking / rate
 
     def _paces(self, count: int, level: int, cuts: _Cuts) -> np.ndarray:
         """Those two times of each sub-mesh, on its slowest kind of device."""
@@ -174,18 +188,24 @@ class Estimator:
         return np.array([np.max([times[kind][:, home] for kind in own], axis=0) for home, own in kinds]).T
 
     def _memory(self, count: int, level: int, cuts: _Cuts, overlaps: bool = True) -> np.ndarray:
-        figures, upkeep = self._figures(count, level, self._device), self._upkeep
-        working = figures.transient + upkeep.fetched + upkeep.ahead * (self._profile.is_block & overlaps)
-        passing = np.maximum(working, upkeep.leaving - figures.saved)
+        figures, parameter_costs = self._figures(count, level, self._device), self._parameter_costs
+        working = (
+            figures.transient
+            + parameter_costs.fetched
+            + parameter_costs.ahead * (self._profile.is_block & overlaps)
+        )
+        passing = np.maximum(working, parameter_costs.leaving - figures.saved)
         if count * len(cuts.starts) == 1:  # Backward frees activations and copies as it makes gradients.
-            made = upkeep.gradients - upkeep.copies
+            made = parameter_costs.gradients - parameter_costs.copies
             passing = passing + np.cumsum(figures.saved) + np.cumsum(made[::-1])[::-1]
-            return np.array([max(upkeep.resting.sum() + passing.max(), upkeep.updating.sum())])
+            return np.array(
+                [max(parameter_costs.resting.sum() + passing.max(), parameter_costs.updating.sum())]
+            )
         np.maximum.at(most := np.zeros(self._depth), cuts.homes, passing)
         remade = self._figures(count, NONE, self._device).saved - figures.saved
         activations = cuts.in_flight * figures.saved + cuts.waiting * remade
-        in_step = cuts.summed(upkeep.resting + upkeep.sums + activations) + most
-        return np.maximum(in_step, cuts.summed(upkeep.updating))
+        in_step = cuts.summed(parameter_costs.resting + parameter_costs.sums + activations) + most
+        return np.maximum(in_step, cuts.summed(parameter_costs.updating))
 
     def _with_least_recomputation(self, count: int, cuts: _Cuts) -> tuple[np.ndarray, np.ndarray]:
         """Each sub-mesh's time for a microbatch, and its memory, taking each level in turn until it fits."""
@@ -210,23 +230,27 @@ class Estimator:
             time("send", crossing / candidate.size("tp"), self._shape, ["pp"])
             + time("all_gather", crossing, self._shape, ["tp"])
         )
-        tied = float(time("send", self._upkeep.tied, self._shape, ["pp"])) * (cuts.homes[0] != cuts.homes[-1])
+        tied = float(time("send", self._parameter_costs.tied, self._shape, ["pp"])) * (
+            cuts.homes[0] != cuts.homes[-1]
+        )
         return one * delays_felt(candidate.schedule, self._depth, chunks, count, one * chunks / pace) + tied
 
     def _total(
         self, candidate: Candidate, cuts: _Cuts, each: np.ndarray, held: np.ndarray, bubble: float
     ) -> Estimate:
-        count, upkeep = candidate.microbatches, self._upkeep
+        count, parameter_costs = candidate.microbatches, self._parameter_costs
         figures = self._figures(count, self._levels[0], self._device)
         useful = (figures.forward + figures.backward).sum() / self._depth
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
         # Only one stage of a rank hides what it does once in a step.
         once = np.average(
-            [ends.max(), cuts.summed((upkeep.opening + upkeep.closing)[SECONDS]).max()],
+            [ends.max(), cuts.summed((parameter_costs.opening + parameter_costs.closing)[SECONDS]).max()],
             weights=[1, candidate.chunks - 1],
         )
         sends = self._messages(candidate, cuts, each.mean()) if self._depth > 1 else 0.0
-        elements, tensors = (int(cuts.summed(values).max()) for values in (upkeep.stepped, upkeep.tensors))
+        elements, tensors = (
+            int(cuts.summed(values).max()) for values in (parameter_costs.stepped, parameter_costs.tensors)
+        )
         optimizer = self._profile.options.optimizer
         parts = {
             LAYERS: count * useful,
@@ -234,7 +258,7 @@ class Estimator:
             "recomputation": count * (each.mean() - unrepeated.mean()),
             "pipeline bubble": count * (each.max() - each.mean() * (1 - bubble / count)),
             "optimizer": stepping_time(
-                self._device, optimizer, upkeep.dtype, elements, tensors, upkeep.is_sharded
+                self._device, optimizer, parameter_costs.dtype, elements, tensors, parameter_costs.is_sharded
             ),
         }
         time = float(sum(parts.values()))

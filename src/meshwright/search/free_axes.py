@@ -8,8 +8,8 @@ from meshwright.compiler.compile import hinted_axes, lay_out
 from meshwright.compiler.options import Options
 from meshwright.cost.collectives import wire_time
 from meshwright.ir.program import Role
-from meshwright.search.candidates import Survey
-from meshwright.search.layout_costs import Tariff
+from meshwright.search.candidates import CandidateSearch
+from meshwright.search.layout_costs import LayoutCosts
 from meshwright.search.layouts import SMALL_NETWORK, LayoutSearch
 from meshwright.sharding.choices import Choices, follow, record
 from meshwright.sharding.completion import Sharding
@@ -22,7 +22,7 @@ _TYPICAL_BYTES = 1 << 24
 
 
 def search_free_axes(
-    survey: Survey,
+    candidates: CandidateSearch,
     options: Options,
     axes: Sequence[str],
     memory: float,
@@ -34,7 +34,7 @@ def search_free_axes(
     How much traffic hides in a small program turns on its order, so that is solved for several shares.
     Up to so many `recipes`, the starts that come close, follow as they are.
     """
-    subject, mesh = survey.subject, options.mesh.stage(0)
+    subject, mesh = candidates.subject, options.mesh.stage(0)
     network, captured, count, depth = (
         subject.network,
         subject.captured,
@@ -51,9 +51,12 @@ def search_free_axes(
     ):  # The slowest links split the batch, and the others weights.
         roles = Choices(tuple(a for a in mesh.axes if a in unhinted[:split]), tuple(unhinted[split:]))
         plain = lay_out(captured, network, captured.rows, replace(options, choices=roles), {})
-        starts += [(roles, plain), *[(roles, _fully_sharded(survey, plain, roles, options))] * bool(split)]
-    terms = survey.terms(mesh, -(-subject.rows // count), count, min(count, depth), memory * depth)
-    search = LayoutSearch(Tariff(network, terms), survey.limits(starts[0][1]), terms.leak)
+        starts += [
+            (roles, plain),
+            *[(roles, _fully_sharded(candidates, plain, roles, options))] * bool(split),
+        ]
+    terms = candidates.terms(mesh, -(-subject.rows // count), count, min(count, depth), memory * depth)
+    search = LayoutSearch(LayoutCosts(network, terms), candidates.limits(starts[0][1]), terms.leak)
     is_small = len(network.nodes) <= SMALL_NETWORK
     restarts = 1 if search.is_exact(axes) or not is_small else None if search.is_tiny else 2
     found: list[tuple[Choices, float]] = []
@@ -79,8 +82,14 @@ def search_free_axes(
     return found
 
 
-def _fully_sharded(survey: Survey, plain: Sharding, roles: Choices, options: Options) -> Sharding:
-    network, hints, mesh = survey.subject.network, survey.subject.captured.hints, options.mesh.stage(0)
+def _fully_sharded(
+    candidates: CandidateSearch, plain: Sharding, roles: Choices, options: Options
+) -> Sharding:
+    network, hints, mesh = (
+        candidates.subject.network,
+        candidates.subject.captured.hints,
+        options.mesh.stage(0),
+    )
     layouts = dict(plain.layouts)
     for tensor, port in network.ports.items():
         if port.role is Role.PARAMETER:

@@ -1,6 +1,6 @@
 """Lets the search's winner keep some blocks' weights gathered, where that pays and fits."""
 
-from meshwright.compiler.step import Captured, Compiled
+from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.passes.keep_gathered import KeepGathered, gathers_by_block
 from meshwright.passes.recompute import Recompute
 from meshwright.search.selection import compile_options, seconds_of
@@ -9,7 +9,7 @@ _LEAST_GAIN = 0.03  # Of the step. Memory is not spent for less.
 _USABLE_ROOM = 0.9
 
 
-def with_weights_kept(captured: Captured, compiled: Compiled) -> Compiled:
+def with_weights_kept(captured: Captured, compiled: CompiledPlan) -> CompiledPlan:
     """Costs another compilation, so it first checks that the gathers could be worth so much."""
     options, step, prediction, _ = compiled
     contexts = [context for _, context in step.stages]

@@ -33,8 +33,8 @@ from meshwright.passes.base import UNLIMITED
 from meshwright.passes.compile import Compile
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.dataflow import Dataflow
-from meshwright.rules.work import is_product
-from meshwright.search.problem import Subject
+from meshwright.rules.work import is_matmul
+from meshwright.search.problem import SearchProblem
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router
 
@@ -60,7 +60,7 @@ class Figures(NamedTuple):
 _PEAKS = ("transient", "crossing")  # Each piece of a block has the whole of these.
 
 
-class Weights(NamedTuple):
+class UnitWeights(NamedTuple):
     """For each unit, the elements of the weights that it reads, as one rank uses them."""
 
     trained: np.ndarray
@@ -83,10 +83,10 @@ class _Read(NamedTuple):
     is_read_again: bool
 
 
-class Profile:
+class LayerCosts:
     """`options.mesh` has the inner axes alone: the others are absent or of size one."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, subject: SearchProblem, options: Options) -> None:
         self.options, self._subject, mesh = options, subject, options.mesh
         self.sharding = lay_out(subject.captured, subject.network, subject.captured.rows, options, {})
         router = Router(mesh, options.cluster, subject.sizes(mesh.replicas))
@@ -100,7 +100,7 @@ class Profile:
         self._order = [group for group in order if groups[0].get(group)]
         flow = Dataflow(self._plain)
         products = {
-            g: sum(is_product(op) and bool(flow.parameters(op)) for op in groups[0][g]) for g in self._order
+            g: sum(is_matmul(op) and bool(flow.parameters(op)) for op in groups[0][g]) for g in self._order
         }
         # A block can be cut between its two halves, and what lies outside the blocks at each product.
         self._pieces = np.array(
@@ -134,7 +134,7 @@ class Profile:
         whole = np.array([values.get(group, 0.0) for group in self._order])
         return np.repeat(whole / self._pieces if divides else whole, self._pieces)
 
-    def _weights(self, flow: Dataflow, groups: dict[Group, list[Op]]) -> dict[frozenset[str], Weights]:
+    def _weights(self, flow: Dataflow, groups: dict[Group, list[Op]]) -> dict[frozenset[str], UnitWeights]:
         """By the axes, among those that split the data, that cut the weights in use, as `ep` may."""
         mesh, trained = self.options.mesh, {port.name for port in self._plain.ports(Role.GRADIENT)}
         values = {port.name: port.value for port in self._plain.ports(Role.PARAMETER)}
@@ -153,7 +153,7 @@ class Profile:
                 seen.add(name)
         return {axes: self._tally(own) for axes, own in reads.items()}
 
-    def _tally(self, reads: list[_Read]) -> Weights:
+    def _tally(self, reads: list[_Read]) -> UnitWeights:
         def summed(amount: Callable[[_Read], float]) -> np.ndarray:
             sums: dict[Group, float] = defaultdict(float)
             for read in reads:
@@ -169,7 +169,7 @@ class Profile:
         elements = summed(lambda read: read.elements)
         trained = summed(lambda read: read.elements * read.is_trained)
         largest = {read.group: float(read.elements) for read in sorted(reads, key=lambda read: read.elements)}
-        return Weights(
+        return UnitWeights(
             trained,
             elements - trained,
             summed(lambda read: read.is_trained),
@@ -205,7 +205,7 @@ class Profile:
         pricer = Pricer(program, self.options.mesh, self.options.cluster, device)
         prices = dict(zip(program.ops, pricer.prices()))
         weights = weight_ops(program) | set(filter(is_collective, gradient_tails(program)))
-        ledger = memory.Ledger(pricer, program.ops, list(prices.values()), program.backward)
+        tracker = memory.MemoryTracker(pricer, program.ops, list(prices.values()), program.backward)
         last_read = {value: position for position, op in enumerate(program.ops) for value in op.inputs}
         last_read |= {port.value: len(prices) for port in program.outputs}
         position = {op: number for number, op in enumerate(program.ops)}
@@ -219,7 +219,7 @@ class Profile:
                 kept = [
                     v for op in ops for v in op.inputs + op.outputs if last_read.get(v, 0) > position[ops[-1]]
                 ]
-                peak, change = map(_activations, ledger.follow(ops, [prices[op] for op in ops], kept))
+                peak, change = map(_activations, tracker.follow(ops, [prices[op] for op in ops], kept))
                 saved[group] += change * (seconds is forward)
                 transient[group] = max(transient[group], peak - change * (seconds is forward))
         read_in_forward = {value: position[op] for op in program.forward for value in op.inputs}

@@ -18,19 +18,19 @@ from meshwright.ir.primitives import cast, store
 from meshwright.ir.program import Reshard, Role, Value
 from meshwright.ir.sizes import Bindings, Shape, product
 from meshwright.passes.bucketing import bucket_limits
-from meshwright.rules.rule import Kind
+from meshwright.rules.rule import RuleKind
 from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts
-from meshwright.sharding.graph import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Node, ShardingGraph
 from meshwright.sharding.reshard import Hop
 from meshwright.sharding.routing import Router
 
 # A cost is a vector of seconds: computing, waiting for activations, and moving weights and their gradients.
 COMPUTE, WAITING, TRAFFIC = range(3)
-LEAK = 0.1  # On a GPU, in a deep model.
+EXPOSED_FRACTION = 0.1  # On a GPU, in a deep model.
 
 
 @dataclass(frozen=True)
-class Terms:
+class CostSettings:
     """What the outer search has settled."""
 
     mesh: Mesh  # Of one stage.
@@ -48,8 +48,8 @@ class Terms:
     has_buckets: bool
 
 
-class Tariff:
-    def __init__(self, network: Network, terms: Terms) -> None:
+class LayoutCosts:
+    def __init__(self, network: ShardingGraph, terms: CostSettings) -> None:
         self.network, self.terms = network, terms
         self._pricer = Pricer(
             replace(network.program, sizes=terms.sizes), terms.mesh, terms.cluster, terms.device
@@ -166,10 +166,10 @@ class Tariff:
 
 
 def _only_relabels(node: Node) -> bool:
-    return node.rule.kind is Kind.VIEW or node.op.target is cast
+    return node.rule.kind is RuleKind.VIEW or node.op.target is cast
 
 
-def _weight_forms(network: Network) -> set[Value]:
+def _weight_forms(network: ShardingGraph) -> set[Value]:
     found = {tensor for tensor, port in network.ports.items() if port.role is Role.PARAMETER}
     for node in network.nodes:
         if (
@@ -181,7 +181,7 @@ def _weight_forms(network: Network) -> set[Value]:
     return found
 
 
-def _gradient_forms(network: Network) -> set[Value]:
+def _gradient_forms(network: ShardingGraph) -> set[Value]:
     """Terms of weights' gradients, on which the rest of the step does not wait."""
     found: set[Value] = set()
     for node in reversed(network.nodes):

@@ -15,9 +15,9 @@ from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import Size
 from meshwright.rules.strategy import Strategy, input_layouts, output_layouts
 from meshwright.search.alternatives import Alternatives
-from meshwright.search.layout_costs import COMPUTE, Tariff
-from meshwright.search.solver import Budget, solve, total
-from meshwright.sharding.choices import frozen_nodes, settled, without_axes
+from meshwright.search.layout_costs import COMPUTE, LayoutCosts
+from meshwright.search.solver import MemoryBudget, solve, total
+from meshwright.sharding.choices import frozen_nodes, reduce_shared_partials, without_axes
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.graph import EXIT, Node
 from meshwright.sharding.storage import storage_layout
@@ -63,10 +63,10 @@ class Problem:
 
 
 class LayoutSearch:
-    def __init__(self, tariff: Tariff, limits: Limits, leak: float) -> None:
+    def __init__(self, layout_costs: LayoutCosts, limits: Limits, leak: float) -> None:
         self.leak = leak
-        self._tariff, self._limits, self._network = tariff, limits, tariff.network
-        self._mesh, self._frozen = tariff.terms.mesh, frozen_nodes(tariff.network)
+        self._layout_costs, self._limits, self._network = layout_costs, limits, layout_costs.network
+        self._mesh, self._frozen = layout_costs.terms.mesh, frozen_nodes(layout_costs.network)
         self._alternatives = functools.cache(
             lambda axis: Alternatives(self._network, axis, self._mesh, limits.rows if axis == "tp" else None)
         )
@@ -136,13 +136,13 @@ class LayoutSearch:
             problem, budget, best
         )
 
-    def value(self, problem: Problem, budget: Budget, picks: list[int]) -> float:
+    def value(self, problem: Problem, budget: MemoryBudget, picks: list[int]) -> float:
         cost = total(problem.own, problem.pairs, picks)
         return max(float(cost @ blend) for blend in self._blends) + budget.cost(picks)
 
-    def budget(self, problem: Problem) -> Budget:
+    def budget(self, problem: Problem) -> MemoryBudget:
         """Memory is priced once, on the first sharding seen, so that all costs can be compared."""
-        memory = self._tariff.terms.memory
+        memory = self._layout_costs.terms.memory
         if self._prices is None:
             cost = total(problem.own, problem.pairs, [0] * len(problem.own))
             droppable = sum(nbytes[0] for nbytes in problem.droppable.values())
@@ -150,16 +150,16 @@ class LayoutSearch:
                 _FORWARD_SHARE * cost[COMPUTE] / max(droppable, 1),
                 _OVERFLOW_PENALTY * cost.sum() / memory,
             )
-        return Budget(problem.held, problem.droppable, memory, min(self._prices), self._prices[1])
+        return MemoryBudget(problem.held, problem.droppable, memory, min(self._prices), self._prices[1])
 
     def problem(self, sharding: Sharding, axes: Sequence[str]) -> Problem:
-        network, tariff, problem = self._network, self._tariff, Problem()
+        network, layout_costs, problem = self._network, self._layout_costs, Problem()
         sources: dict[Value, End] = {}
 
         def kept(tensor: Value, is_fixed: bool) -> End:
             if tensor not in sources:
                 layouts = self._layouts(tensor, sharding.layouts[tensor], () if is_fixed else axes)
-                costs, held, droppable = zip(*(tariff.holding(tensor, layout) for layout in layouts))
+                costs, held, droppable = zip(*(layout_costs.holding(tensor, layout) for layout in layouts))
                 site = problem.add(tensor, layouts, costs)
                 problem.held[site], problem.droppable[site] = np.array(held), np.array(droppable)
                 sources[tensor] = site, tuple(layouts)
@@ -173,7 +173,7 @@ class LayoutSearch:
                 op, result = node.op, network.tensor(node.op.output)
                 if op.target in _MARKERS:
                     like = network.tensor(op["like"]) if op.target is store else None
-                    if like in tariff.weights:
+                    if like in layout_costs.weights:
                         sources[result] = sources[like]
                     # A gradient leaves its function as it is stored.
                     if op["x"] in self._stored:
@@ -182,7 +182,9 @@ class LayoutSearch:
                     continue
                 strategies = self._strategies(node, sharding.strategies[node], axes)
                 site = problem.add(
-                    node, strategies, [tariff.calls[node] * tariff.computing(node, s) for s in strategies]
+                    node,
+                    strategies,
+                    [layout_costs.calls[node] * layout_costs.computing(node, s) for s in strategies],
                 )
                 for value, layouts in zip(op.inputs, zip(*(input_layouts(node.rule, s) for s in strategies))):
                     readers[value].append((site, layouts))
@@ -196,7 +198,7 @@ class LayoutSearch:
                     network.tensor(value),
                     sources[network.tensor(value)],
                     ends,
-                    tariff.calls[nodes[0]],
+                    layout_costs.calls[nodes[0]],
                 )
         for port in network.program.ports(Role.OUTPUT):
             whole = (Layout.whole(port.value.ndim),)
@@ -211,15 +213,17 @@ class LayoutSearch:
             shared = tuple(
                 dict.fromkeys([*firsts, *(layout for _, layouts in (source, *readers) for layout in layouts)])
             )
-            costs = [self._tariff.moving(tensor, source[1][:1], shared, count)[0]]
-            costs += [self._tariff.moving(tensor, shared, layouts[:1], count)[:, 0] for _, layouts in readers]
+            costs = [self._layout_costs.moving(tensor, source[1][:1], shared, count)[0]]
+            costs += [
+                self._layout_costs.moving(tensor, shared, layouts[:1], count)[:, 0] for _, layouts in readers
+            ]
             shared = tuple(shared[i] for i in np.argsort(np.sum(costs, axis=(0, 2)), kind="stable"))
             hub = problem.add(None, list(shared)), shared
             links = [(source, hub), *((hub, reader) for reader in readers)]
         else:
             links = [(source, readers[0])]
         for (i, given), (j, taken) in links:
-            problem.pairs[i, j] = problem.pairs.get((i, j), 0) + self._tariff.moving(
+            problem.pairs[i, j] = problem.pairs.get((i, j), 0) + self._layout_costs.moving(
                 tensor, given, taken, count
             )
 
@@ -265,8 +269,10 @@ class LayoutSearch:
             op = node.op
             if op.target not in _MARKERS:
                 layouts.update(zip(op.outputs, output_layouts(node.rule, strategies[node])))
-            elif op.target is store and network.tensor(op["like"]) in self._tariff.weights:
+            elif op.target is store and network.tensor(op["like"]) in self._layout_costs.weights:
                 layouts[op.output] = layouts[network.tensor(op["like"])]
             elif op["x"] in self._stored:
                 layouts[network.tensor(op.output)] = layouts[op["x"]]
-        return settled(network, Sharding(strategies, layouts, sharding.in_use), self._limits.hinted)
+        return reduce_shared_partials(
+            network, Sharding(strategies, layouts, sharding.in_use), self._limits.hinted
+        )

@@ -6,17 +6,17 @@ import torch
 from meshwright.cost.memory import STATES, steps_with_foreach
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.passes.bucketing import SIZES, Bucket, limits_for
-from meshwright.search.layer_costs import Profile, Weights
+from meshwright.search.layer_costs import LayerCosts, UnitWeights
 from meshwright.search.links import Links, Shape, size_of
 
 _CALLS_OF_A_BUCKET = 2  # A start and a wait, beside those for each member.
 SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include those for casts.
 
 
-class Upkeep:
+class ParameterCosts:
     """Each array has an entry for each unit."""
 
-    def __init__(self, profile: Profile, shape: Shape, zero: int, links: Links) -> None:
+    def __init__(self, profile: LayerCosts, shape: Shape, zero: int, links: Links) -> None:
         self._shape, self._zero, self._links, options = shape, zero, links, profile.options
         self.dtype = torch.float32 if options.precision else profile.dtype  # Of what the optimizer steps.
         self._narrow, self._wide, self._states = (
@@ -64,7 +64,7 @@ class Upkeep:
         self.updating = self.resting - self.copies + self.gradients + scratch
 
     def _add_traffic(
-        self, weights: Weights, once: np.ndarray | int, stored: list[str], others: list[str]
+        self, weights: UnitWeights, once: np.ndarray | int, stored: list[str], others: list[str]
     ) -> None:
         """They lie in shards along `stored`. `once` is the share of a unit's weights that it updates."""
         elements, is_trained = map(np.array, zip(*weights.counts))
@@ -114,7 +114,7 @@ class Upkeep:
         packed = np.array([block_time / self._units_in_block, block_calls])
         return np.where(self._is_packed & (block_bytes > 0), packed, apart)
 
-    def _add_bytes(self, weights: Weights, own: np.ndarray, shards: int) -> None:
+    def _add_bytes(self, weights: UnitWeights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas
         cast = (wide + narrow) * (wide != narrow)
         sums = own * wide / (replicas if self._zero == 2 else 1)

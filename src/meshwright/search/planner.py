@@ -8,64 +8,68 @@ from rich.console import Console
 from rich.text import Text
 
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Captured, Compiled
+from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.errors import MicrobatchError
 from meshwright.ir.sizes import evaluate
 from meshwright.passes.microbatches import Microbatches
 from meshwright.search.auto_compile import plan_with_auto_compile
-from meshwright.search.baselines import rivals_of_given
+from meshwright.search.baselines import baselines_of_given
 from meshwright.search.decision import Decision, cache_entry
 from meshwright.search.keeping import with_weights_kept
 from meshwright.search.mesh_placement import place
-from meshwright.search.problem import Subject
-from meshwright.search.selection import Contest, compile_options, has_choices
+from meshwright.search.problem import SearchProblem
+from meshwright.search.selection import Selection, compile_options, has_choices
 
 _MICROBATCHES_PER_RANK = 4
 
 
-def settle(captured: Captured, options: Options, may_place: bool) -> tuple[Compiled, Decision]:
+def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[CompiledPlan, Decision]:
     """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
     if options.passes.watch is not None and (options.compile == "auto" or has_choices(options)):
-        _, decision = settle(captured, options.unwatched(), may_place)  # A watcher is shown only the winner.
+        _, decision = choose_plan(
+            captured, options.unwatched(), may_place
+        )  # A watcher is shown only the winner.
         return decision.compile(captured, options), decision
     if options.compile == "auto":
-        return plan_with_auto_compile(captured, options, lambda decided: settle(captured, decided, may_place))
+        return plan_with_auto_compile(
+            captured, options, lambda decided: choose_plan(captured, decided, may_place)
+        )
     is_empty = captured.rows == 0 or not captured.trace.program.ops
     if is_empty or not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
         compiled = with_weights_kept(captured, compiled) if options.search and not is_empty else compiled
-        is_compared = _has_rivals(options) and not is_empty
-        rivals = rivals_of_given(compiled, Subject.of(captured, options)) if is_compared else []
+        is_compared = _has_baselines(options) and not is_empty
+        rivals = baselines_of_given(compiled, SearchProblem.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
-    subject = Subject.of(captured, options)
+    subject = SearchProblem.of(captured, options)
     entry = cache_entry(subject, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):
         decision = Decision.model_validate_json(entry.read())
         return decision.compile(captured, options), decision
     # It shows only on a terminal.
     with Console(stderr=True).status("Planning") as status:
-        contest = Contest(subject, options, lambda text: status.update(Text(f"Planning: {text}")))
-        best, rivals = contest.run()
+        selection = Selection(subject, options, lambda text: status.update(Text(f"Planning: {text}")))
+        best, rivals = selection.run()
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
     )
-    if not contest.ran_out_of_time:
+    if not selection.ran_out_of_time:
         compiled = with_weights_kept(captured, compiled)
-    if not rivals and _has_rivals(options):
-        rivals = rivals_of_given(compiled, subject)
+    if not rivals and _has_baselines(options):
+        rivals = baselines_of_given(compiled, subject)
     decision = Decision.of(compiled, rivals)
-    if not contest.ran_out_of_time:
+    if not selection.ran_out_of_time:
         entry.write(decision.model_dump_json())
     return compiled, decision
 
 
-def _has_rivals(options: Options) -> bool:
+def _has_baselines(options: Options) -> bool:
     """A given mesh is compared with the recipes only on a given cluster. Any other's speeds are guesses."""
     is_wanted = options.search and options.time_budget != 0 and "cluster" not in options.open
     return is_wanted and len(options.mesh) > 1
 
 
-def _placed(captured: Captured, compiled: Compiled, may_place: bool) -> Compiled:
+def _placed(captured: Captured, compiled: CompiledPlan, may_place: bool) -> CompiledPlan:
     options, before = compiled.options, compiled.prediction
     if not may_place or (mesh := place(options.mesh, before.collectives, options.cluster)) == options.mesh:
         return compiled
@@ -73,7 +77,7 @@ def _placed(captured: Captured, compiled: Compiled, may_place: bool) -> Compiled
     return placed if placed.prediction.excess <= max(before.excess, 0) else compiled
 
 
-def _with_defaults(captured: Captured, options: Options) -> Compiled:
+def _with_defaults(captured: Captured, options: Options) -> CompiledPlan:
     """Unless told, a pipeline gets enough microbatches to keep its bubble small, if the model allows any."""
     mesh = options.mesh
     if "microbatches" not in options.open or mesh.depth == 1 or options.lists(Microbatches):

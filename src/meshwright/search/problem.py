@@ -16,20 +16,20 @@ from meshwright.ir.sizes import Bindings, evaluate
 from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context
 from meshwright.passes.microbatches import Microbatches
-from meshwright.sharding.graph import Network
+from meshwright.sharding.graph import ShardingGraph
 
 
 @dataclass(frozen=True)
-class Subject:
+class SearchProblem:
     """The folded one-device step that is being planned."""
 
     captured: Captured
-    network: Network
+    network: ShardingGraph
     context: Context
     options: Options
 
     @classmethod
-    def of(cls, captured: Captured, options: Options) -> "Subject":
+    def of(cls, captured: Captured, options: Options) -> "SearchProblem":
         context, _, network = fold_step(captured, options.unsplit())
         return cls(captured, network, context, options)
 

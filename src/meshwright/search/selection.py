@@ -8,7 +8,7 @@ from typing import Literal
 
 from meshwright.compiler.compile import hinted_axes, shard_step
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Captured, Compiled
+from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import MeshwrightError
@@ -16,13 +16,13 @@ from meshwright.formatting import seconds
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes.microbatches import Microbatches
 from meshwright.passes.recompute import Recompute
-from meshwright.plans.record import Rival
+from meshwright.plans.record import Baseline
 from meshwright.search.advice import nothing_fits
-from meshwright.search.baselines import best_recipes, rivals_of
-from meshwright.search.candidates import MARGIN, Survey
-from meshwright.search.estimate import Estimate, rank
+from meshwright.search.baselines import baselines_of, best_recipes
+from meshwright.search.candidates import MARGIN, CandidateSearch
+from meshwright.search.estimate import Estimate, sort_key
 from meshwright.search.free_axes import search_free_axes
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 from meshwright.search.space import Space
 
 # Compiling costs by the op, so a small model can afford more finalists. Counts keep plans deterministic.
@@ -47,24 +47,24 @@ def _searched_axes(mesh: Mesh) -> list[str]:
     return [axis for axis in mesh.axes if mesh.size(axis) > 1 and (axis == "tp" or axis not in ROLES)]
 
 
-def compile_options(captured: Captured, options: Options) -> Compiled:
+def compile_options(captured: Captured, options: Options) -> CompiledPlan:
     step = shard_step(captured, options)
     assert step.prediction is not None
-    return Compiled(options, step, step.prediction)
+    return CompiledPlan(options, step, step.prediction)
 
 
-def seconds_of(compiled: Compiled) -> float:
+def seconds_of(compiled: CompiledPlan) -> float:
     return sum(compiled.prediction.time.values())
 
 
-class Contest:
-    def __init__(self, subject: Subject, options: Options, show: Callable[[str], None]) -> None:
+class Selection:
+    def __init__(self, subject: SearchProblem, options: Options, show: Callable[[str], None]) -> None:
         self._subject, self._captured, self._options, self._show = subject, subject.captured, options, show
         self.ran_out_of_time = False
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
-        self._entered: dict[object, Compiled | MeshwrightError] = {}
+        self._entered: dict[object, CompiledPlan | MeshwrightError] = {}
         self._searched: set[object] = set()
-        self._best: Compiled | None = None
+        self._best: CompiledPlan | None = None
         self._bias = 1.0  # The least that a final program has taken, as a share of its estimate.
         self._affordable = min(
             _MOST_FINALISTS, max(_OPS_COMPILED // len(self._captured.trace.program.ops), 1)
@@ -79,7 +79,7 @@ class Contest:
         self.ran_out_of_time = time.monotonic() >= self._deadline
         return not self.ran_out_of_time
 
-    def run(self) -> tuple[Compiled | None, list[Rival]]:
+    def run(self) -> tuple[CompiledPlan | None, list[Baseline]]:
         """With no result, the options' defaults are compiled, and say what is wrong."""
         subject, options = self._subject, self._options
         is_named = "mesh" not in options.open and not self._has_free_axes
@@ -88,13 +88,15 @@ class Contest:
         if self._needs_no_search():
             return self._best, []
         space = Space(subject, options)
-        survey = Survey(subject, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on)
-        recipes = {} if is_named else best_recipes(survey, options, space.on_any_mesh())
+        candidates = CandidateSearch(
+            subject, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on
+        )
+        recipes = {} if is_named else best_recipes(candidates, options, space.on_any_mesh())
         if self._has_free_axes:
-            self._on_free_axes(survey, space)
+            self._on_free_axes(candidates, space)
         else:
-            survey.run()
-            self._among(survey, list(recipes.values()))
+            candidates.run()
+            self._among(candidates, list(recipes.values()))
         if self._best and self._best.prediction.excess > 0 and not is_named:
             raise nothing_fits(self._best, subject, self.ran_out_of_time)
         if self._best is None and not is_named and self._entered:
@@ -102,7 +104,7 @@ class Contest:
         exact = {name: self._entered.get(estimate.candidate) for name, estimate in recipes.items()}
         if self._best and self._best.options.mesh.depth > 1 and space.why_not_split:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
-        return self._best, rivals_of(self._best, recipes, exact) if self._best and not is_named else []
+        return self._best, baselines_of(self._best, recipes, exact) if self._best and not is_named else []
 
     def _needs_no_search(self) -> bool:
         """Where only microbatches are open, one is fastest if it fits with no recomputation."""
@@ -119,7 +121,7 @@ class Contest:
         has_recomputed = any(chosen.name == Recompute.name for chosen in self._best.step.context.applied)
         return self._fits and not (has_recomputed and options.recompute == "auto")
 
-    def _enter(self, key: object, options: Options) -> Compiled | None:
+    def _enter(self, key: object, options: Options) -> CompiledPlan | None:
         if key not in self._entered:
             self._show(f"compiling {options.mesh}")
             try:
@@ -131,7 +133,7 @@ class Contest:
             # Only the winner's programs are needed, and they are large.
             self._entered[key] = compiled._replace(step=None)  # type: ignore[arg-type]
         found = self._entered[key]
-        return found if isinstance(found, Compiled) else None
+        return found if isinstance(found, CompiledPlan) else None
 
     def _options_of(self, estimate: Estimate) -> Options:
         candidate, options = estimate.candidate, self._options
@@ -140,12 +142,12 @@ class Contest:
         options = replace(options, mesh=mesh, microbatches=count, choices=candidate.profile.options.choices)
         return replace(options, zero=candidate.zero, schedule=candidate.schedule, chunks=candidate.chunks)
 
-    def _among(self, survey: Survey, recipes: list[Estimate]) -> None:
+    def _among(self, candidates: CandidateSearch, recipes: list[Estimate]) -> None:
         """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""
-        queue = sorted([*survey.estimates, *recipes], key=rank)
+        queue = sorted([*candidates.estimates, *recipes], key=sort_key)
         ties = [recipe for recipe in recipes if recipe.fits and _compare(recipe, queue[0]) == "ties"]
         if ties and self._affordable == 1:  # It would have to be compiled too.
-            queue.insert(0, min(ties, key=rank))
+            queue.insert(0, min(ties, key=sort_key))
         fitting, misfits, was_surprised = 0, 0, False
         confirmed: list[Estimate] = []
         # Errors are only partly shared. Where compiling is cheap, a correction delays and does not rule out.
@@ -158,7 +160,7 @@ class Contest:
             if not self._could_win(hopeful) or (self._fits and not self._go_on("compiling")):
                 break
             compiled = self._enter(estimate.candidate, self._options_of(estimate))
-            queue = sorted(_corrected(queue, estimate, compiled), key=rank)
+            queue = sorted(_corrected(queue, estimate, compiled), key=sort_key)
             if compiled is None or compiled.prediction.excess > 0:
                 misfits += 1
                 continue
@@ -167,7 +169,7 @@ class Contest:
                 confirmed.append(estimate)
             was_surprised |= seconds_of(compiled) > estimate.time * _CLOSE**2
             self._bias = min(self._bias, seconds_of(compiled) / estimate.time)
-        for estimate in sorted(recipes, key=rank):
+        for estimate in sorted(recipes, key=sort_key):
             has_lost = self._affordable == 1 and any(
                 _compare(estimate, other) == "loses" for other in confirmed
             )
@@ -177,8 +179,8 @@ class Contest:
             if not has_lost and self._could_win(hopeful) and self._go_on("compiling a recipe"):
                 self._enter(estimate.candidate, self._options_of(estimate))
         if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
-            self._without_names(survey, self._best.options)
-            self._along_machines(survey)
+            self._without_names(candidates, self._best.options)
+            self._along_machines(candidates)
 
     @property
     def _fits(self) -> bool:
@@ -189,53 +191,55 @@ class Contest:
             return self._best is None or estimate.memory < estimate.limit * MARGIN
         return estimate.fits and estimate.time * self._bias < seconds_of(self._best) * _CLOSE
 
-    def _memory(self, survey: Survey, mesh: Mesh) -> int:
+    def _memory(self, candidates: CandidateSearch, mesh: Mesh) -> int:
         buffers = communicator_bytes(mesh)
-        return min(limit_of(device, self._options.memory_limit, buffers) for device in survey.links.kinds)
+        return min(limit_of(device, self._options.memory_limit, buffers) for device in candidates.links.kinds)
 
-    def _without_names(self, survey: Survey, best: Options) -> None:
+    def _without_names(self, candidates: CandidateSearch, best: Options) -> None:
         """Free the winner's axes from their roles, for a mix such as split tables under a split batch."""
         mesh = best.mesh
         named = [axis for axis in mesh.axes if axis in ("dp", "fsdp", "tp") and mesh.size(axis) > 1]
         if 0 < len(named) <= 2 and not set(mesh.axes) & {"ep", "cp"}:
             names = dict(zip(named, "xy"))
             free = Mesh(**{names.get(axis, axis): mesh.size(axis) for axis in mesh.axes})  # type: ignore[arg-type]
-            self._mixed(survey, replace(best, mesh=free, zero=0))
+            self._mixed(candidates, replace(best, mesh=free, zero=0))
 
-    def _along_machines(self, survey: Survey) -> None:
+    def _along_machines(self, candidates: CandidateSearch) -> None:
         """Where the network sets the pace, it may pay to split little or nothing across it."""
         assert self._best is not None
-        options, time, inside = self._options, self._best.prediction.time, survey.links.per_machine
+        options, time, inside = self._options, self._best.prediction.time, candidates.links.per_machine
         machines, rest = divmod(len(options.mesh), inside)
         waits = time["communication"] + time.get("pipeline bubble", 0)
         may_be_flat = not options.stages and {"schedule", "chunks"} <= options.open
         if machines > 1 and not rest and may_be_flat and waits > _BOUND_BY_TRAFFIC * seconds_of(self._best):
             sizes = {"x": machines, "y": inside} if inside > 1 else {"x": machines}
-            self._mixed(survey, replace(options, mesh=Mesh(**sizes)))  # type: ignore[arg-type]
+            self._mixed(candidates, replace(options, mesh=Mesh(**sizes)))  # type: ignore[arg-type]
 
-    def _mixed(self, survey: Survey, options: Options) -> None:
+    def _mixed(self, candidates: CandidateSearch, options: Options) -> None:
         key = options.mesh, options.microbatches
         is_free = "zero" in options.open and not hinted_axes(self._captured, options)
         if is_free and key not in self._searched and self._go_on("searching mixed layouts"):
             self._searched.add(key)
             axes = _searched_axes(options.mesh)
-            found = search_free_axes(survey, options, axes, self._memory(survey, options.mesh), self._go_on)
+            found = search_free_axes(
+                candidates, options, axes, self._memory(candidates, options.mesh), self._go_on
+            )
             for number, (choices, gain) in enumerate(found):
                 if gain >= _WORTH_NO_NAME:
                     self._enter((key, number), replace(options, choices=choices))
 
-    def _on_free_axes(self, survey: Survey, space: Space) -> None:
+    def _on_free_axes(self, candidates: CandidateSearch, space: Space) -> None:
         """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
-        options, memory = self._options, float(self._memory(survey, self._options.mesh))
+        options, memory = self._options, float(self._memory(candidates, self._options.mesh))
         axes, depth = _searched_axes(options.mesh), options.mesh.depth
-        counts = space.counts(-(-survey.subject.rows // options.mesh.replicas))
+        counts = space.counts(-(-candidates.subject.rows // options.mesh.replicas))
         counts = [count for count in counts if count >= min(4 * depth * (depth > 1), counts[-1])]
         count = counts[0]
         for attempt in range(_MOST_MISFITS):
             tried = replace(
                 options, microbatches=count if "microbatches" in options.open else options.microbatches
             )
-            found = search_free_axes(survey, tried, axes, memory, self._go_on, self._affordable - 1)
+            found = search_free_axes(candidates, tried, axes, memory, self._go_on, self._affordable - 1)
             for number, (choices, _) in enumerate(found):
                 compiled = self._enter((attempt, number), replace(tried, choices=choices))
             if compiled is None or self._fits:
@@ -267,11 +271,11 @@ def _compare(recipe: Estimate, other: Estimate) -> Literal["ties", "loses", "unk
     return "loses" if recipe.time > other.time * _CLOSE_IF_ALIKE else "ties"
 
 
-def _merit(compiled: Compiled) -> tuple[int, float]:
+def _merit(compiled: CompiledPlan) -> tuple[int, float]:
     return max(compiled.prediction.excess, 0), seconds_of(compiled)
 
 
-def _corrected(queue: list[Estimate], tried: Estimate, compiled: Compiled | None) -> Iterator[Estimate]:
+def _corrected(queue: list[Estimate], tried: Estimate, compiled: CompiledPlan | None) -> Iterator[Estimate]:
     """Candidates like one that was compiled are off in the same way."""
     first = tried.candidate
     for estimate in queue:

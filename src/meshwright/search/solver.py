@@ -14,7 +14,7 @@ _MAX_NODES = 200  # Of branch and bound. A limit on time would make plans differ
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """Bytes that options hold. The droppable ones can be bought back by recomputation."""
 
     held: Mapping[int, np.ndarray]
@@ -31,7 +31,7 @@ class Budget:
         return min(excess, droppable) * self.drop_price + max(excess - droppable, 0.0) * self.overflow_price
 
 
-def solve(own: list[np.ndarray], pairs: Pairs, budget: Budget, start: list[int]) -> list[int]:
+def solve(own: list[np.ndarray], pairs: Pairs, budget: MemoryBudget, start: list[int]) -> list[int]:
     """The optimum, to a part in a thousand. An infinite cost bars an option or a pair; `start` has none."""
     # Without the budget more sites fold away. That is worth a try only where memory has not been short.
     if not budget.cost(start) and not budget.cost(picks := _solve(own, pairs, None, start)):
@@ -44,8 +44,8 @@ def total(own: list[np.ndarray], pairs: Pairs, picks: list[int]) -> np.ndarray:
     return np.asarray(alone + sum(cost[picks[i], picks[j]] for (i, j), cost in pairs.items()))
 
 
-def _solve(own: list[np.ndarray], pairs: Pairs, budget: Budget | None, start: list[int]) -> list[int]:
-    graph = _Graph(own, pairs)
+def _solve(own: list[np.ndarray], pairs: Pairs, budget: MemoryBudget | None, start: list[int]) -> list[int]:
+    graph = _ReducedProblem(own, pairs)
     graph.eliminate(kept={site for site, held in budget.held.items() if np.ptp(held)} if budget else ())
     scale = float(total(own, pairs, start)) or 1.0
     picks = dict(enumerate(start)) | _integer_program(graph, budget, start, scale)
@@ -54,7 +54,7 @@ def _solve(own: list[np.ndarray], pairs: Pairs, budget: Budget | None, start: li
     return [picks[site] for site in range(len(own))]
 
 
-class _Graph:
+class _ReducedProblem:
     def __init__(self, own: list[np.ndarray], pairs: Pairs) -> None:
         self.own = dict(enumerate(own))
         self.edges: dict[int, dict[int, np.ndarray]] = {site: {} for site in self.own}
@@ -94,7 +94,9 @@ class _Graph:
             todo += neighbours
 
 
-def _integer_program(graph: _Graph, budget: Budget | None, start: list[int], scale: float) -> dict[int, int]:
+def _integer_program(
+    graph: _ReducedProblem, budget: MemoryBudget | None, start: list[int], scale: float
+) -> dict[int, int]:
     """A binary for each option, and for each pair a joint distribution whose margins are those binaries."""
     if not graph.own:
         return {}

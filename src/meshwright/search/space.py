@@ -12,7 +12,7 @@ from meshwright.compiler.options import Options
 from meshwright.ir.mesh import ROLES
 from meshwright.passes.microbatches import MAX_MICROBATCHES, Microbatches
 from meshwright.search.links import Shape
-from meshwright.search.problem import Subject
+from meshwright.search.problem import SearchProblem
 from meshwright.sharding.experts import expert_count
 from meshwright.sharding.sequence import sequence_length
 
@@ -32,7 +32,7 @@ Inner = tuple[int, int, int]
 
 
 class Space:
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, subject: SearchProblem, options: Options) -> None:
         self._subject, self._options, self._devices = subject, options, len(options.mesh)
         self.given: Shape | None = (
             None if "mesh" in options.open else tuple(zip(options.mesh.axes, options.mesh.shape))

@@ -30,7 +30,7 @@ from meshwright.rules.strategy import (
     with_cut,
 )
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.graph import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Node, ShardingGraph
 from meshwright.sharding.storage import storage_layout
 
 # An axis; the factor or dim that it cuts; the cut's blocks and extent. With no extent, it is a pending sum,
@@ -48,7 +48,7 @@ class Choices:
     holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Each parameter's stages.
 
 
-def frozen_nodes(network: Network) -> set[Node]:
+def frozen_nodes(network: ShardingGraph) -> set[Node]:
     """Ops that share a rank's private notes must all keep the strategy that completion gave them."""
     nodes, notes = set(), set[Value]()
     for node in network.nodes:
@@ -60,7 +60,7 @@ def frozen_nodes(network: Network) -> set[Node]:
     return nodes
 
 
-def _names(network: Network) -> dict[Node | Value, str]:
+def _names(network: ShardingGraph) -> dict[Node | Value, str]:
     """Of the ops, and of the tensors that are inputs or pass between functions."""
     first_calls: dict[Function, Op] = {}
     for call in network.program.ops:
@@ -90,7 +90,7 @@ def _text(size: Size) -> str:
     return "+".join(sorted("*".join(map(str, sympy.Mul.make_args(term))) for term in terms))
 
 
-def record(network: Network, sharding: Sharding, axes: Collection[str]) -> dict[str, tuple[Entry, ...]]:
+def record(network: ShardingGraph, sharding: Sharding, axes: Collection[str]) -> dict[str, tuple[Entry, ...]]:
     entries = {}
     for subject, name in _names(network).items():
         cuts: Iterable[tuple[str, Cut]]
@@ -111,7 +111,7 @@ def record(network: Network, sharding: Sharding, axes: Collection[str]) -> dict[
     return entries
 
 
-def unmatched(network: Network, choices: Choices) -> list[str]:
+def unmatched(network: ShardingGraph, choices: Choices) -> list[str]:
     """The ops that only one of a program and the choices has, whichever layer they are in."""
     own, chosen = (set(map(_unnumbered, names)) for names in (_names(network).values(), choices.entries))
     return sorted(name for name in own ^ chosen if re.search(r"#\d+$", name))
@@ -132,7 +132,11 @@ def legal(
     for factor, cut in sorted(
         cuts, key=lambda entry: (magnitude(entry[1].blocks), mesh.axes.index(entry[1].axis))
     ):
-        if strategy is None or factor not in rule.free or not divides(product(cut.digit), rule.sizes[factor]):
+        if (
+            strategy is None
+            or factor not in rule.free
+            or not divides(product(cut.subdim), rule.sizes[factor])
+        ):
             return None
         strategy = with_cut(rule, strategy, factor, cut, mesh)
     for axis, group in sorted(passes):
@@ -142,8 +146,8 @@ def legal(
     return strategy
 
 
-class _Reader:
-    def __init__(self, network: Network, choices: Choices, mesh: Mesh) -> None:
+class _ChoiceReader:
+    def __init__(self, network: ShardingGraph, choices: Choices, mesh: Mesh) -> None:
         self._names, self._entries, self._mesh = _names(network), choices.entries, mesh
         self._axes = choices.axes
         # Another capture may fold the layers otherwise. Any layer's choice then serves.
@@ -181,7 +185,7 @@ class _Reader:
             return None
         dims = {str(dim): dim for dim in range(tensor.ndim)}
         if not all(
-            where in dims and divides(product(cut.digit), tensor.shape[dims[where]])
+            where in dims and divides(product(cut.subdim), tensor.shape[dims[where]])
             for where, cut in parts[0]
         ):
             return None
@@ -214,7 +218,7 @@ def _cuts(layout: Layout) -> Iterator[tuple[int, Cut]]:
 
 
 def follow(
-    network: Network,
+    network: ShardingGraph,
     base: Sharding,
     choices: Choices,
     mesh: Mesh,
@@ -222,7 +226,7 @@ def follow(
     stored: Mapping[str, Layout],
 ) -> Sharding:
     """Lay the choices over what completion gave. Inputs that are hinted or `stored` stay as they are."""
-    reader, axes, frozen = _Reader(network, choices, mesh), choices.axes, frozen_nodes(network)
+    reader, axes, frozen = _ChoiceReader(network, choices, mesh), choices.axes, frozen_nodes(network)
     others = [axis for axis in mesh.axes if axis not in axes]
     held = {tensor: base.layouts[tensor] for tensor in network.ports}
     for tensor, port in network.ports.items():
@@ -264,7 +268,7 @@ def follow(
             ):
                 made = base.layouts[tensor]
             held.setdefault(tensor, made)
-    return settled(network, Sharding(strategies, held, base.in_use, base.causes), hinted)
+    return reduce_shared_partials(network, Sharding(strategies, held, base.in_use, base.causes), hinted)
 
 
 def _following(rule: Rule, rest: Strategy, given: list[Layout], mesh: Mesh) -> Strategy | None:
@@ -273,7 +277,7 @@ def _following(rule: Rule, rest: Strategy, given: list[Layout], mesh: Mesh) -> S
     return legal(rule, strategy.cuts, strategy.passes, mesh)
 
 
-def settled(network: Network, sharding: Sharding, hinted: Collection[str]) -> Sharding:
+def reduce_shared_partials(network: ShardingGraph, sharding: Sharding, hinted: Collection[str]) -> Sharding:
     """Reduce a pending sum once for readers that want it otherwise, and note how each input is used."""
     wanted: dict[Value, list[Layout]] = defaultdict(list)
     for node in network.nodes:

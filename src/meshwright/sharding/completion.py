@@ -11,13 +11,13 @@ from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Op, Role, Value
 from meshwright.ir.sizes import Size
-from meshwright.rules.rule import Kind
+from meshwright.rules.rule import RuleKind
 from meshwright.rules.strategy import Strategy, layouts_under, pass_partials
 from meshwright.sharding.experts import expert_count, split_experts
 from meshwright.sharding.granularity import best_grain, hinted_layout
-from meshwright.sharding.graph import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Node, ShardingGraph
 from meshwright.sharding.propagation import Causes, Propagation
-from meshwright.sharding.sequence import settle_sequence, split_sequence
+from meshwright.sharding.sequence import choose_cp_method, split_sequence
 from meshwright.sharding.storage import storage_layout
 
 
@@ -32,7 +32,7 @@ class Sharding:
 
 
 def complete(
-    network: Network,
+    network: ShardingGraph,
     mesh: Mesh,
     hints: Mapping[str, Spec],
     rows: Size,
@@ -71,7 +71,7 @@ def complete(
     flow.run()
     for axis in weight_axes:
         _split_weights(flow, axis)
-    return _settle(flow, stored, settle_sequence(flow, cluster) if has_cp else {})
+    return _resolve_partials(flow, stored, choose_cp_method(flow, cluster) if has_cp else {})
 
 
 def _check_has_experts(flow: Propagation, is_first: bool) -> None:
@@ -102,7 +102,7 @@ def _split_weights(flow: Propagation, axis: str) -> None:
         for node in network.nodes:
             if (
                 not node.is_forward
-                or node.rule.kind is not Kind.CONTRACTION
+                or node.rule.kind is not RuleKind.CONTRACTION
                 or axis in flow.strategies[node].axes
             ):
                 continue
@@ -116,7 +116,9 @@ def _split_weights(flow: Propagation, axis: str) -> None:
                     flow.run()
 
 
-def _settle(flow: Propagation, stored: Mapping[str, Layout], fixed: Mapping[Value, Layout]) -> Sharding:
+def _resolve_partials(
+    flow: Propagation, stored: Mapping[str, Layout], fixed: Mapping[Value, Layout]
+) -> Sharding:
     """In program order, decide how far each pending sum travels and how each value is held."""
     network = flow.network
     held = {tensor: flow.layout(tensor) for tensor in network.ports} | dict(fixed)

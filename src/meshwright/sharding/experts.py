@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.program import Value
 from meshwright.kernels.moe.experts import EXPERTS
-from meshwright.sharding.graph import Network
+from meshwright.sharding.graph import ShardingGraph
 from meshwright.sharding.propagation import Propagation
 
 
-def expert_count(network: Network) -> int:
+def expert_count(network: ShardingGraph) -> int:
     """How many experts the largest layer of them has; 0 if there is none."""
     return max((weight.shape[0] for weight in _weights(network)), default=0)
 
@@ -24,7 +24,7 @@ def split_experts(flow: Propagation) -> None:
     flow.replicated = replicated
 
 
-def _weights(network: Network) -> Iterator[Value]:
+def _weights(network: ShardingGraph) -> Iterator[Value]:
     for node in network.nodes:
         if node.is_forward and node.op.target in EXPERTS:
             yield from (value for value, dims in node.slots if dims[:1] == (("expert",),))

@@ -15,38 +15,40 @@ from meshwright.ir.program import Value
 from meshwright.ir.sizes import Size, divides, evaluate, magnitude, product, quotient
 from meshwright.rules.rule import Dim, Rule
 from meshwright.rules.strategy import factor_offsets, locate
-from meshwright.sharding.graph import Network
+from meshwright.sharding.graph import ShardingGraph
 
 
-class Grain(NamedTuple):
+class Granularity(NamedTuple):
     blocks: Size
     extent: Size
     is_blocked: bool  # Whether some op would need it whole.
 
 
-def hinted_layout(network: Network, value: Value, spec: Spec, mesh: Mesh) -> Layout:
+def hinted_layout(network: ShardingGraph, value: Value, spec: Spec, mesh: Mesh) -> Layout:
     dims = []
     for dim, axes in enumerate(map(axes_of, spec)):
-        grain = best_grain(network, value, dim, mesh.size(*axes)) if axes else Grain(1, 1, False)
+        grain = best_grain(network, value, dim, mesh.size(*axes)) if axes else Granularity(1, 1, False)
         dims.append(cuts_over(axes, grain.blocks, grain.extent, mesh))
     return Layout(tuple(dims))
 
 
-def best_grain(network: Network, value: Value, dim: int, parts: int) -> Grain:
+def best_grain(network: ShardingGraph, value: Value, dim: int, parts: int) -> Granularity:
     """The most even cut that every op can keep, the outermost among equals; else a plain one."""
 
-    def merit(grain: Grain) -> tuple[float, int]:
+    def merit(grain: Granularity) -> tuple[float, int]:
         extent = evaluate(grain.extent, network.program.sizes)
         return extent / math.ceil(extent / parts), -magnitude(grain.blocks)
 
-    plain = Grain(1, value.shape[dim], True)
+    plain = Granularity(1, value.shape[dim], True)
     if plain.extent in (0, 1):
         return plain
     free = [grain for grain in _grains(network, value, dim, 1, plain.extent) if not grain.is_blocked]
     return max(free, key=merit, default=plain)
 
 
-def _grains(network: Network, value: Value, dim: int, blocks: Size, extent: Size) -> Iterator[Grain]:
+def _grains(
+    network: ShardingGraph, value: Value, dim: int, blocks: Size, extent: Size
+) -> Iterator[Granularity]:
     """Follow a digit until an op sees it as several, and then each of those in its place."""
     start = (network.tensor(value), dim, blocks)
     seen, queue, is_blocked = {start}, deque([start]), False
@@ -71,7 +73,7 @@ def _grains(network: Network, value: Value, dim: int, blocks: Size, extent: Size
             ]
             queue.extend(place for place in dict.fromkeys(reached) if place not in seen)
             seen.update(reached)
-    yield Grain(blocks, extent, is_blocked)
+    yield Granularity(blocks, extent, is_blocked)
 
 
 def _pieces(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> Iterator[tuple[Size, Size]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from meshwright.ir.program import Function, Op, Port, Program, Value
 from meshwright.rules.registry import pointwise, replicated, rule_for
-from meshwright.rules.rule import FIRST, Dims, Kind, Rule
+from meshwright.rules.rule import FIRST, Dims, Rule, RuleKind
 
 EXIT = object()  # The target of the op through which a value leaves its function.
 
@@ -23,7 +23,7 @@ class Node:
         return list(zip(self.op.inputs + self.op.outputs, self.rule.inputs + self.rule.outputs))
 
 
-class Network:
+class ShardingGraph:
     """Values that calls pass to one another share a layout, and so count as one *tensor*."""
 
     def __init__(self, program: Program, whole_draws: bool) -> None:
@@ -57,7 +57,7 @@ class Network:
         return [node.op.output for node in body[len(body) - len(function.outputs) :]]
 
     def _add(self, op: Op, is_forward: bool, whole_draws: bool) -> Node:
-        rule = pointwise(op, linear=FIRST, kind=Kind.VIEW) if op.target is EXIT else rule_for(op)
+        rule = pointwise(op, linear=FIRST, kind=RuleKind.VIEW) if op.target is EXIT else rule_for(op)
         used = replicated(op) if rule is None or (whole_draws and op.draws) else rule
         self.nodes.append(Node(op, used, rule is not None, is_forward, len(self.nodes)))
         return self.nodes[-1]

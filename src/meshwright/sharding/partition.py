@@ -12,13 +12,15 @@ from meshwright.ir.primitives import constrain, store
 from meshwright.ir.program import Function, Op, Program, Role, Value
 from meshwright.rules.strategy import layouts_under, local_op
 from meshwright.sharding.completion import Sharding
-from meshwright.sharding.graph import EXIT, Network, Node
+from meshwright.sharding.graph import EXIT, Node, ShardingGraph
 from meshwright.sharding.reshard import Hop
 
 Router = Callable[[Value, Layout], list[Hop]]
 
 
-def partition(program: Program, network: Network, sharding: Sharding, mesh: Mesh, router: Router) -> Program:
+def partition(
+    program: Program, network: ShardingGraph, sharding: Sharding, mesh: Mesh, router: Router
+) -> Program:
     """`program` is the network's own, or its skeleton."""
 
     @functools.cache
@@ -29,7 +31,7 @@ def partition(program: Program, network: Network, sharding: Sharding, mesh: Mesh
         return typed(network.tensor(value)).twin()
 
     def write_function(function: Function) -> Function:
-        writer = _Writer(router, {value: held(value) for value in function.inputs})
+        writer = _FunctionBuilder(router, {value: held(value) for value in function.inputs})
         inputs = tuple(writer.values.values())
         for node in network.bodies[function]:
             _write_node(writer, node, sharding, mesh, [held(value).layout for value in node.op.outputs])
@@ -37,7 +39,7 @@ def partition(program: Program, network: Network, sharding: Sharding, mesh: Mesh
         return Function(function.name, inputs, tuple(writer.ops), outputs)
 
     functions = {function: write_function(function) for function in network.bodies}
-    main = _Writer(router, {port.value: held(port.value) for port in program.inputs})
+    main = _FunctionBuilder(router, {port.value: held(port.value) for port in program.inputs})
     inputs = tuple(replace(port, value=main.values[port.value]) for port in program.inputs)
 
     def write_calls(calls: tuple[Op, ...]) -> None:
@@ -60,7 +62,7 @@ def partition(program: Program, network: Network, sharding: Sharding, mesh: Mesh
     return Program(inputs, tuple(main.ops[:count]), tuple(main.ops[count:]), outputs, program.sizes)
 
 
-class _Writer:
+class _FunctionBuilder:
     """Collects one function's ops, and reshards a value once however many ops need it so."""
 
     def __init__(self, router: Router, values: dict[Value, Value]) -> None:
@@ -84,7 +86,9 @@ class _Writer:
         return self.ops[-1].output
 
 
-def _write_node(writer: _Writer, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]) -> None:
+def _write_node(
+    writer: _FunctionBuilder, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]
+) -> None:
     op, rule, strategy = node.op, node.rule, sharding.strategies[node]
     if op.target in (EXIT, constrain, store):
         writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)

@@ -11,11 +11,17 @@ from meshwright.ir.layout import Layout, is_spent
 from meshwright.ir.mesh import DATA_AXES, Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import evaluate_shape
-from meshwright.rules.rule import Kind, Rule
+from meshwright.rules.rule import Rule, RuleKind
 from meshwright.rules.strategy import Operand, Strategy, input_layouts, merge, output_layouts
-from meshwright.sharding.graph import Network, Node
+from meshwright.sharding.graph import Node, ShardingGraph
 
-_URGENCY = {Kind.VIEW: 0, Kind.POINTWISE: 0, Kind.OTHER: 1, Kind.CONTRACTION: 2, Kind.ATTENTION: 2}
+_URGENCY = {
+    RuleKind.VIEW: 0,
+    RuleKind.POINTWISE: 0,
+    RuleKind.OTHER: 1,
+    RuleKind.CONTRACTION: 2,
+    RuleKind.ATTENTION: 2,
+}
 
 # For a tensor and an axis, oldest first: the dim that the axis cut, and the op whose rule brought it there.
 # That is None where the axis started.
@@ -23,7 +29,7 @@ Causes = dict[tuple[Value, str], tuple[int, Node | None]]
 
 
 class Propagation:
-    def __init__(self, network: Network, mesh: Mesh) -> None:
+    def __init__(self, network: ShardingGraph, mesh: Mesh) -> None:
         self.network, self.mesh = network, mesh
         self.strategies: dict[Node, Strategy] = dict.fromkeys(network.nodes, Strategy())
         self.pinned: set[Value] = set()

@@ -74,7 +74,7 @@ def _with_goal_cuts(base: Layout, goal: Layout, axes: tuple[str, ...]) -> Layout
 def _can_lift(layout: Layout, axes: tuple[str, ...]) -> bool:
     """A cut cannot go while one that is nested in it stays."""
     return not any(
-        outer.digit == inner.digit and outer.axis in axes and inner.axis not in axes
+        outer.subdim == inner.subdim and outer.axis in axes and inner.axis not in axes
         for cuts in layout.dims
         for outer, inner in itertools.pairwise(cuts)
     )

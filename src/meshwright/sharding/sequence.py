@@ -10,21 +10,21 @@ from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Port, Program, Role, Value
 from meshwright.ir.sizes import evaluate
-from meshwright.rules.rule import Kind, Rule
+from meshwright.rules.rule import Rule, RuleKind
 from meshwright.rules.strategy import Strategy, input_layouts, local_op, output_layouts
-from meshwright.sharding.graph import Network, Node
+from meshwright.sharding.graph import Node, ShardingGraph
 from meshwright.sharding.propagation import Propagation
 from meshwright.sharding.routing import Router
 
 
-def sequence_length(network: Network) -> int:
+def sequence_length(network: ShardingGraph) -> int:
     """The most queries that an attention op has, at the example's sizes; 0 if there is no such op."""
     lengths = (node.op["q"].shape[2] for node in _attentions(network))
     return max((evaluate(length, network.program.sizes) for length in lengths), default=0)
 
 
-def _attentions(network: Network) -> list[Node]:
-    return [node for node in network.nodes if node.rule.kind is Kind.ATTENTION]
+def _attentions(network: ShardingGraph) -> list[Node]:
+    return [node for node in network.nodes if node.rule.kind is RuleKind.ATTENTION]
 
 
 def _offer(flow: Propagation, value: Value, dim: int) -> None:
@@ -49,17 +49,17 @@ def split_sequence(flow: Propagation, is_first: bool) -> None:
     flow.run()
 
 
-def _written_out(network: Network) -> list[tuple[Value, int]]:
+def _written_out(network: ShardingGraph) -> list[tuple[Value, int]]:
     """With no attention op, the cut starts at the batch, and at the queries of whatever looks like scores."""
     inputs = [port.value for port in network.program.ports(Role.BATCH)]
     inputs = [x for x in inputs if x.ndim > 2 or (x.ndim == 2 and not x.dtype.is_floating_point)]
     lengths = {x.shape[1] for x in inputs}
-    products = [n.op.output for n in network.nodes if n.is_forward and n.rule.kind is Kind.CONTRACTION]
+    products = [n.op.output for n in network.nodes if n.is_forward and n.rule.kind is RuleKind.CONTRACTION]
     scores = [x for x in products if x.ndim > 2 and lengths.issuperset(x.shape[-2:])]
     return [(x, x.ndim - 2) for x in scores] + [(x, 1) for x in inputs]
 
 
-def _mask_sources(network: Network) -> set[Value]:
+def _mask_sources(network: ShardingGraph) -> set[Value]:
     """The parts of masks, and the positions and padding that they come from. Every rank needs them whole."""
     makers = {network.tensor(value): node.op for node in network.nodes for value in node.op.outputs}
     todo = [part for node in _attentions(network) for part in node.op.args.get("parts", ())]
@@ -102,7 +102,7 @@ def by_ring(node: Node, strategy: Strategy, mesh: Mesh) -> Strategy | None:
 METHODS: tuple[Callable[[Node, Strategy, Mesh], Strategy | None], ...] = (by_heads, by_ring)
 
 
-def settle_sequence(flow: Propagation, cluster: Cluster) -> dict[Value, Layout]:
+def choose_cp_method(flow: Propagation, cluster: Cluster) -> dict[Value, Layout]:
     """Give `cp` a place in the ops that need whole sequences. Returns the layouts of attention's operands.
 
     Where no method suits attention, its queries stay cut and its keys are gathered.
@@ -146,7 +146,7 @@ def _step_aside(flow: Propagation, node: Node) -> None:
     That is an all-to-all before the op and one after it, where a gather would hold everything on each rank.
     """
     rule, strategy = node.rule, flow.strategies[node]
-    if "cp" in strategy.axes or rule.kind is Kind.ATTENTION:
+    if "cp" in strategy.axes or rule.kind is RuleKind.ATTENTION:
         return
     for value, dims in zip(node.op.inputs, rule.inputs):
         cut = [dim for dim, cuts in enumerate(flow.layout(value).dims) if any(c.axis == "cp" for c in cuts)]

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.errors import UsageError
-from meshwright.runtime.executable import Run
+from meshwright.runtime.executable import ForwardRun
 from meshwright.training.remote import absent_gradient, is_absent
-from meshwright.training.step_cache import Variant
+from meshwright.training.step_cache import CachedStep
 
 
 @dataclass(frozen=True)
-class Link:
+class BackwardLink:
     """What lies between a call's inputs and its outputs."""
 
     differentiable: frozenset[str]  # Outputs.
@@ -24,7 +24,7 @@ class Link:
     gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]  # Of cotangents; may it run again?
 
     @classmethod
-    def of_run(cls, variant: Variant, run: Run) -> "Link":
+    def of_run(cls, variant: CachedStep, run: ForwardRun) -> "BackwardLink":
         executable = variant.executable
         return cls(
             executable.differentiable,
@@ -35,12 +35,14 @@ class Link:
 
     def tie(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         needed = {key: x for key, x in inputs.items() if key in self.trained or key in self.watched}
-        return dict(zip(outputs, _Step.apply(self, outputs, list(needed), *needed.values())))
+        return dict(zip(outputs, _StepFunction.apply(self, outputs, list(needed), *needed.values())))
 
 
-class _Step(torch.autograd.Function):
+class _StepFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Link, results: Mapping[str, Tensor], keys: list[str], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, link: BackwardLink, results: Mapping[str, Tensor], keys: list[str], *inputs: Tensor
+    ) -> Any:
         outputs = {name: tensor.detach() for name, tensor in results.items()}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in link.differentiable))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.cache import Entry
+from meshwright.cache import CacheEntry
 from meshwright.cluster import Cluster, Timing
 from meshwright.distributed.collectives import NativeTransport
 from meshwright.distributed.job import Job, gather_numbers
@@ -72,7 +72,7 @@ class _Kernel(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Collective(NamedTuple):
+class _TimedCollective(NamedTuple):
     op: str
     ranks: tuple[int, ...]
     nbytes: int
@@ -85,7 +85,7 @@ _HOST = _Kernel("host", "", ())
 
 def measured_cluster(job: Job) -> Cluster:
     """A short calibration, which is kept for the next job of this size on machines like these."""
-    entry = Entry("clusters", json.dumps(job.cluster().to_dict()))
+    entry = CacheEntry("clusters", json.dumps(job.cluster().to_dict()))
     with contextlib.suppress(ValueError, ClusterError):
         return Cluster.from_dict(json.loads(job.gather_objects(entry.read() if job.rank == 0 else None)[0]))
     with torch.random.fork_rng(devices=[job.device] if job.device.type == "cuda" else []):
@@ -147,7 +147,7 @@ def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
     return cluster.with_devices(timings=timings, host_overhead=_rounded(overhead)).with_measurements(
         (*case, _rounded(statistics.median(times)))
         for case, times in pooled.items()
-        if isinstance(case, _Collective)
+        if isinstance(case, _TimedCollective)
     )
 
 
@@ -269,13 +269,13 @@ def _optimizer(name: str, tensors: int, each: int, device: torch.device) -> Call
     return kind(parameters, fused=device.type == "cuda").step
 
 
-def _collectives(sizes: _Sizes, rank: Rank) -> Iterator[tuple[_Collective, _Setup]]:
+def _collectives(sizes: _Sizes, rank: Rank) -> Iterator[tuple[_TimedCollective, _Setup]]:
     """Inside a machine, and over the whole job if it has several."""
     mesh = rank.mesh
     spans = {mesh.size(*axes): axes for axes in (mesh.axes, ("inside",)) if mesh.size(*axes) > 1}
     for (count, axes), op, nbytes in itertools.product(spans.items(), _COLLECTIVES, sizes.sent):
         share = max(1, nbytes // (torch.float32.itemsize * count))
-        case = _Collective(op, mesh.group(0, axes), share * count * torch.float32.itemsize)
+        case = _TimedCollective(op, mesh.group(0, axes), share * count * torch.float32.itemsize)
         yield case, functools.partial(_exchange, rank, op, axes, [share] * count)
 
 

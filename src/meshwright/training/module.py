@@ -25,14 +25,14 @@ from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.report.plan import Plan
-from meshwright.runtime.executable import Run
-from meshwright.training.backward import Link
+from meshwright.runtime.executable import ForwardRun
+from meshwright.training.backward import BackwardLink
 from meshwright.training.loss_scale import LossScale
 from meshwright.training.optimizer_hook import before_each_step
 from meshwright.training.optimizers import check_optimizer
 from meshwright.training.parameters import Holders, sharded_like
 from meshwright.training.remote import without_absent_gradients
-from meshwright.training.step_cache import Variant, Variants
+from meshwright.training.step_cache import CachedStep, StepCache
 
 _UNKNOWN = -1  # No checksum is negative.
 # These read the weights past the compiled step. On shards they fail obscurely, or wait for other ranks.
@@ -42,11 +42,13 @@ _NEED_WHOLE_WEIGHTS = {
 }
 
 
-class _Call(NamedTuple):
+class _ModelCall(NamedTuple):
     batch: Batch
-    variant: Variant
+    variant: CachedStep
     sizes: Bindings
-    deferred: tuple[Variant, Bindings] | str | None = None  # The program for a backward, or why it has none.
+    deferred: tuple[CachedStep, Bindings] | str | None = (
+        None  # The program for a backward, or why it has none.
+    )
     seed: int = 0
     on_host: Mapping[str, Tensor] = {}  # By key, the copies that the program reads on the host.
 
@@ -65,7 +67,7 @@ class ParallelModule(nn.Module):
     _rank: Rank
     _storage: Mapping[str, Layout]
     _holders: Holders
-    _variants: Variants
+    _step_cache: StepCache
     _loss_scale: LossScale | None
     _optimizers: weakref.WeakSet[torch.optim.Optimizer]  # Those that were found to suit the plan.
 
@@ -76,12 +78,12 @@ class ParallelModule(nn.Module):
         rank: Rank,
         storage: Mapping[str, Layout],
         holders: Holders,
-        variants: Variants,
+        step_cache: StepCache,
     ) -> None:
         super().__init__()
         vars(self).update({table: vars(model)[table] for table in internals.MODULE_TABLES})
         vars(self).update(
-            plan=plan, _inner=model, _rank=rank, _storage=storage, _holders=holders, _variants=variants
+            plan=plan, _inner=model, _rank=rank, _storage=storage, _holders=holders, _step_cache=step_cache
         )
         vars(self)["_loss_scale"] = LossScale(model, rank) if plan.options.precision == "fp16" else None
         vars(self)["_optimizers"] = weakref.WeakSet()
@@ -102,24 +104,26 @@ class ParallelModule(nn.Module):
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call)
         elif variant.trained:
-            outputs = Link.of_run(variant, run).tie(outputs, inputs)
+            outputs = BackwardLink.of_run(variant, run).tie(outputs, inputs)
         return variant.trace.template.fill(outputs, call.sizes)
 
     def loader(self, dataloader: Iterable[Any]) -> Loader:
         """The same batches, with each rank reading only a part of the dataset. It can resume mid-epoch."""
-        return Loader(dataloader, self._rank, self._variants.demand)
+        return Loader(dataloader, self._rank, self._step_cache.demand)
 
-    def _inputs(self, variant: Variant, batch: Batch) -> dict[str, Tensor]:
+    def _inputs(self, variant: CachedStep, batch: Batch) -> dict[str, Tensor]:
         inputs = variant.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
         if self._loss_scale is not None:
             inputs[Role.CONSTANT.key(LOSS_SCALE)] = self._loss_scale.value
         return inputs
 
-    def _run(self, variant: Variant, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> Run:
+    def _run(
+        self, variant: CachedStep, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int
+    ) -> ForwardRun:
         local = {key: for_runtime(tensor) for key, tensor in inputs.items()}
         return variant.executable.forward(self._rank, local, sizes, seed)
 
-    def _tie_to_deferred(self, outputs: dict[str, Tensor], call: _Call) -> dict[str, Tensor]:
+    def _tie_to_deferred(self, outputs: dict[str, Tensor], call: _ModelCall) -> dict[str, Tensor]:
         """An evaluation saves nothing. Should a backward come after all, the training program runs then."""
         deferred = call.deferred
         inputs = self._inputs(deferred[0] if isinstance(deferred, tuple) else call.variant, call.batch)
@@ -148,9 +152,9 @@ class ParallelModule(nn.Module):
         if isinstance(deferred, tuple):
             trained = deferred[0].trained
             differentiable -= deferred[0].returned - deferred[0].executable.differentiable
-        return Link(differentiable, trained, frozenset(inputs), gradients).tie(outputs, inputs)
+        return BackwardLink(differentiable, trained, frozenset(inputs), gradients).tie(outputs, inputs)
 
-    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ModelCall:
         """Find the program, once sure that all ranks make the same call. Rank 0's seed is the step's."""
         contents, wanted = _UNKNOWN, {}
         try:
@@ -173,18 +177,18 @@ class ParallelModule(nn.Module):
             )
         return call._replace(seed=seeds[0], on_host=on_host)
 
-    def _choose(self, batch: Batch) -> _Call:
+    def _choose(self, batch: Batch) -> _ModelCall:
         """In eval mode a call is an evaluation, which returns every output."""
-        has_grad, find = torch.is_grad_enabled(), self._variants.find
+        has_grad, find = torch.is_grad_enabled(), self._step_cache.find
         if self.training or not has_grad:
-            return _Call(batch, *find(batch, has_grad))
+            return _ModelCall(batch, *find(batch, has_grad))
         variant, sizes = find(batch, False)
         if not any(x.requires_grad for x in self._inputs(variant, batch).values()):
-            return _Call(batch, variant, sizes)
+            return _ModelCall(batch, variant, sizes)
         # A second run would draw other numbers, or see the buffers that the first one wrote.
         if variant.is_random or variant.writes:
-            return _Call(batch, *find(batch, True))
-        return _Call(batch, variant, sizes, self._variants.find_backward(variant, batch))
+            return _ModelCall(batch, *find(batch, True))
+        return _ModelCall(batch, variant, sizes, self._step_cache.find_backward(variant, batch))
 
     def _compare(self, contents: int, program: int, seed: int) -> tuple[list[int], list[int]]:
         batches, programs, seeds = map(list, zip(*gather_numbers(self._rank, [contents, program, seed])))
@@ -221,7 +225,7 @@ class ParallelModule(nn.Module):
         """Programs watch the model that they were captured from, so a copy captures its own."""
         model = copy.deepcopy(self._inner, memo)
         return ParallelModule(
-            model, self.plan, self._rank, self._storage, self._holders, self._variants.empty_for(model)
+            model, self.plan, self._rank, self._storage, self._holders, self._step_cache.empty_for(model)
         )
 
     def train(self, mode: bool = True) -> "ParallelModule":

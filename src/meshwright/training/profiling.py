@@ -26,7 +26,7 @@ class Times(NamedTuple):
     communication: float
 
 
-class Entry(NamedTuple):
+class ProfileEntry(NamedTuple):
     measured: Times
     predicted: Times
 
@@ -36,7 +36,7 @@ class Profile:
     rank: int
     step_time: float
     predicted_step_time: float
-    modules: dict[str, Entry]  # Each module's own ops, without its children's.
+    modules: dict[str, ProfileEntry]  # Each module's own ops, without its children's.
 
     def __str__(self) -> str:
         groups = {name: _summed([self.modules[n] for n in alike]) for name, alike in by_fold(self.modules)}
@@ -63,8 +63,8 @@ class Profile:
         )
 
 
-def _summed(entries: list[Entry]) -> Entry:
-    return Entry(*(Times(*map(sum, zip(*side))) for side in zip(*entries)))
+def _summed(entries: list[ProfileEntry]) -> ProfileEntry:
+    return ProfileEntry(*(Times(*map(sum, zip(*side))) for side in zip(*entries)))
 
 
 def _pair(measured: float, predicted: float) -> tuple[str, str, str]:
@@ -122,5 +122,5 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
     for name in dict.fromkeys([*ran, *predicted]):
         figures = predicted.get(name, ModuleFigures())
         measured = Times(spent[name, False], spent[name, True])
-        modules[name] = Entry(measured, Times(figures.compute, figures.exposed))
+        modules[name] = ProfileEntry(measured, Times(figures.compute, figures.exposed))
     return Profile(rank.number, sum(spent.values()), model.plan.step_time, modules)

@@ -25,16 +25,18 @@ _COPIES = (
 )
 
 
-class Absent(Withheld):
+class RemoteTensor(Withheld):
     """It has a name, a shape and a dtype, so parameter groups come out alike on all ranks, but no contents.
 
     Copying it, or writing to it, does nothing. Reading it raises, since the answer would be one stage's.
     """
 
     @staticmethod
-    def like(tensor: Tensor, advice: str, dtype: torch.dtype | None = None, device: Any = None) -> "Absent":
+    def like(
+        tensor: Tensor, advice: str, dtype: torch.dtype | None = None, device: Any = None
+    ) -> "RemoteTensor":
         absent = internals.stand_in(
-            Absent, tensor.shape, None, dtype or tensor.dtype, device or tensor.device
+            RemoteTensor, tensor.shape, None, dtype or tensor.dtype, device or tensor.device
         )
         absent.advice = advice
         return absent
@@ -56,7 +58,7 @@ class Absent(Withheld):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if isinstance(first := args[0], Absent):
+        if isinstance(first := args[0], RemoteTensor):
             if is_random(func):  # The ranks' generators would part, and with them a tied weight's copies.
                 raise UsageError(
                     "In a pipeline, random numbers cannot be drawn into the parameters or their gradients. "
@@ -72,21 +74,21 @@ class Absent(Withheld):
 
 
 def is_absent(tensor: Any) -> bool:
-    return isinstance(tensor, Absent)
+    return isinstance(tensor, RemoteTensor)
 
 
-def absent_parameter(name: str, whole: Tensor, dtype: torch.dtype, device: torch.device) -> Absent:
+def absent_parameter(name: str, whole: Tensor, dtype: torch.dtype, device: torch.device) -> RemoteTensor:
     advice = f"{name} lies on another rank's stage. Use mw.full_state_dict(model) to read all the weights."
-    return Absent.like(whole, advice, dtype, device)
+    return RemoteTensor.like(whole, advice, dtype, device)
 
 
-def absent_gradient(parameter: Tensor) -> Absent:
+def absent_gradient(parameter: Tensor) -> RemoteTensor:
     """Stands in `.grad`, so that code that needs every gradient cannot miss one."""
     advice = (
         "In a pipeline a rank has only its own stages' gradients. Use mw.clip_grad_norm_(model, max_norm) "
         "for their norm, and precision='fp16' in place of a GradScaler."
     )
-    return Absent.like(parameter, advice)
+    return RemoteTensor.like(parameter, advice)
 
 
 @contextlib.contextmanager

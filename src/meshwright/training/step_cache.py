@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.guards.attributes import Snapshot
-from meshwright.capture.guards.globals import Surroundings
+from meshwright.capture.guards.globals import GlobalGuards
 from meshwright.capture.results import Withheld
 from meshwright.capture.trace import Request, Trace
 from meshwright.compiler.compile import compile_step
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Commitments, Step
+from meshwright.compiler.step import FixedDecisions, Step
 from meshwright.data.lazy_batch import Demand
 from meshwright.distributed.job import checksum
 from meshwright.errors import MeshwrightError, UsageError
@@ -32,10 +32,10 @@ _MANY_VALUES = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class CachedStep:
     kind: Hashable
     snapshot: Snapshot
-    surroundings: Surroundings
+    global_guards: GlobalGuards
     trace: Trace
     executable: Executable | ScheduledExecutable
     trained: frozenset[str]  # The keys of the inputs that get a gradient.
@@ -49,29 +49,31 @@ class Variant:
     read_on_host: frozenset[str]  # The keys of the inputs of which the program reads the host's copy.
 
 
-class Variants:
-    def __init__(self, model: nn.Module, options: Options, kept: Commitments, device: torch.device) -> None:
+class StepCache:
+    def __init__(
+        self, model: nn.Module, options: Options, kept: FixedDecisions, device: torch.device
+    ) -> None:
         self._model, self._options, self._kept, self._device = model, options, kept, device
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        self._variants: list[Variant] = []
+        self._steps: list[CachedStep] = []
         self._varying: set[DimOf] = set()
         self._numbers: dict[str, set[Real]] = {}
-        self._refusals: weakref.WeakKeyDictionary[Variant, str] = weakref.WeakKeyDictionary()
+        self._refusals: weakref.WeakKeyDictionary[CachedStep, str] = weakref.WeakKeyDictionary()
 
-    def empty_for(self, model: nn.Module) -> "Variants":
-        return Variants(model, self._options, self._kept, self._device)
+    def empty_for(self, model: nn.Module) -> "StepCache":
+        return StepCache(model, self._options, self._kept, self._device)
 
-    def find(self, batch: Batch, training: bool) -> tuple[Variant, Bindings]:
+    def find(self, batch: Batch, training: bool) -> tuple[CachedStep, Bindings]:
         """Whatever a program took as fixed is checked here, so a change takes effect by a new capture."""
         kind = self._kind(batch, training)
-        for variant in reversed(self._variants):
+        for variant in reversed(self._steps):
             if variant.kind != kind or not (
-                variant.snapshot.is_current() and variant.surroundings.is_current()
+                variant.snapshot.is_current() and variant.global_guards.is_current()
             ):
                 continue
             if (sizes := variant.trace.bind(batch)) is not None:
-                self._variants.remove(variant)
-                self._variants.append(variant)
+                self._steps.remove(variant)
+                self._steps.append(variant)
                 return variant, sizes
             self._varying.update(
                 (name, dim)
@@ -81,7 +83,7 @@ class Variants:
             )
         self._check_parameters()
         self._note_numbers(batch)
-        if sum(each.kind == kind and bool(each.trace.readings) for each in self._variants) == _MANY_VALUES:
+        if sum(each.kind == kind and bool(each.trace.readings) for each in self._steps) == _MANY_VALUES:
             warnings.warn(
                 "The model reads values of the batch into Python, and each new answer costs a capture. "
                 "Keep that choice inside tensors, or make the batches alike.",
@@ -91,7 +93,7 @@ class Variants:
         step = compile_step(self._model, batch, self._options, request, self._kept)
         return self.add(step, batch, request.training), step.trace.program.sizes
 
-    def find_backward(self, evaluation: Variant, batch: Batch) -> tuple[Variant, Bindings] | str:
+    def find_backward(self, evaluation: CachedStep, batch: Batch) -> tuple[CachedStep, Bindings] | str:
         """The training program for the same call, or why there is none."""
         if evaluation not in self._refusals:
             try:
@@ -102,7 +104,7 @@ class Variants:
 
     def demand(self, rows: int) -> Demand | None:
         """That of the program that is likeliest to get the next batch."""
-        return next((each.demand for each in reversed(self._variants) if each.demand.suits(rows)), None)
+        return next((each.demand for each in reversed(self._steps) if each.demand.suits(rows)), None)
 
     def _note_numbers(self, batch: Batch) -> None:
         def note(name: str, leaf: object) -> None:
@@ -117,7 +119,7 @@ class Variants:
 
         map_nested(note, {**dict(zip(batch.names, batch.args)), **batch.kwargs})
 
-    def add(self, step: Step, batch: Batch, training: bool) -> Variant:
+    def add(self, step: Step, batch: Batch, training: bool) -> CachedStep:
         model, trace = self._model, step.trace
         for container, key in trace.stashes:
             advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it."
@@ -125,10 +127,10 @@ class Variants:
                 container[key] = Withheld.make(advice, (), torch.float32)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.constants.items()}
-        variant = Variant(
+        variant = CachedStep(
             kind=self._kind(batch, training),
             snapshot=Snapshot(model),
-            surroundings=Surroundings(model),
+            global_guards=GlobalGuards(model),
             trace=trace,
             executable=executable_for(step, self._options.mesh),
             trained=frozenset(port.name for port in step.ports(Role.GRADIENT)),
@@ -141,7 +143,7 @@ class Variants:
             demand=Demand.of(step),
             read_on_host=frozenset(port.name for port in step.ports(Role.HOST)),
         )
-        self._variants = [*self._variants[1 - _KEPT :], variant]
+        self._steps = [*self._steps[1 - _KEPT :], variant]
         return variant
 
     def _kind(self, batch: Batch, training: bool) -> Hashable:

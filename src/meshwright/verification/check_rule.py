@@ -15,7 +15,7 @@ from meshwright.capture.trace import Request, capture
 from meshwright.decompositions.graph import run_op
 from meshwright.distributed.collectives import COMBINE
 from meshwright.distributed.rank import neutral
-from meshwright.distributed.slices import Selection, own_part
+from meshwright.distributed.slices import Subtensor, own_part
 from meshwright.errors import RuleError
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
@@ -228,7 +228,7 @@ def _bindings(mesh: Mesh, rank: int) -> Bindings:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _places(shape: Shape, layout: Layout, mesh: Mesh) -> dict[int, tuple[Selection, Any, Any]]:
+def _places(shape: Shape, layout: Layout, mesh: Mesh) -> dict[int, tuple[Subtensor, Any, Any]]:
     """Each rank's part, its position among the terms of a pending reduction, and which replica it is."""
     places = {}
     for rank in mesh:

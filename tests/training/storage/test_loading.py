@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import meshwright as mw
-from meshwright.checkpoint.loading import Filling
+from meshwright.checkpoint.loading import WeightLoader
 from meshwright.checkpoint.weight_files import WeightFiles
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.slices import shard_of
@@ -47,7 +47,7 @@ def filled(model, weights=None, specs=(), number=0, holders=(), **mesh):
         )
         for name, p in model.named_parameters()
     )
-    shards = Filling(model, weights).shards(
+    shards = WeightLoader(model, weights).shards(
         Program((), (), (), ports, {}), dict(holders), Rank(mesh, number, torch.device("cpu"), None)
     )
     return everything(model) | shards

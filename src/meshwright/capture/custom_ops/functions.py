@@ -31,7 +31,7 @@ def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwa
     recorder = next((x.recorder for x in args if isinstance(x, TracedTensor)), None)
     if recorder is None or function.__module__.startswith("meshwright."):
         return native(*args, **kwargs)
-    call = Call(recorder, Opaque(function), args, kwargs)
+    call = FunctionCall(recorder, Opaque(function), args, kwargs)
     if declared_for(function):
         return call.as_one_op(call.traced_results(native))
     start, effects = len(recorder.graph.ops), _effects(recorder, args)
@@ -46,7 +46,7 @@ def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwa
             raise (second if isinstance(second, CaptureError) and call.is_plain else error) from error
     made = recorder.graph.ops[start:]
     if function.__module__.startswith("torch.") and len(made) == 1 and isinstance(made[0].target, OpOverload):
-        call = Call.of_op(recorder, made[0], args)
+        call = FunctionCall.of_op(recorder, made[0], args)
     node = next(
         (x.grad_fn for x in tensors_of(result) if isinstance(x.grad_fn, internals.FunctionNode)), None
     )
@@ -69,7 +69,7 @@ def _blank(output: Any) -> Callable[[], Tensor] | None:
     return functools.partial(torch.zeros, output.shape, dtype=output.dtype, device=output.device)
 
 
-class Call:
+class FunctionCall:
     """A call of a user's function, with the values that its tensors held at the time."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Call:
         self.probe = Probe(recorder, Opaque(self.function), self.leaves, self.structure, self.autocast)
 
     @classmethod
-    def of_op(cls, recorder: Recorder, op: Op, args: Sequence[Any]) -> "Call":
+    def of_op(cls, recorder: Recorder, op: Op, args: Sequence[Any]) -> "FunctionCall":
         call = cls(recorder, Opaque(op.target), *schema(op.target).unbind(op.args))
         call.args = tuple(args)
         return call
@@ -174,7 +174,7 @@ class Call:
 
 class _OneOp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: FunctionCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, results = call, tuple(blank() for blank in call.blanks if blank)
         call.emit(call.kernel, results)
         return results

@@ -20,7 +20,7 @@ _RESIZING = (torch.ops.aten.expand.default, torch.ops.aten.reshape.default, torc
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardCall:
     """What one call of forward read, did and left behind."""
 
     inputs: list[Port]
@@ -54,8 +54,8 @@ def tensors_in(changes: Mapping[str, Place]) -> dict[str, Value]:
 def check_next_call(
     model: torch.nn.Module,
     recorder: Recorder,
-    first: Call,
-    call_again: Callable[[], Call],
+    first: ForwardCall,
+    call_again: Callable[[], ForwardCall],
     resolve: Callable[[Any], Any],
 ) -> list[Place]:
     """Another call must do with its inputs what the first did. Returns where each call leaves a tensor.
@@ -63,7 +63,7 @@ def check_next_call(
     A table that is filled once from constants passes: the program builds it on every step.
     """
 
-    def agree(earlier: Call, later: Call) -> bool:
+    def agree(earlier: ForwardCall, later: ForwardCall) -> bool:
         recipes, names = _Recipes(recorder, resolve), earlier.left.keys() & later.left.keys()
         made = [
             recipes.of(call.results | {f".{name}": call.left[name] for name in names}, call)
@@ -91,7 +91,7 @@ class _Recipes:
         self._recorder, self._resolve = recorder, resolve
         self._numbers: dict[Hashable, int] = {}
 
-    def of(self, results: Mapping[str, Value], call: Call) -> dict[str, int]:
+    def of(self, results: Mapping[str, Value], call: ForwardCall) -> dict[str, int]:
         own = {port.value for port in call.inputs}
         known: dict[Value, int] = {}
         for port, alias in self._recorder.inputs:

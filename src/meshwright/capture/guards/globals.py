@@ -11,7 +11,7 @@ _SETTINGS = (type(None), bool, int, float, str)
 _GONE = object()
 
 
-class Surroundings:
+class GlobalGuards:
     """The numbers and strings that each `forward`, and the helpers that it names, can reach by name.
 
     Code is read, not run, so a setting behind a computed name or a longer chain of objects is missed.

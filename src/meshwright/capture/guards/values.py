@@ -16,7 +16,7 @@ from meshwright.ir.sizes import Bindings, evaluate
 
 
 @dataclass(frozen=True)
-class Readings:
+class ValueGuards:
     program: Program  # From the batch and literals to each value that was read.
     literals: Mapping[str, torch.Tensor]
     answers: tuple[Any, ...]  # For each, its contents, or the symbol or number that stands for them.

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from meshwright import torch_internals as internals
-from meshwright.capture.recorder import Form, Recorder, TracedTensor
+from meshwright.capture.recorder import Recorder, TensorMeta, TracedTensor
 from meshwright.capture.repeats.tape import Diverged, Ghost, Playback, Tape
 from meshwright.ir.program import Op, Value
 from meshwright.torch_internals import pytree
@@ -23,7 +23,7 @@ from meshwright.torch_internals import pytree
 _SETTINGS = (type(None), bool, float, str)  # Not integers, since each layer may hold its own index.
 
 
-class _Call(NamedTuple):
+class _BlockCall(NamedTuple):
     path: str
     modules: list[nn.Module]
     sources: list[TracedTensor]  # Its arguments, parameters and buffers.
@@ -63,7 +63,7 @@ class Repeats:
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, TracedTensor)]
         held = [x for m in modules for table in internals.tensor_tables(m) for x in table.values()]
         sources = [*given, *(x for x in held if isinstance(x, TracedTensor))]
-        call = _Call(path, modules, sources, functools.partial(forward, *args, **kwargs))
+        call = _BlockCall(path, modules, sources, functools.partial(forward, *args, **kwargs))
         kind, self._is_in_block = self._kind(call, given), True
         try:
             if kind is None:
@@ -76,7 +76,7 @@ class Repeats:
         finally:
             self._is_in_block = False
 
-    def _kind(self, call: _Call, given: list[TracedTensor]) -> tuple[Any, ...] | None:
+    def _kind(self, call: _BlockCall, given: list[TracedTensor]) -> tuple[Any, ...] | None:
         """Equal for calls that are likely to be alike. None for one whose backward a copy would not match."""
         values = list(map(self._recorder.value_of, call.sources))
         differentiated = {value for value, x in zip(values, call.sources) if x.requires_grad}
@@ -98,13 +98,13 @@ class Repeats:
 class _Backward(NamedTuple):
     seeds: list[Value]
     ops: list[Op]
-    gradients: list[tuple[Form, Value] | None]
+    gradients: list[tuple[TensorMeta, Value] | None]
 
 
 class _Original:
     """A call of a block, which making this object runs and traces."""
 
-    def __init__(self, recorder: Recorder, marks: dict[str, Value], call: _Call) -> None:
+    def __init__(self, recorder: Recorder, marks: dict[str, Value], call: _BlockCall) -> None:
         self.recorder, self._marks = recorder, marks
         self.backward = functools.cache(self._backward)
         self.unmade: set[Value] = set()  # Those of `backward`, which only copies bring into the program.
@@ -131,7 +131,7 @@ class _Original:
         aliases = [*(x.alias for x in self._call.sources), *(alias for _, alias in self.recorder.inputs)]
         return [alias.root.writes for alias in aliases if alias.root.writes]
 
-    def repeat(self, call: _Call) -> Any:
+    def repeat(self, call: _BlockCall) -> Any:
         if not self._can_repeat:
             return call.run()
         renamed = dict(zip(self._inputs, map(self.recorder.value_of, call.sources)))
@@ -158,7 +158,7 @@ class _Original:
                 replace(copy, draws=(self.recorder.new_draw(copy.outputs),)) if op.draws else copy
             )
 
-    def _backward(self, forms: tuple[Form | None, ...]) -> _Backward:
+    def _backward(self, forms: tuple[TensorMeta | None, ...]) -> _Backward:
         """For gradients of these forms. It is traced apart, before the step's own backward gets there."""
         if any(internals.gradient_hooks(x)[0] for x in self._tape.tensors):
             raise Diverged  # They would run here, and belong to this block alone.

@@ -9,7 +9,7 @@ import numpy as np
 
 from meshwright.cluster.collectives.gloo import gloo_time
 from meshwright.cluster.collectives.nccl import nccl_time
-from meshwright.cluster.collectives.route import Ranks, Route
+from meshwright.cluster.collectives.route import NetworkRoute, Ranks
 
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send", "identity")
 
@@ -37,7 +37,7 @@ def merge_curves(curves: Sequence[Curve], rows: Iterable[tuple[str, Ranks, int, 
     return tuple(Curve(op, ranks, tuple(sorted(points[op, ranks].items()))) for op, ranks in sorted(points))
 
 
-def modelled_time(route: Route, op: str, nbytes: float) -> float:
+def modelled_time(route: NetworkRoute, op: str, nbytes: float) -> float:
     return (gloo_time if route.on_cpu else nccl_time)(route, op, nbytes)
 
 
@@ -47,7 +47,7 @@ class Correction:
     Interpolating the departure, not the time, keeps the model's shape between and beyond the measured sizes.
     """
 
-    def __init__(self, curve: Curve, route: Route) -> None:
+    def __init__(self, curve: Curve, route: NetworkRoute) -> None:
         self.op, self.route = curve.op, route
         smallest, largest = curve.points[0], curve.points[-1]
         # Each end speaks for latency or for bandwidth only as far as that bounds it.
@@ -58,7 +58,7 @@ class Correction:
         self._log_sizes = np.log([nbytes for nbytes, _ in curve.points])
         self._log_ratios = np.log([time / self._scaled(route, self.op, size) for size, time in curve.points])
 
-    def time(self, route: Route, op: str, nbytes: float) -> float:
+    def time(self, route: NetworkRoute, op: str, nbytes: float) -> float:
         seconds = self._scaled(route, op, nbytes)
         if _op_distance(op, self.op) > 1:
             return seconds
@@ -68,13 +68,13 @@ class Correction:
         modelled = modelled_time(self.route, self.op, nbytes)
         return seconds / modelled, modelled_time(self.route, self.op, 0) / modelled
 
-    def _scaled(self, route: Route, op: str, nbytes: float) -> float:
+    def _scaled(self, route: NetworkRoute, op: str, nbytes: float) -> float:
         latency = modelled_time(route, op, 0)
         transfer = modelled_time(route, op, nbytes) - latency
         return latency * self._latency_scale + transfer * self._transfer_scale
 
 
-def nearest_correction(corrections: Iterable[Correction], route: Route, op: str) -> Correction | None:
+def nearest_correction(corrections: Iterable[Correction], route: NetworkRoute, op: str) -> Correction | None:
     """A run inside one machine says nothing of the network, nor one across machines of the links inside."""
 
     def distance(correction: Correction) -> tuple[float, bool]:

@@ -6,7 +6,7 @@ versions. The processes copy and add on the cores that also move the data, so no
 
 import math
 
-from meshwright.cluster.collectives.route import Route
+from meshwright.cluster.collectives.route import NetworkRoute
 
 # What local work on a byte costs, against sending it over loopback.
 _COPY = 0.2
@@ -15,7 +15,7 @@ _ADD = 0.3
 _RING_HOPS_PER_STEP = 2
 
 
-def gloo_time(route: Route, op: str, nbytes: float) -> float:
+def gloo_time(route: NetworkRoute, op: str, nbytes: float) -> float:
     ranks, near = route.ranks, route.per_machine
     hop = max(route.inner.latency, route.network.latency)
     local = 1 / route.inner.bandwidth

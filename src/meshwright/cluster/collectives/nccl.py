@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshwright.cluster.collectives.route import Route
+from meshwright.cluster.collectives.route import NetworkRoute
 
 
 class Protocol(NamedTuple):
@@ -36,7 +36,7 @@ SHARED_NIC_EFFICIENCY = 0.75
 SHARED_NIC_DELAY = 1.6
 
 
-class Schedule(NamedTuple):
+class CollectiveAlgorithm(NamedTuple):
     """One way to run an op: hops on the critical path, and seconds a byte at the nominal rates."""
 
     protocol: Protocol
@@ -46,11 +46,11 @@ class Schedule(NamedTuple):
     network_load: float
 
 
-def nccl_time(route: Route, op: str, nbytes: float) -> float:
+def nccl_time(route: NetworkRoute, op: str, nbytes: float) -> float:
     return min(_time(route, schedule, nbytes) for schedule in _schedules(route, op))
 
 
-def _time(route: Route, schedule: Schedule, nbytes: float) -> float:
+def _time(route: NetworkRoute, schedule: CollectiveAlgorithm, nbytes: float) -> float:
     protocol = schedule.protocol
     hop, network_hop = protocol.hop * route.inner.latency, protocol.network_hop * route.network.latency
     inner = nbytes * schedule.inner_load / protocol.efficiency
@@ -70,10 +70,10 @@ def _time(route: Route, schedule: Schedule, nbytes: float) -> float:
     )
 
 
-def _schedules(route: Route, op: str) -> Iterator[Schedule]:
+def _schedules(route: NetworkRoute, op: str) -> Iterator[CollectiveAlgorithm]:
     if op == "send":
         inner, network = 1 / route.inner.send_bandwidth, 1 / route.network.send_bandwidth
-        yield Schedule(SEND, 1, route.machines > 1, inner, network)
+        yield CollectiveAlgorithm(SEND, 1, route.machines > 1, inner, network)
     elif op == "all_to_all":
         yield _exchange(route)
     else:
@@ -85,12 +85,12 @@ def _schedules(route: Route, op: str) -> Iterator[Schedule]:
             yield _in_switch(route)
 
 
-def _ring(route: Route, op: str, protocol: Protocol) -> Schedule:
+def _ring(route: NetworkRoute, op: str, protocol: Protocol) -> CollectiveAlgorithm:
     ranks, machines = route.ranks, route.machines
     laps = 2 if op == "all_reduce" else 1
     sent = 1.0 if op == "broadcast" else laps * (ranks - 1) / ranks
     copied = OWN_SHARE / ranks if op in ("all_gather", "reduce_scatter") else 0.0
-    return Schedule(
+    return CollectiveAlgorithm(
         protocol,
         hops=laps * (ranks - machines),
         network_hops=laps * (machines - 1),
@@ -99,10 +99,10 @@ def _ring(route: Route, op: str, protocol: Protocol) -> Schedule:
     )
 
 
-def _tree(route: Route, protocol: Protocol) -> Schedule:
+def _tree(route: NetworkRoute, protocol: Protocol) -> CollectiveAlgorithm:
     """A chain inside each machine, and two binary trees across machines: up, then down."""
     sent = min(2, route.per_machine - 1)
-    return Schedule(
+    return CollectiveAlgorithm(
         protocol,
         hops=2 * (route.per_machine - 1),
         network_hops=2 * math.log2(route.machines),
@@ -111,9 +111,9 @@ def _tree(route: Route, protocol: Protocol) -> Schedule:
     )
 
 
-def _in_switch(route: Route) -> Schedule:
+def _in_switch(route: NetworkRoute) -> CollectiveAlgorithm:
     """Each device sends its buffer to the switch, then its share of the sum; machines form a tree."""
-    return Schedule(
+    return CollectiveAlgorithm(
         SWITCH,
         hops=2,
         network_hops=2 * math.log2(route.machines),
@@ -122,14 +122,14 @@ def _in_switch(route: Route) -> Schedule:
     )
 
 
-def _tree_network_load(route: Route) -> float:
+def _tree_network_load(route: NetworkRoute) -> float:
     # Two machines swap the buffer once. With more, an inner node also feeds its children.
     return min(2, route.machines - 1) / TREE_EFFICIENCY / route.network.bandwidth
 
 
-def _exchange(route: Route) -> Schedule:
+def _exchange(route: NetworkRoute) -> CollectiveAlgorithm:
     ranks, near = route.ranks, route.per_machine
-    return Schedule(
+    return CollectiveAlgorithm(
         EXCHANGE,
         hops=near - 1,
         network_hops=math.log2(1 + ranks - near),

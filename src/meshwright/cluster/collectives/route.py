@@ -24,7 +24,7 @@ class Path(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class NetworkRoute:
     """The worst over the group's machines."""
 
     ranks: int
@@ -38,7 +38,7 @@ class Route:
     network: Path
 
 
-def find_route(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks] = ()) -> Route:
+def find_route(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks] = ()) -> NetworkRoute:
     group_ids, machine_ids, local_ids = (array.tolist() for array in topology.seats(ranks))
     members: dict[int, list[int]] = {}
     for machine, local_id in zip(machine_ids, local_ids):
@@ -64,7 +64,7 @@ def find_route(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks] = (
         loads = {(group_of[at], len(ids), others.get(at, 0)) for at, ids in members.items()}
         pairs = len(ranks) ** 2 - sum(len(ids) ** 2 for ids in members.values())
         network = _network_path(topology, ranks, loads, across, all_excepted=len(across) == pairs)
-    return Route(
+    return NetworkRoute(
         ranks=len(ranks),
         machines=len(members),
         per_machine=max(map(len, members.values())),

@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Run:
+class LoggedTable:
     """One table, with whatever the lines above it say."""
 
     line: int = 0  # of the header
@@ -111,15 +111,15 @@ class Run:
         return (bus - _ROUNDING) / (algorithm + _ROUNDING), high
 
 
-def read_runs(lines: Sequence[str], source: str) -> list[Run]:
-    runs = [Run()]
+def read_runs(lines: Sequence[str], source: str) -> list[LoggedTable]:
+    runs = [LoggedTable()]
     for number, line in enumerate(lines, start=1):
         text = _LAUNCHER_TAG.sub(" ", line).strip()
         words, place = text.removeprefix("#").split(), f"{source}: line {number}"
         name, device = _NAME.search(text), _DEVICE.search(text)
         is_header = words[:1] in (["size"], ["bytes"]) and {"algbw", "busbw"} <= set(words)
         if runs[-1].columns and (name or is_header or (device and runs[-1].rows)):
-            runs.append(Run())
+            runs.append(LoggedTable())
         run = runs[-1]
         if name:
             run.name = name[1]
@@ -146,7 +146,7 @@ def read_runs(lines: Sequence[str], source: str) -> list[Run]:
     return found
 
 
-def _why_no_rows(runs: Sequence[Run], source: str) -> str:
+def _why_no_rows(runs: Sequence[LoggedTable], source: str) -> str:
     headers = [run.line for run in runs if run.columns]
     if headers:
         return f"{source}: line {headers[0]}: no rows with a size follow this header; did the run finish?"

@@ -41,11 +41,11 @@ def _positive(bandwidth: float) -> float:
     return bandwidth
 
 
-class _Entry(BaseModel):
+class _PaddleRecord(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-class _Device(_Entry):
+class _PaddleDevice(_PaddleRecord):
     global_id: int
     type: Literal["GPU", "XPU", "DCU", "CPU", "NIC", "UNKNOWN"] | None = None
     model: str | None = None
@@ -55,7 +55,7 @@ class _Device(_Entry):
     memory: _Amount | None = None
 
 
-class _Link(_Entry):
+class _PaddleLink(_PaddleRecord):
     source_global_id: int
     target_global_id: int
     type: str | None = None
@@ -64,31 +64,31 @@ class _Link(_Entry):
     hop: Annotated[int, Field(ge=0)] | None = None
 
 
-class _Machine(_Entry):
+class _PaddleMachine(_PaddleRecord):
     hostname: str | None = None
-    devices: list[_Device] = []
-    links: list[_Link] = []
+    devices: list[_PaddleDevice] = []
+    links: list[_PaddleLink] = []
 
     @cached_property
-    def accelerators(self) -> list[_Device]:
+    def accelerators(self) -> list[_PaddleDevice]:
         found = [device for device in self.devices if device.type in _ACCELERATORS]
         return sorted(found, key=lambda device: device.global_id)
 
 
-class _Algorithms(_Entry):
+class _Algorithms(_PaddleRecord):
     ring: _Latency = None
     tree: _Latency = None
 
 
-class _Alpha(_Entry):
+class _Alpha(_PaddleRecord):
     base: _Algorithms | None = None
     intra: _Algorithms | None = None
     inter: _Algorithms | None = None
     switch: _Amount | None = None
 
 
-class _File(_Entry):
-    machines: list[_Machine]
+class _File(_PaddleRecord):
+    machines: list[_PaddleMachine]
     alpha_latency: _Alpha | None = None
 
 
@@ -158,7 +158,7 @@ def _check_ids(file: _File, source: str) -> None:
                     )
 
 
-def _in_rank_order(file: _File, source: str) -> list[_Machine]:
+def _in_rank_order(file: _File, source: str) -> list[_PaddleMachine]:
     machines = [machine for machine in file.machines if machine.accelerators]
     if not machines:
         raise ClusterError(f"{source}: machines: no device has type GPU, XPU or DCU, so there are no ranks")
@@ -173,7 +173,7 @@ def _in_rank_order(file: _File, source: str) -> list[_Machine]:
     return machines
 
 
-def _wire(link: _Link, crosses: bool) -> Wire:
+def _wire(link: _PaddleLink, crosses: bool) -> Wire:
     usual = presets.NETWORK_LATENCY if crosses else _INNER_LATENCY
     return Wire(
         type=link.type or "UNKNOWN",
@@ -191,7 +191,7 @@ def _commonest(wires: _Wires, pairs: int, unlisted: Wire) -> Wire:
 
 
 def _machine(
-    machine: _Machine, wires: _Wires, first: int, uplink: Wire, assumed: dict[str, None]
+    machine: _PaddleMachine, wires: _Wires, first: int, uplink: Wire, assumed: dict[str, None]
 ) -> MachineGroup:
     devices = tuple(_device(device, assumed) for device in machine.accelerators)
     width = len(devices)
@@ -240,7 +240,7 @@ def _kind(model: str, memory: float | None, *gflops: float | None) -> tuple[Devi
     return device, None if known else f"{model} is like {like.model} where the file is silent"
 
 
-def _device(entry: _Device, assumed: dict[str, None]) -> Device:
+def _device(entry: _PaddleDevice, assumed: dict[str, None]) -> Device:
     model = entry.model or str(entry.type)
     device, assumption = _kind(model, entry.memory, entry.hp_gflops, entry.sp_gflops, entry.dp_gflops)
     if assumption:

@@ -46,14 +46,14 @@ Count = Annotated[int, Field(gt=0, le=MAX_DEVICES)]
 Index = Annotated[int, Field(ge=0)]
 
 
-class Entry(BaseModel):
+class FileEntry(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
     def given(self, *but: str) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None and name not in but}
 
 
-class TimingEntry(Entry):
+class TimingEntry(FileEntry):
     kernel: Literal[tuple(KERNEL_SHAPES)]  # type: ignore[valid-type]
     dtype: str = ""
     shape: tuple[Index, ...]
@@ -66,7 +66,7 @@ class TimingEntry(Entry):
         return self
 
 
-class DeviceFields(Entry):
+class DeviceFields(FileEntry):
     model: str | None = None
     type: Literal["cpu", "gpu"] | None = None
     flops: dict[Dtype, FlopRate] | None = None
@@ -89,7 +89,7 @@ class DeviceException(DeviceFields):
     id: Index
 
 
-class WireEntry(Entry):
+class WireEntry(FileEntry):
     type: str | None = None
     bandwidth: Bandwidth | None = None
     latency: Delay | None = None
@@ -103,7 +103,7 @@ class LinkEntry(WireEntry):
     both_ways: bool = False
 
 
-class NetworkEntry(Entry):
+class NetworkEntry(FileEntry):
     type: str | None = None
     bandwidth: Bandwidth | None = None
     nics: Count | None = None
@@ -112,7 +112,7 @@ class NetworkEntry(Entry):
     device_bandwidth: Bandwidth | None = None
 
 
-class MachineEntry(Entry):
+class MachineEntry(FileEntry):
     count: Count | None = None
     hosts: list[str] = []
     devices: Annotated[list[DeviceEntry], BeforeValidator(_listed), Field(min_length=1)]
@@ -123,13 +123,13 @@ class MachineEntry(Entry):
     collective_startup: Duration | None = None
 
 
-class CurveEntry(Entry):
+class CurveEntry(FileEntry):
     op: Literal[tuple(op for op in OPS if op != "identity")]  # type: ignore[valid-type]
     ranks: str | list[int]
     times: Annotated[dict[Size, Duration], Field(min_length=1)]
 
 
-class PaddleEntry(Entry):
+class PaddleEntry(FileEntry):
     base_ring: Delay | None = None
     base_tree: Delay | None = None
     intra_ring: Delay | None = None
@@ -139,7 +139,7 @@ class PaddleEntry(Entry):
     switch: Delay | None = None
 
 
-class ClusterFile(Entry):
+class ClusterFile(FileEntry):
     version: int
     machines: Annotated[list[MachineEntry], BeforeValidator(_listed), Field(min_length=1)]
     devices: list[DeviceException] = []

@@ -25,7 +25,7 @@ _EFFICIENT_ROWS = 32  # That kernel keeps its log-sum-exp in blocks of so many.
 _CUDNN_TILE = 128
 
 
-class Call(NamedTuple):
+class KernelOperands(NamedTuple):
     """Operands in the form that a kernel takes."""
 
     kernel: int
@@ -69,7 +69,7 @@ def prepare(
     mask_grad: bool = False,
     dropout: float = 0.0,
     kernel: int | None = None,
-) -> Call | None:
+) -> KernelOperands | None:
     """For `kernel`, or else for PyTorch's pick among the safe ones. None if there is no fused one."""
     if q.is_cpu:
         return None
@@ -88,10 +88,10 @@ def prepare(
         k, v = repeated_heads(k, heads), repeated_heads(v, heads)
         bias = None if bias is None else bias.expand(-1, heads, -1, -1)
     is_fused = kernel in (CUDNN, FLASH, EFFICIENT)
-    return Call(kernel, q, k, v, bias, causal, scale, dropout) if is_fused else None
+    return KernelOperands(kernel, q, k, v, bias, causal, scale, dropout) if is_fused else None
 
 
-def forward(call: Call, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(call: KernelOperands, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, its log-sum-exp, and the seed and offset from which backward draws the same dropout."""
     kernel, q, k, v, bias, causal, scale, dropout = call
     if kernel == FLASH:
@@ -109,7 +109,7 @@ def forward(call: Call, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def backward(
-    call: Call, grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor], drawn: Any = None
+    call: KernelOperands, grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor], drawn: Any = None
 ) -> tuple[Tensor, ...]:
     """The gradients of `inputs`: `q`, `k`, `v` as they were given, and perhaps the mask."""
     kernel, q, k, v, bias, causal, scale, dropout = call

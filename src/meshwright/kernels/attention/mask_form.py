@@ -12,17 +12,17 @@ from torch import Tensor
 from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.attention import packed
 from meshwright.kernels.attention.dropout import drawing_attention, drawing_attention_backward
-from meshwright.kernels.attention.masks import Recipe
+from meshwright.kernels.attention.masks import MaskRecipe
 from meshwright.kernels.attention.packed import Packing
 from meshwright.kernels.attention.sdpa import attention, attention_backward
-from meshwright.kernels.attention.spans import Spans, spans_of_mask, spans_of_recipe
+from meshwright.kernels.attention.spans import KeySpans, spans_of_mask, spans_of_recipe
 from meshwright.kernels.host import host_kernel
 
 # Flash attention's backward pads each document to 128 tokens, so a mask is better for many tiny ones.
 _FEW_DOCUMENTS, _SHORTEST_MEAN_LENGTH = 64, 32
 
 
-class Form(NamedTuple):
+class MaskForm(NamedTuple):
     is_causal: bool = False  # Whether no query sees a later key.
     is_masked: bool = True  # Whether the mask hides more than that.
     documents: int = 0  # If not zero, a `Packing` of so many says what it hides.
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     window: int = 0
 
     @classmethod
-    def of(cls, form: Tensor) -> "Form":
+    def of(cls, form: Tensor) -> "MaskForm":
         is_causal, is_masked, *counts = form.tolist()
         return cls(bool(is_causal), bool(is_masked), *counts)
 
@@ -48,10 +48,10 @@ def mask_form(
     device: torch.device,
     mask: Tensor | None = None,
     parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """A `Form` as a host tensor, and a device tensor `[rows, keys + 1]` that starts with a packing's edges.
+    """A `MaskForm` on the host, and a device tensor `[rows, keys + 1]` that starts with a packing's edges.
 
     With a `recipe`, whose `parts` are on the host, it does not wait for the device. With a `mask` it does.
     """
@@ -65,32 +65,32 @@ def mask_form(
     return form_tensors(spans, rows, keys, device)
 
 
-def form_tensors(spans: Spans | None, rows: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def form_tensors(spans: KeySpans | None, rows: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The results of `mask_form`. An empty shard has no `spans`."""
-    form, edges = (Form(), torch.empty(0, device="cpu")) if spans is None else _form_of(spans, rows, keys)
+    form, edges = (MaskForm(), torch.empty(0, device="cpu")) if spans is None else _form_of(spans, rows, keys)
     room = torch.empty(rows * (keys + 1), dtype=torch.int32, device=device)
     if form.documents:
         room[: len(edges)] = to_device(edges, device)
     return torch.tensor(form, dtype=torch.int64, device="cpu"), room.view(rows, keys + 1)
 
 
-def _form_of(spans: Spans, rows: int, keys: int) -> tuple[Form, Tensor]:
+def _form_of(spans: KeySpans, rows: int, keys: int) -> tuple[MaskForm, Tensor]:
     first, end, is_exact = torch.broadcast_tensors(*spans)
     steps, no_edges = torch.arange(first.shape[2], device="cpu"), first.new_empty(0)
     is_whole = bool(is_exact.all())
     if is_whole and not first.any() and (end == keys).all():
-        return Form(is_masked=False), no_edges
+        return MaskForm(is_masked=False), no_edges
     is_causal = len(steps) == keys and bool((end <= steps + 1).all())
     if not is_whole or len(steps) != keys or first.shape[1] > 1 or (is_causal and (end != steps + 1).any()):
-        return Form(is_causal), no_edges
+        return MaskForm(is_causal), no_edges
     if is_causal and not first.any():
-        return Form(is_causal, is_masked=False), no_edges
+        return MaskForm(is_causal, is_masked=False), no_edges
 
     # Each document's first query sees no earlier key. What follows checks that nothing else is hidden.
     first, end = (x[:, 0].expand(rows, -1) for x in (first, end))
     is_start = first == steps
     if not is_start[:, 0].all():
-        return Form(is_causal), no_edges
+        return MaskForm(is_causal), no_edges
     edges = torch.cat([is_start.flatten().nonzero().flatten(), first.new_full((1,), rows * keys)])
     document = is_start.flatten().cumsum(0).view(rows, keys) - 1
     row_starts = torch.arange(rows, device="cpu").unsqueeze(1) * keys
@@ -101,13 +101,13 @@ def _form_of(spans: Spans, rows: int, keys: int) -> tuple[Form, Tensor]:
     else:
         is_packed = torch.equal(first, own_start) and torch.equal(end, own_end)
     if not is_packed or count > max(_FEW_DOCUMENTS, rows, rows * keys // _SHORTEST_MEAN_LENGTH):
-        return Form(is_causal), no_edges
-    return Form(is_causal, True, count, longest, window if window < longest else 0), edges.int()
+        return MaskForm(is_causal), no_edges
+    return MaskForm(is_causal, True, count, longest, window if window < longest else 0), edges.int()
 
 
 def _by_form(kernel: Callable[..., Any], if_packed: Callable[..., Any] | None) -> Callable[..., Any]:
     def call(form: Tensor, edges: Tensor, **operands: Any) -> Any:
-        known = Form.of(form)
+        known = MaskForm.of(form)
         if if_packed and (packing := known.packing(edges, *(operands[name] for name in "qkv"))):
             tensors = {name: operands[name] for name in ("grad", *"qkv", "out", "lse") if name in operands}
             return if_packed(**tensors, packing=packing, scale=operands["scale"])

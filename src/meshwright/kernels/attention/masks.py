@@ -12,7 +12,7 @@ Places = tuple[int | None, ...]  # For each dim of a tensor, the dim of the scor
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MaskRecipe:
     """A formula over *parts*, such as positions and padding, none of which has both queries and keys."""
 
     formula: Formula
@@ -37,6 +37,6 @@ class Recipe:
         return mask if mask.ndim else mask.view(1, 1, 1, 1)
 
 
-def built_mask(parts: Sequence[Tensor], recipe: Recipe, first_query: int, queries: int) -> Tensor:
+def built_mask(parts: Sequence[Tensor], recipe: MaskRecipe, first_query: int, queries: int) -> Tensor:
     """The mask of a run of queries against all keys."""
     return recipe.tile(parts, slice(first_query, first_query + queries), slice(None))

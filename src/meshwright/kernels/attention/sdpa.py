@@ -8,7 +8,7 @@ from torch import Tensor
 from meshwright.kernels.attention import cpu as attention_cpu
 from meshwright.kernels.attention import cuda as attention_cuda
 from meshwright.kernels.attention import unfused as attention_math
-from meshwright.kernels.attention.masks import Recipe, built_mask
+from meshwright.kernels.attention.masks import MaskRecipe, built_mask
 
 
 def attention(
@@ -19,7 +19,7 @@ def attention(
     causal: bool,
     scale: float,
     parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> Any:
     """The result, and each row's log-sum-exp. A `recipe` over `parts` may stand for the mask."""
@@ -42,7 +42,7 @@ def attention_backward(
     scale: float,
     mask_grad: bool,
     parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> Any:
     """The gradients of `q`, `k`, `v` and, if asked, `mask`."""

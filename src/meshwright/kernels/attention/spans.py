@@ -13,7 +13,7 @@ from torch import Tensor
 
 from meshwright.distributed.host_copies import to_device, to_host
 from meshwright.ir.primitives import cast
-from meshwright.kernels.attention.masks import KEY, QUERY, Recipe
+from meshwright.kernels.attention.masks import KEY, QUERY, MaskRecipe
 
 _STRIP_ELEMENTS = 1 << 26  # Of one row's mask, where it has to be built after all.
 _WIDEST_RANGE = 1 << 31  # Of the numbers that are compared, so that no sort key overflows.
@@ -24,7 +24,7 @@ _AND, _OR = ("bitwise_and", "logical_and", "mul"), ("bitwise_or", "logical_or")
 _NOT = ("bitwise_not", "logical_not")
 
 
-class Spans(NamedTuple):
+class KeySpans(NamedTuple):
     """A query sees no key outside `first <= key < end`. Where `is_exact`, it sees every key inside.
 
     Each is `[rows or 1, heads or 1, queries]`. A query that sees nothing has the span from 0 to 0.
@@ -35,14 +35,14 @@ class Spans(NamedTuple):
     is_exact: Tensor
 
 
-def spans_of_mask(mask: Tensor, queries: int, keys: int) -> Spans:
+def spans_of_mask(mask: Tensor, queries: int, keys: int) -> KeySpans:
     """Read on the mask's device, for which the host waits."""
-    return Spans(*(x.expand(-1, -1, queries) for x in to_host(_measured(mask, keys))))
+    return KeySpans(*(x.expand(-1, -1, queries) for x in to_host(_measured(mask, keys))))
 
 
 def spans_of_recipe(
-    parts: Sequence[Tensor], recipe: Recipe, queries: range, keys: int, device: torch.device
-) -> Spans:
+    parts: Sequence[Tensor], recipe: MaskRecipe, queries: range, keys: int, device: torch.device
+) -> KeySpans:
     """From `parts` on the host. A formula of another kind than the above is built on `device`, in strips."""
     operands = recipe.operands(parts, slice(queries.start, queries.stop), slice(None))
     try:
@@ -54,21 +54,21 @@ def spans_of_recipe(
         for strip in (queries[start : start + height] for start in range(0, len(queries), height)):
             measures = _measured(recipe.tile(parts, slice(strip.start, strip.stop), slice(None)), keys)
             strips.append([x.expand(-1, -1, len(strip)) for x in measures])
-        return Spans(*to_host([torch.cat(pieces, 2) for pieces in zip(*strips)]))
+        return KeySpans(*to_host([torch.cat(pieces, 2) for pieces in zip(*strips)]))
 
 
-def _measured(mask: Tensor, keys: int) -> Spans:
+def _measured(mask: Tensor, keys: int) -> KeySpans:
     mask = mask.expand(-1, -1, -1, keys).view(torch.uint8)
     count, first = mask.sum(3, dtype=torch.int32), mask.argmax(3)
     end = (keys - mask.flip(3).argmax(3)).masked_fill_(count == 0, 0)
-    return Spans(first, end, count == end - first)
+    return KeySpans(first, end, count == end - first)
 
 
 class _NotUnderstood(Exception):
     """The formula is not one of those that the top of this file describes."""
 
 
-class _Sum(NamedTuple):
+class _QueryPlusKey(NamedTuple):
     """An integer for each score: a number of its query plus a number of its key."""
 
     of_query: Tensor
@@ -95,7 +95,7 @@ class _Conjunction:
 def _varies(operand: Any, dim: int) -> bool:
     if isinstance(operand, Tensor):
         return operand.ndim == 4 and operand.shape[dim] > 1
-    return isinstance(operand, _Sum | _Conjunction)
+    return isinstance(operand, _QueryPlusKey | _Conjunction)
 
 
 def _apply(target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,9 @@ def _apply(target: Any, *args: Any, **kwargs: Any) -> Any:
         difference = _added(args[0], args[1], -1)
         return _Conjunction(comparisons=(_Comparison(difference.of_key, name, -difference.of_query),))
     if name in ("add", "sub") and kwargs.get("alpha", 1) == 1 and len(args) == 2:
-        if not all(isinstance(x, _Sum | int) or getattr(x, "dtype", None) == torch.int64 for x in args):
+        if not all(
+            isinstance(x, _QueryPlusKey | int) or getattr(x, "dtype", None) == torch.int64 for x in args
+        ):
             raise _NotUnderstood  # A narrow type may wrap around.
         return _added(args[0], args[1], 1 if name == "add" else -1)
     if name in _AND:
@@ -124,8 +126,8 @@ def _apply(target: Any, *args: Any, **kwargs: Any) -> Any:
     raise _NotUnderstood
 
 
-def _as_sum(operand: Any) -> _Sum:
-    if isinstance(operand, _Sum):
+def _as_sum(operand: Any) -> _QueryPlusKey:
+    if isinstance(operand, _QueryPlusKey):
         return operand
     if isinstance(operand, int):
         operand = torch.tensor(operand, device="cpu")
@@ -135,11 +137,11 @@ def _as_sum(operand: Any) -> _Sum:
     if numbers.min() < -_WIDEST_RANGE or numbers.max() > _WIDEST_RANGE:
         raise _NotUnderstood
     zero = numbers.new_zeros(1, 1, 1, 1)
-    return _Sum(zero, numbers) if _varies(numbers, KEY) else _Sum(numbers, zero)
+    return _QueryPlusKey(zero, numbers) if _varies(numbers, KEY) else _QueryPlusKey(numbers, zero)
 
 
-def _added(left: Any, right: Any, sign: int) -> _Sum:
-    return _Sum(*(a + sign * b for a, b in zip(_as_sum(left), _as_sum(right))))
+def _added(left: Any, right: Any, sign: int) -> _QueryPlusKey:
+    return _QueryPlusKey(*(a + sign * b for a, b in zip(_as_sum(left), _as_sum(right))))
 
 
 def _as_conjunction(operand: Any) -> _Conjunction:
@@ -163,10 +165,10 @@ def _negated(mask: _Conjunction) -> _Conjunction:
     return replace(mask, comparisons=(only._replace(relation=_NEGATED[only.relation]),))
 
 
-def _resolved(mask: _Conjunction, queries: int, keys: int) -> Spans:
+def _resolved(mask: _Conjunction, queries: int, keys: int) -> KeySpans:
     """Equalities come first, since positions ascend only within a document."""
     first = torch.zeros(1, 1, queries, dtype=torch.int64, device="cpu")
-    spans = Spans(first, first + keys, torch.ones_like(first, dtype=torch.bool))
+    spans = KeySpans(first, first + keys, torch.ones_like(first, dtype=torch.bool))
     for left, right in mask.unions:
         spans = _intersection(spans, _union(*(_resolved(side, queries, keys) for side in (left, right))))
     for of_key, relation, of_query in sorted(mask.comparisons, key=lambda each: each.relation != "eq"):
@@ -184,7 +186,7 @@ def _resolved(mask: _Conjunction, queries: int, keys: int) -> Spans:
     return spans if shown.all() else _among(shown, spans)
 
 
-def _paired(of_key: Tensor, of_query: Tensor, spans: Spans, keys: int) -> tuple[Tensor, Tensor]:
+def _paired(of_key: Tensor, of_query: Tensor, spans: KeySpans, keys: int) -> tuple[Tensor, Tensor]:
     """Dense and with the same rows and heads, as a binary search takes them."""
     shape = torch.broadcast_shapes(of_key.shape[:2], of_query.shape[:2], spans.first.shape[:2])
     return of_key.expand(*shape, keys).contiguous(), of_query.expand(
@@ -192,30 +194,30 @@ def _paired(of_key: Tensor, of_query: Tensor, spans: Spans, keys: int) -> tuple[
     ).contiguous()
 
 
-def _intersection(left: Spans, right: Spans) -> Spans:
+def _intersection(left: KeySpans, right: KeySpans) -> KeySpans:
     first, end = torch.maximum(left.first, right.first), torch.minimum(left.end, right.end)
     is_seeing = first < end
-    return Spans(first * is_seeing, end * is_seeing, (left.is_exact & right.is_exact) | ~is_seeing)
+    return KeySpans(first * is_seeing, end * is_seeing, (left.is_exact & right.is_exact) | ~is_seeing)
 
 
-def _union(left: Spans, right: Spans) -> Spans:
+def _union(left: KeySpans, right: KeySpans) -> KeySpans:
     is_one_blind = (left.end == 0) | (right.end == 0)
     first = torch.where(is_one_blind, left.first + right.first, torch.minimum(left.first, right.first))
     do_meet = torch.maximum(left.first, right.first) <= torch.minimum(left.end, right.end)
-    return Spans(
+    return KeySpans(
         first, torch.maximum(left.end, right.end), left.is_exact & right.is_exact & (do_meet | is_one_blind)
     )
 
 
-def _equal_keys(of_key: Tensor, of_query: Tensor) -> Spans:
+def _equal_keys(of_key: Tensor, of_query: Tensor) -> KeySpans:
     ordered, places = of_key.sort(stable=True)
     low, high = (torch.searchsorted(ordered, of_query, side=side) for side in ("left", "right"))
     first = places.gather(2, low.clamp(max=places.shape[2] - 1))
     end = (places.gather(2, (high - 1).clamp(min=0)) + 1) * (high > low)
-    return Spans(first, end, end - first == high - low)
+    return KeySpans(first, end, end - first == high - low)
 
 
-def _ordered_keys(of_key: Tensor, relation: str, of_query: Tensor, spans: Spans) -> Spans:
+def _ordered_keys(of_key: Tensor, relation: str, of_query: Tensor, spans: KeySpans) -> KeySpans:
     """It narrows a query's span where the keys' numbers ascend throughout that span."""
     if relation == "ne":
         raise _NotUnderstood
@@ -232,14 +234,14 @@ def _ordered_keys(of_key: Tensor, relation: str, of_query: Tensor, spans: Spans)
     cut = torch.searchsorted(runs * height + (of_key - least), probe, side="right")
     is_ascending = first_run == last_run
     if relation in ("le", "lt"):
-        return Spans(spans.first, torch.where(is_ascending, cut, spans.end), is_ascending)
-    return Spans(torch.where(is_ascending, cut, spans.first), spans.end, is_ascending)
+        return KeySpans(spans.first, torch.where(is_ascending, cut, spans.end), is_ascending)
+    return KeySpans(torch.where(is_ascending, cut, spans.first), spans.end, is_ascending)
 
 
-def _among(shown: Tensor, spans: Spans) -> Spans:
+def _among(shown: Tensor, spans: KeySpans) -> KeySpans:
     """Narrows each span to its first and last key that `shown` has."""
     shown, _ = _paired(shown, spans.first, spans, shown.shape[2])
     counts = torch.nn.functional.pad(shown.cumsum(2), (1, 0))  # Of the shown keys before each place.
     low, high = (counts.gather(2, place.expand(*shown.shape[:2], -1)) for place in spans[:2])
     first, end = torch.searchsorted(counts, low + 1) - 1, torch.searchsorted(counts, high)
-    return _intersection(spans, Spans(first, end, end - first == high - low))
+    return _intersection(spans, KeySpans(first, end, end - first == high - low))

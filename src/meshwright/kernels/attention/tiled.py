@@ -12,8 +12,8 @@ from torch import Tensor
 
 from meshwright.distributed.host_copies import to_host
 from meshwright.kernels.attention import packed
-from meshwright.kernels.attention.mask_form import Form
-from meshwright.kernels.attention.masks import Recipe
+from meshwright.kernels.attention.mask_form import MaskForm
+from meshwright.kernels.attention.masks import MaskRecipe
 from meshwright.kernels.attention.packed import Packing
 from meshwright.kernels.attention.ring import Pieces, Ring, as_heads, as_rows, within
 from meshwright.kernels.attention.sdpa import attention, attention_backward_in_part
@@ -54,7 +54,7 @@ class _Tiling:
         pieces: int,
         is_ring: bool,
         parts: Sequence[Tensor],
-        recipe: Recipe | None,
+        recipe: MaskRecipe | None,
         forms: Sequence[Tensor],
     ) -> None:
         self._causal, self._length, self._parts, self._recipe = causal, length, parts, recipe
@@ -67,7 +67,7 @@ class _Tiling:
         )
         self._table = table.numpy()
         self._numbers = {run: i for i, run in enumerate(all_tile_runs(length, pieces, recipe, is_ring))}
-        form = Form.of(numbers)
+        form = MaskForm.of(numbers)
         self._packing = form.packing(edges, *qkv)
         if not is_ring and qkv[0].numel() and (self._packing or not form.is_masked):
             self.whole = _Tile((), (), None, form.is_causal, self._packing)
@@ -128,7 +128,7 @@ def tiled_attention(
     pieces: int,
     axes: tuple[str, ...],
     parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    recipe: MaskRecipe | None = None,
     rank: Any = None,
     forms: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
@@ -181,7 +181,7 @@ def tiled_attention_backward(
     pieces: int,
     axes: tuple[str, ...],
     parts: Sequence[Tensor] = (),
-    recipe: Recipe | None = None,
+    recipe: MaskRecipe | None = None,
     rank: Any = None,
     forms: Sequence[Tensor] = (),
 ) -> list[Tensor]:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from meshwright.ir.sizes import Size, chunk, normal
 from meshwright.kernels.attention.mask_form import form_tensors
-from meshwright.kernels.attention.masks import QUERY, Recipe
+from meshwright.kernels.attention.masks import QUERY, MaskRecipe
 from meshwright.kernels.attention.ring import Pieces, work_pieces
-from meshwright.kernels.attention.spans import Spans, spans_of_recipe
+from meshwright.kernels.attention.spans import KeySpans, spans_of_recipe
 from meshwright.kernels.host import host_kernel
 
 MASK_TILE = 8192  # The most queries, and keys, for which a mask is built at once.
@@ -26,7 +26,7 @@ class Shown(enum.IntEnum):
     SOME = 3
 
 
-def is_balanced(causal: bool, recipe: Recipe | None) -> bool:
+def is_balanced(causal: bool, recipe: MaskRecipe | None) -> bool:
     """Whether some queries may cost more than others, so that ranks trade them first."""
     return causal or (recipe is not None and recipe.varies_along(QUERY))
 
@@ -36,7 +36,7 @@ def tile_runs(pieces: Pieces) -> Pieces:
     return [piece[at : at + MASK_TILE] for piece in pieces for at in range(0, len(piece), MASK_TILE)]
 
 
-def all_tile_runs(length: int, pieces: int, recipe: Recipe, is_ring: bool) -> Pieces:
+def all_tile_runs(length: int, pieces: int, recipe: MaskRecipe, is_ring: bool) -> Pieces:
     """Those of every rank, in order of position."""
     ranks = work_pieces(length, pieces, is_balanced(False, recipe), is_ring)
     return tile_runs(sorted(itertools.chain(*ranks), key=lambda piece: piece.start))
@@ -49,7 +49,7 @@ def most_tile_runs(length: Size, pieces: int) -> Size:
 @host_kernel
 def tile_forms(
     parts: Sequence[Tensor],
-    recipe: Recipe,
+    recipe: MaskRecipe,
     rows: int,
     length: int,
     pieces: int,
@@ -68,7 +68,7 @@ def tile_forms(
     return table, *form_tensors(spans, rows, length, table.device if is_ring else device)
 
 
-def _fill(table: Tensor, spans: Spans, runs: Pieces) -> None:
+def _fill(table: Tensor, spans: KeySpans, runs: Pieces) -> None:
     length = runs[-1].stop
     starts, stops = torch.tensor([(run.start, run.stop) for run in runs], device="cpu").T
     for number, run in enumerate(runs):

@@ -26,7 +26,7 @@ WAVES = 2
 
 
 @dataclass(frozen=True)
-class Placement:
+class ExpertPlacement:
     """How experts are cut. Along `axes` the tokens are cut too, and travel among `peers` ranks.
 
     Along the other axes of `cuts` every rank has the tokens, and leaves out those of the others' experts.
@@ -39,7 +39,7 @@ class Placement:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _ranges(placement: Placement, mesh: Mesh, number: int) -> list[tuple[int, ...]]:
+def _ranges(placement: ExpertPlacement, mesh: Mesh, number: int) -> list[tuple[int, ...]]:
     """The first expert, and the number of experts, of each rank that this one trades tokens with."""
     bounds = tuple(measure(placement.total, placement.cuts, mesh) for measure in (local_start, local_size))
     return [
@@ -58,7 +58,7 @@ class Routes(NamedTuple):
 
 
 def find_routes(
-    index: Tensor, experts: int, is_looped: bool, placement: Placement | None, rank: Any
+    index: Tensor, experts: int, is_looped: bool, placement: ExpertPlacement | None, rank: Any
 ) -> Routes:
     """For a rank that holds so many `experts`, and whose tokens chose those in `index`.
 
@@ -109,10 +109,12 @@ class _Wave(NamedTuple):
     experts: slice
 
 
-class Courier:
+class TokenDispatcher:
     """Carries rows along some routes. `choices` is the shape of the index: tokens, and experts for each."""
 
-    def __init__(self, routes: Routes, choices: torch.Size, placement: Placement | None, rank: Any) -> None:
+    def __init__(
+        self, routes: Routes, choices: torch.Size, placement: ExpertPlacement | None, rank: Any
+    ) -> None:
         self._routes, self._choices, self._rank = routes, choices, rank
         self._axes = placement.axes if placement else ()
         self._waves: list[_Wave] = []  # Empty if no row travels.

@@ -14,7 +14,7 @@ from torch import Tensor
 from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.formula import Formula
 from meshwright.kernels.host import host_kernel
-from meshwright.kernels.moe.dispatch import Courier, Placement, Routes, find_routes
+from meshwright.kernels.moe.dispatch import ExpertPlacement, Routes, TokenDispatcher, find_routes
 from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum, may_have_grouped_kernel
 
 
@@ -51,15 +51,15 @@ def experts_up(
     index: Tensor,
     weights: Tensor,
     gate: Gate,
-    placement: Placement | None = None,
+    placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
     """The first product, its input, each row's share of its token, and the routes."""
     is_looped = not may_have_grouped_kernel(x, up.shape[1] // gate.parts, up.shape[2])
     routes = find_routes(index, len(up), is_looped, placement, rank)
-    courier = Courier(routes, index.shape, placement, rank)
-    shares = courier.start_shares(weights)
-    rows, hidden = courier.product_of_copies(x, up.mT)
+    dispatcher = TokenDispatcher(routes, index.shape, placement, rank)
+    shares = dispatcher.start_shares(weights)
+    rows, hidden = dispatcher.product_of_copies(x, up.mT)
     if bias is not None:
         places, ends = torch.arange(len(rows), device=x.device), to_device(routes.ends, x.device)
         hidden += bias.index_select(0, torch.bucketize(places, ends, right=True))
@@ -74,13 +74,13 @@ def experts_down(
     shares: Tensor,
     routes: Sequence[Tensor],
     gate: Gate,
-    placement: Placement | None = None,
+    placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> Tensor:
     """Rows are weighted before the second product, so that backward does not need its result."""
     routes = Routes(*routes)
     features = _scaled(gate.forward(*gate.split(hidden))[0], shares, down.dtype)
-    return Courier(routes, index.shape, placement, rank).sum_of_products(features, down.mT)
+    return TokenDispatcher(routes, index.shape, placement, rank).sum_of_products(features, down.mT)
 
 
 @host_kernel
@@ -93,20 +93,20 @@ def experts_backward(
     shares: Tensor,
     routes: Sequence[Tensor],
     gate: Gate,
-    placement: Placement | None = None,
+    placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
     """The gradients of the tokens and their weights, and the rows that those of the experts are made of."""
     routes = Routes(*routes)
-    courier = Courier(routes, index.shape, placement, rank)
-    rows_grad, features_grad = courier.product_of_copies(grad, down)
+    dispatcher = TokenDispatcher(routes, index.shape, placement, rank)
+    rows_grad, features_grad = dispatcher.product_of_copies(grad, down)
     features, *parts_grad = gate.backward(*gate.split(hidden), _scaled(features_grad, shares, down.dtype))
-    weights_grad = courier.start_shares_home(
+    weights_grad = dispatcher.start_shares_home(
         (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
     )
     hidden_grad, features = gate.join(parts_grad), _scaled(features, shares, down.dtype)
     del features_grad, parts_grad
-    return courier.sum_of_products(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
+    return dispatcher.sum_of_products(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
 
 
 @host_kernel
@@ -116,7 +116,7 @@ def experts_outer_sum(
     ends: Tensor,
     of: str,
     gate: Gate,
-    placement: Placement | None = None,
+    placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> Tensor:
     """The gradient `of` the experts' "up", "down" or "bias"."""
