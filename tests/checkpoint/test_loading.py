@@ -20,9 +20,9 @@ from meshwright.errors import CaptureError, DataError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Port, Program, Role, Value
 from tests import models
-from tests.training.storage.on_ranks import from_meta
-from tests.training.storage.runs import Model, assert_identical, listed
-from tests.training.storage.test_export import assert_same_logits, mixtral
+from tests.checkpoint.on_ranks import from_meta
+from tests.checkpoint.runs import Model, assert_identical, listed
+from tests.checkpoint.test_export import assert_same_logits, mixtral
 
 llama = functools.partial(models.llama, layers=1)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import meshwright as mw
 from meshwright.errors import DataError, UsageError
 from tests import models
-from tests.training.storage.runs import assert_identical
+from tests.checkpoint.runs import assert_identical
 
 
 def mixtral():

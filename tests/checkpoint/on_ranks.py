@@ -3,7 +3,7 @@
 import torch
 
 import meshwright as mw
-from tests.training.storage.runs import Model, listed, parallel
+from tests.checkpoint.runs import Model, listed, parallel
 
 
 def from_meta(mesh, options):

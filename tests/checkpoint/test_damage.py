@@ -17,7 +17,7 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.checkpoint.folder import MANIFEST
 from meshwright.errors import CheckpointError
-from tests.training.storage.runs import Run, Small, assert_identical, on_first_rank, rows
+from tests.checkpoint.runs import Run, Small, assert_identical, on_first_rank, rows
 
 
 def assert_refused(run, path, message):
