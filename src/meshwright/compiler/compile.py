@@ -25,7 +25,6 @@ from meshwright.ir.primitives import constrain
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Size
 from meshwright.passes import Context
-from meshwright.passes.base import TRAINED
 from meshwright.passes.mixed_precision import DTYPES
 from meshwright.passes.native_kernels import NativeKernels
 from meshwright.sharding.choices import follow, unmatched
@@ -154,7 +153,7 @@ def _context(captured: Captured, options: Options, kept: FixedDecisions | None) 
         rows=captured.rows,
         block_of=lambda op: trace.blocks.get(op.module, ""),
         constants=dict(trace.constants),
-        facts={TRAINED: (kept or captured).trained},
+        trained=(kept or captured).trained,
     )
 
 

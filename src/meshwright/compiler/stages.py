@@ -21,7 +21,7 @@ from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context, Programs
 from meshwright.passes.linearity import check_linear
 from meshwright.passes.microbatch_split import coupled
-from meshwright.passes.microbatches import PARTS, WITHOUT_GRADIENTS
+from meshwright.passes.microbatches import WITHOUT_GRADIENTS
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.pipeline.cutting import cut
 from meshwright.pipeline.dataflow import Dataflow
@@ -38,7 +38,7 @@ Holders = Mapping[str, frozenset[int]]
 def into_stages(
     folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline | None, Prediction | None]:
-    if PARTS in context.facts or options.mesh.depth * options.chunks > 1:
+    if context.microbatch_split or options.mesh.depth * options.chunks > 1:
         return _scheduled(folded, captured, context, options, kept)
 
     def plain(step: Program) -> Optimised:
@@ -56,7 +56,7 @@ def into_stages(
 def _scheduled(
     folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline, Prediction | None]:
-    whole, mesh, parts = inline(folded), options.mesh, context.facts.get(PARTS)
+    whole, mesh, parts = inline(folded), options.mesh, context.microbatch_split
     schedule = make_schedule(
         options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
     )

@@ -13,7 +13,6 @@ from meshwright.ir.layout import Layout, Spec
 from meshwright.ir.program import Op, Port, Program, Role, live_ops
 from meshwright.ir.sizes import Size
 from meshwright.passes import Context, Pass, Programs
-from meshwright.passes.base import TRAINED
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.sharding.completion import Sharding
@@ -118,7 +117,7 @@ class Step:
         ports = self.network.program.ports(Role.PARAMETER)
         return FixedDecisions(
             {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
-            self.context.facts[TRAINED],
+            self.context.trained or frozenset(),
             tuple(
                 next((chosen for chosen in context.applied if isinstance(chosen, Recompute)), None)
                 for _, context in self.stages

@@ -198,6 +198,6 @@ class Pricer:
         # The host makes views of each member of a bucket, which cost it about one call.
         calls = len(messages) + (is_alone.count(False) or len(copies))
         # An all-reduce's buffer is its result.
-        in_flight = copied_in if op.args.get("later") and kind is not Reshard.ALL_REDUCE else 0
+        in_flight = copied_in if op.is_async and kind is not Reshard.ALL_REDUCE else 0
         scratch = copied_in + copied_out - in_flight
         return Price(calls, compute, wire, sum(sizes), scratch=scratch, in_flight=in_flight)

@@ -42,7 +42,7 @@ def timeline(
         if price.wire:
             group = op.args.get("axes")
             ready = wires[group] = max(wires.get(group, 0.0), stream) + price.wire
-        if op.args.get("later") and not is_cpu:
+        if op.is_async and not is_cpu:
             arrivals[op.output] = ready
             ready = stream + taken * price.wire
         elif op.target is Control.WAIT:

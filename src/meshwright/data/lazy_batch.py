@@ -13,10 +13,10 @@ from meshwright import torch_internals as internals
 from meshwright.compiler.step import Step
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.slices import region
+from meshwright.ir.accumulation import MicrobatchSplit
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Size
-from meshwright.passes.microbatches import MicrobatchSplit
 
 aten = torch.ops.aten
 

@@ -1,13 +1,32 @@
 """How often each op of a one-microbatch program runs in a step."""
 
 import functools
+import itertools
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import sympy
 
 from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Control, Op, Program, Role, Value, leaves, live_ops
-from meshwright.ir.sizes import FIRST_ROW, ROWS, Shape
+from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings, Shape
+
+
+@dataclass(frozen=True)
+class MicrobatchSplit:
+    """How a batch is divided into microbatches."""
+
+    rows: sympy.Symbol  # The batch size.
+    count: int
+    replicas: int
+
+    def bounds(self, sizes: Bindings) -> list[tuple[int, int]]:
+        """Returns each microbatch's first row and size: as equal as the replicas allow, and none empty."""
+        rows = sizes[self.rows]
+        rounds = -(-rows // self.replicas)
+        count = min(self.count, rounds)
+        edges = [min(rows, self.replicas * -(-rounds * part // count)) for part in range(count + 1)]
+        return [(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
 def mentions_rows(op: Op) -> bool:
@@ -67,7 +86,7 @@ class AccumulationPhases:
                     self.before_schedule[level].append(op)
                     level += 1
             elif (
-                op.args.get("kept")
+                op.is_kept
                 or (level and not is_varying and not is_weighted)
                 or (op.target is Control.WAIT and op.inputs[0] in stay)
             ):

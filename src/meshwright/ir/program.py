@@ -139,6 +139,16 @@ class Op:
         """Whether it is a kernel that communicates, which every rank must run even on an empty shard."""
         return self.args.get("rank") is Symbolic.RANK
 
+    @property
+    def is_async(self) -> bool:
+        """Whether it is a collective that only starts here. A `Control.WAIT` op then gives its results."""
+        return bool(self.args.get("later"))
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is a gather whose result is kept for backward and for every later microbatch."""
+        return bool(self.args.get("kept"))
+
     def with_args(self, target: Any = None, /, **args: Any) -> "Op":
         """The same op with some arguments changed, or another target with these arguments alone."""
         return replace(self, target=target or self.target, args=args if target else {**self.args, **args})

@@ -12,11 +12,11 @@ import torch
 from meshwright.cluster import Cluster
 from meshwright.cost.pricing import Pricer
 from meshwright.errors import PassError
+from meshwright.ir.accumulation import MicrobatchSplit
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Op, Program, Value
 
-TRAINED = "names of the parameters that were trainable when the model was set up"  # A key of `facts`.
 UNLIMITED = 1 << 60  # As a memory limit.
 
 
@@ -57,9 +57,12 @@ class Context:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # The step's, by name.
     renamed: dict[Value, Value] = field(default_factory=dict)  # What `prepare` has made of captured values.
     applied: list["Pass"] = field(default_factory=list)
-    chosen: Sequence["Pass"] = ()  # Those that the running manager has put in order.
     skipped: dict[str, str] = field(default_factory=dict)  # Reasons, by name.
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # For users' passes to tell one another things.
+    chosen: Sequence["Pass"] = ()  # Those that the running manager has put in order.
+    trained: frozenset[str] | None = None  # The parameters that were trainable when the model was set up.
+    microbatch_split: MicrobatchSplit | None = None
+    sharded_gradient_axes: tuple[str, ...] = ()  # ZeRO-2 scatters each microbatch's gradients over these.
 
     def pricer(self, program: Program) -> Pricer:
         return Pricer(program, self.mesh, self.cluster, self.cluster.device(self.mesh.ranks[0]))

@@ -49,7 +49,7 @@ def _flow_faults(program: Program) -> Iterator[str]:
                 yield f"{_place(op)} reads a collective's result before the wait"
             if isinstance(op.target, Reshard):
                 yield from _reshard_faults(op, seen)
-                flying.update(op.outputs if op.args.get("later") else ())
+                flying.update(op.outputs if op.is_async else ())
         if flying:
             yield "a collective is never waited for"
         for port in (port for port in program.outputs if port.is_backward == is_backward):

@@ -73,7 +73,7 @@ def _with_plain_collectives(step: Program, projection: Op) -> Program:
             start = chosen.get(op.inputs[0] if op.target is Control.WAIT else op.output)
             if start is None:
                 yield op
-            elif not op.args.get("later"):
+            elif not op.is_async:
                 args = {name: given for name, given in start.args.items() if name != "later"}
                 for source, result in zip(start.inputs, op.outputs):
                     if source.dtype != result.dtype:

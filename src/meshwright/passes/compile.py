@@ -149,7 +149,7 @@ def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Price
 
     dropped: dict[Value, Op] = {}
     for _, run in itertools.groupby(filter(fusable.__contains__, step.forward), block_of):
-        cheap = [op for op in run if treatment_of(op.target) in _CHEAP and not op.args.get("kept")]
+        cheap = [op for op in run if treatment_of(op.target) in _CHEAP and not op.is_kept]
         # A view holds all of its operand's memory, so the operand is saved in its place.
         costs |= {
             v: PROHIBITIVE for op in cheap if treatment_of(op.target) is Treatment.VIEW for v in op.outputs

@@ -56,6 +56,6 @@ def gathers_by_block(step: Program, context: Context) -> dict[str, list[Op]]:
     """Returns forward's gathers of weights that are not kept already, for each block in order."""
     found: dict[str, list[Op]] = {}
     for op in filter(weight_ops(replace(step, backward=())).__contains__, step.forward):
-        if op.target is Reshard.ALL_GATHER and not op.args.get("kept") and (block := context.block_of(op)):
+        if op.target is Reshard.ALL_GATHER and not op.is_kept and (block := context.block_of(op)):
             found.setdefault(block, []).append(op)
     return found

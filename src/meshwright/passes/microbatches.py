@@ -1,8 +1,7 @@
 """Makes the step that of one microbatch. A schedule then runs it for each part of the batch's rows."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 import pydantic
@@ -10,37 +9,20 @@ import sympy
 import torch
 
 from meshwright.errors import MicrobatchError
-from meshwright.ir.accumulation import mentions_rows
+from meshwright.ir.accumulation import MicrobatchSplit, mentions_rows
 from meshwright.ir.analysis import Flow, is_relabelling
 from meshwright.ir.primitives import cast, over_microbatches
 from meshwright.ir.program import Op, Program, Reshard, Value
 from meshwright.ir.rewrite import copied, map_phases
-from meshwright.ir.sizes import ROWS, Bindings
+from meshwright.ir.sizes import ROWS
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.microbatch_split import one_microbatch
-from meshwright.passes.sharded_optimizer import SCATTERED_AT_ONCE
 from meshwright.sharding.storage import storage_axes
 
 aten = torch.ops.aten
 
 MAX_MICROBATCHES = 4096
-PARTS = "how microbatches split the batch"  # A key of `facts`.
 WITHOUT_GRADIENTS = "If this call needs no gradients, make it under torch.no_grad()."
-
-
-@dataclass(frozen=True)
-class MicrobatchSplit:
-    rows: sympy.Symbol  # The batch size.
-    count: int
-    replicas: int
-
-    def bounds(self, sizes: Bindings) -> list[tuple[int, int]]:
-        """Each part's first row and size: as equal as whole rounds of replicas allow, and none empty."""
-        rows = sizes[self.rows]
-        rounds = -(-rows // self.replicas)
-        count = min(self.count, rounds)
-        edges = [min(rows, self.replicas * -(-rounds * part // count)) for part in range(count + 1)]
-        return [(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
 @register
@@ -67,7 +49,7 @@ class Microbatches(Pass):
             )
         parts = MicrobatchSplit(context.rows, self.count, context.mesh.replicas)
         program = one_microbatch(captured, context, max(rows for _, rows in parts.bounds(captured.sizes)))
-        context.facts[PARTS], context.rows = parts, ROWS
+        context.microbatch_split, context.rows = parts, ROWS
         return program
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
@@ -75,7 +57,7 @@ class Microbatches(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         flow = Flow(programs.step)
-        scattered = {*storage_axes(context.mesh), *context.facts.get(SCATTERED_AT_ONCE, ())}
+        scattered = {*storage_axes(context.mesh), *context.sharded_gradient_axes}
         step = map_phases(programs.step, lambda ops: _with_late_sums(ops, flow, scattered))
         return replace(programs, step=step)
 

@@ -21,7 +21,7 @@ from meshwright.ir.rewrite import (
     with_outputs,
     with_setup_step,
 )
-from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.linearity import check_linear
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ class MixedPrecision(Pass):
         widened = {
             name
             for name, dtype in loaded.items()
-            if name in context.facts[TRAINED] and dtype.is_floating_point and dtype != torch.float32
+            if name in (context.trained or ()) and dtype.is_floating_point and dtype != torch.float32
         }
         stored = loaded | dict.fromkeys(widened, torch.float32)
         step = _with_narrowed_weights(programs.step, stored)

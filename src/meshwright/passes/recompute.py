@@ -57,11 +57,11 @@ def _passed_on(step: Program, parts: list[list[Op]]) -> set[Value]:
 
 def _dropped(parts: list[list[Op]], full: int, weights: set[Op], passed_on: set[Value]) -> dict[Value, Op]:
     """The values that forward does not save, and the op that makes each."""
-    dropped = {v: op for op in weights if not op.args.get("kept") for v in op.outputs}
+    dropped = {v: op for op in weights if not op.is_kept for v in op.outputs}
     for position, ops in enumerate(parts):
         for op in ops:
             is_dear = position >= full and (is_matmul(op) or (is_collective(op) and op not in weights))
-            if is_dear or op.args.get("kept") or op.target is over_microbatches:
+            if is_dear or op.is_kept or op.target is over_microbatches:
                 continue
             for value in op.outputs:
                 if value not in passed_on:  # That is a later segment's input.

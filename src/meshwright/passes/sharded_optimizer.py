@@ -9,10 +9,8 @@ from meshwright.ir.analysis import owner
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Program, Reshard, Role, Value
 from meshwright.ir.rewrite import map_phases, reshard_op, with_setup_step
-from meshwright.passes.base import TRAINED, Context, Kind, Pass, Programs, register
+from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.sharding.storage import sharded_further
-
-SCATTERED_AT_ONCE = "axes over which each microbatch's gradients are scattered"
 
 
 @register
@@ -33,9 +31,9 @@ class ShardedOptimizer(Pass):
         )
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        context.facts[SCATTERED_AT_ONCE] = ("dp",) if self.stage == 2 else ()
+        context.sharded_gradient_axes = ("dp",) if self.stage == 2 else ()
         # A frozen weight has no state to shard, and its shard would only add to its gathered copy.
-        trained = context.facts.get(TRAINED)
+        trained = context.trained
         homes = {
             port.name: home
             for port in programs.step.ports(Role.PARAMETER)

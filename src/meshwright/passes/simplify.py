@@ -90,7 +90,7 @@ def _with_chains_rerouted(step: Program, router_for: Callable[[Op], Router]) -> 
     same: dict[Value, Value] = {}
 
     def joins(op: Op | None) -> bool:
-        return op is not None and isinstance(op.target, Reshard) and not op.args.get("kept")
+        return op is not None and isinstance(op.target, Reshard) and not op.is_kept
 
     for last in filter(joins, moves):
         if not joins(flow.maker.get(last["x"])) or joins(flow.only_reader(last.output)):

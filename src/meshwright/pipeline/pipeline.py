@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from meshwright.ir.accumulation import MicrobatchSplit
 from meshwright.ir.program import Port, Program, Role
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
-from meshwright.passes.microbatches import MicrobatchSplit
 from meshwright.pipeline.tasks import StageTasks
 from meshwright.schedules.actions import Schedule
 

@@ -148,7 +148,7 @@ class _TimelineBuilder:
         log: list[Moments] = []
         seconds = timeline(cost_log.ops, cost_log.prices, pricer.device, log).end
         causes, spans, clock = self._causes[stage], _SpanBuilder(), 0.0
-        starters = {op.output: op for op in cost_log.ops if op.args.get("later")}
+        starters = {op.output: op for op in cost_log.ops if op.is_async}
         exposed: dict[Op, float] = defaultdict(float)
         for op, price, (done, arrived, resumed) in zip(cost_log.ops, cost_log.prices, log):
             activity: Activity = "forward" if op in causes.forward else "backward"

@@ -202,9 +202,7 @@ class _CodeWriter:
         else:
             start = f"{transfers}.start({operands}, transport, {bool(free)})"
         return [
-            f"{' = '.join(map(self.name, op.outputs))} = {start}"
-            if op.args.get("later")
-            else f"{results} = {start}()"
+            f"{' = '.join(map(self.name, op.outputs))} = {start}" if op.is_async else f"{results} = {start}()"
         ]
 
     def _compute(self, op: Op) -> list[str]:

@@ -44,7 +44,7 @@ class SearchProblem:
     @functools.cached_property
     def why_not_split(self) -> str | None:
         """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
-        program, context = inline(self.skeleton[0]), replace(self.context, facts={}, renamed={})
+        program, context = inline(self.skeleton[0]), replace(self.context, microbatch_split=None, renamed={})
         try:
             if (part := Microbatches().prepare(program, context)) is program:
                 return "the step has one row or no backward"
