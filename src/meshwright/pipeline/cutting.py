@@ -39,7 +39,7 @@ def cut(flow: Dataflow, stage_of: Mapping[Op, int], homes: tuple[int, ...], mesh
             first_reader.setdefault(name, stage_of[op])
     for port in program.outputs:
         rebuilt_on = first_reader.get(flow.weights.get(port.value, port.name), len(homes) - 1)
-        for number in places[flow.maker[port.value]] if port.value in flow.placed else [rebuilt_on]:
+        for number in places[flow.maker[port.value]] if port.value in flow.on_one_stage else [rebuilt_on]:
             stages[number].outputs.append(port)
     late = AccumulationPhases(program).last_only
     for stage in stages:
@@ -68,7 +68,7 @@ def _gradient_sums(flow: Dataflow) -> list[Op]:
             is_linear = len(op.inputs) == 1 and (is_relabelling(op) or op.target is over_microbatches)
         if (
             is_linear
-            and flow.placed.issuperset(op.inputs)
+            and flow.on_one_stage.issuperset(op.inputs)
             and others.isdisjoint(op.outputs)
             and all(reader in sums for value in op.outputs for reader in flow.readers[value])
         ):
@@ -85,7 +85,7 @@ class _Stage:
         self._arrivals: dict[bool, list[Op]] = defaultdict(list)  # By whether they come in backward.
 
     def _is_here(self, value: Value) -> bool:
-        return value not in self._flow.placed or self._flow.maker[value] in self.own
+        return value not in self._flow.on_one_stage or self._flow.maker[value] in self.own
 
     def foreign_values(self) -> list[Value]:
         whole = (op for op in self._in_order(self.own) if len(self._places[op]) == 1)
@@ -132,7 +132,7 @@ class _Stage:
         wanted = [*(value for op in self.own for value in op.inputs), *(port.value for port in self.outputs)]
         while wanted:
             value = wanted.pop()
-            if value not in flow.placed and (op := flow.maker.get(value)) and op not in found:
+            if value not in flow.on_one_stage and (op := flow.maker.get(value)) and op not in found:
                 found.add(op)
                 wanted += op.inputs
         return found

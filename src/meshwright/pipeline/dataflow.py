@@ -15,7 +15,7 @@ class Dataflow(Flow):
         self.position = {op: position for position, op in enumerate(program.ops)}
         # For each form of a weight, the parameter's name.
         self.weights = {port.value: port.name for port in program.ports(Role.PARAMETER)}
-        self.placed: set[Value] = set()
+        self.on_one_stage: set[Value] = set()
         self.forward = [op for op in program.forward if self._is_placed(op)]
         self.backward = [op for op in program.backward if self._is_placed(op)]
 
@@ -23,9 +23,9 @@ class Dataflow(Flow):
         if len(op.inputs) == 1 and op.inputs[0] in self.weights and is_relabelling(op):
             self.weights.update(dict.fromkeys(op.outputs, self.weights[op.inputs[0]]))
             return False
-        if self.placed.isdisjoint(op.inputs) and self.weights.keys().isdisjoint(op.inputs):
+        if self.on_one_stage.isdisjoint(op.inputs) and self.weights.keys().isdisjoint(op.inputs):
             return False
-        self.placed.update(op.outputs)
+        self.on_one_stage.update(op.outputs)
         return True
 
     def parameters(self, op: Op) -> list[str]:

@@ -108,11 +108,11 @@ def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> di
     units: dict[Op, int] = {}
     gradient_of = _gradient_forms(flow)
     for op in flow.backward:
-        makers = (flow.maker[value] for value in op.inputs if value in flow.placed)
+        makers = (flow.maker[value] for value in op.inputs if value in flow.on_one_stage)
         latest = min([units[maker] for maker in makers if maker in units], default=count - 1)
         choices = {unit for unit in in_module[op.module] if unit <= latest}
         for value in op.inputs:
-            if value in flow.placed or value in flow.weights:
+            if value in flow.on_one_stage or value in flow.weights:
                 places = {unit for unit in seen_in.get(flow.weights.get(value, value), ()) if unit <= latest}
                 choices = (choices & places) or choices or places
         # A stage that made a weight's gradient would have to hold the weight too.

@@ -56,7 +56,7 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
     handed_on: dict[Value, Pin] = {}  # A rebuilt value has no stage, so its hint goes to its readers.
     for op in flow.program.forward:
         pin = of_ranks(op.ranks, op.module) if op.ranks else None
-        if op.output not in flow.placed:
+        if op.output not in flow.on_one_stage:
             pin = pin or next((handed_on[value] for value in op.inputs if value in handed_on), None)
             if pin and op.output in flow.weights:
                 handed_on.update(dict.fromkeys(op.outputs, pin))
@@ -101,7 +101,7 @@ def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin], is_first: bool) -> li
     """
     earliest: dict[Op, tuple[int, str]] = {}
     for op in flow.forward:
-        sources = [earliest[flow.maker[value]] for value in op.inputs if value in flow.placed]
+        sources = [earliest[flow.maker[value]] for value in op.inputs if value in flow.on_one_stage]
         earliest[op] = stage, cause = max(sources, default=(0, ""))
         if pin := pins.get(op):
             if stage > max(pin.stages) and not is_first:

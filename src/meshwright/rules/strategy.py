@@ -20,18 +20,18 @@ class Strategy:
     """Gives each mesh axis a factor to cut, a group of operands whose pending sum passes, or nothing."""
 
     cuts: tuple[tuple[str, Cut], ...] = ()
-    passes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    partials: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     @property
     def axes(self) -> set[str]:
-        return {cut.axis for _, cut in self.cuts} | {axis for axis, _ in self.passes}
+        return {cut.axis for _, cut in self.cuts} | {axis for axis, _ in self.partials}
 
     def cuts_of(self, factor: str) -> Cuts:
         own = (cut for name, cut in self.cuts if name == factor)
         return tuple(sorted(own, key=lambda cut: magnitude(cut.blocks)))
 
     def passing(self, axis: str, group: tuple[int, ...]) -> "Strategy":
-        return Strategy(tuple(c for c in self.cuts if c[1].axis != axis), (*self.passes, (axis, group)))
+        return Strategy(tuple(c for c in self.cuts if c[1].axis != axis), (*self.partials, (axis, group)))
 
 
 class Operand(NamedTuple):
@@ -132,7 +132,7 @@ def _embed(rule: Rule, dims: Dims, strategy: Strategy) -> Layout:
 def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
     return tuple(
         _embed(rule, dims, strategy).with_partial(
-            (axis, "sum") for axis, group in strategy.passes if i in group
+            (axis, "sum") for axis, group in strategy.partials if i in group
         )
         for i, dims in enumerate(rule.inputs)
     )
@@ -147,7 +147,7 @@ def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
             layouts.append(layout)
             continue
         reduced = [(cut.axis, rule.reduction) for _, cut in strategy.cuts if cut.axis not in layout.axes]
-        layouts.append(layout.with_partial(reduced + [(axis, "sum") for axis, _ in strategy.passes]))
+        layouts.append(layout.with_partial(reduced + [(axis, "sum") for axis, _ in strategy.partials]))
     return tuple(layouts)
 
 

@@ -114,8 +114,8 @@ class Alternatives:
                 for factor in rule.free
                 for cut in self._cuts(self._of_factor[node, factor], rest.cuts_of(factor))
             ]
-            found += [legal(rule, [*rest.cuts, *more], rest.passes, self._mesh) for more in [[], *cuts]]
-            found += [legal(rule, rest.cuts, [*rest.passes, (axis, group)], self._mesh) for group in groups]
+            found += [legal(rule, [*rest.cuts, *more], rest.partials, self._mesh) for more in [[], *cuts]]
+            found += [legal(rule, rest.cuts, [*rest.partials, (axis, group)], self._mesh) for group in groups]
         return list(dict.fromkeys(strategy for strategy in found if strategy is not None))
 
     def layouts(self, tensor: Value, current: Sequence[Layout]) -> list[Layout]:

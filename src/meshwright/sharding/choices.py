@@ -95,7 +95,7 @@ def record(network: ShardingGraph, sharding: Sharding, axes: Collection[str]) ->
     for subject, name in _names(network).items():
         cuts: Iterable[tuple[str, Cut]]
         if isinstance(subject, Node):
-            cuts, sums = sharding.strategies[subject].cuts, sharding.strategies[subject].passes
+            cuts, sums = sharding.strategies[subject].cuts, sharding.strategies[subject].partials
         else:
             layout = sharding.layouts[subject]
             cuts = [(str(dim), cut) for dim, own in enumerate(layout.dims) for cut in own]
@@ -120,12 +120,12 @@ def unmatched(network: ShardingGraph, choices: Choices) -> list[str]:
 def without_axes(strategy: Strategy, axes: Collection[str]) -> Strategy:
     return Strategy(
         tuple(entry for entry in strategy.cuts if entry[1].axis not in axes),
-        tuple(entry for entry in strategy.passes if entry[0] not in axes),
+        tuple(entry for entry in strategy.partials if entry[0] not in axes),
     )
 
 
 def legal(
-    rule: Rule, cuts: Iterable[tuple[str, Cut]], passes: Iterable[tuple[str, tuple[int, ...]]], mesh: Mesh
+    rule: Rule, cuts: Iterable[tuple[str, Cut]], partials: Iterable[tuple[str, tuple[int, ...]]], mesh: Mesh
 ) -> Strategy | None:
     """The strategy of these parts, if the rule allows it. Axes on one digit nest in the mesh's order."""
     strategy: Strategy | None = Strategy()
@@ -139,7 +139,7 @@ def legal(
         ):
             return None
         strategy = with_cut(rule, strategy, factor, cut, mesh)
-    for axis, group in sorted(passes):
+    for axis, group in sorted(partials):
         if strategy is None or group not in rule.linear or axis in strategy.axes:
             return None
         strategy = strategy.passing(axis, group)
@@ -177,8 +177,8 @@ class _ChoiceReader:
         if (parts := self._parts(node)) is None:
             return None
         groups = {",".join(map(str, group)): group for group in node.rule.linear}
-        passes = [(axis, groups.get(where, ())) for axis, where in parts[1]]
-        return legal(node.rule, [*rest.cuts, *parts[0]], [*rest.passes, *passes], self._mesh)
+        partials = [(axis, groups.get(where, ())) for axis, where in parts[1]]
+        return legal(node.rule, [*rest.cuts, *parts[0]], [*rest.partials, *partials], self._mesh)
 
     def layout(self, tensor: Value, rest: Layout) -> Layout | None:
         if (parts := self._parts(tensor)) is None:
@@ -274,7 +274,7 @@ def follow(
 def _following(rule: Rule, rest: Strategy, given: list[Layout], mesh: Mesh) -> Strategy | None:
     strategy = merge(rule, [Operand(dims, layout, 1) for dims, layout in zip(rule.inputs, given)], mesh, rest)
     strategy = pass_partials(rule, strategy, given, lambda group: True)
-    return legal(rule, strategy.cuts, strategy.passes, mesh)
+    return legal(rule, strategy.cuts, strategy.partials, mesh)
 
 
 def reduce_shared_partials(network: ShardingGraph, sharding: Sharding, hinted: Collection[str]) -> Sharding:

@@ -167,7 +167,7 @@ def check_strategy(op: Op, contents: Mapping[Value, Tensor], strategy: Strategy,
         cut = ", ".join(dict.fromkeys(repr(factor) for factor, _ in strategy.cuts))
         return RuleError(
             f"The rule for {op.name} is wrong: {fault} when it runs as {inputs} -> {outputs} on {mesh}. "
-            + ("Check `linear`." if strategy.passes else f"Pin {cut}, or mend the notation.")
+            + ("Check `linear`." if strategy.partials else f"Pin {cut}, or mend the notation.")
         )
 
     wholes, device = [contents[value] for value in op.inputs], contents[op.output].device
@@ -186,7 +186,7 @@ def check_strategy(op: Op, contents: Mapping[Value, Tensor], strategy: Strategy,
             if (shards[rank].shape, shards[rank].dtype) != (part.shape, value.dtype):
                 raise wrong(f"rank {rank} gets {shards[rank].dtype} of shape {list(shards[rank].shape)}")
         for whole in collect(shards, value.shape, layout, mesh):
-            if not (is_chance or _is_close(whole, contents[value], tolerance, bool(strategy.passes))):
+            if not (is_chance or _is_close(whole, contents[value], tolerance, bool(strategy.partials))):
                 raise wrong(f"result {position} differs from the whole op's")
 
 
