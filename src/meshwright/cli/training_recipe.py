@@ -21,6 +21,7 @@ from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, find_model, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, read_hub_model
 from meshwright.cli.training_loop import Rates, TrainingJob
+from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
 from meshwright.distributed.job import Job
 from meshwright.distributed.launchers import current_launch
 from meshwright.errors import DataError, MeshError, UsageError
@@ -30,7 +31,6 @@ from meshwright.report.plan import Plan
 
 _SHORTEST = 16
 _EVALUATED_BATCHES = 50
-_COPIES_HELD = {"adamw": 4, "fused_adamw": 4, "sgd": 2}  # Weights, gradients and the optimizer's state.
 _FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches", "compile")
 
 
@@ -213,10 +213,13 @@ def _tokenizer_for(model: nn.Module, home: hub.Home | None) -> Any:
 def _check_room(source: Source, outline: nn.Module, mesh: Mesh, is_given: bool, optimizer: str) -> None:
     """A lower bound on what this machine's ranks hold."""
     shards = len(mesh) // (mesh.size("dp") if is_given and "dp" in mesh else 1)
-    # A frozen weight may be kept in 16 bits.
-    state = sum(
-        p.nbytes * (_COPIES_HELD[optimizer] if p.requires_grad else 0.5) for p in outline.parameters()
-    )
+    state = 0.0
+    for parameter in outline.parameters():
+        if parameter.requires_grad:
+            per_element = parameter_bytes(Precision.of(parameter.dtype), OPTIMIZERS[optimizer])
+            state += parameter.numel() * per_element.model_state
+        else:  # A frozen weight may be kept in 16 bits.
+            state += parameter.nbytes / 2
     each = max(
         0 if torch.cuda.is_available() else state / shards, 0 if source.is_lazy else weight_bytes(outline)
     )

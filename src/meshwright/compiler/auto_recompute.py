@@ -1,6 +1,7 @@
 """Finds how much a sub-mesh must recompute to fit in memory, in as few runs of the passes as it can."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import Optimised, manager_for, run_passes
-from meshwright.cost.memory import STATES
+from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
 from meshwright.ir.program import Program, Role
 from meshwright.passes import STANDARD, Context, Pass, PassManager
 from meshwright.passes.base import UNLIMITED
@@ -99,17 +100,16 @@ def state_bytes(step: Program, context: Context, options: Options, has_sums: boo
     """What each weight brings with it, once the passes have run. Its gradient counts if `has_sums`."""
     pricer, trained = context.pricer(step), {port.name for port in step.ports(Role.GRADIENT)}
     replicas = context.mesh.size("dp") if "dp" in context.mesh else 1
-    copies, found = copies_held(options.optimizer, options.zero, replicas, has_sums), {}
+    found: dict[str, float] = {}
     for port in step.ports(Role.PARAMETER):
-        used = pricer.nbytes(port.value)
-        stored = used * 4 / port.value.dtype.itemsize if options.precision else used
-        found[port.name] = stored * copies + used * bool(options.zero) if port.name in trained else used
+        if port.name not in trained:
+            found[port.name] = pricer.nbytes(port.value)
+            continue
+        precision = Precision.of(port.value.dtype, is_mixed=options.precision is not None)
+        per_element = parameter_bytes(precision, OPTIMIZERS[options.optimizer], options.zero, replicas)
+        gradient = per_element.accumulated_gradient if has_sums else 0
+        found[port.name] = math.prod(pricer.shape(port.value)) * (per_element.resting + gradient)
     return found
-
-
-def copies_held(optimizer: str, zero: int, replicas: int, has_sums: bool = True) -> float:
-    """Of a trained weight as it is stored: itself, the optimizer's state and its gradient."""
-    return (1 + STATES[optimizer]) / (replicas if zero else 1) + has_sums / (replicas if zero == 2 else 1)
 
 
 def _bars_recomputation(options: Options) -> str | None:

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from meshwright.cluster import Cluster
+from meshwright.cost.parameters import OPTIMIZERS
 from meshwright.errors import HintError, MeshError, PlanError
 from meshwright.ir.hints import check_axes, parse_spec
 from meshwright.ir.layout import Spec
@@ -28,7 +29,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "precision": ("bf16", "fp16"),
     "recompute": ("none", "selective", "full", "auto"),
     "zero": (0, 1, 2),
-    "optimizer": ("adamw", "fused_adamw", "sgd"),
+    "optimizer": tuple(OPTIMIZERS),
     "rng": ("local", "global"),
     "compile": (True, False, "auto"),
 }

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from meshwright.cluster import Device
+from meshwright.cost import parameters
 from meshwright.errors import ClusterError
 
 # The GPU constants are fitted to one H200, and are shares of datasheet rates or counts of steps,
@@ -42,7 +43,6 @@ FALLBACK_ATTENTION_EFFICIENCY = 0.5
 # Cycles of one core for each element, where a kernel cannot use wide loads or must pass twice over a row.
 _CYCLES_PER_ELEMENT = {"contiguous": 0.0, "broadcast": 0.65, "rows": 0.7, "transposed": 1.8}
 
-_OPTIMIZERS = ("adamw", "fused_adamw", "sgd")
 # Reads and writes of a parameter's size, and kernels, in torch's per-tensor loop and in its foreach form.
 _LOOP_PASSES = {"adamw": (20, 8), "sgd": (3, 1)}
 _FUSED_PASSES = {"adamw": 7, "sgd": 3}
@@ -107,8 +107,8 @@ def optimizer_time(device: Device, optimizer: str, dtype: str, elements: int, te
     "adamw" and "sgd" are torch's defaults: foreach kernels on a GPU, and a loop on a CPU. The host's time is
     included, since the step is one call and the device waits while it is prepared.
     """
-    if optimizer not in _OPTIMIZERS:
-        raise ClusterError(f"unknown optimizer {optimizer!r}; choose from {', '.join(_OPTIMIZERS)}")
+    if optimizer not in parameters.OPTIMIZERS:
+        raise ClusterError(f"unknown optimizer {optimizer!r}; choose from {', '.join(parameters.OPTIMIZERS)}")
     name, size = optimizer.removeprefix("fused_"), elements * _itemsize(dtype)
     # Timings are of the fused kernel on a GPU, and of the loop on a CPU.
     timed = _corrected(device, name, dtype, (elements, tensors))

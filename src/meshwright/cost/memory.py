@@ -1,11 +1,12 @@
 """The bytes that a rank holds over a step, by liveness."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from meshwright.cluster import Device
+from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
 from meshwright.cost.pricing import Price, Pricer
 from meshwright.ir.liveness import last_reads
 from meshwright.ir.primitives import cast
@@ -14,8 +15,6 @@ from meshwright.ir.program import Control, Op, Port, Program, Reshard, Role, Val
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"
 KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES)
-
-STATES = {"adamw": 2, "fused_adamw": 2, "sgd": 0}
 
 
 def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict[str, int]:
@@ -37,7 +36,10 @@ def resting_memory(pricer: Pricer, inputs: Iterable[Port], optimizer: str) -> Co
     held: Counter[str] = Counter()
     for port in inputs:
         held[_kind_of(port)] += pricer.nbytes(port.value)
-        held[OPTIMIZER] += STATES[optimizer] * pricer.nbytes(port.value) * (port.key in trained)
+        if port.key in trained:
+            # The passes have run, so the port is the shard that the optimizer steps, in its stored dtype.
+            per_element = parameter_bytes(Precision.of(port.value.dtype), OPTIMIZERS[optimizer])
+            held[OPTIMIZER] += int(per_element.optimizer_state) * math.prod(pricer.shape(port.value))
     return held
 
 
@@ -48,15 +50,7 @@ def optimizer_scratch(pricers: Sequence[Pricer], optimizer: str) -> Counter[str]
         for pricer in pricers
         for port in pricer.program.ports(Role.GRADIENT)
     }
-    if steps_with_foreach(pricers[0].device, optimizer):
-        return Counter({TEMPORARIES: sum(sizes.values())})
-    # Adam's loop makes two temporaries of each parameter in turn. The others work in place.
-    return Counter({TEMPORARIES: 2 * max(sizes.values(), default=0) * (optimizer == "adamw")})
-
-
-def steps_with_foreach(device: Device, optimizer: str) -> bool:
-    """On a GPU, the stock AdamW takes the square root of all second moments at once, into a copy."""
-    return optimizer == "adamw" and device.type != "cpu"
+    return Counter({TEMPORARIES: OPTIMIZERS[optimizer].scratch_bytes(pricers[0].device, sizes.values())})
 
 
 @dataclass(slots=True)

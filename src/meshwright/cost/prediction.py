@@ -9,6 +9,7 @@ from meshwright.cluster import Cluster, Device
 from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.kernels import optimizer_time
 from meshwright.cost.memory import peak_memory
+from meshwright.cost.parameters import OPTIMIZERS
 from meshwright.cost.pricing import Price, Pricer
 from meshwright.cost.streams import timeline
 from meshwright.ir.mesh import Mesh
@@ -16,9 +17,7 @@ from meshwright.ir.program import Op, Program, Reshard, Role
 
 # What a device's memory must also hold: CUDA's context and workspaces, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
-# A CPU's optimizer runs so many ops on each parameter. On a DTensor, each costs the host as much as nine
-# plain ones, as measured with AdamW on two gloo ranks.
-_LOOP_OPS = {"adamw": 8, "fused_adamw": 1, "sgd": 1}
+# An op on a DTensor costs the host as much as nine plain ones, as measured with AdamW on two gloo ranks.
 _DTENSOR_DISPATCH = 9
 
 Call = tuple[str, int, tuple[str, ...], str, float]  # A collective, but for its count.
@@ -120,7 +119,9 @@ def update_time(pricer: Pricer, optimizer: str) -> float:
 def stepping_time(
     device: Device, optimizer: str, dtype: object, elements: int, tensors: int, is_sharded: bool
 ) -> float:
-    dispatches = tensors * _LOOP_OPS[optimizer] * _DTENSOR_DISPATCH * (device.type == "cpu" and is_sharded)
+    dispatches = (
+        tensors * OPTIMIZERS[optimizer].loop_ops * _DTENSOR_DISPATCH * (device.type == "cpu" and is_sharded)
+    )
     return (
         optimizer_time(device, optimizer, _name(dtype), elements, tensors) + dispatches * device.host_overhead
     )

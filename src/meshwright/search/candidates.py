@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from meshwright.compiler.auto_recompute import copies_held
 from meshwright.compiler.compile import hinted_axes
 from meshwright.compiler.options import Options
 from meshwright.cost.kernels import STREAM_EFFICIENCY
+from meshwright.cost.parameters import OPTIMIZERS
 from meshwright.errors import MeshError
 from meshwright.ir.mesh import BATCH_AXES, Mesh
 from meshwright.ir.program import Role, Value
@@ -159,7 +159,9 @@ class CandidateSearch:
         traffic = float(self.links.time("all_reduce", 4e9, candidate.shape, ["dp", "fsdp"])) / 1e9
         terms = replace(
             terms,
-            copies=copies_held(self._options.optimizer, candidate.zero, candidate.size("dp")) / shards,
+            zero=candidate.zero,
+            dp_size=candidate.size("dp"),
+            fsdp_size=shards,
             seconds_per_element=terms.seconds_per_element / shards + traffic,
         )
         search = LayoutSearch(
@@ -181,7 +183,7 @@ class CandidateSearch:
             microbatches=count,
             is_mixed=options.precision is not None,
             leak=1.0 if device.type == "cpu" else EXPOSED_FRACTION,
-            copies=copies_held(options.optimizer, 0, 1),
+            optimizer=OPTIMIZERS[options.optimizer],
             seconds_per_element=_BYTES_STREAMED / (device.memory_bandwidth * STREAM_EFFICIENCY),
             in_flight=in_flight,
             memory=memory,

@@ -11,6 +11,7 @@ import torch
 from meshwright.cluster import Cluster, Device
 from meshwright.cost.collectives import hop_time, wire_time
 from meshwright.cost.kernels import memory_time
+from meshwright.cost.parameters import OptimizerInfo, Precision, parameter_bytes
 from meshwright.cost.pricing import Pricer
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
@@ -40,12 +41,16 @@ class CostSettings:
     microbatches: int
     is_mixed: bool  # Whether trained weights and their gradients are kept in fp32.
     leak: float  # The share of the shorter of compute and weights' traffic that the longer does not hide.
-    copies: float  # Of a trained weight's shard that a rank holds, with its gradient and state.
-    seconds_per_element: float  # Of that shard, in each step: the optimizer's, and traffic along other axes.
+    optimizer: OptimizerInfo
+    seconds_per_element: float  # Of a weight's shard, in a step: the optimizer's, and other axes' traffic.
     in_flight: float  # Microbatches' worth of activations at the peak.
     memory: float
     may_recompute: bool
     has_buckets: bool
+    # How the batch axes, which `mesh` leaves out, shard a trained weight further.
+    zero: int = 0
+    dp_size: int = 1
+    fsdp_size: int = 1
 
 
 class LayoutCosts:
@@ -96,7 +101,7 @@ class LayoutCosts:
     ) -> np.ndarray:
         """For all the repeats of the tensor's block."""
         is_gradient = tensor in self._gradients
-        dtype = torch.float32 if is_gradient and self.terms.is_mixed else tensor.dtype
+        dtype = Precision.of(tensor.dtype, self.terms.is_mixed).stored if is_gradient else tensor.dtype
         part = TRAFFIC if is_gradient or tensor in self.weights else WAITING
         company = repeats if part == TRAFFIC and self.terms.has_buckets else 1
         return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, company)
@@ -157,7 +162,9 @@ class LayoutCosts:
         terms, elements = self.terms, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
         trained, frozen = (self._parameters[tensor, is_trained] for is_trained in (True, False))
         nbytes = elements * tensor.dtype.itemsize
-        state = trained * terms.copies * (elements * 4 if terms.is_mixed else nbytes) + frozen * nbytes
+        precision = Precision.of(tensor.dtype, terms.is_mixed)
+        per_element = parameter_bytes(precision, terms.optimizer, terms.zero, terms.dp_size)
+        state = trained * elements * per_element.model_state / terms.fsdp_size + frozen * nbytes
         saved = self.saved[tensor] * terms.in_flight * nbytes
         # What one block hands to the next is kept under any recomputation.
         is_border = self.network.producers[tensor] != 1

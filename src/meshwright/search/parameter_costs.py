@@ -1,9 +1,8 @@
 """What a profile's weights cost to store, to fetch and to update, on one mesh under one ZeRO stage."""
 
 import numpy as np
-import torch
 
-from meshwright.cost.memory import STATES, steps_with_foreach
+from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
 from meshwright.ir.mesh import DATA_AXES
 from meshwright.passes.bucketing import SIZES, Bucket, limits_for
 from meshwright.search.layer_costs import LayerCosts, UnitWeights
@@ -18,12 +17,11 @@ class ParameterCosts:
 
     def __init__(self, profile: LayerCosts, shape: Shape, zero: int, links: Links) -> None:
         self._shape, self._zero, self._links, options = shape, zero, links, profile.options
-        self.dtype = torch.float32 if options.precision else profile.dtype  # Of what the optimizer steps.
-        self._narrow, self._wide, self._states = (
-            profile.dtype.itemsize,
-            self.dtype.itemsize,
-            STATES[options.optimizer],
-        )
+        precision = Precision.of(profile.dtype, is_mixed=options.precision is not None)
+        optimizer = OPTIMIZERS[options.optimizer]
+        self.dtype = precision.stored  # Of what the optimizer steps.
+        self._narrow, self._wide = precision.compute.itemsize, precision.stored.itemsize
+        self._per_element = parameter_bytes(precision, optimizer, zero, size_of(shape, "dp"))
         self._replicas = size_of(shape, "dp") if zero else 1  # Those that share one optimizer's state.
         self.is_sharded = self._replicas > 1 or size_of(shape, "fsdp", "tp", "ep") > 1
 
@@ -60,7 +58,7 @@ class ParameterCosts:
                 weights, weights.trained / size_of(shape, *stored) * once, size_of(shape, *stored)
             )
         # Bytes held while the optimizer steps.
-        scratch = self.stepped * self._wide * steps_with_foreach(links.kinds[0], options.optimizer)
+        scratch = self.stepped * self._wide * optimizer.temporaries_of_all(links.kinds[0])
         self.updating = self.resting - self.copies + self.gradients + scratch
 
     def _add_traffic(
@@ -117,15 +115,15 @@ class ParameterCosts:
     def _add_bytes(self, weights: UnitWeights, own: np.ndarray, shards: int) -> None:
         narrow, wide, replicas = self._narrow, self._wide, self._replicas
         cast = (wide + narrow) * (wide != narrow)
-        sums = own * wide / (replicas if self._zero == 2 else 1)
+        sums = own * self._per_element.accumulated_gradient
         self.casts += cast * weights.trained / shards * (replicas == 1)
         self.widening += cast * weights.trained
         self.summing += 3 * sums
-        self.resting += own * (wide * (1 + self._states) / replicas + narrow * (replicas > 1))
+        self.resting += own * self._per_element.resting
         self.resting += weights.frozen * weights.first_use * narrow / shards
-        self.gradients += own * wide / replicas
+        self.gradients += own * self._per_element.gradient
         self.sums += sums
-        self.copies += own * narrow * (replicas > 1)
+        self.copies += own * self._per_element.compute_copy
         sharded = (weights.trained + weights.frozen) * (shards > 1)
         # A block's bucket holds all its weights at once, and all its gradients, then copied as they are sent.
         in_bucket = self._in_block_bucket & (shards > 1 or replicas > 1)
@@ -138,6 +136,6 @@ class ParameterCosts:
         self.casts += 2 * narrow * sharded * self._is_packed
         self.widening += 2 * wide * weights.trained * (self._is_packed & in_bucket & (not cast))
         self.unpacking += 2 * narrow * own * (replicas > 1) * self._is_packed
-        self.tied += (own * (1 - weights.first_use)).sum() * wide / replicas
+        self.tied += (own * (1 - weights.first_use)).sum() * self._per_element.gradient
         self.stepped += own / replicas
         self.tensors += weights.tensors
