@@ -12,8 +12,8 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.compiler.compile import compile_step
 from meshwright.errors import CompileWarning
+from meshwright.ir.analysis import saved_values
 from meshwright.runtime import fused
-from meshwright.runtime.codegen import saved_values
 from meshwright.runtime.inductor import Compilation
 
 TRACED = [*mw.passes.STANDARD, {"name": "compile", "backend": "eager"}]  # All but Inductor's own work.

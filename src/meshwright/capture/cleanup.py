@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.ir.primitives import cast, store
+from meshwright.ir.analysis import is_relabelling, weight_ops
+from meshwright.ir.primitives import store
 from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, without_dead_ops
 from meshwright.ir.sizes import Size
 from meshwright.rules.registry import rule_for
@@ -61,14 +62,19 @@ def _with_final_sizes(
     return Program(inputs, forward, backward, ports(program.outputs), program.sizes), final
 
 
+def _is_view_or_cast(op: Op) -> bool:
+    """Whether the op relabels its operand, and has a rule that carries any layout through."""
+    rule = rule_for(op) if is_relabelling(op) else None
+    return rule is not None and rule.kind is not RuleKind.OTHER
+
+
 def _with_weight_views_remade(program: Program) -> Program:
-    """Backward makes its own views and casts of weights: saving one would keep a gathered weight alive."""
-    derived: dict[Value, Op | None] = {port.value: None for port in program.ports(Role.PARAMETER)}
-    for op in program.forward:
-        if len(op.inputs) == 1 and op.inputs[0] in derived:
-            rule = rule_for(op)
-            if op.target is cast or (rule and rule.kind is RuleKind.VIEW):
-                derived.update(dict.fromkeys(op.outputs, op))
+    """Makes backward compute its own views and casts of weights.
+
+    Saving one from forward would keep the gathered weight alive until backward.
+    """
+    views = weight_ops(replace(program, backward=()), follows=_is_view_or_cast)
+    derived = {value: op for op in views for value in op.outputs}
     backward: list[Op] = []
 
     def remade(value: Value) -> Value:

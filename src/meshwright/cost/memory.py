@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
 from meshwright.cost.pricing import Price, Pricer
+from meshwright.ir.analysis import converts_into_copy, external_inputs
 from meshwright.ir.liveness import last_reads
-from meshwright.ir.primitives import cast
-from meshwright.ir.program import Control, Op, Port, Program, Reshard, Role, Value
+from meshwright.ir.program import Control, Op, Port, Program, Role, Value
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 ACTIVATIONS, GATHERED, TEMPORARIES = "saved activations", "gathered weights", "temporaries"
@@ -152,11 +152,10 @@ def _kind_of(port: Port) -> str:
 def _kinds(
     program: Program, ops: Sequence[Op], backward: Sequence[Op], roots: dict[Value, Value]
 ) -> dict[Value, str]:
-    made_later = {value for op in backward for value in op.outputs}
-    kinds = {roots.get(v, v): ACTIVATIONS for op in backward for v in op.inputs if v not in made_later}
+    kinds = {roots.get(value, value): ACTIVATIONS for value in external_inputs(backward)}
     kinds |= {port.value: _kind_of(port) for port in program.inputs}
     for op in ops:
-        if op.target is cast or (type(op.target) is Reshard and op.target.communicates):
+        if converts_into_copy(op):
             for source, result in zip(op.inputs, op.outputs):
                 if kinds.get(roots.get(source, source)) in (WEIGHTS, GATHERED):
                     kinds[result] = GATHERED

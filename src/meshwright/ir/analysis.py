@@ -1,19 +1,23 @@
-"""Questions about a flat program: who makes and reads a value, and which ops serve weights or gradients."""
+"""Questions about a program's dataflow.
+
+Passes, cost models and the runtime must agree on what backward saves, on which values are weights in another
+form, and on which ops only finish a gradient. Each of these is defined here, once.
+"""
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from meshwright.ir.liveness import may_alias
-from meshwright.ir.primitives import cast, over_microbatches
+from meshwright.ir.primitives import cast, constrain, over_microbatches
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Value
 
 aten = torch.ops.aten
-_FINISHING = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, over_microbatches)
+_SUMS_AND_SCALES = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 class Flow:
@@ -56,37 +60,101 @@ def reshards(program: Program) -> list[Op]:
 
 
 def is_collective(op: Op) -> bool:
+    """Whether the op is a reshard that communicates."""
     return type(op.target) is Reshard and op.target.communicates
 
 
 def is_relabelling(op: Op) -> bool:
-    """Whether the op only moves, views or casts its operand."""
-    return type(op.target) in (Reshard, Control) or op.target is cast or may_alias(op.target)
+    """Whether the op's result is its operand in another form: resharded, viewed or cast."""
+    target = op.target
+    return type(target) in (Reshard, Control) or target is cast or target is constrain or may_alias(target)
 
 
-def weight_ops(program: Program) -> set[Op]:
-    """The ops that bring weights into the form in which they are used."""
-    weights, ops = {port.value for port in program.ports(Role.PARAMETER)}, set()
+def converts_into_copy(op: Op) -> bool:
+    """Whether the op is a cast or a collective: a relabelling whose result needs memory of its own."""
+    return op.target is cast or (type(op.target) is Reshard and op.target.communicates)
+
+
+def carries_gradient(op: Op) -> bool:
+    """Whether the op hands one gradient on: it relabels it, or sums it over the microbatches."""
+    return is_relabelling(op) or op.target is over_microbatches
+
+
+def external_inputs(ops: Sequence[Op]) -> list[Value]:
+    """Returns the values that these ops read and do not make, in the order in which they first read them."""
+    made = {value for op in ops for value in op.outputs}
+    return list(dict.fromkeys([value for op in ops for value in op.inputs if value not in made]))
+
+
+def saved_values(program: Program) -> list[Value]:
+    """Returns what forward saves for backward: the results of forward, and the inputs, that backward needs.
+
+    The program may be flat or folded. A gradient that forward has already finished is saved too.
+    """
+    later = {value for op in program.backward for value in op.outputs}
+    later.update(port.value for port in program.ports(Role.COTANGENT))
+    needed = [value for op in program.backward for value in op.inputs if value not in later]
+    needed += [port.value for port in program.ports(Role.GRADIENT) if port.value not in later]
+    return list(dict.fromkeys(needed))
+
+
+def weight_ops(program: Program, follows: Callable[[Op], bool] = is_relabelling) -> set[Op]:
+    """Returns the ops that bring parameters into the form in which they are used.
+
+    These are the gathers, casts and views that read only parameters and each other's results.
+    `follows` may narrow the kinds of op that count.
+    """
+    return set(_weight_ops_in_order(program, follows))
+
+
+def weight_forms(program: Program) -> dict[Value, str]:
+    """Maps each parameter, and each result of `weight_ops`, to the parameter's name.
+
+    It stops at buckets, which belong to several parameters.
+    """
+    names = {port.value: port.name for port in program.ports(Role.PARAMETER)}
+    for op in _weight_ops_in_order(program, lambda op: len(op.inputs) == 1 and is_relabelling(op)):
+        names.update(dict.fromkeys(op.outputs, names[op.inputs[0]]))
+    return names
+
+
+def _weight_ops_in_order(program: Program, follows: Callable[[Op], bool]) -> Iterator[Op]:
+    weights = {port.value for port in program.ports(Role.PARAMETER)}
     for op in program.ops:
-        if weights.issuperset(op.inputs) and is_relabelling(op):
+        if weights.issuperset(op.inputs) and follows(op):
             weights.update(op.outputs)
-            ops.add(op)
-    return ops
+            yield op
 
 
 def gradient_tails(program: Program) -> set[Op]:
-    """The cheap ops that only finish gradients, on which the rest of the step does not wait."""
+    """Returns the cheap ops that only finish gradients: they carry, add or scale them.
+
+    Nothing else in the step waits for these ops, so they may be delayed, bucketed and overlapped.
+    """
     others = {port.value for port in program.outputs} - {port.value for port in program.ports(Role.GRADIENT)}
     tails: set[Op] = set()
     for op in reversed(program.ops):
-        if others.isdisjoint(op.outputs) and (is_relabelling(op) or op.target in _FINISHING):
+        if others.isdisjoint(op.outputs) and (carries_gradient(op) or op.target in _SUMS_AND_SCALES):
             tails.add(op)
         else:
             others.update(op.inputs)
     return tails
 
 
+def gradient_forms(program: Program) -> dict[Value, str]:
+    """Maps each gradient, and each value that ops only carry to it, to the key of the input that it is for.
+
+    The program must have no buckets yet.
+    """
+    names = {port.value: port.name for port in program.ports(Role.GRADIENT)}
+    for op in reversed(program.backward):
+        if op.output in names and carries_gradient(op):
+            names[op.inputs[0]] = names[op.output]
+    return names
+
+
 def owner(parameter: str) -> str:
+    """Returns the path of the module that holds a parameter."""
     return parameter.rpartition(".")[0]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from meshwright.cost.pricing import Pricer
-from meshwright.ir.analysis import gradient_tails, weight_ops
+from meshwright.ir.analysis import gradient_tails, saved_values, weight_ops
 from meshwright.ir.fusion import FusedRegion, Fusion, KernelTraffic
 from meshwright.ir.program import Control, Op, Program, Role, Value
 from meshwright.ir.rewrite import map_phases
@@ -139,7 +139,7 @@ def _with_waits_behind_compute(ops: Sequence[Op], fusable: set[Op], sunk: set[Op
 
 
 def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Pricer) -> dict[Value, Op]:
-    needed = {value for op in step.backward for value in op.inputs}
+    needed = set(saved_values(step))
     costs = {port.value: 0 for port in step.ports(Role.PARAMETER, Role.CONSTANT)}
     # The caller may write to these before backward, if one device's backward does not read them.
     costs |= {p.value: PROHIBITIVE for p in step.ports(Role.BATCH, Role.BUFFER) if p.value not in needed}

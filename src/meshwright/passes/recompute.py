@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pydantic
 
-from meshwright.ir.analysis import is_collective, weight_ops
+from meshwright.ir.analysis import is_collective, saved_values, weight_ops
 from meshwright.ir.liveness import memory_roots
 from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
@@ -73,12 +73,11 @@ def saved_bytes(step: Program, context: Context) -> np.ndarray:
     """About what each segment saves of a microbatch: with no recomputation, with selective and with full."""
     parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
     weights, passed_on = _weights(step), _passed_on(step, parts)
-    read = {value for op in step.forward for value in op.outputs}
-    read.intersection_update(itertools.chain.from_iterable([op.inputs for op in step.backward]))
+    saved = saved_values(step)
     made = [[value for op in ops if op not in weights for value in op.outputs] for ops in parts]
 
     def held(dropped: dict[Value, Op]) -> list[int]:
-        needed = set(read)
+        needed = set(saved)
         for op in reversed(step.forward) if dropped else ():
             for value in op.outputs:
                 if value in needed and value in dropped:

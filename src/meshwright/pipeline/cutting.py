@@ -7,10 +7,9 @@ from dataclasses import replace
 import torch
 
 from meshwright.ir.accumulation import AccumulationPhases
-from meshwright.ir.analysis import is_relabelling
+from meshwright.ir.analysis import carries_gradient
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, StageRoute, Value, live_ops
 from meshwright.ir.rewrite import substituted
 from meshwright.ir.sizes import Shape, magnitude
@@ -65,7 +64,7 @@ def _gradient_sums(flow: Dataflow) -> list[Op]:
             types = {(value.shape, value.dtype, value.layout) for value in (*op.inputs, op.output)}
             is_linear = len(op.inputs) == 2 and len(types) == 1 and op.args.get("alpha", 1) == 1
         else:
-            is_linear = len(op.inputs) == 1 and (is_relabelling(op) or op.target is over_microbatches)
+            is_linear = len(op.inputs) == 1 and carries_gradient(op)
         if (
             is_linear
             and flow.on_one_stage.issuperset(op.inputs)

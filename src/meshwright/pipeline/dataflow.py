@@ -1,7 +1,7 @@
 """Which ops of a step live on one stage, and which are rebuilt wherever they are used."""
 
-from meshwright.ir.analysis import Flow, is_relabelling
-from meshwright.ir.program import Op, Program, Role, Value
+from meshwright.ir.analysis import Flow, weight_forms
+from meshwright.ir.program import Op, Program, Value
 
 
 class Dataflow(Flow):
@@ -14,14 +14,13 @@ class Dataflow(Flow):
         self.program = program
         self.position = {op: position for position, op in enumerate(program.ops)}
         # For each form of a weight, the parameter's name.
-        self.weights = {port.value: port.name for port in program.ports(Role.PARAMETER)}
+        self.weights = weight_forms(program)
         self.on_one_stage: set[Value] = set()
         self.forward = [op for op in program.forward if self._is_placed(op)]
         self.backward = [op for op in program.backward if self._is_placed(op)]
 
     def _is_placed(self, op: Op) -> bool:
-        if len(op.inputs) == 1 and op.inputs[0] in self.weights and is_relabelling(op):
-            self.weights.update(dict.fromkeys(op.outputs, self.weights[op.inputs[0]]))
+        if op.output in self.weights:
             return False
         if self.on_one_stage.isdisjoint(op.inputs) and self.weights.keys().isdisjoint(op.inputs):
             return False

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from meshwright.ir.analysis import is_relabelling
-from meshwright.ir.primitives import over_microbatches
+from meshwright.ir.analysis import gradient_forms
 from meshwright.ir.program import Op, Role, Value
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.stage_hints import Pin
@@ -106,7 +105,7 @@ def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> di
         for value in op.inputs + op.outputs:
             seen_in[flow.weights.get(value, value)].add(unit)
     units: dict[Op, int] = {}
-    gradient_of = _gradient_forms(flow)
+    gradient_of = gradient_forms(flow.program)
     for op in flow.backward:
         makers = (flow.maker[value] for value in op.inputs if value in flow.on_one_stage)
         latest = min([units[maker] for maker in makers if maker in units], default=count - 1)
@@ -119,12 +118,3 @@ def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> di
         readers = seen_in.get(gradient_of.get(op.output, ""), set())
         units[op] = max((choices & readers) or choices, default=latest)
     return units
-
-
-def _gradient_forms(flow: Dataflow) -> dict[Value, str]:
-    """For each value that needs only moving and summing to be an input's gradient, the input's key."""
-    names = {port.value: port.name for port in flow.program.ports(Role.GRADIENT)}
-    for op in reversed(flow.backward):
-        if op.output in names and (is_relabelling(op) or op.target is over_microbatches):
-            names[op.inputs[0]] = names[op.output]
-    return names

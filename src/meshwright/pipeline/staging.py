@@ -12,6 +12,7 @@ from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.cost.pricing import Pricer
 from meshwright.errors import HintError, PlanError
+from meshwright.ir.analysis import external_inputs
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Value
 from meshwright.pipeline.balance import Demands, StageDevice, balance
@@ -108,7 +109,7 @@ def _demands(flow: Dataflow, units: Units, pricer: Pricer, setting: Setting) -> 
             dict.fromkeys(op.outputs, roots.get(op.inputs[0], op.inputs[0])) if prices[op].is_view else {}
         )
     made = {value: units.of[op] for op in flow.forward for value in op.outputs}
-    for value in {roots.get(value, value) for op in flow.backward for value in op.inputs} & made.keys():
+    for value in {roots.get(value, value) for value in external_inputs(flow.backward)} & made.keys():
         saved[made[value]] += pricer.nbytes(value)
     crossing = np.array(units.crossing, dtype=float)
     least = np.minimum(saved, crossing / 2) if setting.may_recompute else saved

@@ -34,16 +34,6 @@ from meshwright.torch_internals import OpOverload, schema
 _LAP = "# lap: "  # Starts a line that only timed code runs.
 
 
-def saved_values(program: Program) -> list[Value]:
-    """What backward reads of forward."""
-    later = {value for op in program.backward for value in op.outputs}
-    later.update(port.value for port in program.ports(Role.COTANGENT))
-    read = [value for op in program.backward for value in op.inputs] + [
-        p.value for p in program.ports(Role.GRADIENT)
-    ]
-    return [value for value in dict.fromkeys(read) if value not in later]
-
-
 def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     """`forward` takes the inputs, and returns the outputs and updates, and what backward needs.
 

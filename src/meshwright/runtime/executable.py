@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from meshwright.distributed.rank import Rank
+from meshwright.ir.analysis import saved_values
 from meshwright.ir.liveness import memory_roots
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Program, Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.pruning import with_only_cotangents
-from meshwright.runtime.codegen import generate, saved_values
+from meshwright.runtime.codegen import generate
 from meshwright.runtime.compiled import GeneratedFunctions, as_compiled, given_input, own_input
 
 

@@ -13,9 +13,10 @@ from meshwright.cost.collectives import hop_time, wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.parameters import OptimizerInfo, Precision, parameter_bytes
 from meshwright.cost.pricing import Pricer
+from meshwright.ir.analysis import is_relabelling, saved_values
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.primitives import cast, store
+from meshwright.ir.primitives import store
 from meshwright.ir.program import Reshard, Role, Value
 from meshwright.ir.sizes import Bindings, Shape, product
 from meshwright.passes.bucketing import bucket_limits
@@ -68,9 +69,9 @@ class LayoutCosts:
         self.calls = {node: calls[function] for function, nodes in network.bodies.items() for node in nodes}
         self.weights, self._gradients = _weight_forms(network), _gradient_forms(network)
         program, tensor = network.program, network.tensor
-        read = {value for call in program.backward for value in call.inputs}
+        saved = set(saved_values(program))
         self.saved = Counter(
-            tensor(value) for call in program.forward for value in call.outputs if value in read
+            tensor(value) for call in program.forward for value in call.outputs if value in saved
         )
         self.saved.update(tensor(port.value) for port in program.ports(Role.BATCH))
         trained = {port.name for port in program.ports(Role.GRADIENT)}
@@ -173,17 +174,15 @@ class LayoutCosts:
 
 
 def _only_relabels(node: Node) -> bool:
-    return node.rule.kind is RuleKind.VIEW or node.op.target is cast
+    """Whether the node relabels its operand, and has a rule that carries any layout through."""
+    return node.op.target is EXIT or (is_relabelling(node.op) and node.rule.kind is not RuleKind.OTHER)
 
 
 def _weight_forms(network: ShardingGraph) -> set[Value]:
+    """Returns the parameters and their other forms, as `analysis.weight_forms` does for a flat program."""
     found = {tensor for tensor, port in network.ports.items() if port.role is Role.PARAMETER}
     for node in network.nodes:
-        if (
-            _only_relabels(node)
-            and node.op.target is not store
-            and network.tensor(node.op.inputs[0]) in found
-        ):
+        if _only_relabels(node) and network.tensor(node.op.inputs[0]) in found:
             found.update(map(network.tensor, node.op.outputs))
     return found
 
