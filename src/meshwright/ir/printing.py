@@ -16,6 +16,7 @@ def format_type(value: Value) -> str:
 def format_program(program: Program) -> str:
     names: dict[Value, str] = {}
     types: dict[object, str] = {}
+    regions: dict[object, int] = {}
 
     def typed(value: Value) -> str:
         return types.get(value.token) or types.setdefault(value.token, format_type(value))
@@ -38,6 +39,8 @@ def format_program(program: Program) -> str:
             if argument not in (None, Symbolic.DEVICE, defaults.get(name))
         ]
         comment = f"  # {op.module}" if op.module else ""
+        if op.fusion:
+            comment += f"  [region {regions.setdefault(op.fusion.region, len(regions))}]"
         return f"  {define(op.outputs)} = {op.name}({', '.join(arguments)}){comment}"
 
     lines = []
