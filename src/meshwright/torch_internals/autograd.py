@@ -1,0 +1,69 @@
+"""The state of the autograd engine, and hooks into it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+FunctionNode: Any = torch.autograd.function.BackwardCFunction
+APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turns autograd on, even inside the kernel of a library op, which runs below autograd."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+def next_autograd_id() -> int:
+    """Returns the sequence number that autograd will give to its next node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_autograd_id() -> int | None:
+    """Returns the sequence number of the autograd node whose backward is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether saved-tensor hooks are active, as they are inside `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def replayed_views() -> Iterator[None]:
+    """Makes autograd handle a write to a view by replaying the view op, and not by `as_strided`."""
+    with torch.autograd._force_original_view_tracking(True), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextlib.contextmanager
+def intercepted_functions(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Redirects each `autograd.Function.apply` to `intercept(cls, native, *args)`.
+
+    Where `apply` is a Python method that calls its base class's (`APPLY_IS_PYTHON`), this also catches an
+    `apply` that was bound earlier.
+    """
+    base = torch.autograd.function._SingleLevelFunction if APPLY_IS_PYTHON else torch.autograd.Function
+    native = vars(torch._C._FunctionBase)["apply"]
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, native.__get__(None, cls), *args, **kwargs)
+
+    with mock.patch.object(base, "apply", classmethod(apply)):
+        yield
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Returns the hooks that run before the tensor's gradient is accumulated, and those that run after."""
+    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def graph_is_retained() -> bool:
+    """Whether the running backward was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,0 +1,72 @@
+"""Private kernels, and PyTorch's choice among its kernels."""
+
+import functools
+from typing import Any
+
+import torch
+
+from meshwright.torch_internals.tracing import is_traced
+
+chunk_cat: Any = torch._chunk_cat
+foreach_copy: Any = torch._foreach_copy_
+
+
+def runs_on_cuda(tensor: torch.Tensor) -> bool:
+    """Whether to call a kernel that only CUDA has.
+
+    It is false under a compiler, which can trace few such kernels and needs none.
+    """
+    return tensor.is_cuda and not is_traced(tensor)
+
+
+def norm_of_each(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    """Returns the tensors' norms in `dtype`, those of complex tensors last.
+
+    All the real tensors share a few foreach kernels.
+    """
+    real = [x for x in tensors if not x.is_complex()]
+    others = [
+        torch.linalg.vector_norm(x, order, dtype=torch.promote_types(x.dtype, dtype))
+        for x in tensors
+        if x.is_complex()
+    ]
+    return [*(torch._foreach_norm(real, order, dtype=dtype) if real else ()), *others]
+
+
+def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
+    """Multiplies each tensor in place, with foreach kernels."""
+    torch._foreach_mul_(tensors, scalar)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copies each source into its target. On a GPU it takes one kernel for each dtype."""
+    for dtype in {target.dtype for target in targets}:
+        chosen = [position for position, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
+
+
+def attention_backend(
+    q: Any, k: Any, v: Any, bias: Any, causal: bool, dropout: float, bias_grad: bool, may_use_cudnn: bool
+) -> int:
+    """Returns the `SDPBackend` that PyTorch would pick for a call that has a backward."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled and may_use_cudnn)
+    try:
+        with torch.enable_grad():
+            bias = bias.detach().requires_grad_() if bias_grad else bias
+            return torch._fused_sdp_choice(
+                q.detach().requires_grad_(), k, v, bias, dropout, causal, enable_gqa=q.shape[1] != k.shape[1]
+            )
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@functools.cache
+def cpu_has_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of a float type without emulating it."""
+    if dtype.itemsize > 2:
+        return True
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return (
+        torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )

@@ -1,0 +1,119 @@
+"""Tensors with no data, symbolic sizes, and PyTorch's behaviour while a model is traced."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    is_fake,
+)
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+PLAIN_DEVICE: Any = torch._C.TensorBase.device
+
+
+class SymbolicShapes:
+    """Infers the shapes of ops' results over symbolic sizes, and records what it assumed of them."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False  # The recorder keeps a much cheaper one.
+
+    def new_size(self, name: str, example: int) -> torch.SymInt:
+        """Returns a new symbolic size, whose value in the example batch is `example`."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        size: Any = self._env.create_symintnode(symbol, hint=example)
+        return size
+
+    def traced(self, expression: sympy.Basic, example: int) -> Any:
+        """Returns a `SymInt` for an expression over the existing symbols."""
+        return self._env.create_symintnode(expression, hint=example)
+
+    def infer(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs an op on fake tensors."""
+        with self._mode, enable_python_dispatcher():
+            return op(*args, **kwargs)
+
+    def resolve(self, expression: sympy.Basic) -> sympy.Basic:
+        """Returns the expression with the equalities that tracing has found applied."""
+        return self._env.replace(expression)
+
+    def assumptions(self) -> list[sympy.Basic]:
+        """Returns every condition on the symbols that tracing has relied on."""
+        deferred = [a.expr for asserts in self._env.deferred_runtime_asserts.values() for a in asserts]
+        equalities = [sympy.Eq(a, b, evaluate=False) for a, b in self._env.replacements.items()]
+        return [guard.expr for guard in self._env.guards] + deferred + equalities
+
+    def adopt(self, tensor: Any, device: torch.device) -> None:
+        """Gives a stand-in tensor the attributes by which libraries detect a `FakeTensor`."""
+        tensor.__dict__.update(fake_mode=self._mode, fake_device=device, constant=None, real_tensor=None)
+        tensor.__dict__.update(_fake_device=device, pytype=None, dispatch_keys=None)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a compiler is tracing the kernel that got this tensor."""
+    return torch.compiler.is_compiling() or is_fake(tensor)
+
+
+def expression_of(number: Any) -> sympy.Basic:
+    """Returns the sympy expression of a `SymInt`, `SymFloat` or `SymBool`."""
+    return number.node._expr
+
+
+def stand_in(cls: type, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns a tensor of class `cls` that has a shape, a dtype and a device, but no data."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=device, storage_size=0
+    )
+
+
+def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
+    """Changes the shape and strides of a tensor with no data, in place."""
+    meta_in_tls = torch._C._meta_in_tls_dispatch_include()
+    with torch._C._DisableTorchDispatch():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                tensor, tensor.untyped_storage(), 0, shape, strides
+            )
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(meta_in_tls)
+
+
+def mark_parameter(tensor: Any, is_parameter: bool) -> None:
+    """Sets whether `isinstance(tensor, nn.Parameter)` holds for a tensor subclass."""
+    tensor._is_param = is_parameter
+
+
+@contextlib.contextmanager
+def plain_code_paths() -> Iterator[None]:
+    """Turns off PyTorch's checks and fast paths that read tensors' values.
+
+    It also silences `FakeTensor`'s log of errors, which capture explains itself.
+    """
+    distribution, log = torch.distributions.Distribution, logging.getLogger(FakeTensor.__module__)
+    saved = distribution._validate_args, torch.backends.mha.get_fastpath_enabled(), log.disabled
+    libraries = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    distribution._validate_args, log.disabled = False, True
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch._C._set_mkldnn_enabled(False)  # Their recurrent kernels keep workspaces of no known size.
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(libraries[0])
+        torch._C._set_cudnn_enabled(libraries[1])
+        distribution._validate_args, was_fast, log.disabled = saved
+        torch.backends.mha.set_fastpath_enabled(was_fast)
