@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from meshwright.passes.base import _REGISTERED
-from meshwright.rules.registry import RULES
+from meshwright.rules.registry import temporary_overrides
 from meshwright.schedules import SCHEDULES
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +45,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, script.__name__, script)
-    with mock.patch.dict(RULES), mock.patch.dict(_REGISTERED), mock.patch.dict(SCHEDULES):
+    with temporary_overrides(), mock.patch.dict(_REGISTERED), mock.patch.dict(SCHEDULES):
         for example in examples_of(page):
             # Blank lines in front, so that a traceback points into the page.
             source = "\n" * example.string.count("\n", 0, example.start("code")) + example["code"]

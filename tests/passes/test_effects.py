@@ -10,7 +10,7 @@ from meshwright.ir.layout import Layout
 from meshwright.ir.program import Control, Port, Program, Reshard, Role, Value
 from meshwright.ir.rewrite import cast_op, reshard_op
 from meshwright.kernels.attention.sdpa import attention
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 from tests.models import llama, tokens
 from tests.passes.subjects import HINTS, Language, compiled, count, large, sentences
 

@@ -8,10 +8,16 @@ from torch.library import custom_op
 import meshwright as mw
 from meshwright.errors import CaptureError, RuleError, UsageError
 from meshwright.rules.factories import is_random
-from meshwright.rules.registry import RULES
+from meshwright.rules.registry import temporary_overrides
 from tests.models import plain_plan, verified_plan
 from tests.rules.samples import real
 from tests.rules.test_user_functions import MESH, model_of
+
+
+@pytest.fixture(autouse=True)
+def forget_rules():
+    with temporary_overrides():
+        yield
 
 
 @custom_op("meshwright_tests::running_sum", mutates_args=["out"])
@@ -28,10 +34,9 @@ def writes_to_a_view(x, weight):
     return x * weight * running_sum(x.detach(), both[1]) * both.prod(0)
 
 
-def test_an_op_may_write_to_its_arguments(monkeypatch):
+def test_an_op_may_write_to_its_arguments():
     model, batch = model_of(writes_to_a_view), (real(5, 4),)
     assert [f.op for f in verified_plan(model, batch, MESH).fallbacks] == [str(running_sum._opoverload)]
-    monkeypatch.setitem(RULES, running_sum._opoverload, None)
     mw.register_rule(running_sum, "b h, b h -> b h, b h")
     with pytest.raises(RuleError, match=r"result 1 differs.*Pin 'h'"):
         mw.check_rule(running_sum, real(5, 6), real(5, 6))
@@ -85,8 +90,7 @@ def ramp(x: Tensor) -> Tensor:
 ramp.register_fake(torch.empty_like)
 
 
-def test_a_factor_that_no_operand_has_stays_whole(monkeypatch):
-    monkeypatch.setitem(RULES, ramp._opoverload, None)
+def test_a_factor_that_no_operand_has_stays_whole():
     mw.register_rule(ramp, "b h -> b k")
     model = model_of(lambda x, w: x * (w * ramp(x.detach().flip(1))))
     plan = plain_plan(model, (real(5, 4),), MESH, {"weight": ("tp",), "layer.weight": (None, None)})

@@ -5,7 +5,7 @@ import torch
 
 import meshwright as mw
 from meshwright.errors import RuleError, VerificationError
-from meshwright.rules.registry import RULES
+from meshwright.rules.registry import temporary_overrides
 from meshwright.verification.check_rule import check_every_strategy
 from tests.models import Lambda
 from tests.rules.checking import record
@@ -25,8 +25,8 @@ def _(x, weight):
 
 @pytest.fixture(autouse=True)
 def forget_rule():
-    yield
-    RULES.pop(torch.ops.meshwright_tests.project.default, None)
+    with temporary_overrides():
+        yield
 
 
 def planned():

@@ -8,7 +8,7 @@ import torch
 from meshwright.errors import RuleError
 from meshwright.ir.program import Value, map_leaves, target_name
 from meshwright.kernels.moe.experts import EXPERTS
-from meshwright.rules.registry import RULES, pointwise, rule_for
+from meshwright.rules.registry import override, pointwise, registered, rule_for, temporary_overrides
 from meshwright.rules.rule import FIRST, einsum
 from meshwright.torch_internals import OpOverload
 from meshwright.verification.check_rule import check_every_strategy
@@ -44,9 +44,7 @@ def test_every_rule_has_a_sample_that_it_can_shard():
     ops = [op for name in SAMPLES for op in recording(name).program.ops]
     sharded = {op.target for op in ops if (rule := rule_for(op)) and rule.free}
     # The experts' kernels hand each other private rows, so tests/sharding checks them together.
-    # A class stands for the kernels of the user's functions, which test_user_functions.py checks.
-    ours = {target for target in RULES if not isinstance(target, type)}
-    assert sorted(map(target_name, ours - sharded - set(EXPERTS))) == []
+    assert sorted(map(target_name, set(registered()) - sharded - set(EXPERTS))) == []
 
 
 @pytest.mark.parametrize(
@@ -58,9 +56,9 @@ def test_every_rule_has_a_sample_that_it_can_shard():
     ],
     ids=["a dim that must stay whole", "not linear", "the wrong reduction"],
 )
-def test_a_wrong_rule_is_caught(monkeypatch, function, target, wrong):
+def test_a_wrong_rule_is_caught(function, target, wrong):
     recorded = record(function, real(6, 5), training=False)
     (op,) = recorded.program.ops
-    monkeypatch.setitem(RULES, target, wrong)
-    with pytest.raises(RuleError, match=op.name):
+    with temporary_overrides(), pytest.raises(RuleError, match=op.name):
+        override(target, rule=wrong)
         check_every_strategy(op, recorded.contents)

@@ -29,7 +29,7 @@ from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.prediction import Costs, predict_pipeline
 from meshwright.pipeline.stage_hints import held_pins, hinted_pins, misplaced, named_pin
 from meshwright.pipeline.staging import Setting, assign_stages
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 from meshwright.schedules import Schedule, make_schedule
 
 Holders = Mapping[str, frozenset[int]]

@@ -18,8 +18,9 @@ from meshwright.ir.region import Region
 from meshwright.ir.row_loop import CHUNK, RowLoop
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.kernels.loss import loss_chunk_rows
-from meshwright.rules.strides import Extent, dense, result_strides
-from meshwright.rules.work import Attention, Exchange, Matmul, Stream, work_of
+from meshwright.rules.registry import result_strides, revision, work_of
+from meshwright.rules.strides import Extent, dense
+from meshwright.rules.work import Attention, Exchange, Matmul, Stream
 
 _TELLING = frozenset({"axes", "dims", "dim"})
 _HELD_IN_A_LOOP = 3  # About so many of a loop's largest temporaries exist together.
@@ -50,7 +51,9 @@ class _Known:
 
 
 @functools.lru_cache(maxsize=64)
-def _known(mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]]) -> _Known:
+def _known(
+    mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]], rules_revision: int
+) -> _Known:
     return _Known()
 
 
@@ -60,7 +63,7 @@ class Pricer:
     def __init__(self, program: Program, mesh: Mesh, cluster: Cluster, device: Device) -> None:
         self.program, self.mesh, self.cluster, self.device = program, mesh, cluster, device
         self._sizes = first_rank_sizes(program.sizes, mesh)
-        self._known = _known(mesh, cluster, device, frozenset(self._sizes.items()))
+        self._known = _known(mesh, cluster, device, frozenset(self._sizes.items()), revision())
 
     def shape(self, value: Value) -> Extent:
         if (shape := self._known.shapes.get(value.token)) is None:

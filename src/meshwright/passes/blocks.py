@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from meshwright.ir.program import Op, Program
 from meshwright.passes.base import Context
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 
 BlockOf = Callable[[Op], str]
 

@@ -12,10 +12,11 @@ from meshwright.ir.rewrite import map_phases
 from meshwright.ir.row_loop import RowLoop
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.blocks import BlockOf, compound_blocks
-from meshwright.passes.fusable import Fusable, Treatment, treatment_of
+from meshwright.passes.fusable import Fusable, treatment_of
 from meshwright.passes.min_cut import PROHIBITIVE, values_to_recompute
 from meshwright.passes.recompute import recomputed_in_backward
-from meshwright.rules.work import is_matmul
+from meshwright.rules.op_info import Treatment
+from meshwright.rules.registry import is_matmul
 
 # Compiling takes seconds, so a region outside the blocks must have this share of the bytes that can be fused.
 _WORTHWHILE_SHARE = 0.05

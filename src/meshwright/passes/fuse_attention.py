@@ -11,7 +11,7 @@ from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.fuse_dropout import with_dropout_in_kernels
 from meshwright.passes.mask_forms import with_mask_forms
-from meshwright.rules.work import ATTENTIONS
+from meshwright.rules.registry import op_info
 
 aten = torch.ops.aten
 
@@ -33,9 +33,8 @@ class FuseAttention(Pass):
         return with_ops_replaced(captured, new) if new else captured
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        return (
-            None if any(op.target in ATTENTIONS for op in programs.step.ops) else "there is no attention op"
-        )
+        has_attention = any(op_info(op.target).is_attention for op in programs.step.ops)
+        return None if has_attention else "there is no attention op"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step

@@ -13,18 +13,13 @@ from meshwright.errors import PassError
 from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.analysis import Flow
 from meshwright.ir.liveness import may_alias
-from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Control, Op, Reshard, Value, live_ops, map_leaves
 from meshwright.ir.region import Region
 from meshwright.ir.rewrite import map_phases
-from meshwright.kernels.host import is_host_kernel
-from meshwright.kernels.loss import projected_loss
-from meshwright.kernels.moe.experts import EXPERTS
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.rules.work import ATTENTIONS
+from meshwright.rules.registry import op_info
 from meshwright.torch_internals import OpOverload, schema
 
-_OPAQUE = {*EXPERTS, *ATTENTIONS, projected_loss, over_microbatches}
 # What a graph's source code can spell. Any other argument is passed in.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
@@ -36,8 +31,9 @@ def _with_regions(programs: Programs, context: Context, transform: Transform) ->
     flow, accumulation = Flow(programs.step), AccumulationPhases(programs.step)
 
     def group(op: Op) -> object:
-        stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws or op.target in _OPAQUE
-        stays_out = stays_out or is_host_kernel(op.target)
+        info = op_info(op.target)
+        stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws
+        stays_out = stays_out or info.is_hidden_from_fx or info.has_host_results
         return (
             None
             if stays_out or op.talks

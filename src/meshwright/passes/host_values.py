@@ -17,8 +17,8 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value, map_leaves
 from meshwright.ir.sizes import Bindings, coordinate_symbol, evaluate, evaluate_shape
-from meshwright.kernels.host import host_kernel
 from meshwright.kernels.indexing import index, index_put
+from meshwright.rules.registry import register
 from meshwright.torch_internals import OpOverload
 
 _CPU = torch.device("cpu")
@@ -56,13 +56,15 @@ class HostProgram:
         return x[select(kept, held, _CPU).index]
 
 
-@host_kernel
 def on_host(
     operands: Sequence[Tensor], program: HostProgram | None = None, sizes: Sequence[int] = ()
 ) -> list[Tensor]:
     """The program's results, or else the operands, on the host. It waits only for operands on a GPU."""
     operands = to_host(operands)
     return program.run(operands, sizes) if program else operands
+
+
+register(on_host, has_host_results=True)
 
 
 class HostValues:

@@ -14,7 +14,7 @@ from meshwright.ir.program import Control, Op, Program, Reshard, Value
 from meshwright.ir.rewrite import map_phases
 from meshwright.passes.base import UNLIMITED, Context, Kind, Pass, Programs, register
 from meshwright.passes.bucketing import lineage
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 
 
 class _InFlightLimit(NamedTuple):

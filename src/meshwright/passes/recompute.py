@@ -13,7 +13,7 @@ from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.ir.rewrite import copied, substituted
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 
 
 @register

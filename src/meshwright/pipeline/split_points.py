@@ -10,7 +10,7 @@ from meshwright.ir.analysis import gradient_forms
 from meshwright.ir.program import Op, Role, Value
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.stage_hints import Pin
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,24 @@
 """How attention may be split, and which kernel a rank then runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from meshwright.ir.program import Op, Symbolic
-from meshwright.kernels.attention.dropout import dropped_attention, dropped_attention_backward
+from meshwright.kernels.attention.dropout import (
+    drawing_attention,
+    drawing_attention_backward,
+    dropped_attention,
+    dropped_attention_backward,
+)
+from meshwright.kernels.attention.mask_form import BY_FORM, mask_form
 from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.kernels.attention.tiled import tiled_attention, tiled_attention_backward
-from meshwright.rules.registry import rule
+from meshwright.kernels.attention.tiles import is_balanced, tile_forms
+from meshwright.rules.op_info import Treatment
+from meshwright.rules.registry import register, rule
 from meshwright.rules.rule import OpShard, Rule, RuleKind, factors
+from meshwright.rules.strides import Extent, ResultStrides, Strided, dense
+from meshwright.rules.work import Attention, Exchange, LocalShapes, Matmul, Stream, Work
 
 _TILED = {attention: tiled_attention, attention_backward: tiled_attention_backward}
 
@@ -64,3 +75,92 @@ def _dropped_attention(op: Op) -> Rule:
     return factors(
         op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=RuleKind.ATTENTION
     )
+
+
+def _fused_work(op: Op, shapes: LocalShapes) -> Work:
+    batch, heads, q_len, dim = shapes[op["q"]]
+    _, kv_heads, kv_len, _ = shapes[op["k"]]
+    is_masked, is_backward = op["mask"] is not None or "recipe" in op.args, "grad" in op.args
+    return Work(
+        (Attention(batch, heads, kv_heads, q_len, kv_len, dim, op["causal"], is_masked, is_backward),)
+    )
+
+
+def _unfused_work(op: Op, shapes: LocalShapes) -> Work:
+    """Returns the work of `kernels.attention.unfused`, which builds all the scores and passes over them."""
+    batch, heads, q_len, dim = shapes[op["q"]]
+    kv_len = shapes[op["k"]][2]
+    score_bytes = batch * heads * q_len * kv_len * max(op["q"].dtype.itemsize, 4)
+    matmuls, passes, held = (5, 11, 3) if "grad" in op.args else (2, 8, 2)
+    matmul = Matmul(batch * heads, q_len, kv_len, dim)
+    return Work((matmul,) * matmuls + (Stream(2 * score_bytes),) * passes, scratch=held * score_bytes)
+
+
+def _tiled_work(op: Op, shapes: LocalShapes) -> Work:
+    """Returns the work of tiled or ring attention. Each step of a balanced ring does an equal share."""
+    batch, heads, length, dim = shapes[op["q"]]
+    _, kv_heads, _, value_dim = shapes[op["v"]]
+    axes, is_backward = op["axes"], "grad" in op.args
+    itemsize = op["q"].dtype.itemsize
+    sum_itemsize = max(itemsize, 4)  # Sums are kept in at least fp32.
+    steps = op["pieces"] // 2 if axes else 1
+    queries = batch * heads * length
+    kv_elements = batch * kv_heads * length * (dim + value_dim)
+    kv_bytes = kv_elements * itemsize
+
+    # In bytes: the tensors that are put into the tiles' order, the running sums, and a passing block.
+    reordered = [queries * dim * itemsize, kv_bytes, queries * sum_itemsize]
+    if is_backward:
+        reordered += [queries * (dim + 2 * value_dim) * itemsize, kv_bytes]
+        sums = (queries * dim + kv_elements) * sum_itemsize
+        passing = kv_bytes + kv_elements * sum_itemsize
+    else:
+        reordered.append(queries * value_dim * itemsize)
+        sums = queries * value_dim * sum_itemsize
+        passing = kv_bytes
+
+    exchanges, copies = [], 1
+    if axes:
+        exchanges.append(Exchange("send", kv_bytes, axes, steps - 1, is_overlapped=True))
+        if is_backward:  # The gradients of the keys and values go round too.
+            exchanges.append(Exchange("send", kv_elements * sum_itemsize, axes, steps, is_overlapped=True))
+        if is_balanced(op["causal"], op.args.get("recipe")):
+            exchanges += [Exchange("all_to_all", nbytes, axes) for nbytes in reordered]
+            copies = 3
+
+    is_masked = "recipe" in op.args
+    tiles = Attention(batch, heads, kv_heads, length, length, dim, op["causal"], is_masked, is_backward)
+    kernels = (tiles, Stream(3 * sums)) * steps + tuple(Stream(2 * nbytes) for nbytes in reordered) * copies
+    return Work(kernels, sum(reordered) + sums + passing, tuple(exchanges))
+
+
+def _fused_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    """Fused kernels keep the heads of one position together: dims 1 and 2 are transposed in memory."""
+    return ResultStrides(tuple(_transposed(dense(_transposed(shape))) for shape in outputs))
+
+
+def _transposed(dims: Extent) -> Extent:
+    return (dims[0], dims[2], dims[1], *dims[3:]) if dims else dims
+
+
+_ATTENTION = {
+    "is_matmul": True,
+    "is_attention": True,
+    "is_hidden_from_fx": True,
+    "treatment": Treatment.OPAQUE,
+}
+register(attention, attention_backward, **_ATTENTION, work=_fused_work, strides=_fused_strides)
+register(dropped_attention, dropped_attention_backward, **_ATTENTION, work=_unfused_work)
+
+# These kernels enter a program after it is sharded, so they need no rule.
+register(tiled_attention, tiled_attention_backward, **_ATTENTION, work=_tiled_work)
+register(
+    drawing_attention,
+    drawing_attention_backward,
+    *BY_FORM.values(),
+    **_ATTENTION,
+    work=_fused_work,
+    strides=_fused_strides,
+)
+register(drawing_attention, BY_FORM[drawing_attention], has_host_results=True, treatment=None)
+register(mask_form, tile_forms, has_host_results=True)

@@ -1,15 +1,77 @@
 """How a layer of experts may be split: by tokens, by experts and by hidden features."""
 
+import math
 from typing import Any
 
+import torch
+
 from meshwright.ir.program import Op, Symbolic
-from meshwright.kernels.moe.dispatch import ExpertPlacement
-from meshwright.kernels.moe.experts import EXPERTS, experts_backward, experts_down, experts_up
+from meshwright.kernels.moe.dispatch import WAVES, ExpertPlacement
+from meshwright.kernels.moe.experts import (
+    experts_backward,
+    experts_down,
+    experts_outer_sum,
+    experts_up,
+)
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import OpShard, Rule, RuleKind, factors
+from meshwright.rules.work import Exchange, LocalShapes, Matmul, Stream, Work
 
 
-@rule(*EXPERTS)
+def _rows_per_expert(op: Op, choices: int, experts: int) -> int:
+    """Returns the rows that each of a rank's `experts` gets, if routing is balanced."""
+    placement = op.args.get("placement")
+    return -(-choices * placement.peers // placement.total) if placement else -(-choices // experts)
+
+
+def _weight_gradient_work(op: Op, shapes: LocalShapes) -> Work:
+    experts, rows, *columns = shapes[op.output]
+    choices = math.prod(shapes[op["left"]][:2])
+    return Work((Matmul(experts, rows, math.prod(columns), _rows_per_expert(op, choices, experts)),))
+
+
+def _layer_work(op: Op, shapes: LocalShapes) -> Work:
+    """Returns the grouped matmuls, and the passes over memory that sort the rows and apply the gate."""
+    gate, placement, itemsize = op["gate"], op.args.get("placement"), op.inputs[0].dtype.itemsize
+    communicates = bool(placement and placement.axes)
+    weights = [shapes[op[name]] for name in ("up", "down") if name in op.args]
+    choices, experts = math.prod(shapes[op["index"]][:2]), weights[0][0]
+    rows = _rows_per_expert(op, choices, experts)
+    if op.target is experts_down:
+        width, features = weights[0][1:]
+        gate_passes, sorts = len(gate.forward.steps) + 1, 1
+    else:
+        width, features = weights[0][2], weights[0][1] // gate.parts
+        gate_passes, sorts = (0, 1) if op.target is experts_up else (len(gate.backward.steps) + 5, 2)
+    row_bytes, hidden_bytes = experts * rows * width * itemsize, experts * rows * features * itemsize
+    sides = 2 if communicates else 1  # The sender sorts the rows, and so does the receiver.
+
+    kernels: list[Matmul | Stream] = [Matmul(experts, rows, n, k) for _, n, k in weights]
+    kernels += [Stream(2 * row_bytes)] * (sorts * sides)
+    if op.target is not experts_up:
+        kernels.append(Stream(row_bytes))  # The sum over each token's choices.
+    kernels += [Stream(5 * hidden_bytes // 2)] * gate_passes
+    exchanges = _token_exchanges(op, choices, width * itemsize, experts) if communicates else ()
+    return Work(tuple(kernels), row_bytes * sides + hidden_bytes * min(gate_passes, 3), exchanges)
+
+
+def _token_exchanges(op: Op, rows: int, row_bytes: int, experts: int) -> tuple[Exchange, ...]:
+    """Returns a kernel's all-to-alls. Rows travel in waves, of which all but one overlap with a matmul."""
+    placement, is_backward = op["placement"], op.target is experts_backward
+    ways = 2 if is_backward else 1  # Gradients go to the experts and come back.
+    wave = Exchange("all_to_all", rows * row_bytes // WAVES, placement.axes, ways)
+    sizes = []
+    if is_backward:  # The gradients of the tokens' weights.
+        sizes = [rows * op["shares"].dtype.itemsize]
+    elif op.target is not experts_down:  # The tokens' weights, and before them each slot's count of tokens.
+        slots = experts * WAVES * placement.peers
+        sizes = [rows * op["weights"].dtype.itemsize, slots * torch.int64.itemsize]
+    small = (Exchange("all_to_all", nbytes, placement.axes) for nbytes in sizes)
+    return wave, wave._replace(times=ways * (WAVES - 1), is_overlapped=True), *small
+
+
+@rule(experts_up, experts_down, experts_backward, work=_layer_work, is_matmul=True, has_host_results=True)
+@rule(experts_outer_sum, work=_weight_gradient_work, is_matmul=True, has_host_results=True)
 def _experts(op: Op) -> Rule:
     gate = op["gate"]
     wide = ("n", "part") if gate.is_interleaved else ("part", "n")

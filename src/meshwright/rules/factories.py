@@ -7,6 +7,7 @@ import torch
 
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import is_whole, normal
+from meshwright.rules.op_info import Treatment
 from meshwright.rules.registry import pointwise, rule
 from meshwright.rules.rule import OpShard, Rule, RuleKind, einsum, factors, numbered
 
@@ -20,7 +21,8 @@ def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not is_attention
 
 
-@rule(aten.full.default, aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)
+@rule(aten.full.default, treatment=Treatment.ELEMENTWISE)
+@rule(aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)
 def _sized(op: Op) -> Rule:
     dims = numbered(op.output.ndim)
     return factors(

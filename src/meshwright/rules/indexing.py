@@ -15,13 +15,17 @@ from meshwright.kernels.indexing import (
     index_put,
     index_sum,
 )
-from meshwright.rules.registry import rule
+from meshwright.rules.registry import register, rule
 from meshwright.rules.rule import FIRST, OpShard, Rule, einsum, factors, numbered
 
 aten = torch.ops.aten
 
 
-@rule(aten.embedding.default)
+# A rank runs these on a shard of a table. They enter a program after it is sharded, so they need no rule.
+register(embedding_shard, gather_shard, is_look_up=True)
+
+
+@rule(aten.embedding.default, is_look_up=True)
 def _embedding(op: Op) -> Rule:
     def lower(shard: OpShard) -> Op:
         if not shard.is_cut("row"):
@@ -56,7 +60,7 @@ def _shared_dims(op: Op) -> list[Any]:
     return numbered(op.output.ndim, without=[op["dim"], *unequal])
 
 
-@rule(aten.gather.default)
+@rule(aten.gather.default, is_look_up=True)
 def _gather(op: Op) -> Rule | None:
     if not op.output.ndim or not op["self"].ndim:
         return None
@@ -80,7 +84,7 @@ def _scatter(op: Op) -> Rule | None:
     return factors(op, [dims] * len(op.inputs), [dims])
 
 
-@rule(aten.index_select.default)
+@rule(aten.index_select.default, is_look_up=True)
 def _index_select(op: Op) -> Rule | None:
     if not op.output.ndim:
         return None
@@ -108,7 +112,7 @@ def _index_dims(ndim: int, indices: Sequence[Any]) -> tuple[list[Any], list[Any]
     return table, tensors, rest[:position] + picks + rest[position:]
 
 
-@rule(index)
+@rule(index, is_look_up=True)
 def _index(op: Op) -> Rule:
     table, tensors, picked = _index_dims(op["x"].ndim, op["indices"])
     return factors(op, [table, *tensors], [picked], linear=FIRST)

@@ -1,4 +1,4 @@
-"""Normalisation layers, the halves of a softmax loss whose classes may be sharded, and the CTC loss."""
+"""Layer, group, batch and RMS norm."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import torch
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import product
 from meshwright.kernels.batch_norm import (
+    batch_norm,
+    batch_norm_backward,
     batch_norm_input_backward,
     batch_norm_statistics,
     batch_norm_sums,
@@ -14,22 +16,26 @@ from meshwright.kernels.batch_norm import (
     batch_normalize,
     running_statistics,
 )
-from meshwright.kernels.loss import ctc_loss, softmax_loss_backward, sum_exp
 from meshwright.kernels.normalization import layer_norm_backward
 from meshwright.kernels.rms_norm import (
+    rms_norm,
+    rms_norm_backward,
     rms_norm_input_backward,
     rms_norm_rstd,
     rms_norm_sum,
     rms_norm_sums_backward,
     rms_normalize,
 )
-from meshwright.rules.registry import rule
-from meshwright.rules.rule import OpShard, Rule, einsum, factors, numbered
+from meshwright.rules.op_info import Treatment
+from meshwright.rules.registry import register, rule
+from meshwright.rules.rule import OpShard, Rule, factors, numbered
+from meshwright.rules.work import LocalShapes, Stream, Work
 
 aten = torch.ops.aten
 
 
-@rule(aten.native_layer_norm.default, aten.native_layer_norm_backward.default)
+@rule(aten.native_layer_norm.default, treatment=Treatment.REDUCTION)
+@rule(aten.native_layer_norm_backward.default)
 def _layer_norm(op: Op) -> Rule:
     count = len(op["normalized_shape"])
     rows, features = numbered(op["input"].ndim, without=range(-count, 0)), [None] * count
@@ -61,31 +67,13 @@ def _group_norm(op: Op) -> Rule:
     return factors(op, inputs, outputs, sizes=sizes, pinned=["channel"], dense=True, lower=lower)
 
 
-@rule(sum_exp)
-def _sum_exp(op: Op) -> Rule:
-    return einsum(op, "... class, ... _ -> ... _")
-
-
-@rule(softmax_loss_backward)
-def _softmax_loss_backward(op: Op) -> Rule:
-    notation = "... _, ... class, ... _, ... _, ... _ -> ... class"
-    return einsum(
-        op, notation, ranged=["class"], lower=lambda shard: op.with_args(start=shard.start("class"))
-    )
-
-
-@rule(ctc_loss)
-def _ctc_loss(op: Op) -> Rule:
-    return einsum(op, "_ b _, b _, b, b -> b, _ b _", dense=True)
-
-
+@rule(batch_norm_sums, batch_norm_weight_backward, treatment=Treatment.REDUCTION)
 @rule(
-    batch_norm_sums,
     batch_norm_statistics,
     batch_normalize,
     running_statistics,
-    batch_norm_weight_backward,
     batch_norm_input_backward,
+    treatment=Treatment.ELEMENTWISE,
 )
 def _batch_norm_step(op: Op) -> Rule:
     """A result that has only channels is a sum over the batch, or follows from such sums."""
@@ -97,8 +85,24 @@ def _batch_norm_step(op: Op) -> Rule:
     return factors(op, inputs, [channels if value.ndim == 1 else x for value in op.outputs])
 
 
-@rule(rms_norm_sum, rms_norm_rstd, rms_normalize, rms_norm_sums_backward, rms_norm_input_backward)
+@rule(rms_norm_sum, rms_norm_sums_backward, treatment=Treatment.REDUCTION)
+@rule(rms_norm_rstd, rms_normalize, rms_norm_input_backward, treatment=Treatment.ELEMENTWISE)
 def _rms_norm_step(op: Op) -> Rule:
     """Every tensor broadcasts against the input. A result that lacks some of its dims is a sum over them."""
     dims = numbered(op.inputs[0].ndim)
     return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs))
+
+
+def _batch_norm_work(op: Op, shapes: LocalShapes) -> Work:
+    """Returns two passes: the kernel reads its operands for the statistics, and again for the result."""
+    return Work((Stream(sum(shapes.input_bytes)), Stream(shapes.total_bytes, "broadcast", shapes.elements)))
+
+
+def _rms_norm_work(op: Op, shapes: LocalShapes) -> Work:
+    return Work((Stream(shapes.total_bytes, "rows", shapes.elements),))
+
+
+# These kernels enter a program after it is sharded, so they need no rule.
+register(layer_norm_backward, treatment=Treatment.REDUCTION)
+register(batch_norm, batch_norm_backward, work=_batch_norm_work, treatment=Treatment.REDUCTION)
+register(rms_norm, rms_norm_backward, work=_rms_norm_work, treatment=Treatment.REDUCTION)

@@ -1,14 +1,28 @@
 """Element-wise ops. Most need no entry here, since their `pointwise` tag gives their rule."""
 
+from collections.abc import Set
+
 import sympy
 import torch
 
 from meshwright.ir.primitives import cast, constrain, over_microbatches, store
 from meshwright.ir.program import Op, Value, leaves
-from meshwright.rules.registry import pointwise, rule, rule_for
+from meshwright.rules.op_info import Treatment, always_nonlinear
+from meshwright.rules.registry import pointwise, register, rule, rule_for
 from meshwright.rules.rule import FIRST, Rule, RuleKind, each, factors, numbered, together
+from meshwright.rules.strides import strides_like_operand
 
 aten = torch.ops.aten
+
+
+# The usual ways in which a hand-written backward clips, rounds or rescales a gradient.
+register(
+    *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.maximum, aten.minimum, aten.relu),
+    *(aten.abs, aten.sign, aten.sgn, aten.round, aten.floor, aten.ceil, aten.trunc),
+    *(aten.tanh, aten.sigmoid, aten.exp, aten.log, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.pow),
+    *(aten.gt, aten.ge, aten.lt, aten.le),
+    is_nonlinear=always_nonlinear,
+)
 
 
 @rule(constrain, store)
@@ -16,31 +30,45 @@ def _marker(op: Op) -> Rule:
     return pointwise(op, kind=RuleKind.VIEW)
 
 
-@rule(over_microbatches)
+@rule(over_microbatches, is_hidden_from_fx=True)
 def _running_sum(op: Op) -> Rule:
     return pointwise(op, linear=FIRST, kind=RuleKind.VIEW)
 
 
-@rule(cast)
+@rule(cast, strides=strides_like_operand, treatment=Treatment.ELEMENTWISE)
 def _cast(op: Op) -> Rule:
     source, target = op["x"].dtype, op["dtype"]
     widens = source.is_floating_point and torch.promote_types(source, target) == target
     return pointwise(op, linear=FIRST if widens else ())
 
 
-@rule(aten.add.Tensor, aten.sub.Tensor)
+def _adds_a_constant(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
+    return not all(term in gradients or term in zeros or term == 0 for term in (op["self"], op["other"]))
+
+
+@rule(aten.add.Tensor, aten.sub.Tensor, is_nonlinear=_adds_a_constant)
 def _add(op: Op) -> Rule:
     # A constant would be added once for each term of a pending sum.
     return pointwise(op, linear=together(op) if len(op.inputs) == 2 else ())
 
 
-@rule(aten.mul.Tensor, aten.mul.Scalar, aten.neg.default)
+def _multiplies_two_gradients(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
+    return op["self"] in gradients and op["other"] in gradients
+
+
+@rule(aten.mul.Tensor, is_nonlinear=_multiplies_two_gradients)
+@rule(aten.mul.Scalar, aten.neg.default)
 def _multiply(op: Op) -> Rule:
     same_type = [group for group in each(op) if op.inputs[group[0]].dtype == op.output.dtype != torch.bool]
     return pointwise(op, linear=tuple(same_type))
 
 
-@rule(aten.div.Tensor, aten.div.Scalar)
+def _divides_by_a_gradient(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
+    return op["other"] in gradients
+
+
+@rule(aten.div.Tensor, is_nonlinear=_divides_by_a_gradient)
+@rule(aten.div.Scalar)
 def _divide(op: Op) -> Rule:
     is_linear = isinstance(op["self"], Value) and op["self"].dtype == op.output.dtype
     return pointwise(op, linear=FIRST if is_linear else ())

@@ -9,11 +9,28 @@ from meshwright.kernels.recurrent import (
     recurrent_layer,
     recurrent_layer_backward,
 )
+from meshwright.rules.op_info import Treatment
 from meshwright.rules.registry import rule
 from meshwright.rules.rule import LooseDims, Rule, einsum, factors
+from meshwright.rules.work import LocalShapes, Matmul, Stream, Work
 
 
-@rule(recurrent_layer, recurrent_layer_backward)
+def _layer_work(op: Op, shapes: LocalShapes) -> Work:
+    """Returns one matmul that projects the inputs of all steps, and then those of the state at each step."""
+    steps, batch, _ = shapes[op["x"]]
+    directions = shapes[op["states"][0]][0]
+    matrices = [shapes[weight] for weight in op["weights"] if weight.ndim == 2]
+    of_input, *of_state = matrices[: len(matrices) // directions]
+    gate_bytes = batch * of_input[0] * op["x"].dtype.itemsize
+    one_step: list[Matmul | Stream] = [Matmul(1, batch, *matrix) for matrix in of_state]
+    one_step.append(Stream(3 * gate_bytes))
+    kernels = (Matmul(1, steps * batch, *of_input), *one_step * steps) * directions
+    if op.target is recurrent_layer:
+        return Work(kernels, scratch=steps * gate_bytes)
+    return Work(kernels * 3, scratch=3 * steps * gate_bytes * directions)  # Backward runs forward again.
+
+
+@rule(recurrent_layer, recurrent_layer_backward, work=_layer_work, is_matmul=True)
 def _layer(op: Op) -> Rule:
     results: list[LooseDims] = [[None, "batch", None]] * (1 + len(op["states"]))
     operands = [*results, *([None] * weight.ndim for weight in op["weights"])]
@@ -30,7 +47,7 @@ _GATES = {
 }
 
 
-@rule(*_GATES)
+@rule(*_GATES, treatment=Treatment.ELEMENTWISE)
 def _gates(op: Op) -> Rule:
     sizes = {"gate": 4 if op.target in (lstm_gates, lstm_gates_backward) else 3, "part": 5}
     return einsum(op, _GATES[op.target], sizes=sizes, pinned=sizes)

@@ -5,10 +5,23 @@ from typing import Any
 import torch
 
 from meshwright.ir.program import Op
-from meshwright.rules.registry import rule
+from meshwright.rules.op_info import Treatment, always_nonlinear
+from meshwright.rules.registry import register, rule
 from meshwright.rules.rule import FIRST, Rule, factors, numbered
 
 aten = torch.ops.aten
+
+# A hand-written backward that applies one of these to its gradient is not linear in it.
+register(
+    aten.linalg_vector_norm,
+    aten.amax,
+    aten.amin,
+    aten.max,
+    aten.min,
+    aten.topk,
+    aten.sort,
+    is_nonlinear=always_nonlinear,
+)
 
 _COMBINED_BY = {
     aten.sum.dim_IntList: "sum",
@@ -33,7 +46,8 @@ def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
     return factors(op, [dims], [kept] * len(op.outputs), **facts)
 
 
-@rule(*_COMBINED_BY)
+@rule(aten.sum.dim_IntList, aten.amax.default, aten.amin.default, treatment=Treatment.REDUCTION)
+@rule(aten.any.dims, aten.all.dims)
 def _combinable(op: Op) -> Rule:
     is_linear = op.target is aten.sum.dim_IntList and op["self"].dtype == op.output.dtype
     reduction = _COMBINED_BY[op.target]
@@ -46,6 +60,7 @@ def _histogram(op: Op) -> Rule | None:
     return None if op["min"] == op["max"] else factors(op, [numbered(op["self"].ndim)], [[None]])
 
 
+@rule(aten.logsumexp.default, treatment=Treatment.REDUCTION)
 @rule(
     aten.argmax.default,
     aten.argmin.default,
@@ -56,7 +71,6 @@ def _histogram(op: Op) -> Rule | None:
     aten.kthvalue.default,
     aten.mode.default,
     aten.prod.dim_int,
-    aten.logsumexp.default,
     aten.linalg_vector_norm.default,
 )
 def _needs_whole_dims(op: Op) -> Rule:
@@ -65,10 +79,13 @@ def _needs_whole_dims(op: Op) -> Rule:
 
 @rule(
     aten._softmax.default,
-    aten._safe_softmax.default,
     aten._log_softmax.default,
     aten._softmax_backward_data.default,
     aten._log_softmax_backward_data.default,
+    treatment=Treatment.REDUCTION,
+)
+@rule(
+    aten._safe_softmax.default,
     aten.cumsum.default,
     aten.cumprod.default,
     aten.cummax.default,

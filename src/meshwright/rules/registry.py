@@ -1,63 +1,174 @@
-"""Which rule each op has."""
+"""Registers facts about ops, and looks up each op's `OpInfo`."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from meshwright.ir.liveness import may_alias
 from meshwright.ir.program import Op, Value
 from meshwright.ir.sizes import Shape
+from meshwright.rules.op_info import OpInfo, RuleMaker, Treatment
 from meshwright.rules.rule import Rule, RuleKind, factors, numbered
-from meshwright.torch_internals import OpOverload
+from meshwright.rules.strides import Extent, ResultStrides, Strided, strides_like_operand, view_of_operand
+from meshwright.rules.work import LocalShape, LocalShapes, Work, look_up_work, streaming_work
+from meshwright.torch_internals import OpOverload, schema
 
-RuleMaker = Callable[[Op], Rule | None]
+Facts = dict[str, Any]  # Values for some fields of `OpInfo`.
 
-RULES: dict[Any, RuleMaker] = {}
+_FACTS: dict[Any, Facts] = {}
+_OVERRIDES: dict[Any, Facts] = {}  # What users have declared, which wins over the rest.
+_FACTS_BY_CLASS: dict[type, Callable[[Any], Facts]] = {}
+_revision = 0
+
+# Inductor wraps a negative index that torch would refuse, and scatters by atomic adds in no fixed order.
+_INDEX_ARGUMENTS = frozenset({"index", "indices", "target"})
+_UNTRACEABLE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-def rule(*targets: Any) -> Callable[[RuleMaker], RuleMaker]:
-    """Register a function that gives these ops' rule, or None for a call that it cannot describe.
+def register(*targets: Any, **facts: Any) -> None:
+    """Sets these fields of each target's `OpInfo`, and leaves its other fields as they are.
 
-    It must take sizes from shapes, not from arguments: it is also asked about the op that a rank runs.
+    A target is an ATen overload, one of our kernels, or a packet such as `aten.clamp` for all its overloads.
+    """
+    OpInfo(**facts)  # A misspelt field fails here, and not at the first look-up.
+    for target in targets:
+        _FACTS[target] = _FACTS.get(target, {}) | facts
+    _forget_look_ups()
+
+
+def rule(*targets: Any, **facts: Any) -> Callable[[RuleMaker], RuleMaker]:
+    """Returns a decorator that registers a function as these ops' sharding rule, along with other `facts`.
+
+    The function returns None for a call that it cannot describe. It must take sizes from shapes, not from
+    arguments, because it is also asked about the op that a rank runs on its shards.
     """
 
-    def register(maker: RuleMaker) -> RuleMaker:
-        RULES.update(dict.fromkeys(targets, maker))
+    def decorate(maker: RuleMaker) -> RuleMaker:
+        register(*targets, rule=maker, **facts)
         return maker
 
-    return register
+    return decorate
 
 
-def pointwise(op: Op, **facts: Any) -> Rule:
-    """Most ops are these, on a few shapes, so they share their rules and all that is derived from them."""
-    inputs, outputs = (tuple(value.shape for value in values) for values in (op.inputs, op.outputs))
-    return _pointwise(op.target, inputs, outputs, tuple(facts.items()))
+def register_class(kind: type, facts_of: Callable[[Any], Facts]) -> None:
+    """Registers a class of targets, such as the wrappers of users' functions. `facts_of` is given each."""
+    _FACTS_BY_CLASS[kind] = facts_of
+    _forget_look_ups()
+
+
+def override(target: Any, **facts: Any) -> None:
+    """Lays a user's facts over those that the package has for an op, in place of the user's earlier ones."""
+    _OVERRIDES[target] = facts
+    _forget_look_ups()
+
+
+def registered() -> list[Any]:
+    """Returns the targets for which the package registers a sharding rule."""
+    return [target for target, facts in _FACTS.items() if "rule" in facts]
+
+
+@contextlib.contextmanager
+def temporary_overrides() -> Iterator[None]:
+    """On leaving, undoes the calls of `override`, and so of `mw.register_rule`, that were made inside."""
+    before = dict(_OVERRIDES)
+    try:
+        yield
+    finally:
+        _OVERRIDES.clear()
+        _OVERRIDES.update(before)
+        _forget_look_ups()
+
+
+def revision() -> int:
+    """Returns a number that changes with every registration, for the keys of caches of ops' costs."""
+    return _revision
+
+
+def _forget_look_ups() -> None:
+    global _revision
+    _revision += 1
+    op_info.cache_clear()
+
+
+@functools.cache
+def op_info(target: Any) -> OpInfo:
+    """Returns the record of any op's `target`. Planning asks for every op, so it is built only once."""
+    facts: Facts = {}
+    if may_alias(target):
+        facts |= {"may_alias": True, "strides": view_of_operand}
+    if isinstance(target, OpOverload):
+        if torch.Tag.pointwise in target.tags:
+            facts = {"rule": pointwise, "strides": strides_like_operand} | facts
+        facts["treatment"] = _default_treatment(target)
+        facts |= _FACTS.get(target.overloadpacket, {})
+    elif type(target) in _FACTS_BY_CLASS:
+        facts |= _FACTS_BY_CLASS[type(target)](target)
+    return OpInfo(**facts | _FACTS.get(target, {}) | _OVERRIDES.get(target, {}))
+
+
+def _default_treatment(target: OpOverload) -> Treatment | None:
+    """Returns how an op is compiled, or None for users' own ops and for ops that index."""
+    if target.namespace != "aten":
+        return None
+    if may_alias(target):
+        return Treatment.VIEW
+    if not _INDEX_ARGUMENTS.isdisjoint(schema(target).types) or any(t in target.tags for t in _UNTRACEABLE):
+        return None
+    return Treatment.ELEMENTWISE if torch.Tag.pointwise in target.tags else Treatment.LIBRARY
+
+
+def rule_for(op: Op) -> Rule | None:
+    """Returns the op's sharding rule, or None if it has none for this call."""
+    maker = op_info(op.target).rule
+    return maker(op) if maker else None
+
+
+def is_matmul(op: Op) -> bool:
+    """Whether arithmetic, not memory traffic, is what the op costs."""
+    return op_info(op.target).is_matmul
+
+
+def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
+    """Returns what the op runs on shards of these shapes. `is_strided`: some operand is not contiguous."""
+    info, shapes = op_info(op.target), LocalShapes(op, inputs, outputs, is_strided)
+    if info.work:
+        return info.work(op, shapes)
+    if info.is_look_up:
+        return look_up_work(shapes)
+    return streaming_work(rule_for(op), shapes)
+
+
+def result_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    """Returns the strides of each result, and whether the results are views of the first operand."""
+    return op_info(op.target).strides(op, inputs, outputs)
+
+
+def pointwise(op: Op, **fields: Any) -> Rule:
+    """Returns the rule of an element-wise op, with any other `fields` of `Rule`.
+
+    Most ops are element-wise, on a few shapes, so they share their rules and all that is cached about those.
+    """
+    inputs = tuple(value.shape for value in op.inputs)
+    outputs = tuple(value.shape for value in op.outputs)
+    return _pointwise(op.target, inputs, outputs, tuple(fields.items()))
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def _pointwise(
-    target: Any, inputs: tuple[Shape, ...], outputs: tuple[Shape, ...], facts: tuple[Any, ...]
+    target: Any, inputs: tuple[Shape, ...], outputs: tuple[Shape, ...], fields: tuple[Any, ...]
 ) -> Rule:
-    operands, results = (
-        tuple(Value(shape, torch.float32) for shape in shapes) for shapes in (inputs, outputs)
-    )
+    operands = tuple(Value(shape, torch.float32) for shape in inputs)
+    results = tuple(Value(shape, torch.float32) for shape in outputs)
     op, dims = Op(target, {"operands": operands}, results), numbered(len(outputs[0]))
-    return factors(
-        op, [dims] * len(inputs), [dims] * len(outputs), **{"kind": RuleKind.POINTWISE, **dict(facts)}
-    )
+    options: dict[str, Any] = {"kind": RuleKind.POINTWISE, **dict(fields)}
+    return factors(op, [dims] * len(inputs), [dims] * len(outputs), **options)
 
 
 def replicated(op: Op) -> Rule:
-    """Right for every op: each rank computes all of it."""
-    inputs, outputs = ([[None] * value.ndim for value in values] for values in (op.inputs, op.outputs))
+    """Returns the rule under which each rank computes all of the op, which is right for every op."""
+    inputs = [[None] * value.ndim for value in op.inputs]
+    outputs = [[None] * value.ndim for value in op.outputs]
     return factors(op, inputs, outputs, dense=True)
-
-
-def rule_for(op: Op) -> Rule | None:
-    if op.target in RULES:
-        return RULES[op.target](op)
-    if isinstance(op.target, OpOverload):
-        return pointwise(op) if torch.Tag.pointwise in op.target.tags else None
-    # A kernel that is made for one of the user's functions has the rule of its class.
-    return RULES[type(op.target)](op) if type(op.target) in RULES else None

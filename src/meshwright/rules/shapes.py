@@ -5,32 +5,62 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import Shape, Size, product, quotient
+from meshwright.rules.op_info import Treatment
 from meshwright.rules.registry import pointwise, rule
 from meshwright.rules.rule import FIRST, LooseDims, OpShard, Rule, RuleKind, factors, numbered, together
+from meshwright.rules.strides import Extent, ResultStrides, Strided, strides_after, view_or_copy
 
 aten = torch.ops.aten
 
 
-@rule(aten.contiguous.default)
+def _if_contiguous(x: Tensor) -> Tensor | None:
+    return x if x.is_contiguous() else None
+
+
+def _contiguous_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    return view_or_copy(strides_after(_if_contiguous, inputs[0]), outputs)
+
+
+@rule(aten.contiguous.default, strides=_contiguous_strides)
 def _contiguous(op: Op) -> Rule:
     return pointwise(op, linear=FIRST, kind=RuleKind.VIEW)
 
 
-@rule(aten.permute.default)
+def _permute_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    return view_or_copy(strides_after(Tensor.permute, inputs[0], op["dims"]), outputs)
+
+
+@rule(aten.permute.default, strides=_permute_strides)
 def _permute(op: Op) -> Rule:
     dims = numbered(op.output.ndim)
     return factors(op, [dims], [[dims[dim] for dim in op["dims"]]], linear=FIRST, kind=RuleKind.VIEW)
 
 
-@rule(aten.expand.default)
+def _expand_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    return view_or_copy(strides_after(Tensor.expand, inputs[0], outputs[0]), outputs)
+
+
+@rule(aten.expand.default, strides=_expand_strides)
 def _expand(op: Op) -> Rule:
     return pointwise(op, linear=FIRST, kind=RuleKind.VIEW, lower=lambda shard: op.with_args(size=shard.shape))
 
 
-@rule(aten.reshape.default)
+def _view_if_possible(x: Tensor, shape: Extent) -> Tensor | None:
+    try:
+        return x.view(shape)
+    except RuntimeError:
+        return None
+
+
+def _reshape_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    return view_or_copy(strides_after(_view_if_possible, inputs[0], outputs[0]), outputs)
+
+
+@rule(aten.reshape.default, strides=_reshape_strides)
 def _reshape(op: Op) -> Rule:
     (source, target), sizes, pinned = _common_factors((op["self"].shape, op.output.shape))
     facts: dict[str, Any] = {"sizes": sizes, "pinned": pinned, "linear": FIRST, "kind": RuleKind.VIEW}
@@ -130,7 +160,7 @@ def _split(op: Op) -> Rule:
     return factors(op, operands[:1], operands[1:], linear=FIRST, kind=RuleKind.VIEW, lower=lower, **options)
 
 
-@rule(aten.cat.default)
+@rule(aten.cat.default, treatment=Treatment.ELEMENTWISE)
 def _cat(op: Op) -> Rule:
     dim = op["dim"]
     operands, _, options = _sections(dim, op.output.ndim, [v.shape[dim] for v in op.inputs + op.outputs])
@@ -148,7 +178,11 @@ def _stack(op: Op) -> Rule:
     return factors(op, [part] * len(op.inputs), [whole], linear=together(op), kind=RuleKind.POINTWISE)
 
 
-@rule(aten.select.int, aten.unbind.int)
+def _select_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    return view_or_copy(strides_after(Tensor.select, inputs[0], op["dim"], 0), outputs)
+
+
+@rule(aten.select.int, aten.unbind.int, strides=_select_strides)
 def _select(op: Op) -> Rule:
     whole, part = _with_and_without(op["self"].ndim, op["dim"])
     return factors(op, [whole], [part] * len(op.outputs), linear=FIRST, kind=RuleKind.VIEW)
@@ -166,7 +200,7 @@ def _select_backward(op: Op) -> Rule:
     return _view_or_gradient(op, whole, part)
 
 
-@rule(aten.constant_pad_nd.default)
+@rule(aten.constant_pad_nd.default, treatment=Treatment.ELEMENTWISE)
 def _pad(op: Op) -> Rule:
     padded = [-1 - position // 2 for position, amount in enumerate(op["pad"]) if amount != 0]
     dims = numbered(op.output.ndim, without=padded)

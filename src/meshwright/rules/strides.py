@@ -1,79 +1,66 @@
-"""How an op's results will lie in memory, which decides whether a later reshape must copy."""
+"""The usual values of `OpInfo.strides`: how an op's results will lie in memory.
+
+The cost model follows strides through a program, because they decide whether a later reshape must copy.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from meshwright.ir.liveness import may_alias
-from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op
-from meshwright.kernels.attention.mask_form import BY_FORM
-
-aten = torch.ops.aten
 
 Extent = tuple[int, ...]
-Placed = tuple[Extent, Extent]  # A shape and its strides.
+Strided = tuple[Extent, Extent]  # A shape and its strides.
+
+
+class ResultStrides(NamedTuple):
+    strides: tuple[Extent, ...]  # Of each result.
+    is_view: bool = False  # Whether the results share the first operand's memory.
+
+
+# It is given the op, its operands' local shapes and strides, and its results' local shapes.
+StridesFunction = Callable[[Op, Sequence[Strided], Sequence[Extent]], ResultStrides]
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def dense(shape: Extent) -> Extent:
+    """Returns the strides of a contiguous tensor."""
     return torch.empty(shape, device="meta").stride()
 
 
-def _blank(shape: Extent, strides: Extent) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, device="meta")
-
-
-def result_strides(
-    op: Op, inputs: Sequence[Placed], outputs: Sequence[Extent]
-) -> tuple[tuple[Extent, ...], bool]:
-    """The strides of each result, and whether the results are views of the first operand."""
-    order = (
-        op["dims"]
-        if op.target is aten.permute.default
-        else op.args.get("dim")
-        if may_alias(op.target)
-        else None
-    )
-    return _result_strides(op.target, order, tuple(inputs), tuple(outputs))
-
-
 @functools.lru_cache(maxsize=1 << 14)
-def _result_strides(
-    target: Any, order: Any, inputs: tuple[Placed, ...], outputs: tuple[Extent, ...]
-) -> tuple[tuple[Extent, ...], bool]:
-    if may_alias(target):
-        strides = _view_strides(target, order, _blank(*inputs[0]), outputs[0])
-        if strides is not None:
-            return (strides,) * len(outputs), True
-    elif target is cast or torch.Tag.pointwise in getattr(target, "tags", ()):
-        like = next((placed for placed in inputs if placed[0] == outputs[0]), None)
-        if like is not None:
-            return (torch.empty_like(_blank(*like)).stride(),) * len(outputs), False
-    elif target in BY_FORM or target in BY_FORM.values():
-        # Fused kernels keep the heads of one position together.
-        return tuple(_swapped(dense(_swapped(shape))) for shape in outputs), False
-    return tuple(map(dense, outputs)), False
+def strides_after(function: Callable[..., Tensor | None], x: Strided, *args: Any) -> Extent | None:
+    """Returns the strides of `function(x, *args)`, by running it on a meta tensor. None if it gives None."""
+    result = function(torch.empty_strided(*x, device="meta"), *args)
+    return None if result is None else result.stride()
 
 
-def _swapped(dims: Extent) -> Extent:
-    return (dims[0], dims[2], dims[1], *dims[3:]) if dims else dims
+def view_or_copy(strides: Extent | None, outputs: Sequence[Extent]) -> ResultStrides:
+    """Returns results that are views with these strides or, given None, contiguous copies."""
+    if strides is None:
+        return ResultStrides(tuple(map(dense, outputs)))
+    return ResultStrides((strides,) * len(outputs), is_view=True)
 
 
-def _view_strides(target: Any, order: Any, x: torch.Tensor, shape: Extent) -> Extent | None:
-    if target is aten.contiguous.default:
-        return x.stride() if x.is_contiguous() else None
-    if target is aten.permute.default:
-        return x.permute(order).stride()
-    if target is aten.expand.default:
-        return x.expand(shape).stride()
-    if target is aten.reshape.default:
-        try:
-            return x.view(shape).stride()
-        except RuntimeError:
-            return None
-    if target in (aten.select.int, aten.unbind.int):
-        return x.select(order, 0).stride()
-    return x.stride() if x.ndim == len(shape) else dense(shape)
+def contiguous_results(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    """Every result is a new contiguous tensor."""
+    return ResultStrides(tuple(map(dense, outputs)))
+
+
+def strides_like_operand(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    """The results take the memory format of the first operand of their shape, as element-wise ops' do."""
+    for shape, strides in inputs:
+        if shape == outputs[0]:
+            like = strides_after(torch.empty_like, (shape, strides))
+            assert like is not None
+            return ResultStrides((like,) * len(outputs))
+    return contiguous_results(op, inputs, outputs)
+
+
+def view_of_operand(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
+    """The results are slices of the first operand. Views with another number of dims count as contiguous."""
+    shape, strides = inputs[0]
+    return view_or_copy(strides if len(shape) == len(outputs[0]) else dense(outputs[0]), outputs)

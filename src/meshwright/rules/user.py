@@ -1,23 +1,29 @@
 """Users' own ops: the sharding rules that they declare."""
 
+import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from meshwright.errors import RuleError
-from meshwright.ir.program import Op, Value
-from meshwright.ir.sizes import product
+from meshwright.ir.program import Op, Program, Value
+from meshwright.ir.sizes import evaluate_shape, product
 from meshwright.kernels.library import OnCopies
 from meshwright.kernels.local_map import OnShards
 from meshwright.kernels.user import Opaque, name_of
-from meshwright.rules.registry import RULES, replicated, rule
+from meshwright.rules.op_info import always_nonlinear
+from meshwright.rules.registry import Facts, op_info, override, register_class, replicated
 from meshwright.rules.rule import Groups, OpShard, Rule, einsum, factors, split_notation
+from meshwright.rules.work import LocalShape, LocalShapes, Matmul, Work, matmul_of
 from meshwright.torch_internals import OpOverload
 
 BATCH_ONLY = "batch only"
+
+# It is given the shape of each tensor operand's shard, and lists the matmuls that the op runs on them.
+CostFunction = Callable[..., Iterable[Sequence[int]]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Declared:
     notation: str
     pinned: tuple[str, ...]
     linear: Groups
+    cost: Literal["matmul"] | CostFunction | None = None
 
     def __call__(self, op: Op) -> Rule:
         if self.notation != BATCH_ONLY:
@@ -47,24 +54,77 @@ class Declared:
         )
         return factors(op, inputs, outputs, dense=True)
 
+    def matmuls(self, op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape]) -> list[Matmul]:
+        """Returns the matmuls that `cost` gives for the forward `op`, on shards of these shapes."""
+        if not callable(self.cost):
+            return [matmul_of(self(op), inputs, outputs)]
+        listed = self.cost(*inputs)
+        found = list(listed) if isinstance(listed, Iterable) else []
+        if not found or not all(map(_are_matmul_sizes, found)):
+            raise RuleError(
+                f"The cost function of {op.name} returned {listed!r}. Return a list with one (m, n, k) or "
+                "(batch, m, n, k) of whole numbers for each matmul."
+            )
+        return [Matmul(*map(int, sizes if len(sizes) == 4 else (1, *sizes))) for sizes in found]
+
+    def work(self, op: Op, shapes: LocalShapes) -> Work:
+        """Returns the work of the op, or of its backward where that runs as one op."""
+        if not (isinstance(op.target, Opaque) and op.target.is_backward):
+            return Work(tuple(self.matmuls(op, shapes.inputs, shapes.outputs)))
+        forward = _forward_of(op)
+        count = len(forward.inputs)
+        again = self.matmuls(forward, shapes.inputs[:count], shapes.inputs[count:])
+        # Backward runs forward again, and then each matmul has a gradient for each of its two operands.
+        kernels = list(again)
+        for batch, m, n, k in again:
+            if callable(self.cost) or 0 in op["wanted"]:
+                kernels.append(Matmul(batch, m, k, n))
+            if callable(self.cost) or 1 in op["wanted"]:
+                kernels.append(Matmul(batch, k, n, m))
+        return Work(tuple(kernels))
+
+
+def _are_matmul_sizes(sizes: Any) -> bool:
+    if not isinstance(sizes, Sequence) or len(sizes) not in (3, 4):
+        return False
+    return all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in sizes)
+
+
+def _forward_of(backward: Op) -> Op:
+    """Returns the forward of a user's function. The cotangents stand in for its results, shaped alike."""
+    return Op(Opaque(backward.target.function), {"leaves": backward["leaves"]}, backward["grads"])
+
 
 def batched_operands(op: Op) -> list[Value]:
     return [value for value in op.inputs if value.shape[:1] == op.output.shape[:1]]
 
 
 def declared_for(function: Any) -> Declared | None:
-    found = RULES.get(function.op if isinstance(function, OnCopies) else function)
+    found = op_info(function.op if isinstance(function, OnCopies) else function).rule
     return found if isinstance(found, Declared) else None
 
 
-@rule(Opaque)
-def _opaque(op: Op) -> Rule | None:
+def describe_declared_rules(program: Program) -> str:
+    """Returns what users have declared for a flat program's ops, as text for the key of a cached search."""
+    lines = set()
+    for op in program.forward:
+        declared = declared_for(op.target.function if isinstance(op.target, Opaque) else op.target)
+        if declared is None:
+            continue
+        cost: Any = declared.cost
+        if callable(cost):  # A function has no text that lasts, so its answer stands for it.
+            cost = declared.matmuls(op, [evaluate_shape(v.shape, program.sizes) for v in op.inputs], [])
+        lines.add(repr((op.name, declared.notation, declared.pinned, declared.linear, cost)))
+    return "\n".join(sorted(lines))
+
+
+def _opaque_rule(op: Op) -> Rule | None:
     """The declared rule of a user's function, or the rule of its backward that follows from it."""
     declared = declared_for(op.target.function)
     if declared is None:
         return None
     if op.target.is_backward:
-        forward = declared(Op(Opaque(op.target.function), {"leaves": op["leaves"]}, op["grads"]))
+        forward = declared(_forward_of(op))
         gradients = tuple(forward.inputs[position] for position in op["wanted"])
         found = replace(forward, inputs=forward.inputs + forward.outputs, outputs=gradients, linear=())
     else:
@@ -80,26 +140,71 @@ def _opaque(op: Op) -> Rule | None:
     return replace(found, lower=lower)
 
 
-@rule(OnShards)
-def _on_shards(op: Op) -> Rule:
-    return replicated(op)  # No cut spreads through it, and no pass may split it.
+def _opaque_facts(target: Opaque) -> Facts:
+    facts: Facts = {"rule": _opaque_rule}
+    declared = declared_for(target.function)
+    if declared and declared.cost:
+        facts |= {"work": declared.work, "is_matmul": True}
+    if not (target.is_backward and target.is_linear):
+        facts["is_nonlinear"] = always_nonlinear
+    return facts
 
 
-def register_rule(op: Any, notation: str, *, pinned: str = "", linear: Iterable[Iterable[int]] = ()) -> None:
-    """Say how a `torch.library` op or an `autograd.Function` may be sharded, in forward and backward.
+register_class(Opaque, _opaque_facts)
+# No sharding propagates through a function under `local_map`, and no pass may split it.
+register_class(OnShards, lambda target: {"rule": replicated})
+
+
+def register_rule(
+    op: Any,
+    notation: str,
+    *,
+    pinned: str = "",
+    linear: Iterable[Iterable[int]] = (),
+    cost: Literal["matmul"] | CostFunction | None = None,
+) -> None:
+    """Says how a `torch.library` op or an `autograd.Function` may be sharded, in forward and backward.
 
     `notation` is as in `"b s h, h -> b s h"`, or `"batch only"`. A factor that an output lacks is summed
-    over. `pinned` lists the factors that must stay whole, and `linear` the groups of operands through which
-    a pending sum may pass.
+    over. `pinned` lists the factors that must not be sharded, and `linear` the groups of operands through
+    which a partial sum may pass.
+
+    With no `cost`, the op is priced by the bytes that it reads and writes. `cost="matmul"` prices it as a
+    matmul of its first two operands. A function instead takes the shape of each operand's shard, and returns
+    a list of the `(m, n, k)` or `(batch, m, n, k)` of each matmul that the op runs. With either, the op also
+    counts as a matmul for selective recomputation and for cutting a pipeline.
     """
     op = user_op(op)
-    whole, linear = tuple(pinned.replace(",", " ").split()), list(linear)
-    if notation == BATCH_ONLY and (whole or linear):
+    unsharded, linear = tuple(pinned.replace(",", " ").split()), list(linear)
+    if notation == BATCH_ONLY and (unsharded or linear):
         raise RuleError(f"The rule {BATCH_ONLY!r} for {name_of(op)} takes neither `pinned` nor `linear`.")
     inputs = [] if notation == BATCH_ONLY else split_notation(notation, name_of(op))[0]
-    if unknown := set(whole) - set(re.findall(r"\w+", notation)):
+    if unknown := set(unsharded) - set(re.findall(r"\w+", notation)):
         raise RuleError(f"The rule {notation!r} for {name_of(op)} has no factor {min(unknown)!r} to pin.")
-    RULES[op] = Declared(notation, whole, _operand_groups(linear, len(inputs), op))
+    _check_cost(cost, notation, name_of(op))
+    declared = Declared(notation, unsharded, _operand_groups(linear, len(inputs), op), cost)
+    if cost is None:
+        override(op, rule=declared)
+    else:
+        override(op, rule=declared, work=declared.work, is_matmul=True)
+
+
+def _check_cost(cost: Any, notation: str, name: str) -> None:
+    """Raises unless `cost` is valid. For "matmul", the notation must say what m, n and k are."""
+    if cost is None or callable(cost):
+        return
+    if cost != "matmul":
+        raise RuleError(f"The rule for {name} has cost={cost!r}. Give 'matmul', or a function of shapes.")
+    terms = []
+    if notation != BATCH_ONLY:
+        inputs, outputs = split_notation(notation, name)
+        terms = [set(re.findall(r"\w+", term)) for term in (*inputs[:2], outputs[0])]
+    if len(terms) < 3 or "_" in set().union(*terms) or not (terms[0] & terms[1]) - terms[2]:
+        raise RuleError(
+            f"With cost='matmul', the rule {notation!r} for {name} must sum over a factor of its first two "
+            "operands, and name every dim of those and of its first result, as 'm k, k n -> m n' does. Pin "
+            "a factor instead of writing '_', or give `cost` a function of the shapes."
+        )
 
 
 def user_op(op: Any) -> Any:

@@ -14,7 +14,8 @@ from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Symbolic, Value, leaves, map_leaves
 from meshwright.ir.sizes import Shape, Size
 from meshwright.kernels.loss import elementwise_softmax_loss_backward, softmax_loss_backward
-from meshwright.passes.fusable import Treatment, treatment_of
+from meshwright.passes.fusable import treatment_of
+from meshwright.rules.op_info import Treatment
 from meshwright.runtime.opaque import Result, library_op
 from meshwright.torch_internals import OpOverload, same_storage, schema
 

@@ -33,7 +33,7 @@ from meshwright.passes.base import UNLIMITED
 from meshwright.passes.compile import Compile
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.dataflow import Dataflow
-from meshwright.rules.work import is_matmul
+from meshwright.rules.registry import is_matmul
 from meshwright.search.problem import SearchProblem
 from meshwright.sharding.partition import partition
 from meshwright.sharding.routing import Router

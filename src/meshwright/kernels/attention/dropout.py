@@ -7,7 +7,6 @@ from torch import Tensor
 
 from meshwright.kernels.attention import cuda as attention_cuda
 from meshwright.kernels.attention import unfused as attention_math
-from meshwright.kernels.host import host_kernel
 
 
 def dropped_attention(**operands: Any) -> tuple[Tensor, Tensor]:
@@ -23,7 +22,6 @@ def _draw(q: Tensor, k: Tensor, dropout: float, **_: Any) -> Tensor:
     return q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.bool).bernoulli_(1 - dropout)
 
 
-@host_kernel
 def drawing_attention(mask_grad: bool, **operands: Any) -> tuple[Tensor, ...]:
     """Draws inside the kernel. After the log-sum-exp come the kernel's number, its seed and its offset."""
     if call := attention_cuda.prepare(**operands, mask_grad=mask_grad):

@@ -16,7 +16,6 @@ from meshwright.kernels.attention.masks import MaskRecipe
 from meshwright.kernels.attention.packed import Packing
 from meshwright.kernels.attention.sdpa import attention, attention_backward
 from meshwright.kernels.attention.spans import KeySpans, spans_of_mask, spans_of_recipe
-from meshwright.kernels.host import host_kernel
 
 # Flash attention's backward pads each document to 128 tokens, so a mask is better for many tiny ones.
 _FEW_DOCUMENTS, _SHORTEST_MEAN_LENGTH = 64, 32
@@ -40,7 +39,6 @@ class MaskForm(NamedTuple):
         return packing if self.documents and q.numel() and packed.takes(q, k, v, packing) else None
 
 
-@host_kernel
 def mask_form(
     rows: int,
     queries: int,
@@ -123,6 +121,6 @@ def _by_form(kernel: Callable[..., Any], if_packed: Callable[..., Any] | None) -
 BY_FORM: dict[Any, Any] = {
     attention: _by_form(attention, packed.forward),
     attention_backward: _by_form(attention_backward, packed.backward),
-    drawing_attention: host_kernel(_by_form(drawing_attention, None)),
+    drawing_attention: _by_form(drawing_attention, None),
     drawing_attention_backward: _by_form(drawing_attention_backward, None),
 }

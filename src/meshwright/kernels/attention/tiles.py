@@ -12,7 +12,6 @@ from meshwright.kernels.attention.mask_form import form_tensors
 from meshwright.kernels.attention.masks import QUERY, MaskRecipe
 from meshwright.kernels.attention.ring import Pieces, work_pieces
 from meshwright.kernels.attention.spans import KeySpans, spans_of_recipe
-from meshwright.kernels.host import host_kernel
 
 MASK_TILE = 8192  # The most queries, and keys, for which a mask is built at once.
 
@@ -46,7 +45,6 @@ def most_tile_runs(length: Size, pieces: int) -> Size:
     return normal(pieces + chunk(length, MASK_TILE, 0)[1])
 
 
-@host_kernel
 def tile_forms(
     parts: Sequence[Tensor],
     recipe: MaskRecipe,

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from meshwright.distributed.host_copies import to_device
 from meshwright.kernels.formula import Formula
-from meshwright.kernels.host import host_kernel
 from meshwright.kernels.moe.dispatch import ExpertPlacement, Routes, TokenDispatcher, find_routes
 from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum, may_have_grouped_kernel
 
@@ -43,7 +42,6 @@ def _scaled(rows: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(rows, shares, out=rows.new_empty(rows.shape, dtype=dtype))
 
 
-@host_kernel
 def experts_up(
     x: Tensor,
     up: Tensor,
@@ -66,7 +64,6 @@ def experts_up(
     return hidden, rows, shares(), *routes
 
 
-@host_kernel
 def experts_down(
     hidden: Tensor,
     down: Tensor,
@@ -83,7 +80,6 @@ def experts_down(
     return TokenDispatcher(routes, index.shape, placement, rank).sum_of_products(features, down.mT)
 
 
-@host_kernel
 def experts_backward(
     grad: Tensor,
     up: Tensor,
@@ -109,7 +105,6 @@ def experts_backward(
     return dispatcher.sum_of_products(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
 
 
-@host_kernel
 def experts_outer_sum(
     left: Tensor,
     right: Tensor | None,
