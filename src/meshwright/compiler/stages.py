@@ -12,7 +12,7 @@ from meshwright.compiler.run_passes import Optimised, first_setup, run_passes
 from meshwright.compiler.step import Captured, FixedDecisions
 from meshwright.cost.collectives import like_mesh
 from meshwright.cost.communicators import communicator_bytes
-from meshwright.cost.prediction import Prediction, limit_of, predict
+from meshwright.cost.prediction import Prediction, limit_of
 from meshwright.errors import MicrobatchError, PlanError
 from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.folding import inline
@@ -26,9 +26,11 @@ from meshwright.passes.pruning import with_only_cotangents
 from meshwright.pipeline.cutting import cut
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.prediction import Costs, predict_pipeline
+from meshwright.pipeline.prediction import predict
 from meshwright.pipeline.stage_hints import held_pins, hinted_pins, misplaced, named_pin
 from meshwright.pipeline.staging import Setting, assign_stages
+from meshwright.pipeline.task_costs import CostModel
+from meshwright.pipeline.tasks import PLAIN_STEP
 from meshwright.rules.registry import is_matmul
 from meshwright.schedules import Schedule, make_schedule
 
@@ -46,11 +48,11 @@ def into_stages(
 
     if kept:
         return run_passes(plain(inline(folded)), options, kept.recompute[0]), None, None
-    setting = options.mesh, options.cluster, options.optimizer, options.memory_limit
-    predicted = functools.cache(lambda step: predict(step, *setting))
+    costs = CostModel(PLAIN_STEP, options.mesh, options.cluster, options.optimizer, options.memory_limit)
     sample = Sample(lambda: plain(inline(skeleton(folded)[0])), has_sums=False)
-    done, _ = optimise(plain(inline(folded)), options, lambda steps: predicted(*steps).excess, sample)
-    return done, None, predicted(done[0][0].step)
+    done, _ = optimise(plain(inline(folded)), options, functools.partial(costs.excess, 0), sample)
+    ((programs, _),) = done
+    return done, None, predict(Pipeline.plain(programs.step), costs)
 
 
 def _scheduled(
@@ -66,7 +68,7 @@ def _scheduled(
     placed = kept.holders if kept else _planned_holders(whole, options, schedule.stages)
     programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, placed)
     holders = placed or _holders(whole, programs, options.stages)
-    costs, setting = Costs(expected, mesh, options.cluster), (options.optimizer, options.memory_limit)
+    costs = CostModel(expected, mesh, options.cluster, options.optimizer, options.memory_limit)
 
     def plain(home: int, *steps: Program) -> Optimised:
         kinds = options.cluster.kinds(mesh.stage(home))
@@ -86,12 +88,12 @@ def _scheduled(
         if kept:
             done = run_passes(steps, options, kept.recompute[own[0]])
         else:  # Neighbours need about as much recomputation.
-            excess = functools.partial(costs.excess, home, *setting)
+            excess = functools.partial(costs.excess, home)
             done, level = optimise(steps, options, excess, sample, list(map(expected.in_flight, own)), level)
         stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
     pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
-    return in_order, pipeline, None if kept else predict_pipeline(pipeline, costs, *setting)
+    return in_order, pipeline, None if kept else predict(pipeline, costs)
 
 
 def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:

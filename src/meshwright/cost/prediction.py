@@ -5,15 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from meshwright.cluster import Cluster, Device
-from meshwright.cost.communicators import communicator_bytes
+from meshwright.cluster import Device
 from meshwright.cost.kernels import optimizer_time
-from meshwright.cost.memory import peak_memory
 from meshwright.cost.parameters import OPTIMIZERS
 from meshwright.cost.pricing import Price, Pricer
-from meshwright.cost.streams import timeline
-from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Op, Program, Reshard, Role
+from meshwright.ir.program import Op, Reshard, Role
 
 # What a device's memory must also hold: CUDA's context and workspaces, and the allocator's fragmentation.
 RESERVED_SHARE = 0.08
@@ -58,22 +54,6 @@ class Prediction:
         return sum(self.memory.values()) - self.memory_limit
 
 
-def predict(
-    program: Program, mesh: Mesh, cluster: Cluster, optimizer: str, memory_limit: int | None
-) -> Prediction:
-    """For a flat rank program. Ranks meet in collectives, so the slowest kind of device sets the pace."""
-    devices = cluster.kinds(mesh.ranks)
-    found = [
-        _predict_on(Pricer(program, mesh, cluster, device), mesh, optimizer, memory_limit)
-        for device in devices
-    ]
-    slowest = max(found, key=lambda prediction: sum(prediction.time.values()))
-    fullest = max(found, key=lambda prediction: prediction.excess)
-    return Prediction(
-        slowest.time, fullest.memory, fullest.memory_limit, slowest.utilisation, slowest.collectives
-    )
-
-
 def limit_of(device: Device, memory_limit: int | None, communicators: int) -> int:
     """What tensors may take. `communicators` are the bytes that NCCL would hold, and gloo does not."""
     usable = int(device.memory * (1 - RESERVED_SHARE)) - communicators * (device.type != "cpu")
@@ -83,21 +63,6 @@ def limit_of(device: Device, memory_limit: int | None, communicators: int) -> in
 def exchanges_in(calls: Iterable[Call]) -> set[tuple[str, ...]]:
     """The axes of the calls that run as all-to-alls, as a ring's sends do."""
     return {axes for op, _, axes, _, _ in calls if op in ("all_to_all", "send")}
-
-
-def _predict_on(pricer: Pricer, mesh: Mesh, optimizer: str, memory_limit: int | None) -> Prediction:
-    prices, device = list(pricer.prices()), pricer.device
-    spent = timeline(pricer.program.ops, prices, device)
-    time = {
-        "compute": spent.compute,
-        "communication": spent.exposed_communication,
-        "host": spent.waiting_for_host,
-        "optimizer": update_time(pricer, optimizer),
-    }
-    calls = count_collectives(pricer.program.ops, prices)
-    limit = limit_of(device, memory_limit, communicator_bytes(mesh, exchanges_in(calls)))
-    utilisation = ideal_time(pricer.program.ops, prices, device) / (sum(time.values()) or 1)
-    return Prediction(time, peak_memory(pricer, prices, optimizer), limit, utilisation, listed(calls))
 
 
 def _name(dtype: object) -> str:

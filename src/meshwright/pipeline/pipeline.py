@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshwright.ir.accumulation import MicrobatchSplit
 from meshwright.ir.program import Port, Program, Role
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
-from meshwright.pipeline.tasks import StageTasks
+from meshwright.pipeline.tasks import PLAIN_STEP, StageTasks
 from meshwright.schedules.actions import Schedule
 
 
@@ -27,6 +27,12 @@ class Pipeline:
     schedule: Schedule
     parts: MicrobatchSplit | None
     holders: Mapping[str, frozenset[int]]  # The stages that hold each parameter.
+
+    @classmethod
+    def plain(cls, program: Program) -> "Pipeline":
+        """Returns a plain step as a pipeline of one stage and one microbatch, for the cost model."""
+        holders = {port.name: frozenset([0]) for port in program.ports(Role.PARAMETER)}
+        return cls((program,), PLAIN_STEP, None, holders)
 
     @functools.cached_property
     def tasks(self) -> list[StageTasks]:

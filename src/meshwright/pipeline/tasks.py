@@ -10,11 +10,13 @@ from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.liveness import overwritable
 from meshwright.ir.primitives import over_microbatches
 from meshwright.ir.program import Op, Port, Program, Role, Value, live_ops
-from meshwright.schedules.actions import Phase, Schedule
+from meshwright.schedules.actions import Action, Phase, Schedule
 
 aten = torch.ops.aten
 
-CLOSING = None  # In place of a phase.
+EPILOGUE = None  # Stands in place of a phase, for the task that runs after the schedule.
+# The schedule of a step with one stage and one microbatch. Its only action stands for the whole step.
+PLAIN_STEP = Schedule("plain", ((Action(Phase.FORWARD, 0, 0),),))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,28 @@ class StageTask:
         return tuple(
             dict.fromkeys([*self.saved, *self.lasting.values(), *(port.value for port in self.sent)])
         )
+
+
+class PlainStepTasks:
+    """Presents a plain step to the cost model as a stage whose one task is the whole program.
+
+    Nothing waits between its forward and its backward, so the host runs ahead across both and they are
+    timed together. It also needs none of the walks over the program by which `StageTasks` finds its tasks.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.prologue = StageTask((), (), (), (), (), (), frozenset(), {}, frozenset())
+        self._step = replace(self.prologue, ops=tuple(program.ops), results=program.outputs)
+
+    def of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, StageTask]:
+        return {Phase.FORWARD: self._step, EPILOGUE: self.prologue}  # The epilogue is empty too.
+
+    def of_rounds(self, is_first: bool) -> list[StageTask]:
+        return []
+
+    def backward_ops(self, tasks: Sequence[StageTask]) -> Sequence[Op]:
+        return self.program.backward if self._step in tasks else ()
 
 
 class StageTasks:
@@ -61,14 +85,16 @@ class StageTasks:
             self._phases[Phase.BACKWARD] = program.backward
         ends_its_rank = schedule.orders[schedule.homes[stage]][-1].stage == stage
         is_awaited = not ends_its_rank or (stage > 0 and not schedule.splits_backward)
-        closing = {
+        epilogue = {
             op
             for op in program.ops
             if is_awaited and op.output in accumulation.last_only and op not in urgent
         }
-        closing -= self._running.keys() | set(live_ops(program.ops, {op["x"] for op in self._running}))
-        self._phases = {phase: [op for op in ops if op not in closing] for phase, ops in self._phases.items()}
-        self._phases[CLOSING] = [op for op in program.ops if op in closing]
+        epilogue -= self._running.keys() | set(live_ops(program.ops, {op["x"] for op in self._running}))
+        self._phases = {
+            phase: [op for op in ops if op not in epilogue] for phase, ops in self._phases.items()
+        }
+        self._phases[EPILOGUE] = [op for op in program.ops if op in epilogue]
         read = {value for op in program.ops if op not in accumulation.first_only for value in op.inputs}
         read.update(port.value for port in program.outputs)
         self._kept = {
@@ -79,10 +105,14 @@ class StageTasks:
         self.of_rounds = functools.cache(self._of_rounds)
 
     @functools.cached_property
-    def opening(self) -> StageTask:
+    def prologue(self) -> StageTask:
         lasting = self._kept if self._opens_early else {}
         ops = live_ops([op for op in self.program.ops if op not in self._early], set(lasting))
         return self._task(ops, (), lasting, set(), is_first=True)
+
+    def backward_ops(self, tasks: Sequence[StageTask]) -> Sequence[Op]:
+        """Returns the ops of one microbatch's tasks that follow forward, and so read saved activations."""
+        return [op for task in tasks[1:] for op in task.ops]
 
     def _of_rounds(self, is_first: bool) -> list[StageTask]:
         """The sums that need no weights. Each round runs for every microbatch before the next one does."""
@@ -123,7 +153,9 @@ class StageTasks:
             later.update(tasks[phase].inputs)
         # The sums are the closing's own, unless they are also on their way to another stage.
         sums = {op.output for op in accumulation.sums} - {port.value for port in ports if port.route}
-        tasks[CLOSING] = replace(tasks[CLOSING], totals=frozenset(sums.intersection(tasks[CLOSING].inputs)))
+        tasks[EPILOGUE] = replace(
+            tasks[EPILOGUE], totals=frozenset(sums.intersection(tasks[EPILOGUE].inputs))
+        )
         return dict(reversed(tasks.items()))
 
     def _task(

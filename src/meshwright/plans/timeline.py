@@ -10,13 +10,15 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.step import Step
 from meshwright.cost import memory
 from meshwright.cost.log import CostLog
-from meshwright.cost.prediction import Prediction, update_time
+from meshwright.cost.prediction import Prediction
 from meshwright.cost.pricing import Pricer
 from meshwright.cost.streams import Moments, timeline
 from meshwright.formatting import ROOT
 from meshwright.ir.analysis import is_collective, owner
 from meshwright.ir.program import Control, Op, Role
-from meshwright.pipeline.prediction import Costs, PipelineCost, SubMeshCost, TaskCost
+from meshwright.pipeline.pipeline import Pipeline
+from meshwright.pipeline.prediction import StepCost
+from meshwright.pipeline.task_costs import CostModel, PipelineRankCost, TaskCost, total_seconds
 from meshwright.plans.collective_causes import Causes, Tally, op_name
 from meshwright.plans.details import Activity, ModuleFigures, TimelineSpan, Track, Traffic, Turn
 from meshwright.schedules import Phase, Slot
@@ -35,7 +37,7 @@ def play(
     step: Step, options: Options, prediction: Prediction
 ) -> tuple[list[list[TimelineSpan]], list[Track], list[Traffic]]:
     playback = _TimelineBuilder(step, options, prediction)
-    tracks = playback.scheduled() if step.pipeline else [playback.in_one_piece()]
+    tracks = playback.tracks()
     return playback.tasks, tracks, playback.tally.listed()
 
 
@@ -53,96 +55,75 @@ class _TimelineBuilder:
         self.tasks: list[list[TimelineSpan]] = []
         self.tally = Tally()
 
-    def in_one_piece(self) -> Track:
-        options, program = self._options, self._step.program
-
-        def pace(pricer: Pricer) -> float:
-            spent = timeline(program.ops, list(pricer.prices()), pricer.device)
-            return spent.end + update_time(pricer, options.optimizer)
-
-        devices = options.cluster.kinds(options.mesh.ranks)
-        pricers = [Pricer(program, options.mesh, options.cluster, device) for device in devices]
-        pricer = max(pricers, key=pace) if len(pricers) > 1 else pricers[0]
-        prices, modules = list(pricer.prices()), _Modules([pricer])
-        cost_log = CostLog(
-            program.ops,
-            prices,
-            memory.MemoryTracker(pricer, program.ops, prices, program.backward),
-            Counter(),
-        )
-        _, change = cost_log.tracker.follow(
-            program.ops, prices, [p.value for p in program.outputs], cost_log.held
-        )
-        played = self._play(cost_log, pricer, 0, 1, modules)
-        resting = _row(memory.resting_memory(pricer, program.inputs, options.optimizer))
-        turns = [Turn(played.task, "step", None, None, 0.0, played.seconds), self._update(played.seconds)]
-        at_update = resting + _row(change + memory.optimizer_scratch([pricer], options.optimizer))
-        curve = _curve(resting, [played.memory + resting], turns[-1], at_update)
-        return Track(turns, curve, self._prediction.memory_limit, modules.figures())
-
-    def scheduled(self) -> list[Track]:
+    def tracks(self) -> list[Track]:
+        """Returns a track for each pp rank, and fills `tasks` and `tally` on the way."""
         options = self._options
-        assert self._step.pipeline is not None
-        pipeline = self._step.pipeline
+        pipeline = self._step.pipeline or Pipeline.plain(self._step.program)
         schedule = pipeline.schedule.limited(len(pipeline.microbatches(pipeline.programs[0].sizes)))
-        cost = PipelineCost(pipeline, Costs(schedule, options.mesh, options.cluster, keeps_trails=True))
-        self.tally.add_sends(cost.sends)
-        slots, busiest = cost.slots(), max(cost.paces, key=lambda pace: pace.busy)
-        # The rounds of sums that need no weights come first, and the openings next.
-        begin = max(busiest.busy - _seconds(busiest.in_order), 0.0)
-        late = max(0.0, *(_seconds(pace.openings) - own[0].start for pace, own in zip(cost.paces, slots)))
-        end = begin + cost.span(slots)
-        first = [self._plain("forward", "sums over the batch", 0.0, begin)] * (begin > 1e-9 * end)
-        last = [self._plain("exposed", "delivering results", end, cost.delivery)] * (cost.delivery > 0)
-        last.append(self._update(end + cost.delivery))
+        model = CostModel(
+            schedule, options.mesh, options.cluster, options.optimizer, options.memory_limit, keeps_logs=True
+        )
+        step = StepCost(pipeline, model)
+        self.tally.add_sends(step.sends)
+        # The sums over the batch that need no weights come first, and the prologues next.
+        begin = max(step.busiest.busy - total_seconds(step.busiest.in_order), 0.0)
+        end = begin + step.span
+        before, after = [], []
+        if begin > 1e-9 * end:
+            before.append(self._single_span("forward", "sums over the batch", 0.0, begin))
+        if step.delivery > 0:
+            after.append(self._single_span("exposed", "delivering results", end, step.delivery))
+        optimizer_time = self._prediction.time["optimizer"]
+        after.append(self._single_span("optimizer", "optimizer", end + step.delivery, optimizer_time))
         tracks = []
-        for pace, kinds, own in zip(cost.paces, cost.kinds, slots):
-            limit = min(kind.limit(options.memory_limit) for kind in kinds)
-            tracks.append(self._track(pace, list(_in_order(pace, own, begin, late)), first, last, limit))
+        for cost, by_device, slots in zip(step.slowest, step.by_device, step.slots):
+            if model.is_plain:
+                runs = [
+                    (cost.of(slot.action), Turn(0, "step", None, None, slot.start, slot.end))
+                    for slot in slots
+                ]
+            else:
+                runs = list(_in_order(cost, slots, begin, step.prologue_delay))
+            limit = min(each.limit for each in by_device)
+            tracks.append(self._track(cost, runs, before, after, limit))
         return tracks
 
     def _track(
         self,
-        pace: SubMeshCost,
+        rank: PipelineRankCost,
         runs: list[tuple[TaskCost, Turn]],
-        first: list[Turn],
-        last: list[Turn],
+        before: list[Turn],
+        after: list[Turn],
         limit: int,
     ) -> Track:
-        optimizer, pricers = self._options.optimizer, [stage.pricer for stage in pace.stages.values()]
-        modules, played = _Modules(pricers), {}
+        """Returns the track of a pp rank. All ranks share the turns `before` and `after` its own `runs`."""
+        modules, played = _Modules(rank.pricers), {}
         stages = {cost: turn.stage for cost, turn in runs}
-        for cost, count in pace.runs.items():
+        points = max(_MEMORY_POINTS // len(runs) - 2, 1)
+        for cost, count in rank.runs.items():
             assert cost.cost_log is not None
-            # A round lies outside the schedule. Its stage is the one that holds its ops.
             stage = stages.get(cost)
-            stage = self._stage_of(cost.cost_log.ops, list(pace.stages)) if stage is None else stage
-            whole = self._play(cost.cost_log, pace.stages[stage].pricer, stage, count, modules)
-            played[cost] = whole._replace(
-                memory=_thinned(whole.memory, max(_MEMORY_POINTS // len(runs) - 2, 1))
-            )
-        resting = held = _row(pace.resting(optimizer))
+            if stage is None:  # The task lies outside the schedule. Its stage is the one that holds its ops.
+                stage = self._stage_of(cost.cost_log.ops, list(rank.stages))
+            task = self._play(cost.cost_log, rank.stages[stage].pricer, stage, count, modules)
+            played[cost] = task._replace(memory=_thinned(task.memory, points))
+        resting = held = _row(rank.resting)
         turns, pieces = [], []
         for cost, turn in runs:
-            before, held = held + _row({}, turn.start), held + _row(cost.change)
+            at_start = held + _row({}, turn.start)
+            held = held + _row(cost.change)
             if cost.spent.end:
                 turns.append(turn._replace(task=played[cost].task))
-                pieces += [before, played[cost].memory + before, held + _row({}, turn.end)]
-        held = held + _row(memory.optimizer_scratch(pricers, optimizer))
-        held[1 + memory.KINDS.index(memory.GATHERED)] = 0
-        return Track(
-            [*first, *turns, *last], _curve(resting, pieces, last[-1], held), limit, modules.figures()
-        )
+                pieces += [at_start, played[cost].memory + at_start, held + _row({}, turn.end)]
+        curve = _curve(resting, pieces, after[-1], _row(rank.at_update))
+        return Track([*before, *turns, *after], curve, limit, modules.figures())
 
     def _stage_of(self, ops: Sequence[Op], stages: list[int]) -> int:
         return next((stage for stage in stages if not self._causes[stage].forward.isdisjoint(ops)), stages[0])
 
-    def _plain(self, activity: Activity, label: str, start: float, seconds: float) -> Turn:
+    def _single_span(self, activity: Activity, label: str, start: float, seconds: float) -> Turn:
         self.tasks.append([TimelineSpan(activity, 0.0, seconds, label)])
         return Turn(len(self.tasks) - 1, label, None, None, start, start + seconds)
-
-    def _update(self, start: float) -> Turn:
-        return self._plain("optimizer", "optimizer", start, self._prediction.time["optimizer"])
 
     def _play(self, cost_log: CostLog, pricer: Pricer, stage: int, runs: int, modules: "_Modules") -> _Played:
         log: list[Moments] = []
@@ -176,20 +157,22 @@ class _TimelineBuilder:
 
 
 def _in_order(
-    pace: SubMeshCost, slots: list[Slot], clock: float, late: float
+    rank: PipelineRankCost, slots: list[Slot], begin: float, prologue_delay: float
 ) -> Iterator[tuple[TaskCost, Turn]]:
-    shift = clock + late
-    for stage, cost in zip(pace.stages, pace.openings):
-        yield cost, Turn(0, "opening", stage, None, clock, clock := clock + cost.spent.end)
+    """Yields each task that a pp rank runs from the time `begin`. The caller fills in the turns' `task`."""
+    clock, shift = begin, begin + prologue_delay
+    for stage, cost in zip(rank.stages, rank.prologues):
+        yield cost, Turn(0, "opening", stage, None, clock, clock + cost.spent.end)
+        clock += cost.spent.end
     for action, start, end in slots:
-        phase, stage, microbatch = action
-        yield pace.of(action), Turn(0, _PHASES[phase], stage, microbatch, start + shift, clock := end + shift)
-    for stage, cost in zip(pace.stages, pace.closings):
-        yield cost, Turn(0, "closing", stage, None, clock, clock := clock + cost.spent.end)
-
-
-def _seconds(costs: Sequence[TaskCost]) -> float:
-    return sum(cost.spent.end for cost in costs)
+        clock = end + shift
+        yield (
+            rank.of(action),
+            Turn(0, _PHASES[action.phase], action.stage, action.microbatch, start + shift, clock),
+        )
+    for stage, cost in zip(rank.stages, rank.epilogues):
+        yield cost, Turn(0, "closing", stage, None, clock, clock + cost.spent.end)
+        clock += cost.spent.end
 
 
 def _label(op: Op) -> str:

@@ -18,7 +18,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Port, Role, Value
 from meshwright.ir.sizes import FIRST_ROW, ROWS, Bindings
 from meshwright.pipeline.pipeline import Pipeline
-from meshwright.pipeline.tasks import CLOSING, StageTask
+from meshwright.pipeline.tasks import EPILOGUE, StageTask
 from meshwright.runtime.codegen import generate_task
 from meshwright.runtime.compiled import SHAPES_KEPT, GeneratedFunctions, as_compiled, given_input, own_input
 from meshwright.runtime.executable import Executable, ForwardRun
@@ -120,7 +120,7 @@ class _ScheduleRun:
             for first, later in zip(*map(self._pipeline.tasks[stage].of_rounds, (True, False))):
                 for microbatch in range(len(self._sizes)):
                     self._run(later if microbatch else first, stage, microbatch, is_early=True)
-            self._run(self._pipeline.tasks[stage].opening, stage, 0)
+            self._run(self._pipeline.tasks[stage].prologue, stage, 0)
         for instruction in self._executable.orders(len(self._sizes))[self._home]:
             match instruction:
                 case Action(phase, stage, microbatch):
@@ -144,8 +144,8 @@ class _ScheduleRun:
                 case Release(source, target, microbatch):
                     _wait(self._in_flight.pop((source, target, microbatch)))
         for stage in self._stages:
-            closing = self._pipeline.tasks[stage].of_microbatch(self._last == 0, True)[CLOSING]
-            self._run(closing, stage, self._last)
+            epilogue = self._pipeline.tasks[stage].of_microbatch(self._last == 0, True)[EPILOGUE]
+            self._run(epilogue, stage, self._last)
         self._lasting.clear()
         return self._deliver()
 
