@@ -28,7 +28,7 @@ from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.pipeline import Pipeline
 from meshwright.pipeline.prediction import predict
 from meshwright.pipeline.stage_hints import held_pins, hinted_pins, misplaced, named_pin
-from meshwright.pipeline.staging import Setting, assign_stages
+from meshwright.pipeline.staging import StagingProblem, assign_stages
 from meshwright.pipeline.task_costs import CostModel
 from meshwright.pipeline.tasks import PLAIN_STEP
 from meshwright.rules.registry import is_matmul
@@ -131,7 +131,7 @@ def _cut(
     flow, mesh = Dataflow(whole), options.mesh
     pins = held_pins(flow, placed) if placed else hinted_pins(flow, options.stages, mesh, schedule)
     state, may_recompute = state_bytes(whole, context, options), options.recompute != "none"
-    setting = Setting(
+    setting = StagingProblem(
         mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
     )
     return cut(flow, assign_stages(flow, pins, setting, is_first=not placed), schedule.homes, context.mesh)

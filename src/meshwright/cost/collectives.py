@@ -1,4 +1,4 @@
-"""The size and time of a reshard."""
+"""The size and time of the collectives that reshard a tensor, and of messages between pipeline stages."""
 
 import functools
 import math
@@ -11,38 +11,51 @@ from meshwright.ir.sizes import Bindings, coordinate_symbol, evaluate_shape
 
 
 def first_rank_sizes(sizes: Bindings, mesh: Mesh) -> Bindings:
-    """Costs are those of the first rank, which holds the largest piece of every uneven cut."""
+    """Returns `sizes` with the mesh coordinates of the first rank bound.
+
+    Costs are those of the first rank, since it holds the largest shard of every uneven split.
+    """
     return {**sizes, **{coordinate_symbol(axis): 0 for axis in mesh.axes}}
 
 
 def local_bytes(value: Value, mesh: Mesh, sizes: Bindings) -> int:
+    """Returns the bytes of a rank's shard of the value."""
     return (
         math.prod(evaluate_shape(value.layout.local_shape(value.shape, mesh), sizes)) * value.dtype.itemsize
     )
 
 
 def collective_bytes(kind: Reshard, source: Value, target: Value, mesh: Mesh, sizes: Bindings) -> int:
-    """The size as nccl-tests counts it. A bucket that casts does so before it sends."""
-    whole = target if kind is Reshard.ALL_GATHER else source
-    return local_bytes(whole, mesh, sizes) // whole.dtype.itemsize * target.dtype.itemsize
+    """Returns a collective's size as nccl-tests counts it: a gather's result, or else the operand.
+
+    The elements count in the target's dtype, since a bucket that casts does so before it sends.
+    """
+    full = target if kind is Reshard.ALL_GATHER else source
+    return local_bytes(full, mesh, sizes) // full.dtype.itemsize * target.dtype.itemsize
 
 
 def packing_copies(kind: Reshard, source: Value, target: Value) -> tuple[bool, bool]:
-    """Whether the pieces must be copied into a buffer, and out of one. Consecutive rows need not."""
+    """Returns whether a collective must copy its pieces into a buffer, and whether out of one.
 
-    def is_rows(value: Value, other: Value) -> bool:
+    Pieces that are contiguous chunks of dim 0 already lie as the collective needs them.
+    """
+
+    def splits_only_rows(value: Value, other: Value) -> bool:
         changed = (
             [cut for cut in value.layout.dims[0] if cut not in other.layout.dims[0]] if value.ndim else []
         )
         return value.layout.dims[1:] == other.layout.dims[1:] and all(cut.blocks == 1 for cut in changed[:1])
 
-    packs = kind in (Reshard.REDUCE_SCATTER, Reshard.ALL_TO_ALL) and not is_rows(target, source)
-    return packs, kind in (Reshard.ALL_GATHER, Reshard.ALL_TO_ALL) and not is_rows(source, target)
+    packs = kind in (Reshard.REDUCE_SCATTER, Reshard.ALL_TO_ALL) and not splits_only_rows(target, source)
+    return packs, kind in (Reshard.ALL_GATHER, Reshard.ALL_TO_ALL) and not splits_only_rows(source, target)
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def wire_time(kind: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster: Cluster) -> float:
-    """Every group along the axes runs at once, and the slowest sets the pace."""
+    """Returns the seconds of a collective along these axes, without any copies.
+
+    All process groups along the axes run it at once and share links, and the slowest sets the pace.
+    """
     groups = _groups(mesh, axes)
     return max(
         cluster.collective_time(str(kind), nbytes, group, concurrent=groups) for group in _sample(groups)
@@ -51,16 +64,20 @@ def wire_time(kind: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster
 
 @functools.lru_cache(maxsize=1 << 12)
 def send_time(nbytes: int, source: Mesh, target: Mesh, cluster: Cluster) -> float:
-    """Each rank of one mesh sends so many bytes to its like in the other, all at once."""
+    """Returns the seconds in which all ranks of `source` send `nbytes` each to their peers in `target`."""
     if source == target:
         return 0.0
     pairs = tuple(zip(source.ranks, target.ranks))
     return max(cluster.collective_time("send", nbytes, pair, concurrent=pairs) for pair in _sample(pairs))
 
 
-def like_mesh(mesh: Mesh, home: int, cluster: Cluster) -> Mesh:
-    """A stage's sub-mesh, or the first if that lies alike on like machines, and so costs the same."""
-    own, first, topology = mesh.stage(home), mesh.stage(0), cluster.topology
+def like_mesh(mesh: Mesh, pp_rank: int, cluster: Cluster) -> Mesh:
+    """Returns the mesh on which to price the stages of a pp rank.
+
+    That is the first pp rank's mesh if both lie in the same way on identical machines, since they then cost
+    the same and can share cached prices. Otherwise it is the pp rank's own.
+    """
+    own, first, topology = mesh.stage(pp_rank), mesh.stage(0), cluster.topology
     shifts = {ours - theirs for ours, theirs in zip(own.ranks, first.ranks)}
     is_uniform = len(topology.groups) == 1 and not topology.links and len(shifts) == 1
     return first if is_uniform and shifts.pop() % len(topology.groups[0].devices) == 0 else own
@@ -72,7 +89,7 @@ def _groups(mesh: Mesh, axes: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
 
 
 def _sample(groups: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
-    """All of a small mesh's groups. Of a large one's, enough to meet one that straddles machines."""
+    """Returns the groups to price: all of a few, and of many enough to meet one that spans machines."""
     return groups if len(groups) <= 16 else groups[:8] + groups[-2:]
 
 
@@ -86,6 +103,7 @@ def hop_time(
     cluster: Cluster,
     sizes: Bindings,
 ) -> float:
+    """Returns the seconds of one collective of a reshard, with the copies into and out of its buffer."""
     sizes = first_rank_sizes(sizes, mesh)
     device = cluster.device(mesh.ranks[0])
     copied = [

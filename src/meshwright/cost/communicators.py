@@ -18,10 +18,11 @@ def communicator_bytes(
     mesh: Mesh | Mapping[str, int],
     exchanges: Iterable[tuple[str, ...]] | None = None,
 ) -> int:
-    """A bound, in which every combination of a stage's axes has its communicator.
+    """Returns an upper bound on the bytes that NCCL holds on one rank of the mesh.
 
-    `exchanges` are the axes of the step's all-to-alls. Before there is a step, they are taken to be `ep` and
-    `cp`. Each pair of stages that exchange messages has a communicator too.
+    It assumes a communicator for every combination of a stage's axes, and one for each pair of stages that
+    exchange messages. `exchanges` are the axes of the step's all-to-alls, which take buffers for each peer.
+    Before there is a step, they are taken to be `ep` and `cp`.
     """
     sizes = dict(zip(mesh.axes, mesh.shape)) if isinstance(mesh, Mesh) else mesh
     inner = {axis: size for axis, size in sizes.items() if axis != "pp" and size > 1}

@@ -1,6 +1,7 @@
-"""Device seconds for one kernel, launch included: a roofline whose efficiency depends on shape.
+"""Predicts the seconds that one kernel takes on a device, launch included.
 
-Where a device carries timings, the roofline is scaled by how far off it is at the nearest timed shapes.
+The model is a roofline whose efficiency depends on the shape. If the device has measured timings, the
+roofline is scaled by its error at the nearest timed shapes.
 """
 
 import math
@@ -21,7 +22,7 @@ VECTOR_EFFICIENCY = 0.75  # of the float32 and float64 peaks
 # A matmul's output tiles, with the share of a core's rate that each reaches: small ones reuse less.
 TILES = ((256, 128, 1.0), (128, 128, 0.99), (128, 64, 0.94), (64, 64, 0.73))
 SPLITS = (1, 2, 4, 8, 16)
-# Filling a tile's pipeline and storing it take as long as this much more depth, in 16-bit types.
+# Filling a tile's pipeline and storing it take as long as this much more of `k`, in 16-bit types.
 TILE_OVERHEAD = 110.0
 # Wave quantisation is partly hidden, since the library has more tile shapes than these.
 WAVE_LOSS = 0.3
@@ -37,7 +38,7 @@ BACKWARD_WORK = 2.6  # five matmuls against two, and the atomic adds
 # Fixed costs, in launches. The backward pass is several kernels, with gaps between them.
 ATTENTION_LAUNCHES = 4.0
 BACKWARD_LAUNCHES = 30.0
-# An explicit mask or a wide dtype takes an older, slower kernel. An estimate: there are no timings of it.
+# An explicit mask or a dtype of over 16 bits takes an older, slower kernel. An estimate: there are no timings of it.
 FALLBACK_ATTENTION_EFFICIENCY = 0.5
 
 # Cycles of one core for each element, where a kernel cannot use wide loads or must pass twice over a row.
@@ -60,12 +61,16 @@ _ITEMSIZES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "bfloat16": 2,
 
 @lru_cache(maxsize=256)
 def under_load(device: Device) -> Device:
-    """The device in the middle of training. A kernel timed alone ends before the clock has to drop."""
+    """Returns the device with the rate that it sustains in the middle of training.
+
+    The power limit lowers the clock over a long run of matmuls. A kernel that is timed alone ends before
+    that.
+    """
     return replace(device, sustained=device.sustained * device.throttled, throttled=1.0)
 
 
 def matmul_time(device: Device, dtype: str, batch: int, m: int, n: int, k: int) -> float:
-    """`batch` products of `[m, k]` and `[k, n]`."""
+    """Returns the seconds of a batched matmul of `[batch, m, k]` and `[batch, k, n]`."""
     return _corrected(device, "matmul", dtype, (batch, m, n, k))
 
 
@@ -82,16 +87,20 @@ def attention_time(
     masked: bool,
     backward: bool,
 ) -> float:
-    """Fused attention; `masked` means an explicit mask, and `backward` the backward pass alone."""
+    """Returns the seconds of a fused attention kernel.
+
+    `masked` means an explicit mask, and `backward` means the backward pass alone.
+    """
     shape = (batch, heads, kv_heads, q_len, kv_len, head_dim, causal, masked, backward)
     return _corrected(device, "attention", dtype, shape)
 
 
 def memory_time(device: Device, nbytes: int, *, access: str = "contiguous", elements: int = 0) -> float:
-    """A kernel that reads and writes `nbytes` in all, and computes little.
+    """Returns the seconds of a memory-bound kernel that reads and writes `nbytes` in all.
 
-    On a GPU, `access` other than "contiguous" also bounds it by the `elements` of its largest tensor:
-    "broadcast" (or sliced, or concatenated), "rows" (softmax, norms) or "transposed".
+    On a GPU, a kernel whose `access` is not "contiguous" also takes a least time for each of the `elements`
+    of its largest tensor. The other kinds are "broadcast" (also for slices and concatenation), "rows"
+    (softmax and norms) and "transposed".
     """
     if access not in _CYCLES_PER_ELEMENT:
         raise ClusterError(f"unknown access {access!r}; choose from {', '.join(_CYCLES_PER_ELEMENT)}")
@@ -102,7 +111,7 @@ def memory_time(device: Device, nbytes: int, *, access: str = "contiguous", elem
 
 
 def optimizer_time(device: Device, optimizer: str, dtype: str, elements: int, tensors: int) -> float:
-    """One step over `tensors` parameters with `elements` in all.
+    """Returns the seconds of one optimizer step over `tensors` parameters with `elements` in all.
 
     "adamw" and "sgd" are torch's defaults: foreach kernels on a GPU, and a loop on a CPU. The host's time is
     included, since the step is one call and the device waits while it is prepared.
@@ -126,25 +135,29 @@ def _itemsize(dtype: str) -> int:
 
 
 def _stream(device: Device, nbytes: float) -> float:
+    """Returns the seconds in which the device reads or writes so many bytes."""
     return nbytes / (device.memory_bandwidth * STREAM_EFFICIENCY)
 
 
 def _cycles(device: Device, cycles: float) -> float:
+    """Returns the seconds of so many clock cycles, shared evenly among the cores."""
     return cycles / (device.cores * device.clock)
 
 
 def _matmul_rate(device: Device, dtype: str) -> float:
+    """Returns the FLOP/s that a large matmul reaches in this dtype."""
     peak = device.peak_flops(dtype)
     on_matrix_units = peak > device.peak_flops("float32")
     return peak * (device.sustained if on_matrix_units or device.type == "cpu" else VECTOR_EFFICIENCY)
 
 
 def _overlapped(compute: float, memory: float) -> float:
+    """Returns the seconds of a kernel whose arithmetic and memory traffic overlap imperfectly."""
     return (compute**OVERLAP_NORM + memory**OVERLAP_NORM) ** (1 / OVERLAP_NORM)
 
 
 def _waves(device: Device, tasks: int) -> float:
-    """How many tasks the busiest core runs."""
+    """Returns how many of the tiles the busiest core runs. A last, partial wave counts only in part."""
     even = max(1.0, tasks / device.cores)
     return even + WAVE_LOSS * (math.ceil(even) - even)
 
@@ -154,6 +167,7 @@ def _memory(device: Device, dtype: str, nbytes: int) -> float:
 
 
 def _matmul(device: Device, dtype: str, batch: int, m: int, n: int, k: int) -> float:
+    """Returns a matmul's roofline. On a GPU, that is for the best choice of tile and of split-K."""
     rate, itemsize = _matmul_rate(device, dtype), _itemsize(dtype)
     traffic = batch * (m * k + k * n + m * n) * itemsize
     if device.type == "cpu":
@@ -165,10 +179,10 @@ def _matmul(device: Device, dtype: str, batch: int, m: int, n: int, k: int) -> f
     best = math.inf
     for rows, columns, efficiency in TILES:
         tiles = batch * math.ceil(max(m, n) / rows) * math.ceil(min(m, n) / columns)
-        per_depth = 2 * rows * columns * device.cores / (rate * efficiency)
-        # Splitting the depth finds work for idle cores, and costs a second kernel that adds the parts.
+        per_k = 2 * rows * columns * device.cores / (rate * efficiency)
+        # Splitting `k` finds work for idle cores, and costs a second kernel that adds the parts.
         for split in SPLITS if tiles < device.cores else SPLITS[:1]:
-            compute = _waves(device, tiles * split) * (k / split + overhead) * per_depth
+            compute = _waves(device, tiles * split) * (k / split + overhead) * per_k
             adding = (
                 _memory(device, dtype, split * batch * m * n * _itemsize("float32")) if split > 1 else 0.0
             )
@@ -177,6 +191,7 @@ def _matmul(device: Device, dtype: str, batch: int, m: int, n: int, k: int) -> f
 
 
 def _attention(device: Device, dtype: str, *shape: int) -> float:
+    """Returns attention's roofline, for the shape that `attention_time` takes."""
     batch, heads, kv_heads, q_len, kv_len, head_dim, causal, masked, backward = shape
     tensors = 2 * batch * head_dim * (heads * q_len + kv_heads * kv_len) * _itemsize(dtype)
     memory = _stream(device, tensors * (2 if backward else 1))
@@ -198,11 +213,12 @@ def _attention(device: Device, dtype: str, *shape: int) -> float:
 
 
 def _launches(elements: int, tensors: int) -> int:
-    """Of one kernel over a list of tensors."""
+    """Returns how many launches one foreach or fused kernel needs for a list of tensors."""
     return math.ceil(max(tensors / _FUSED_TENSORS_PER_LAUNCH, elements / _FUSED_ELEMENTS_PER_LAUNCH))
 
 
 def _optimizer(name: str, device: Device, dtype: str, elements: int, tensors: int) -> float:
+    """Returns the roofline of an optimizer's step: the fused kernel on a GPU, and the loop on a CPU."""
     size = elements * _itemsize(dtype)
     if device.type == "cpu":
         passes, kernels = _LOOP_PASSES[name]
@@ -232,13 +248,14 @@ def _has_work(kernel: str, shape: tuple[int, ...]) -> bool:
 
 
 def _coordinates(kernel: str, shape: tuple[int, ...]) -> list[float]:
+    """Returns a shape as a point, so that the distance between two says how alike they are."""
     sizes = len(shape) - _FLAGS.get(kernel, 0)
     return [*map(math.log, shape[:sizes]), *(_FLAG_DISTANCE * flag for flag in shape[sizes:])]
 
 
 @lru_cache(maxsize=256)
-def _departures(device: Device, kernel: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The timed shapes, and the log of each one's time over its roofline."""
+def _timing_errors(device: Device, kernel: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the coordinates of the timed shapes, and for each the log of its time over its roofline."""
     timings = [
         t for t in device.timings if (t.kernel, t.dtype) == (kernel, dtype) and _has_work(kernel, t.shape)
     ]
@@ -249,16 +266,17 @@ def _departures(device: Device, kernel: str, dtype: str) -> tuple[np.ndarray, np
 
 @lru_cache(maxsize=65536)
 def _corrected(device: Device, kernel: str, dtype: str, shape: tuple[int, ...]) -> float:
+    """Returns a kernel's roofline, scaled by the measured error at the nearest timed shapes."""
     if not _has_work(kernel, shape):
         return 0.0
     seconds = _ROOFLINES[kernel](device, dtype, *shape)
-    points, departures = _departures(device, kernel, dtype)
+    points, errors = _timing_errors(device, kernel, dtype)
     if not len(points):
         return seconds
     here = _coordinates(kernel, shape)
     if len(here) == 1:
-        return seconds * math.exp(np.interp(here[0], points[:, 0], departures))
+        return seconds * math.exp(np.interp(here[0], points[:, 0], errors))
     distances = ((points - here) ** 2).sum(axis=1)
     nearest = np.argsort(distances)[:_NEIGHBOURS]
     weights = 1 / (distances[nearest] + np.finfo(float).eps)
-    return seconds * math.exp(np.average(departures[nearest], weights=weights))
+    return seconds * math.exp(np.average(errors[nearest], weights=weights))

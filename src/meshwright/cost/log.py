@@ -1,4 +1,4 @@
-"""What pricing a run of ops finds, op by op. Only a report asks for it."""
+"""The op-by-op record of a priced task, from which a plan's timeline is drawn."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from meshwright.ir.program import Op
 
 @dataclass(frozen=True, eq=False)
 class CostLog:
+    """A task's ops, their prices, and the memory held at each. Planning keeps none: only a report does."""
+
     ops: Sequence[Op]
     prices: Sequence[Price]
     tracker: MemoryTracker

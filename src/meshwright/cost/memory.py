@@ -1,4 +1,4 @@
-"""The bytes that a rank holds over a step, by liveness."""
+"""Predicts the bytes that a rank holds during a step, from when each tensor is made and last read."""
 
 import itertools
 import math
@@ -18,7 +18,11 @@ KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, GATHERED, TEMPORARIES)
 
 
 def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict[str, int]:
-    """What is held, by kind, at the fullest moment of a step that follows `zero_grad`."""
+    """Returns the bytes by kind at the fullest moment of the pricer's program, run once after `zero_grad()`.
+
+    This is for passes, which see one program and no schedule. A plan's figure comes from
+    `pipeline.prediction`.
+    """
     program = pricer.program
     start = resting_memory(pricer, program.inputs, optimizer)
     tracker = MemoryTracker(pricer, program.ops, prices, program.backward)
@@ -27,11 +31,12 @@ def peak_memory(pricer: Pricer, prices: Sequence[Price], optimizer: str) -> dict
 
 
 def by_kind(*parts: Counter[str]) -> dict[str, int]:
+    """Returns the sum of these byte counts, with an entry for every kind."""
     return {kind: sum(part[kind] for part in parts) for kind in KINDS}
 
 
 def resting_memory(pricer: Pricer, inputs: Iterable[Port], optimizer: str) -> Counter[str]:
-    """What these inputs, and the optimizer's state for them, hold throughout a step."""
+    """Returns the bytes by kind that these inputs and their optimizer state hold throughout a step."""
     trained = {port.name for port in pricer.program.ports(Role.GRADIENT)}
     held: Counter[str] = Counter()
     for port in inputs:
@@ -44,7 +49,7 @@ def resting_memory(pricer: Pricer, inputs: Iterable[Port], optimizer: str) -> Co
 
 
 def optimizer_scratch(pricers: Sequence[Pricer], optimizer: str) -> Counter[str]:
-    """What one optimizer's step over these programs' parameters allocates, on their one device."""
+    """Returns the temporaries of one `optimizer.step()` over the parameters of programs on one device."""
     sizes = {
         port.name: pricer.nbytes(port.value)
         for pricer in pricers
@@ -55,7 +60,7 @@ def optimizer_scratch(pricers: Sequence[Pricer], optimizer: str) -> Counter[str]
 
 @dataclass(slots=True)
 class _Block:
-    """A piece of memory, which a value shares with its views."""
+    """One allocation, which a value shares with its views. It is freed when `readers` drops to 0."""
 
     kind: str
     nbytes: int
@@ -63,26 +68,31 @@ class _Block:
 
 
 class MemoryTracker:
-    """Follows the values that some ops make. Those in `backward` are the ones that read saved activations."""
+    """Follows the allocation and freeing of the values that some ops make.
+
+    `backward` are those of the ops that read saved activations, by which these are told from temporaries.
+    """
 
     def __init__(
         self, pricer: Pricer, ops: Sequence[Op], prices: Sequence[Price], backward: Sequence[Op]
     ) -> None:
         self._pricer, self._roots = pricer, _roots(ops, prices)
         self.kinds = _kinds(pricer.program, ops, backward, self._roots)
-        self._blocks: dict[Value, _Block] = {}  # In which each value lies.
+        self._blocks: dict[Value, _Block] = {}  # The allocation in which each value lies.
         self._buffers: dict[Value, int] = {}  # The bytes of each collective in flight, by its first result.
 
     def adopt(self, value: Value) -> Counter[str]:
-        """Take over a value from outside, which is then freed with its last reader."""
+        """Starts to track a value from outside, which is then freed after its last reader. Returns its bytes."""
         block = self._blocks.setdefault(value, _Block(self.kind(value), self._pricer.nbytes(value)))
         block.readers += 1
         return Counter({block.kind: block.nbytes})
 
     def kind(self, value: Value) -> str:
+        """Returns which of `KINDS` the value's memory counts as."""
         return self.kinds.get(self.root(value), TEMPORARIES)
 
     def root(self, value: Value) -> Value:
+        """Returns the value that owns a view's memory. Any other value is its own root."""
         return self._roots.get(value, value)
 
     def follow(
@@ -92,9 +102,10 @@ class MemoryTracker:
         kept: Iterable[Value],
         log: list[list[int]] | None = None,
     ) -> tuple[Counter[str], Counter[str]]:
-        """How much more is held than before these ops, by kind: at the peak, and after them.
+        """Returns how many more bytes than before these ops are held, by kind: at the peak, and at the end.
 
-        `log` gains the same for each op, in the order of `KINDS`.
+        The values in `kept` are not freed. If `log` is given, it gains a row for each op, with the bytes held
+        while it runs in the order of `KINDS`.
         """
         held, blocks, roots = dict.fromkeys(KINDS, 0), self._blocks, self._roots
         buffers, total, peak = self._buffers, 0, 0
@@ -112,20 +123,22 @@ class MemoryTracker:
                     blocks[root].readers += 1
             if price.in_flight:
                 buffers[op.output] = price.in_flight
-            if change := -buffers.pop(op.inputs[0], 0) if op.target is Control.WAIT else price.in_flight:
+            change = -buffers.pop(op.inputs[0], 0) if op.target is Control.WAIT else price.in_flight
+            if change:
                 held[TEMPORARIES] += change
                 total += change
             if total + price.scratch > peak:
                 peak, fullest = total + price.scratch, held.copy()
                 fullest[TEMPORARIES] += price.scratch
             if log is not None:
-                log.append([held[kind] + price.scratch * (kind is TEMPORARIES) for kind in KINDS])
+                during = held | {TEMPORARIES: held[TEMPORARIES] + price.scratch}
+                log.append([during[kind] for kind in KINDS])
             if dying:
                 total -= self.release(dying, held)
         return Counter(fullest), Counter(held)
 
     def release(self, values: Iterable[Value], held: dict[str, int]) -> int:
-        """Returns the bytes that this frees, and takes them off `held`."""
+        """Drops these values, takes the bytes that this frees off `held`, and returns their sum."""
         freed = 0
         for value in values:
             if block := self._blocks.get(value):
@@ -137,6 +150,7 @@ class MemoryTracker:
 
 
 def _roots(ops: Sequence[Op], prices: Sequence[Price]) -> dict[Value, Value]:
+    """Returns, for each view that the ops make, the value that owns its memory."""
     roots: dict[Value, Value] = {}
     for op, price in zip(ops, prices):
         if price.is_view:
@@ -152,6 +166,7 @@ def _kind_of(port: Port) -> str:
 def _kinds(
     program: Program, ops: Sequence[Op], backward: Sequence[Op], roots: dict[Value, Value]
 ) -> dict[Value, str]:
+    """Returns the kind of memory of each root that is not a temporary."""
     kinds = {roots.get(value, value): ACTIVATIONS for value in external_inputs(backward)}
     kinds |= {port.value: _kind_of(port) for port in program.inputs}
     for op in ops:

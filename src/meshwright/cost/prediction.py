@@ -1,4 +1,7 @@
-"""The predicted time and memory of a step, and the collectives in it."""
+"""The record of a step's predicted time, memory and collectives, and the functions for its parts.
+
+`pipeline.prediction` puts the parts together.
+"""
 
 import math
 from collections import Counter
@@ -16,12 +19,16 @@ RESERVED_SHARE = 0.08
 # An op on a DTensor costs the host as much as nine plain ones, as measured with AdamW on two gloo ranks.
 _DTENSOR_DISPATCH = 9
 
-Call = tuple[str, int, tuple[str, ...], str, float]  # A collective, but for its count.
+# The fields of a `Collective` without its count: op, bytes, axes, module and time.
+Call = tuple[str, int, tuple[str, ...], str, float]
 
 
 @dataclass(frozen=True)
 class Collective:
-    """`bytes` is the size that nccl-tests would print, and `time` is for one of the `count` in a step."""
+    """A collective that a step runs `count` times.
+
+    `bytes` is the size that nccl-tests would print, and `time` is the seconds of one call.
+    """
 
     op: str
     bytes: int
@@ -33,7 +40,9 @@ class Collective:
 
 @dataclass(frozen=True)
 class StageFigures:
-    home: int  # Its index along `pp`.
+    """A pipeline stage's place, parameters and predicted cost."""
+
+    home: int  # Its pp rank.
     parameters: tuple[str, ...]
     time: float  # Seconds of its own work in a step.
     memory: int  # The peak of the devices that it runs on.
@@ -41,10 +50,12 @@ class StageFigures:
 
 @dataclass(frozen=True)
 class Prediction:
+    """The predicted cost of one training step."""
+
     time: dict[str, float]  # Seconds of the slowest device, by cause.
     memory: dict[str, int]  # Bytes at the peak of the fullest device, by kind.
     memory_limit: int
-    utilisation: float  # Of that device's peak rate, by matrix products and attention.
+    utilisation: float  # The share of the step that matmuls and attention would take at the peak rate.
     collectives: tuple[Collective, ...]
     stages: tuple[StageFigures, ...] = ()
 
@@ -55,13 +66,18 @@ class Prediction:
 
 
 def limit_of(device: Device, memory_limit: int | None, communicators: int) -> int:
-    """What tensors may take. `communicators` are the bytes that NCCL would hold, and gloo does not."""
-    usable = int(device.memory * (1 - RESERVED_SHARE)) - communicators * (device.type != "cpu")
+    """Returns the bytes that tensors may take on a device: `memory_limit`, or else what is not reserved.
+
+    `communicators` are the bytes that NCCL would hold. A CPU runs gloo, which holds none.
+    """
+    usable = int(device.memory * (1 - RESERVED_SHARE))
+    if device.type != "cpu":
+        usable -= communicators
     return memory_limit or max(usable, 1)
 
 
 def exchanges_in(calls: Iterable[Call]) -> set[tuple[str, ...]]:
-    """The axes of the calls that run as all-to-alls, as a ring's sends do."""
+    """Returns the axes of those calls that run as all-to-alls, as ring attention's sends do too."""
     return {axes for op, _, axes, _, _ in calls if op in ("all_to_all", "send")}
 
 
@@ -70,6 +86,7 @@ def _name(dtype: object) -> str:
 
 
 def update_time(pricer: Pricer, optimizer: str) -> float:
+    """Returns the seconds of `optimizer.step()` over the trained parameters of the pricer's program."""
     gradients = pricer.program.ports(Role.GRADIENT)
     is_sharded = any(port.value.layout.cut_axes for port in gradients)
     sizes: dict[object, list[int]] = {}
@@ -84,15 +101,18 @@ def update_time(pricer: Pricer, optimizer: str) -> float:
 def stepping_time(
     device: Device, optimizer: str, dtype: object, elements: int, tensors: int, is_sharded: bool
 ) -> float:
-    dispatches = (
-        tensors * OPTIMIZERS[optimizer].loop_ops * _DTENSOR_DISPATCH * (device.type == "cpu" and is_sharded)
-    )
-    return (
-        optimizer_time(device, optimizer, _name(dtype), elements, tensors) + dispatches * device.host_overhead
-    )
+    """Returns the seconds of `optimizer.step()` over `tensors` parameters with `elements` in all.
+
+    Sharded parameters are DTensors, whose dispatch slows down a CPU's loop over them.
+    """
+    seconds = optimizer_time(device, optimizer, _name(dtype), elements, tensors)
+    if device.type == "cpu" and is_sharded:
+        seconds += tensors * OPTIMIZERS[optimizer].loop_ops * _DTENSOR_DISPATCH * device.host_overhead
+    return seconds
 
 
 def ideal_time(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> float:
+    """Returns the seconds that the ops' matmuls and attention would take at the device's peak rate."""
     flops: Counter[object] = Counter()
     for op, price in zip(ops, prices):
         if price.flops:
@@ -101,6 +121,7 @@ def ideal_time(ops: Sequence[Op], prices: Sequence[Price], device: Device) -> fl
 
 
 def count_collectives(ops: Sequence[Op], prices: Sequence[Price]) -> Counter[Call]:
+    """Returns how often these ops run each collective, including those inside kernels."""
     counts: Counter[Call] = Counter(
         (op.target.value, price.wire_bytes, op["axes"], op.module, price.wire)
         for op, price in zip(ops, prices)
@@ -113,6 +134,7 @@ def count_collectives(ops: Sequence[Op], prices: Sequence[Price]) -> Counter[Cal
 
 
 def listed(counts: Counter[Call]) -> tuple[Collective, ...]:
+    """Returns counted calls as a prediction lists them."""
     return tuple(
         Collective(op, size, axes, module, count, time)
         for (op, size, axes, module, time), count in counts.items()

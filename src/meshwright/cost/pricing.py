@@ -1,4 +1,4 @@
-"""Each op of a flat rank program, with its time and its bytes on one device."""
+"""Gives each op of a flat rank program its time and its temporary memory on one device."""
 
 import functools
 import itertools
@@ -22,13 +22,15 @@ from meshwright.rules.registry import result_strides, revision, work_of
 from meshwright.rules.strides import Extent, dense
 from meshwright.rules.work import Attention, Exchange, Matmul, Stream
 
-_TELLING = frozenset({"axes", "dims", "dim"})
-_HELD_IN_A_LOOP = 3  # About so many of a loop's largest temporaries exist together.
+_ARGS_IN_KEY = frozenset({"axes", "dims", "dim"})
+_HELD_IN_A_LOOP = 3  # About this many of a loop's largest temporaries are alive at once.
 _token = operator.attrgetter("token")
 
 
 @dataclass(frozen=True, slots=True)
 class Price:
+    """What one op costs the host, the streams and the memory of a device."""
+
     launches: int = 1  # Calls that the host makes.
     compute: float = 0.0  # Seconds on the compute stream.
     wire: float = 0.0  # Seconds on the communication stream.
@@ -42,8 +44,12 @@ class Price:
 
 
 @dataclass
-class _Known:
-    """What every pass and every attempt at a program would find again, by values' tokens."""
+class _PriceCache:
+    """Shapes, sizes and prices by the tokens of values.
+
+    All pricers of one mesh, device and batch size share it, since passes and repeated attempts at a program
+    meet the same ops again.
+    """
 
     shapes: dict[object, Extent] = field(default_factory=dict)
     nbytes: dict[object, int] = field(default_factory=dict)
@@ -51,33 +57,38 @@ class _Known:
 
 
 @functools.lru_cache(maxsize=64)
-def _known(
+def _shared_cache(
     mesh: Mesh, cluster: Cluster, device: Device, sizes: frozenset[tuple[object, int]], rules_revision: int
-) -> _Known:
-    return _Known()
+) -> _PriceCache:
+    return _PriceCache()
 
 
 class Pricer:
-    """Prices at the example's sizes, for the rank with the largest shards."""
+    """Prices a program's ops at the example batch's sizes, for the rank with the largest shards."""
 
     def __init__(self, program: Program, mesh: Mesh, cluster: Cluster, device: Device) -> None:
         self.program, self.mesh, self.cluster, self.device = program, mesh, cluster, device
         self._sizes = first_rank_sizes(program.sizes, mesh)
-        self._known = _known(mesh, cluster, device, frozenset(self._sizes.items()), revision())
+        self._cache = _shared_cache(mesh, cluster, device, frozenset(self._sizes.items()), revision())
 
     def shape(self, value: Value) -> Extent:
-        if (shape := self._known.shapes.get(value.token)) is None:
+        """Returns the shape of the rank's shard of a value."""
+        if (shape := self._cache.shapes.get(value.token)) is None:
             local = value.layout.local_shape(value.shape, self.mesh)
-            shape = self._known.shapes[value.token] = evaluate_shape(local, self._sizes)
+            shape = self._cache.shapes[value.token] = evaluate_shape(local, self._sizes)
         return shape
 
     def nbytes(self, value: Value) -> int:
-        if (size := self._known.nbytes.get(value.token)) is None:
-            size = self._known.nbytes[value.token] = math.prod(self.shape(value)) * value.dtype.itemsize
+        """Returns the bytes of the rank's shard of a value."""
+        if (size := self._cache.nbytes.get(value.token)) is None:
+            size = self._cache.nbytes[value.token] = math.prod(self.shape(value)) * value.dtype.itemsize
         return size
 
     def prices(self, ops: Iterable[Op] | None = None) -> Iterator[Price]:
-        """Of the program's ops, or of others like them. What they read from outside is taken as dense."""
+        """Yields the price of each of `ops`, which are the program's by default.
+
+        Strides are followed from op to op. Values that come from outside are taken to be contiguous.
+        """
         return self._prices(self.program.ops if ops is None else ops, {})
 
     def _prices(self, ops: Iterable[Op], strides: dict[Value, Extent]) -> Iterator[Price]:
@@ -89,33 +100,34 @@ class Pricer:
                 yield self._row_loop(op)
                 continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
-            flags = [x for name, x in op.args.items() if type(x) is bool or name in _TELLING]
+            flags = [x for name, x in op.args.items() if type(x) is bool or name in _ARGS_IN_KEY]
             flags.append(op.fusion and op.fusion.traffic)
             key = (op.target, *flags, *map(_token, op.inputs + op.outputs), *map(strides.get, op.inputs))
-            if (known := self._known.prices.get(key)) is None:
+            if (known := self._cache.prices.get(key)) is None:
                 given = [strides.get(v) or dense(self.shape(v)) for v in op.inputs]
-                known = self._known.prices[key] = self._price(op, given)
+                known = self._cache.prices[key] = self._price(op, given)
             strides.update(zip(op.outputs, known[1]))
             yield known[0]
 
     def _region(self, op: Op, inner: list[Price]) -> Price:
+        """Returns the price of a compiled region, given those of the ops inside it."""
         made = (value for inside in op.target.ops for value in inside.outputs if value not in op.outputs)
         scratch = max(map(self.nbytes, made), default=0)
         seconds = sum(price.compute for price in inner)
         return Price(len(inner) + 1, seconds, flops=sum(price.flops for price in inner), scratch=scratch)
 
     def _row_loop(self, op: Op) -> Price:
-        """Returns the price of all chunks, taken to be of one size."""
+        """Returns the price of a loss that is computed in chunks of rows, all taken to be of one size."""
         loop, (classes, features) = op.target, self.shape(op["weight"])
-        rows, narrow = math.prod(self.shape(op["x"])[:-1]), op["x"].dtype.itemsize
+        rows, itemsize = math.prod(self.shape(op["x"])[:-1]), op["x"].dtype.itemsize
         count = -(-rows // loss_chunk_rows(features))
         chunk = -(-rows // max(count, 1))
         body = replace(loop.body, sizes={**self.program.sizes, CHUNK: chunk})
         inner = Pricer(body, self.mesh, self.cluster, self.device)
         prices = list(inner.prices())
         sides = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
-        products = [Matmul(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
-        seconds = sum(self._kernel_time(each, str(op["x"].dtype).removeprefix("torch.")) for each in products)
+        matmuls = [Matmul(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
+        seconds = sum(self._kernel_time(each, str(op["x"].dtype).removeprefix("torch.")) for each in matmuls)
         exchanges = tuple(
             (Exchange(str(inside.target), price.wire_bytes, inside["axes"], count), price.wire)
             for inside, price in zip(body.ops, prices)
@@ -127,17 +139,18 @@ class Pricer:
             for value in inside.outputs
             if price.is_stored and not price.is_view
         ]
-        wide_sum = classes * features * 4 if loop.wanted[1] and narrow < 4 and count > 1 else 0
+        fp32_sum = classes * features * 4 if loop.wanted[1] and itemsize < 4 and count > 1 else 0
         return Price(
-            count * (len(products) + len(body.outputs) + sum(price.launches for price in prices)),
+            count * (len(matmuls) + len(body.outputs) + sum(price.launches for price in prices)),
             count * (seconds + sum(price.compute for price in prices)),
             count * sum(price.wire for price in prices),
-            flops=count * sum(each.flops for each in products),
-            scratch=chunk * classes * narrow + sum(sorted(stored)[-_HELD_IN_A_LOOP:]) + wide_sum,
+            flops=count * sum(each.flops for each in matmuls),
+            scratch=chunk * classes * itemsize + sum(sorted(stored)[-_HELD_IN_A_LOOP:]) + fp32_sum,
             exchanges=exchanges,
         )
 
     def _price(self, op: Op, strides: list[Extent]) -> tuple[Price, tuple[Extent, ...]]:
+        """Returns an op's price and the strides of its results, given those of its operands."""
         inputs, outputs = [self.shape(v) for v in op.inputs], [self.shape(v) for v in op.outputs]
         made, is_view = result_strides(op, list(zip(inputs, strides)), outputs)
         if is_view or op.target is Control.WAIT:
@@ -174,6 +187,7 @@ class Pricer:
         return attention_time(under_load(self.device), dtype, *kernel)
 
     def _collective(self, op: Op) -> Price:
+        """Returns the price of a collective or of a bucket of them, with the copies that pack and unpack it."""
         kind, pairs = op.target, list(zip(op.inputs, op.outputs))
         sizes = [collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs]
         if len(pairs) > 1 and kind is not Reshard.ALL_REDUCE:  # A bucket pads each piece to the largest.
@@ -185,13 +199,15 @@ class Pricer:
         ]
         copied_in = copied_out = read = 0
         for (source, target), alone in zip(pairs, is_alone):
-            packs, unpacks = (
-                packing_copies(kind, source, target) if alone else (True, kind is Reshard.ALL_GATHER)
-            )
+            if alone:
+                packs, unpacks = packing_copies(kind, source, target)
+            else:
+                packs, unpacks = True, kind is Reshard.ALL_GATHER
             if packs or source.dtype != target.dtype:
                 read += self.nbytes(source)
                 copied_in += math.prod(self.shape(source)) * target.dtype.itemsize
-            copied_out += self.nbytes(target) * unpacks
+            if unpacks:
+                copied_out += self.nbytes(target)
         messages = list(itertools.compress(sizes, is_alone))
         if not all(is_alone):
             messages.append(sum(sizes) - sum(messages))

@@ -1,4 +1,4 @@
-"""When each op of a step runs: the host issues it, and a compute or a communication stream carries it out."""
+"""Simulates when each op runs: the host issues it, and a compute or a communication stream carries it out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from meshwright.ir.program import Control, Op, Value
 # NCCL's kernels hold about so many of a GPU's cores, which whatever runs beside them must do without.
 COLLECTIVE_CORES = 16
 
-# Of an op: when its kernels end, when its collective does, and when the compute stream goes on.
+# Three times for one op: when its kernels end, when its collective ends, and when compute resumes.
 Moments = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Seconds. The three parts add up to `end`."""
+    """The seconds that a sequence of ops takes, by cause. The three parts add up to `end`."""
 
     end: float
     compute: float
@@ -27,14 +27,16 @@ class Timeline:
 def timeline(
     ops: Sequence[Op], prices: Sequence[Price], device: Device, log: list[Moments] | None = None
 ) -> Timeline:
-    """A GPU's host runs ahead of it, so issuing hides behind long kernels, and so does most of a collective
-    that is waited for later. A CPU rank's own core issues ops and moves bytes, so nothing hides.
+    """Returns how long these ops take on a device. If `log` is given, it gains the `Moments` of each op.
+
+    A GPU's host runs ahead of it, so launches hide behind long kernels, and so does most of an asynchronous
+    collective. On a CPU the rank's own core issues ops and moves bytes, so nothing overlaps.
     """
     host = stream = compute = exposed = 0.0
     wires: dict[object, float] = {}  # Each group of ranks has its own stream.
     arrivals: dict[Value, float] = {}
     is_cpu = device.type == "cpu"
-    taken = min(COLLECTIVE_CORES / device.cores, 1.0)
+    share_of_cores = min(COLLECTIVE_CORES / device.cores, 1.0)
     for op, price in zip(ops, prices):
         host = (stream if is_cpu else host) + price.launches * device.host_overhead
         ready = stream = max(stream, host) + price.compute
@@ -44,7 +46,7 @@ def timeline(
             ready = wires[group] = max(wires.get(group, 0.0), stream) + price.wire
         if op.is_async and not is_cpu:
             arrivals[op.output] = ready
-            ready = stream + taken * price.wire
+            ready = stream + share_of_cores * price.wire
         elif op.target is Control.WAIT:
             ready = max(stream, arrivals.pop(op.inputs[0], 0.0))
         if log is not None:

@@ -1,4 +1,4 @@
-"""Cuts a row of units into stages, by dynamic programming over their time and memory."""
+"""Splits a sequence of units into balanced stages, by dynamic programming over their time and memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _OVERFLOW_PENALTY = 1e3
 
 @dataclass(frozen=True)
 class Demands:
-    """What each unit asks of the device that runs it, for one microbatch."""
+    """The time and memory that one microbatch takes. Each array has an entry for each unit."""
 
     forward: np.ndarray  # Seconds.
     backward: np.ndarray
@@ -23,60 +23,66 @@ class Demands:
 
 @dataclass(frozen=True)
 class StageDevice:
-    """Where a stage runs."""
+    """The device on which a stage runs, and what each unit would cost there."""
 
     demands: Demands
-    memory: float  # Its share of the device's.
+    memory: float  # The stage's share of the device's bytes.
     in_flight: int  # The most microbatches whose activations it holds.
     seconds_per_byte: float  # On the link by which its input comes.
 
 
 def balance(
-    seats: Sequence[StageDevice], allowed: np.ndarray, may_be_empty: bool = False
+    devices: Sequence[StageDevice], allowed: np.ndarray, may_be_empty: bool = False
 ) -> list[int] | None:
-    """The stage of each unit, or None if there is none. `allowed[stage, unit]` holds the hints.
+    """Returns the stage of each unit, or None if the hints allow no split.
 
-    The slowest stage sets the pace, so first make that as fast as it can be, and then even out the others.
+    `allowed[stage, unit]` says where the hints let each unit go. The slowest stage sets the pace, so a first
+    pass finds the least possible time of that stage. A second pass evens out the others within that time, by
+    minimising the sum of squares.
     """
     count = allowed.shape[1]
 
     def costs(stage: int) -> np.ndarray:
-        times = _times(seats[stage])
-        empty_or_reversed = np.tri(count + 1, k=-may_be_empty, dtype=bool)
-        return np.where(empty_or_reversed | (_spans(~allowed[stage]) > 0), np.inf, times)
+        """Returns a matrix whose `[i, j]` is the stage's time for units `i:j`, or infinity if not allowed."""
+        times = _times(devices[stage])
+        empty_or_reversed = np.tri(count + 1, k=-1 if may_be_empty else 0, dtype=bool)
+        return np.where(empty_or_reversed | (_range_sums(~allowed[stage]) > 0), np.inf, times)
 
     first = np.where(np.arange(count + 1), np.inf, 0.0)
     slowest = first
-    for stage in range(len(seats)):
+    for stage in range(len(devices)):
         slowest = np.maximum(slowest[:, None], costs(stage)).min(axis=0)
     if slowest[-1] == np.inf:
         return None
     total, starts = first, []
-    for stage in range(len(seats)):
+    for stage in range(len(devices)):
         times = costs(stage)
         options = total[:, None] + np.where(times <= slowest[-1], times**2, np.inf)
         starts.append(options.argmin(axis=0))
         total = options.min(axis=0)
     stages, end = [0] * count, count
-    for stage in reversed(range(len(seats))):
+    for stage in reversed(range(len(devices))):
         start = int(starts[stage][end])
         stages[start:end], end = [stage] * (end - start), start
     return stages
 
 
-def _spans(values: np.ndarray) -> np.ndarray:
-    """At `[i, j]`, the sum of `values[i:j]`."""
+def _range_sums(values: np.ndarray) -> np.ndarray:
+    """Returns a matrix whose `[i, j]` is the sum of `values[i:j]`."""
     sums = np.concatenate([[0.0], np.cumsum(values)])
     return sums - sums[:, None]
 
 
-def _times(seat: StageDevice) -> np.ndarray:
-    """For every run of units: its time, with as much of forward run again as its memory requires."""
-    demands = seat.demands
-    forward, saved = _spans(demands.forward), seat.in_flight * _spans(demands.saved)
-    excess = np.maximum(_spans(demands.state) + saved - seat.memory, 0)
-    droppable = np.maximum(saved - seat.in_flight * _spans(demands.least_saved), 0)
+def _times(device: StageDevice) -> np.ndarray:
+    """Returns a matrix whose `[i, j]` is the time of units `i:j` as one stage on this device.
+
+    It includes as much recomputation as the stage needs to fit in memory, and a penalty if it still does not.
+    """
+    demands = device.demands
+    forward, saved = _range_sums(demands.forward), device.in_flight * _range_sums(demands.saved)
+    excess = np.maximum(_range_sums(demands.state) + saved - device.memory, 0)
+    droppable = np.maximum(saved - device.in_flight * _range_sums(demands.least_saved), 0)
     recomputed = np.minimum(excess / np.maximum(droppable, 1), droppable > 0)
-    receiving = np.append(demands.crossing, 0)[:, None] * seat.seconds_per_byte
-    time = forward * (1 + recomputed) + _spans(demands.backward) + receiving
-    return time * (1 + _OVERFLOW_PENALTY * np.maximum(excess - droppable, 0) / seat.memory)
+    receiving = np.append(demands.crossing, 0)[:, None] * device.seconds_per_byte
+    time = forward * (1 + recomputed) + _range_sums(demands.backward) + receiving
+    return time * (1 + _OVERFLOW_PENALTY * np.maximum(excess - droppable, 0) / device.memory)

@@ -1,4 +1,4 @@
-"""A step as stages' programs under a schedule. One with microbatches alone is the case of one stage."""
+"""A step as the programs of its stages and their schedule. Microbatches with no `pp` axis are one stage."""
 
 import functools
 from collections import defaultdict
@@ -14,15 +14,17 @@ from meshwright.schedules.actions import Schedule
 
 
 class Delivery(NamedTuple):
-    """A result of the step: the sum of the terms that some stages make, for the sub-meshes that need it."""
+    """A result of the step that is the sum of terms from `sources`, and is needed by `targets`."""
 
     port: Port
     sources: tuple[int, ...]  # Stages.
-    targets: tuple[int, ...]  # Indices along `pp`.
+    targets: tuple[int, ...]  # Pp ranks.
 
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
+    """The program of each stage, the schedule that runs them, and how the batch is split."""
+
     programs: tuple[Program, ...]
     schedule: Schedule
     parts: MicrobatchSplit | None
@@ -39,14 +41,16 @@ class Pipeline:
         return [StageTasks(program, self.schedule, stage) for stage, program in enumerate(self.programs)]
 
     def microbatches(self, sizes: Bindings) -> list[Bindings]:
-        """The sizes of each part of a batch. A short batch has fewer parts than the schedule."""
+        """Returns the symbolic sizes of each microbatch. A short batch has fewer than the schedule."""
         if self.parts is None:
             return [sizes]
-        return [{**sizes, FIRST_ROW: first, ROWS: rows} for first, rows in self.parts.bounds(sizes)]
+        return [
+            {**sizes, FIRST_ROW: first, ROWS: batch_size} for first, batch_size in self.parts.bounds(sizes)
+        ]
 
     @functools.cached_property
     def messages(self) -> dict[tuple[int, int], list[tuple[Port, Port]]]:
-        """From each stage to each other, the ports at both ends of every value that crosses."""
+        """For each source and target stage, the sending and the receiving port of each value that crosses."""
         sent = {port.name: port for program in self.programs for port in program.ports(Role.SENT)}
         found = defaultdict(list)
         for port in (port for program in self.programs for port in program.inputs if port.route):
@@ -56,8 +60,11 @@ class Pipeline:
 
     @functools.cached_property
     def deliveries(self) -> list[Delivery]:
-        """Every rank gets the outputs and the buffers, and every holder of a weight its whole gradient."""
-        homes = self.schedule.homes
+        """The results that are sent after the schedule.
+
+        Every rank gets the outputs and the updated buffers. Every holder of a weight gets its full gradient.
+        """
+        pp_ranks = self.schedule.homes
         terms: dict[tuple[Role, str], dict[int, Port]] = defaultdict(dict)
         for stage, program in enumerate(self.programs):
             for port in program.ports(Role.OUTPUT, Role.UPDATE, Role.GRADIENT):
@@ -65,6 +72,6 @@ class Pipeline:
         found = []
         for (role, name), ports in terms.items():
             is_weight = role is not Role.OUTPUT and name in self.holders
-            targets = {homes[stage] for stage in self.holders[name]} if is_weight else set(homes)
+            targets = {pp_ranks[stage] for stage in self.holders[name]} if is_weight else set(pp_ranks)
             found.append(Delivery(next(iter(ports.values())), tuple(ports), tuple(sorted(targets))))
         return found

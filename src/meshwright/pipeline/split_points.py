@@ -1,4 +1,4 @@
-"""The places at which a model may be cut, and so the *units* of ops that stay together."""
+"""Finds where a model may be cut into stages. The ops between two such points stay together, as a *unit*."""
 
 import bisect
 import itertools
@@ -15,7 +15,9 @@ from meshwright.rules.registry import is_matmul
 
 @dataclass(frozen=True)
 class Units:
-    of: dict[Op, int]  # For each placed op, forward and backward.
+    """A step's ops, grouped into consecutive units. Its length is the number of units."""
+
+    of: dict[Op, int]  # The unit of each op that runs on one stage, in forward and in backward.
     crossing: list[int]  # For each unit, the bytes that a cut before it sends on.
 
     def __len__(self) -> int:
@@ -29,9 +31,11 @@ def find_units(
     nbytes: Callable[[Value], int],
     block_of: Callable[[Op], str],
 ) -> Units:
-    """Between two ops that read weights, cut where least crosses.
+    """Returns the units of a step whose forward ops run in `order`.
 
-    Inside a repeated block, cut only where no more crosses than enters it, as between attention and the MLP.
+    Between two ops that read weights, the split point is where the fewest bytes cross. Inside a repeated
+    block, a point counts only if no more bytes cross it than enter the block, as between attention and the
+    MLP. Stage hints may force others.
     """
     live = _live_bytes(order, nbytes)
     anchors = [position for position, op in enumerate(order) if op in pins or flow.parameters(op)]
@@ -61,7 +65,7 @@ def find_units(
 
 
 def _live_bytes(order: Sequence[Op], nbytes: Callable[[Value], int]) -> list[int]:
-    """Before each op. A pending sum counts double, so that it is reduced before it travels."""
+    """Returns the bytes alive before each op. A partial counts double, so that it is reduced before a cut."""
     last_read = {value: position for position, op in enumerate(order) for value in op.inputs}
     changes = [0] * (len(order) + 1)
     for position, op in enumerate(order):
@@ -73,19 +77,20 @@ def _live_bytes(order: Sequence[Op], nbytes: Callable[[Value], int]) -> list[int
 
 
 def _shared_path(first: str, second: str) -> list[tuple[str, str]]:
+    """Returns the leading components in which two module paths agree."""
     return list(
         itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.split("."), second.split(".")))
     )
 
 
 def _are_members(first: str, second: str) -> bool:
-    """Whether two modules lie in different members of one list."""
+    """Returns whether two modules lie in different members of one `ModuleList` or `Sequential`."""
     depth = len(_shared_path(first, second))
     return all("".join(path.split(".")[depth : depth + 1]).isdigit() for path in (first, second))
 
 
 def _checkpointed_blocks(flow: Dataflow, block_of: Callable[[Op], str]) -> set[str]:
-    """Blocks whose forward the model itself runs again in backward, which one stage must then do."""
+    """Returns the blocks that the model itself recomputes in backward. Each must stay on one stage."""
     gradients = {port.value for port in flow.program.ports(Role.COTANGENT)}
     blocks = set()
     for op in flow.program.backward:
@@ -97,7 +102,11 @@ def _checkpointed_blocks(flow: Dataflow, block_of: Callable[[Op], str]) -> set[s
 
 
 def _backward_units(flow: Dataflow, forward: Mapping[Op, int], count: int) -> dict[Op, int]:
-    """A backward op follows its forward op, which is in the same module and has seen the same values."""
+    """Returns the unit of each backward op, which is that of its forward op.
+
+    The program does not say which op that is. So it is taken to be in the same module, to have read or made
+    the same values, and to be in no later unit than the gradients that the backward op reads.
+    """
     in_module: dict[str, set[int]] = defaultdict(set)
     seen_in: dict[Value | str, set[int]] = defaultdict(set)
     for op, unit in forward.items():

@@ -1,4 +1,4 @@
-"""From a few hints, the stage that each forward op must be on, and an order of the ops that suits them."""
+"""Turns stage hints into the stages that each forward op may be on, and orders the ops to suit them."""
 
 import functools
 from collections import Counter
@@ -16,12 +16,17 @@ _PLACE_IT = "Give mw.parallelize a batch of this kind, or place the module with 
 
 
 class Pin(NamedTuple):
+    """A constraint on an op's stage. `cause` says where it comes from, for error messages."""
+
     stages: frozenset[int]  # Those that the op may be on.
     cause: str
 
 
 def named_pin(hints: Mapping[str, int], name: str) -> Pin | None:
-    """A hint on a module holds for all inside it, but where a deeper module has its own."""
+    """Returns the pin that the option `stages` puts on a module or a parameter, if any.
+
+    A hint on a module holds for everything inside it, unless a deeper module has its own.
+    """
     found = {stage: pattern for pattern, stage in hints.items() if matches(name, pattern)}
     if len(found) > 1:
         claims = " and ".join(f"{pattern!r} on stage {stage}" for stage, pattern in found.items())
@@ -32,6 +37,7 @@ def named_pin(hints: Mapping[str, int], name: str) -> Pin | None:
 
 
 def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: Schedule) -> dict[Op, Pin]:
+    """Returns the pins of forward ops that follow from `stages` and from sub-meshes given to `mw.shard`."""
     of_name = functools.cache(functools.partial(named_pin, hints))
 
     @functools.cache
@@ -39,7 +45,7 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
         where = f"mw.shard in {module or 'the model'}"
         for index in range(mesh.depth):
             if set(ranks) == set(mesh.stage(index).ranks):
-                stages = frozenset(stage for stage, home in enumerate(schedule.homes) if home == index)
+                stages = frozenset(stage for stage, pp_rank in enumerate(schedule.homes) if pp_rank == index)
                 return Pin(stages, f"{where} says the sub-mesh pp={index}")
         raise HintError(
             f"{where} names ranks {list(ranks)}, which are no stage of {mesh}. Give mesh.submesh(pp=i)."
@@ -48,7 +54,10 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
     reads = Counter(name for op in flow.forward for name in flow.parameters(op))
 
     def owns(module: str, name: str) -> bool:
-        """A member's weight counts too if nothing else reads it, since a tied one may have two stages."""
+        """Returns whether a hint on the weight `name` holds for an op of `module` that reads it.
+
+        A submodule's weight counts only if no other op reads it, since a tied one may be on two stages.
+        """
         is_inside = not module or name.startswith(f"{module}.")
         return name.rpartition(".")[0] == module or (is_inside and reads[name] == 1)
 
@@ -69,6 +78,7 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
 
 
 def _narrowed(first: Pin, second: Pin, op: Op) -> Pin:
+    """Returns the pin that satisfies both, or raises if they contradict each other."""
     if first.stages.isdisjoint(second.stages):
         raise HintError(
             f"Two hints disagree on {op.name} in {op.module or 'the model'}: {first.cause}, and "
@@ -78,7 +88,7 @@ def _narrowed(first: Pin, second: Pin, op: Op) -> Pin:
 
 
 def held_pins(flow: Dataflow, holders: Mapping[str, frozenset[int]]) -> dict[Op, Pin]:
-    """Once the weights are placed, every op goes to the weights that it reads."""
+    """Returns pins that put each op on a stage that holds its weights, once those have been placed."""
     pins = {}
     for op in flow.forward:
         if names := flow.parameters(op):
@@ -90,14 +100,16 @@ def held_pins(flow: Dataflow, holders: Mapping[str, frozenset[int]]) -> dict[Op,
 
 
 def misplaced(parameter: str) -> UsageError:
+    """Returns the error for a later call that uses a parameter on a stage that does not hold it."""
     return UsageError(f"This call uses {parameter} where its stage cannot. {_PLACE_IT}")
 
 
 def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin], is_first: bool) -> list[Op]:
-    """Values only flow to later stages, so each op is at or after the latest pin that it depends on.
+    """Returns the forward ops, sorted by the earliest stage that each can be on.
 
-    Sorted by that, the ops before a pin in the data flow are before it in the list, and any cuts of the list
-    that keep the pins complete them.
+    Values only flow to later stages, so that is the stage of the latest pin that the op depends on. In this
+    order, any split into consecutive runs that keeps the pins is a valid pipeline. `is_first` says whether
+    this is the model's first program, where a contradiction is the fault of the hints.
     """
     earliest: dict[Op, tuple[int, str]] = {}
     for op in flow.forward:

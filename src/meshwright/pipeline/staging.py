@@ -1,4 +1,4 @@
-"""Gives every placed op of a step its stage: as hinted, and else balanced by cost."""
+"""Assigns each op of a step to a stage: as the hints say, and otherwise so that the stages' costs balance."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -27,8 +27,8 @@ _EXPOSED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What decides how dear a stage is, beside its ops."""
+class StagingProblem:
+    """What decides the cost of a stage, apart from its ops."""
 
     mesh: Mesh
     cluster: Cluster
@@ -39,12 +39,18 @@ class Setting:
     block_of: Callable[[Op], str]
 
 
-def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_first: bool) -> dict[Op, int]:
-    """A later program of a model, such as that of a call with no labels, may leave a stage empty."""
-    mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
+def assign_stages(
+    flow: Dataflow, pins: Mapping[Op, Pin], problem: StagingProblem, is_first: bool
+) -> dict[Op, int]:
+    """Returns the stage of each op that runs on one stage.
+
+    A model's first program (`is_first`) must use every stage. A later one, such as that of a call with no
+    labels, may leave a stage empty.
+    """
+    mesh, cluster, schedule = problem.mesh, problem.cluster, problem.schedule
     order = in_stage_order(flow, pins, is_first)
     sizer = Pricer(flow.program, mesh.stage(0), cluster, cluster.device(mesh.ranks[0]))
-    units = find_units(flow, order, pins, sizer.nbytes, setting.block_of)
+    units = find_units(flow, order, pins, sizer.nbytes, problem.block_of)
     if is_first and len(units) < schedule.stages:
         chunks = schedule.stages // mesh.depth
         raise PlanError(
@@ -56,7 +62,9 @@ def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_f
     for op, pin in pins.items():
         allowed[:, units.of[op]] &= np.isin(range(schedule.stages), list(pin.stages))
     stages = balance(
-        seats(setting, lambda pricer: _demands(flow, units, pricer, setting), flow), allowed, not is_first
+        _stage_devices(problem, lambda pricer: _demands(flow, units, pricer, problem), flow),
+        allowed,
+        not is_first,
     )
     if stages is None:
         raise HintError(
@@ -66,20 +74,25 @@ def assign_stages(flow: Dataflow, pins: Mapping[Op, Pin], setting: Setting, is_f
     return {op: stages[unit] for op, unit in units.of.items()}
 
 
-def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataflow) -> list[StageDevice]:
-    mesh, cluster, schedule = setting.mesh, setting.cluster, setting.schedule
+def _stage_devices(
+    problem: StagingProblem, demands_on: Callable[[Pricer], Demands], flow: Dataflow
+) -> list[StageDevice]:
+    """Returns the device of each stage. Where a pp rank has several kinds, the slowest stands for all."""
+    mesh, cluster, schedule = problem.mesh, problem.cluster, problem.schedule
     meshes = [mesh.stage(index) for index in range(mesh.depth)]
     known: dict[object, Demands] = {}
     found = []
-    for stage, home in enumerate(schedule.homes):
-        devices = cluster.kinds(meshes[home].ranks)
+    for stage, pp_rank in enumerate(schedule.homes):
+        devices = cluster.kinds(meshes[pp_rank].ranks)
         slowest = min(devices, key=lambda device: max(device.flops.values()))
         if (kind := (slowest.model, max(slowest.flops.values()), slowest.memory_bandwidth)) not in known:
-            known[kind] = demands_on(Pricer(flow.program, meshes[home], cluster, slowest))
+            known[kind] = demands_on(Pricer(flow.program, meshes[pp_rank], cluster, slowest))
         buffers = communicator_bytes(mesh)
-        limit = min(limit_of(device, setting.memory_limit, buffers) for device in devices)
-        memory = limit / schedule.homes.count(home)
-        link = send_time(_TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[home], cluster)
+        limit = min(limit_of(device, problem.memory_limit, buffers) for device in devices)
+        memory = limit / schedule.homes.count(pp_rank)
+        link = send_time(
+            _TYPICAL_MESSAGE, meshes[schedule.homes[max(stage - 1, 0)]], meshes[pp_rank], cluster
+        )
         found.append(
             StageDevice(
                 known[kind], memory, schedule.in_flight(stage), _EXPOSED_SHARE * link / _TYPICAL_MESSAGE
@@ -88,34 +101,38 @@ def seats(setting: Setting, demands_on: Callable[[Pricer], Demands], flow: Dataf
     return found
 
 
-def _demands(flow: Dataflow, units: Units, pricer: Pricer, setting: Setting) -> Demands:
+def _demands(flow: Dataflow, units: Units, pricer: Pricer, problem: StagingProblem) -> Demands:
+    """Returns the time and memory of each unit on the pricer's device."""
     forward, backward, state, saved = np.zeros((4, len(units)))
     prices = dict(zip(flow.program.ops, pricer.prices()))
     for seconds, ops in ((forward, flow.forward), (backward, flow.backward)):
         for op in ops:
             price = prices[op]
             seconds[units.of[op]] += max(price.compute, price.launches * pricer.device.host_overhead)
-            seconds[units.of[op]] += price.wire if _has_rows(op.inputs) else 0
+            if _depends_on_batch(op.inputs):
+                seconds[units.of[op]] += price.wire
     users: dict[str, set[int]] = defaultdict(set)
     for op in flow.forward:
         for name in flow.parameters(op):
             users[name].add(units.of[op])
     for name, places in users.items():
         # A weight that many units share is held once by a stage, and a tied one by each of two.
-        state[list(places)] += setting.state[name] * min(1, 2 / len(places))
+        state[list(places)] += problem.state[name] * min(1, 2 / len(places))
     roots: dict[Value, Value] = {}
     for op in flow.forward:
-        roots |= (
-            dict.fromkeys(op.outputs, roots.get(op.inputs[0], op.inputs[0])) if prices[op].is_view else {}
-        )
+        if prices[op].is_view:
+            roots |= dict.fromkeys(op.outputs, roots.get(op.inputs[0], op.inputs[0]))
     made = {value: units.of[op] for op in flow.forward for value in op.outputs}
     for value in {roots.get(value, value) for value in external_inputs(flow.backward)} & made.keys():
         saved[made[value]] += pricer.nbytes(value)
     crossing = np.array(units.crossing, dtype=float)
-    least = np.minimum(saved, crossing / 2) if setting.may_recompute else saved
+    least = np.minimum(saved, crossing / 2) if problem.may_recompute else saved
     return Demands(forward, backward, state, saved, least, crossing)
 
 
-def _has_rows(values: Sequence[Value]) -> bool:
-    """Weights and their gradients travel beside compute, and activations hold it up."""
+def _depends_on_batch(values: Sequence[Value]) -> bool:
+    """Returns whether any of the values has a symbolic size, and so is an activation or its gradient.
+
+    Collectives of activations hold up compute, while those of weights and their gradients overlap it.
+    """
     return not all(isinstance(size, int) for value in values for size in value.shape)

@@ -1,4 +1,4 @@
-"""Cuts a stage's program, by reachability, into the tasks that a schedule orders."""
+"""Cuts a stage's program into the tasks that a schedule orders, such as one microbatch's forward."""
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
@@ -21,20 +21,21 @@ PLAIN_STEP = Schedule("plain", ((Action(Phase.FORWARD, 0, 0),),))
 
 @dataclass(frozen=True, eq=False)
 class StageTask:
-    """Ops that run with no wait for another stage."""
+    """A sequence of ops that runs without waiting for another stage, and the values that it takes and leaves."""
 
     ops: tuple[Op, ...]
     received: tuple[Port, ...]
     sent: tuple[Port, ...]
-    results: tuple[Port, ...]  # The step's own, which come with the last microbatch.
+    results: tuple[Port, ...]  # The step's own outputs, which come with the last microbatch.
     inputs: tuple[Value, ...]
     saved: tuple[Value, ...]  # For this microbatch's later tasks.
-    spent: frozenset[Value]  # The inputs that those no longer need.
-    lasting: dict[Value, Value]  # For later microbatches, by the value as which they read it.
+    spent: frozenset[Value]  # The inputs that those later tasks no longer need.
+    lasting: dict[Value, Value]  # Results for later microbatches, keyed by the value that those read.
     totals: frozenset[Value]  # The inputs that are running sums, and may be written over.
 
     @functools.cached_property
     def outputs(self) -> tuple[Value, ...]:
+        """The values that later tasks or other stages read."""
         return tuple(
             dict.fromkeys([*self.saved, *self.lasting.values(), *(port.value for port in self.sent)])
         )
@@ -63,11 +64,12 @@ class PlainStepTasks:
 
 
 class StageTasks:
-    """Microbatches differ in their tasks: the first starts the sums, and the last finishes the step.
+    """The tasks of one stage, each of which holds only the ops that its results need.
 
-    What is done once in a step, such as gathering weights and reducing gradients, runs inside those two,
-    beside their compute. But where other stages would wait for it, it has tasks of its own: an *opening*
-    before the schedule, and a *closing* after it.
+    Microbatches differ in their tasks. The first starts the running sums of gradients, and the last finishes
+    the step. Work that is done once in a step, such as gathering weights and reducing gradients, runs inside
+    those two, where it overlaps their compute. But where other stages would wait for it, it has tasks of its
+    own: a *prologue* before the schedule, and an *epilogue* after it.
     """
 
     def __init__(self, program: Program, schedule: Schedule, stage: int) -> None:
@@ -97,16 +99,17 @@ class StageTasks:
         self._phases[EPILOGUE] = [op for op in program.ops if op in epilogue]
         read = {value for op in program.ops if op not in accumulation.first_only for value in op.inputs}
         read.update(port.value for port in program.outputs)
-        self._kept = {
+        self._first_only_results = {
             v: v for op in program.ops if op in accumulation.first_only for v in op.outputs if v in read
         }
-        self._opens_early = stage > 0
+        self._has_prologue = stage > 0
         self.of_microbatch = functools.cache(self._of_microbatch)
         self.of_rounds = functools.cache(self._of_rounds)
 
     @functools.cached_property
     def prologue(self) -> StageTask:
-        lasting = self._kept if self._opens_early else {}
+        """The once-a-step work that a later stage does while it waits for its first input. Stage 0 has none."""
+        lasting = self._first_only_results if self._has_prologue else {}
         ops = live_ops([op for op in self.program.ops if op not in self._early], set(lasting))
         return self._task(ops, (), lasting, set(), is_first=True)
 
@@ -115,7 +118,10 @@ class StageTasks:
         return [op for task in tasks[1:] for op in task.ops]
 
     def _of_rounds(self, is_first: bool) -> list[StageTask]:
-        """The sums that need no weights. Each round runs for every microbatch before the next one does."""
+        """Returns a task for each round of the sums that need no weights, such as the count of labels.
+
+        Each round runs for every microbatch before the next round starts, since one sum may read another.
+        """
         tasks, done = [], set[Op]()
         for sums in self._accumulation.before_schedule:
             ops = live_ops([op for op in self.program.ops if op not in done], {op.output for op in sums})
@@ -125,6 +131,7 @@ class StageTasks:
         return tasks
 
     def _of_microbatch(self, is_first: bool, is_last: bool) -> dict[Phase | None, StageTask]:
+        """Returns one microbatch's task for each phase, in order, and then the epilogue."""
         program, accumulation = self.program, self._accumulation
         ports = [
             port
@@ -132,9 +139,9 @@ class StageTasks:
             if is_last or (port.route and not port.route.is_once)
         ]
         lasting = {} if is_last else {self._running[op]: op.output for op in accumulation.sums}
-        opens = is_first and not self._opens_early
-        lasting |= self._kept if opens and not is_last else {}
-        made_before = self._early if opens else self._early | accumulation.first_only
+        runs_first_only = is_first and not self._has_prologue
+        lasting |= self._first_only_results if runs_first_only and not is_last else {}
+        made_before = self._early if runs_first_only else self._early | accumulation.first_only
         wanted = {port.value for port in ports if port.role is not Role.RECEIVED}.union(lasting.values())
         live = set(live_ops([op for op in program.ops if op not in made_before], wanted))
         phases = {phase: [op for op in ops if op in live] for phase, ops in self._phases.items()}
@@ -151,7 +158,7 @@ class StageTasks:
             at_hand = [port for port in ports if phase_of(port) is phase]
             tasks[phase] = self._task(phases[phase], at_hand, own, later, is_first)
             later.update(tasks[phase].inputs)
-        # The sums are the closing's own, unless they are also on their way to another stage.
+        # The sums are the epilogue's own, unless they are also on their way to another stage.
         sums = {op.output for op in accumulation.sums} - {port.value for port in ports if port.route}
         tasks[EPILOGUE] = replace(
             tasks[EPILOGUE], totals=frozenset(sums.intersection(tasks[EPILOGUE].inputs))
@@ -166,6 +173,9 @@ class StageTasks:
         later: set[Value],
         is_first: bool,
     ) -> StageTask:
+        """Returns the task of these ops and ports. `later` are the values that the microbatch's later tasks
+        read.
+        """
         received = tuple(port for port in ports if port.role is Role.RECEIVED)
         sent = tuple(port for port in ports if port.role is Role.SENT)
         results = tuple(port for port in ports if port.route is None)
@@ -182,12 +192,16 @@ class StageTasks:
             ops, received, sent, results, inputs, saved, frozenset(inputs) - later, lasting, totals
         )
 
-    def _with_sums(self, ops: Sequence[Op], kept: Iterable[Value], is_first: bool) -> Iterable[Op]:
-        """The first term becomes the running sum, so it is copied unless nothing else needs its memory."""
+    def _with_sums(self, ops: Sequence[Op], needed: Iterable[Value], is_first: bool) -> Iterable[Op]:
+        """Yields the ops, with each sum over microbatches replaced by one step of its running sum.
+
+        The first microbatch's term becomes the running sum, so it is copied unless nothing else needs its
+        memory.
+        """
         if not self._running:
             yield from ops
             return
-        for op, free in zip(ops, overwritable(ops, kept)):
+        for op, free in zip(ops, overwritable(ops, needed)):
             if op.target is not over_microbatches:
                 yield op
             elif not is_first:
