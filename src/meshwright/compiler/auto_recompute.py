@@ -1,4 +1,7 @@
-"""Finds how much a sub-mesh must recompute to fit in memory, in as few runs of the passes as it can."""
+"""Finds the least recomputation with which a pp rank fits in memory, for `recompute="auto"`.
+
+Each attempt costs a run of all passes, so the search makes as few as it can.
+"""
 
 import functools
 import math
@@ -17,31 +20,36 @@ from meshwright.passes.compile import Compile
 from meshwright.passes.recompute import Recompute, saved_bytes, segments
 
 _FEW_SEGMENTS = 16  # Up to here, a run of the passes costs about as much as one on the skeleton.
-_DOUBTFUL_LEVELS = 2  # A step that is foreseen to need no more may well fit as it is.
-_SEGMENTS_PER_SPARE_LEVEL = 64  # Recomputing one in so many without need costs under 0.5% of a step.
+_DOUBTFUL_LEVELS = 2  # A step that is estimated to need no more levels may well fit with none.
+_SEGMENTS_PER_SPARE_LEVEL = 64  # Needlessly recomputing one segment in so many costs under 0.5% of a step.
 
 
-class Sample(NamedTuple):
-    """The skeleton of a step that has one stage."""
+class SkeletonStep(NamedTuple):
+    """A one-stage step with most of its repeated blocks left out, on which the passes run quickly."""
 
     make: Callable[[], Optimised]
-    has_sums: bool  # Whether gradients are held throughout, as they are under microbatches.
+    accumulates: bool  # Whether gradients are held throughout, as they are under microbatches.
 
 
-def optimise(
+def run_passes_to_fit(
     stages: Optimised,
     options: Options,
     excess: Callable[[list[Program]], int],
-    sample: Sample | None,
+    skeleton_step: SkeletonStep | None,
     in_flight: Sequence[int] = (1,),
     guess: int = 0,
 ) -> tuple[Optimised, int]:
-    """For the stages of one sub-mesh. `recompute="auto"` finds, and returns, the least level that fits."""
+    """Runs the passes on the stages of one pp rank. Returns the result and its level of recomputation.
+
+    Under `recompute="auto"`, that is the least level that fits, or the one with the least memory if none
+    does. Otherwise it is 0. `excess` returns by how many bytes some programs exceed the memory limit,
+    `in_flight` gives the microbatches that each stage holds at once, and `guess` is the level to try first.
+    """
     attempt = functools.partial(run_passes, stages, options)
     has_backward = any(programs.step.backward for programs, _ in stages)
     if options.recompute != "auto" or options.lists(Recompute) or not has_backward:
         return attempt(None), 0
-    if (reason := _bars_recomputation(options)) is not None:
+    if (reason := _why_not_recompute(options)) is not None:
         for _, context in (done := attempt(None)):
             context.skipped[Recompute.name] = reason
         return done, 0
@@ -50,31 +58,39 @@ def optimise(
     tried: dict[int, tuple[Optimised, int]] = {}
 
     def at_level(level: int) -> Pass | None:
-        """Levels make each segment selective in turn, and then each full."""
+        """Returns the pass for a level. Each level makes one more segment selective, and then one more full."""
         return Recompute(selective=min(level, count), full=max(level - count, 0)) if level else None
 
     def excess_at(level: int) -> int:
-        # A little more recomputation costs less than fetching no weights ahead, so passes get all they want.
+        # A little more recomputation costs less than fetching no weights ahead, so passes get no limit.
         done = attempt(at_level(level), memory_limit=UNLIMITED)
         tried[level] = done, excess([programs.step for programs, _ in done])
         return tried[level][1]
 
     def freed() -> np.ndarray:
+        """Returns about how many bytes each level frees, compared with no recomputation."""
         return np.cumsum([0, *(-np.diff(saved(), axis=0)).clip(min=0).ravel()])
 
     spare = count // _SEGMENTS_PER_SPARE_LEVEL
     # Users' passes and watchers see only the real step.
     listed = {each.name for each in options.passes.passes}
-    is_ours = options.passes.watch is None and listed <= {*STANDARD, Compile.name}
-    if sample and is_ours and count > _FEW_SEGMENTS:
-        over = _foreseen(stages, sample, options, excess, in_flight) + saved()[0].sum()
+    has_only_standard_passes = options.passes.watch is None and listed <= {*STANDARD, Compile.name}
+    if skeleton_step and has_only_standard_passes and count > _FEW_SEGMENTS:
+        over = (
+            _excess_without_activations(stages, skeleton_step, options, excess, in_flight) + saved()[0].sum()
+        )
         level = int(np.searchsorted(freed(), over))
         guess = level + spare // 2 if level > _DOUBTFUL_LEVELS else 0
-    done, over = tried[level := _least_that_fits(excess_at, freed, min(guess, 2 * count), spare)]
+    level = _least_that_fits(excess_at, freed, min(guess, 2 * count), spare)
+    done, over = tried[level]
     return done if over <= 0 else attempt(at_level(level)), level
 
 
 def _saved(stages: Optimised, in_flight: Sequence[int], count: int) -> np.ndarray:
+    """Returns the bytes that each segment saves for backward, over all stages and microbatches in flight.
+
+    The three rows are for no, selective and full recomputation.
+    """
     total = np.zeros((3, count))
     for (programs, context), copies in zip(stages, in_flight):
         own = saved_bytes(programs.step, context)
@@ -82,22 +98,37 @@ def _saved(stages: Optimised, in_flight: Sequence[int], count: int) -> np.ndarra
     return total
 
 
-def _foreseen(
+def _excess_without_activations(
     stages: Optimised,
-    sample: Sample,
+    skeleton_step: SkeletonStep,
     options: Options,
     excess: Callable[[list[Program]], int],
     in_flight: Sequence[int],
 ) -> float:
-    """The excess but for what segments save: the skeleton's, and the weights' state that it leaves out."""
-    ((whole, _),), ((part, context),) = stages, (short := sample.make())
-    state = [sum(state_bytes(own.step, context, options, sample.has_sums).values()) for own in (whole, part)]
-    ((done, _),) = run_passes(short, options, None, memory_limit=UNLIMITED)
-    return excess([done.step]) - in_flight[0] * saved_bytes(part.step, context)[0].sum() + state[0] - state[1]
+    """Estimates by how many bytes the full model exceeds the memory limit, not counting saved activations.
+
+    It runs the passes on the skeleton only, and adds the state of the weights that the skeleton leaves out.
+    """
+    short_stages = skeleton_step.make()
+    full, _ = stages[0]
+    short, context = short_stages[0]
+    full_state, short_state = (
+        sum(state_bytes(programs.step, context, options, skeleton_step.accumulates).values())
+        for programs in (full, short)
+    )
+    optimised, _ = run_passes(short_stages, options, None, memory_limit=UNLIMITED)[0]
+    activations = in_flight[0] * saved_bytes(short.step, context)[0].sum()
+    return excess([optimised.step]) - activations + full_state - short_state
 
 
-def state_bytes(step: Program, context: Context, options: Options, has_sums: bool = True) -> dict[str, float]:
-    """What each weight brings with it, once the passes have run. Its gradient counts if `has_sums`."""
+def state_bytes(
+    step: Program, context: Context, options: Options, accumulates: bool = True
+) -> dict[str, float]:
+    """Returns the bytes that a rank will hold for each parameter, once the passes have run.
+
+    That is the weight and, if it is trained, the optimizer's state. The gradient counts only if
+    `accumulates`, since it is then held throughout the step.
+    """
     pricer, trained = context.pricer(step), {port.name for port in step.ports(Role.GRADIENT)}
     replicas = context.mesh.size("dp") if "dp" in context.mesh else 1
     found: dict[str, float] = {}
@@ -107,13 +138,16 @@ def state_bytes(step: Program, context: Context, options: Options, has_sums: boo
             continue
         precision = Precision.of(port.value.dtype, is_mixed=options.precision is not None)
         per_element = parameter_bytes(precision, OPTIMIZERS[options.optimizer], options.zero, replicas)
-        gradient = per_element.accumulated_gradient if has_sums else 0
+        gradient = per_element.accumulated_gradient if accumulates else 0
         found[port.name] = math.prod(pricer.shape(port.value)) * (per_element.resting + gradient)
     return found
 
 
-def _bars_recomputation(options: Options) -> str | None:
-    """What "auto" adds must not displace a pass that was asked for, and has prepared the program."""
+def _why_not_recompute(options: Options) -> str | None:
+    """Returns why "auto" may not add the recompute pass, or None if it may.
+
+    It must not displace a pass that was asked for, which has already prepared the program.
+    """
     order = manager_for(options).order()[0]
     manager = PassManager([*order, Recompute()], required=[chosen.name for chosen in order])
     return manager.order()[1].get(Recompute.name)
@@ -122,9 +156,11 @@ def _bars_recomputation(options: Options) -> str | None:
 def _least_that_fits(
     excess: Callable[[int], int], freed: Callable[[], np.ndarray], guess: int, spare: int
 ) -> int:
-    """`freed` gives about how many bytes each level frees, in all. If nothing fits, the smallest.
+    """Returns the least level whose `excess` is not positive. If none is, returns the one with the least.
 
-    Each try costs a run of the passes, so a level that fits is kept if at most `spare` below it may.
+    `freed` estimates how many bytes each level frees, and the estimate is rescaled by what the attempts show.
+    Each attempt costs a run of the passes, so a level that fits is accepted if at most `spare` lower ones
+    might fit too.
     """
     found = {guess: excess(guess)}
     if guess == 0 and found[0] <= 0:
@@ -142,9 +178,10 @@ def _least_that_fits(
             if 0 not in found:
                 found[0] = excess(0)
             return min(sorted(found), key=found.__getitem__)
-        last, guess = guess, int(np.searchsorted(savings, savings[guess] + found[guess] / scale)) + spare // 2
+        last = guess
+        guess = int(np.searchsorted(savings, savings[last] + found[last] / scale)) + spare // 2
         guess = min(max(guess, low + 1), high - 1)
         found[guess] = excess(guess)
         gain, expected = found[last] - found[guess], savings[guess] - savings[last]
-        # Where the peak lies out of these levels' reach, stride on.
+        # If these levels did not lower the peak, take longer strides.
         scale = gain / expected if gain * expected > 0 else scale / 4

@@ -1,4 +1,8 @@
-"""The compiler's stages in order: capture, fold, complete, partition, cut into stages, optimise."""
+"""Compiles a model's step for a mesh.
+
+The stages are: capture the one-device program, fold its repeated blocks, complete the layouts, partition it
+into a rank's program, cut that into pipeline stages, and run the passes.
+"""
 
 import contextlib
 import warnings
@@ -35,19 +39,25 @@ from meshwright.sharding.routing import Router
 
 
 def compile_step(
-    model: nn.Module, batch: Batch, options: Options, request: Request, kept: FixedDecisions | None = None
+    model: nn.Module, batch: Batch, options: Options, request: Request, fixed: FixedDecisions | None = None
 ) -> Step:
-    return shard_step(capture_step(model, batch, options, request, is_first=kept is None), options, kept)
+    """Captures and compiles a step. `fixed` is what the model's first program decided, if this is a later
+    one.
+    """
+    return shard_step(capture_step(model, batch, options, request, is_first=fixed is None), options, fixed)
 
 
 def as_in_job(options: Options) -> contextlib.AbstractContextManager[None]:
-    """Inside, CPU tensors are cast as a job on the plan's cluster would cast its own."""
+    """Returns a context in which autocast treats CPU tensors as a job on the plan's cluster would its own."""
     is_cuda = options.has_gpus or torch.is_autocast_enabled("cuda")
     return cuda_autocast_on_cpu() if is_cuda else contextlib.nullcontext()
 
 
 def capture_for_planning(model: nn.Module, batch: Batch, options: Options) -> Captured:
-    """The step that a job on the plan's cluster would capture. It needs no GPU, and uses only the model's."""
+    """Returns the step that a job on the plan's cluster would capture.
+
+    It needs no GPU, and uses one only if the model is already on it.
+    """
     gpu = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
     if gpu is not None and options.has_gpus:
         return capture_step(model, batch, options, Request(device=gpu, only_planned=True), is_first=True)
@@ -58,16 +68,20 @@ def capture_for_planning(model: nn.Module, batch: Batch, options: Options) -> Ca
 def capture_step(
     model: nn.Module, batch: Batch, options: Options, request: Request, is_first: bool
 ) -> Captured:
+    """Traces the model's forward and backward on one device, and matches the hints to its inputs.
+
+    Hints that match nothing are errors only for the first capture, since a later call may skip modules.
+    """
     aliases = names_by_key(model, batch)
     if is_first:
         modules = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
         check_patterns(options.hints, [name for names in aliases.values() for name in names] + modules)
         check_patterns(options.stages, [*modules, *(name for name, _ in model.named_parameters())])
-    narrow = DTYPES.get(options.precision)
-    request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=narrow)
+    compute_dtype = DTYPES.get(options.precision)
+    request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=compute_dtype)
     request = replace(request, native_kernels=options.lists(NativeKernels))
-    # Autocast settles what a narrow weight does with a wide input or buffer.
-    with torch.autocast(request.device.type, narrow) if narrow else contextlib.nullcontext():
+    # Autocast decides what a low-precision weight does with a high-precision input or buffer.
+    with torch.autocast(request.device.type, compute_dtype) if compute_dtype else contextlib.nullcontext():
         trace = capture(model, batch, request)
     if is_first:
         _check_modules_ran(options, aliases, trace)
@@ -78,25 +92,31 @@ def capture_step(
     return Captured(
         trace,
         _input_hints(trace.program, aliases, options),
-        _rows(trace, batch),
+        _batch_size(trace, batch),
         {name: parameter.dtype for name, parameter in parameters.items()},
         frozenset(name for name, parameter in parameters.items() if parameter.requires_grad),
     )
 
 
-def shard_step(captured: Captured, options: Options, kept: FixedDecisions | None = None) -> Step:
+def shard_step(captured: Captured, options: Options, fixed: FixedDecisions | None = None) -> Step:
+    """Compiles a captured step for the mesh: all the stages after capture."""
     mesh = options.mesh.stage(0)
-    context, program, network = fold_step(captured, options, kept)
-    sharding = lay_out(captured, network, context.rows, options, kept.storage if kept else {})
+    context, program, network = fold_step(captured, options, fixed)
+    sharding = lay_out(captured, network, context.rows, options, fixed.storage if fixed else {})
     folded = partition(network.program, network, sharding, mesh, Router(mesh, options.cluster, program.sizes))
-    return Step(captured, program, network, sharding, *into_stages(folded, captured, context, options, kept))
+    return Step(captured, program, network, sharding, *into_stages(folded, captured, context, options, fixed))
 
 
 def fold_step(
-    captured: Captured, options: Options, kept: FixedDecisions | None = None
+    captured: Captured, options: Options, fixed: FixedDecisions | None = None
 ) -> tuple[Context, Program, ShardingGraph]:
-    """The one-device program as the passes prepare it: flat, and folded."""
-    context, hints, stored = _context(captured, options, kept), captured.hints, kept.storage if kept else {}
+    """Lets the passes prepare the one-device program, and folds its repeated blocks.
+
+    Returns the passes' context, the prepared flat program, and the sharding graph of the folded one. The
+    graph is cached on `captured` unless a pass or a fixed layout changed what it is made from.
+    """
+    context, hints = _context(captured, options, fixed), captured.hints
+    stored = fixed.storage if fixed else {}
     program = manager_for(options).prepare(captured.trace.program, context)
     is_as_captured = program is captured.trace.program and not stored
     networks = captured.networks if is_as_captured else {}
@@ -111,10 +131,10 @@ def fold_step(
 def lay_out(
     captured: Captured, network: ShardingGraph, rows: Size, options: Options, stored: Mapping[str, Layout]
 ) -> Sharding:
-    """Complete the hints and the axes' roles, and follow whatever a search has chosen."""
+    """Returns a layout for every tensor: from the hints and the axes' roles, and then the search's choices."""
     mesh, choices = options.mesh.stage(0), options.choices
     is_tp_free = options.search and "tp" in mesh and "tp" not in hinted_axes(captured, options)
-    weight_axes = [*["tp"] * is_tp_free, *choices.weight_axes]
+    weight_axes = ["tp", *choices.weight_axes] if is_tp_free else list(choices.weight_axes)
     sharding = complete(
         network, mesh, captured.hints, rows, stored, options.cluster, weight_axes, choices.batch_axes
     )
@@ -122,7 +142,7 @@ def lay_out(
 
 
 def warn_of_stale_choices(step: Step, options: Options) -> None:
-    """A plan's choices name the ops of the step that it was made for, which may not be this one."""
+    """Warns if a plan's searched layouts name other ops than this step has."""
     if not options.choices.axes or not (stale := unmatched(step.network, options.choices)):
         return
     warnings.warn(
@@ -134,11 +154,13 @@ def warn_of_stale_choices(step: Step, options: Options) -> None:
 
 
 def hinted_axes(captured: Captured, options: Options) -> set[str]:
+    """Returns the mesh axes that `hints` or calls of `mw.shard` mention."""
     marks = (op["spec"] for op in captured.trace.program.forward if op.target is constrain)
     return {axis for spec in (*options.hints.values(), *marks) for entry in spec for axis in axes_of(entry)}
 
 
-def _context(captured: Captured, options: Options, kept: FixedDecisions | None) -> Context:
+def _context(captured: Captured, options: Options, fixed: FixedDecisions | None) -> Context:
+    """Returns the passes' context for one stage's mesh."""
     trace = captured.trace
     return Context(
         mesh=options.mesh.stage(0),
@@ -153,12 +175,12 @@ def _context(captured: Captured, options: Options, kept: FixedDecisions | None) 
         rows=captured.rows,
         block_of=lambda op: trace.blocks.get(op.module, ""),
         constants=dict(trace.constants),
-        trained=(kept or captured).trained,
+        trained=(fixed or captured).trained,
     )
 
 
 def names_by_key(model: nn.Module, batch: Batch) -> dict[str, list[str]]:
-    """Every name of each input that a hint can address. A tied weight has several."""
+    """Returns all the names by which a hint can address each input. A tied weight has several."""
     names: dict[str, list[str]] = {}
     keys: dict[int, str] = {}
     for name, tensor in (
@@ -170,6 +192,7 @@ def names_by_key(model: nn.Module, batch: Batch) -> dict[str, list[str]]:
 
 
 def _input_hints(program: Program, aliases: Mapping[str, list[str]], options: Options) -> dict[str, Spec]:
+    """Returns the hinted spec of each input that has one, by its key."""
     hints = {}
     for port in program.inputs:
         if (spec := spec_for(aliases.get(port.key, ()), options.hints)) is not None:
@@ -179,6 +202,7 @@ def _input_hints(program: Program, aliases: Mapping[str, list[str]], options: Op
 
 
 def _check_modules_ran(options: Options, aliases: Mapping[str, list[str]], trace: Trace) -> None:
+    """Raises if a hint matches only modules that returned no tensor on this batch."""
     names = [*trace.marks, *(name for names in aliases.values() for name in names)]
     for pattern in options.hints:
         if not any(matches(name, pattern) for name in names):
@@ -188,8 +212,8 @@ def _check_modules_ran(options: Options, aliases: Mapping[str, list[str]], trace
             )
 
 
-def _rows(trace: Trace, batch: Batch) -> Size:
-    """The batch size, as the program has it."""
+def _batch_size(trace: Trace, batch: Batch) -> Size:
+    """Returns the batch size as the program has it, which may be a symbol."""
     ports = trace.program.ports(Role.BATCH)
     return next(
         (port.value.shape[0] for port in ports if batch.tensors[port.name].shape[:1] == (batch.rows,)), 1

@@ -1,4 +1,4 @@
-"""The options of `mw.plan`, checked once."""
+"""The options of `mw.plan` and `mw.parallelize`, and their validation."""
 
 import difflib
 from collections.abc import Mapping
@@ -38,6 +38,11 @@ _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 
 @dataclass(frozen=True)
 class Options:
+    """Validated options, with defaults filled in. docs/plans.md says what each means.
+
+    Make one with `parse`. The search fills in those that are `open` with `dataclasses.replace`.
+    """
+
     cluster: Cluster
     mesh: Mesh
     hints: Mapping[str, Spec] = field(default_factory=dict)
@@ -63,7 +68,10 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], job_size: int, job_cluster: Any = Cluster.local) -> "Options":
-        """`job_cluster(ranks)` describes the machines at hand, for when no cluster is given."""
+        """Validates the user's keyword arguments and returns them as options. None means the default.
+
+        `job_cluster(ranks)` describes the machines at hand, and is called only if no cluster is given.
+        """
         known = [option.name for option in fields(cls) if option.name not in ("choices", "open")]
         for name in given.keys() - set(known):
             near = difflib.get_close_matches(name, known, n=1)
@@ -112,6 +120,7 @@ class Options:
         return replace(options, compile=chosen is not None)
 
     def with_pass(self, added: Pass) -> "Options":
+        """Returns these options with one more pass listed."""
         listed = self.passes
         passes = [*listed.passes, added]
         manager = PassManager(passes, solve=listed.solve, watch=listed.watch, required=listed.required)
@@ -134,27 +143,29 @@ class Options:
 
     @property
     def known_axes(self) -> Mesh:
-        """A mesh with the axes that hints may name. One that is searched gets those that they do."""
+        """A mesh with the axes that hints may name. If the mesh is searched, that is every standard axis."""
         return _EVERY_ROLE if self.search and "mesh" in self.open else self.mesh
 
     def in_one_piece(self) -> "Options":
-        """The same on one stage's mesh, with one microbatch."""
+        """Returns these options for one stage's mesh, with no pipeline and one microbatch."""
         return replace(self, mesh=self.mesh.stage(0), microbatches=1, schedule="1f1b", chunks=1, stages={})
 
     def unsplit(self) -> "Options":
-        """The same with one microbatch, even if a listed pass asks for more."""
+        """Returns these options with one microbatch, even if a listed pass asks for more."""
         passes = [chosen for chosen in self.passes.passes if not isinstance(chosen, Microbatches)]
         return replace(self, microbatches=1, passes=PassManager(passes, required=self.passes.required))
 
     def unwatched(self) -> "Options":
+        """Returns these options without the user's callback that watches the passes."""
         listed = self.passes
         return replace(self, passes=PassManager(listed.passes, solve=listed.solve, required=listed.required))
 
     def lists(self, kind: type[Pass]) -> bool:
+        """Returns whether `passes` lists a pass of this class."""
         return any(isinstance(chosen, kind) for chosen in self.passes.passes)
 
     def _with_settings(self, listed: Pass) -> Pass:
-        """A listed pass takes the settings of the option that asks for it, and may not contradict them."""
+        """Returns a listed pass with the settings of the option that asks for it. Raises if they conflict."""
         if isinstance(listed, MixedPrecision) and not self.precision:
             raise PlanError(f"The pass {listed.name} needs the option precision={listed.precision!r}.")
         if isinstance(listed, Recompute) and self.recompute == "none":
@@ -173,6 +184,7 @@ class Options:
 
 
 def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
+    """Returns the option `mesh` as a `Mesh`. The default is `dp` over all devices."""
     if mesh is None:
         return Mesh(dp=job_size if cluster is None else len(cluster))
     if isinstance(mesh, Mapping) and all(isinstance(axis, str) for axis in mesh):
@@ -187,7 +199,8 @@ def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:
     return mesh
 
 
-def _checked_schedule(values: Mapping[str, Any], depth: int) -> dict[str, Any]:
+def _checked_schedule(values: Mapping[str, Any], pp_size: int) -> dict[str, Any]:
+    """Returns the options `schedule`, `chunks` and `stages`, for a `pp` axis of this size."""
     has_chunks = values.get("chunks", 1) != 1
     schedule = values.get("schedule", "interleaved" if has_chunks else "1f1b")
     chunks, stages = values.get("chunks", default_chunks(schedule)), values.get("stages", {})
@@ -195,11 +208,11 @@ def _checked_schedule(values: Mapping[str, Any], depth: int) -> dict[str, Any]:
         raise PlanError(f"chunks={chunks!r} must be a whole number from 1 to {MAX_CHUNKS}.")
     if not isinstance(stages, Mapping) or not all(isinstance(pattern, str) for pattern in stages):
         raise HintError("stages must map module patterns to stage numbers, as in {'model.layers.4': 1}.")
-    count = depth * chunks
+    count = pp_size * chunks
     for pattern, stage in stages.items():
         if type(stage) is not int or not 0 <= stage < count:
             raise HintError(
-                f"The hint for {pattern!r} says stage {stage!r}, and pp={depth} with chunks={chunks} "
+                f"The hint for {pattern!r} says stage {stage!r}, and pp={pp_size} with chunks={chunks} "
                 f"has stages 0 to {count - 1}. Name one of those, or give the mesh a longer pp axis."
             )
     return {"schedule": schedule, "chunks": chunks, "stages": dict(stages)}

@@ -16,7 +16,10 @@ from meshwright.passes import Context, Pass, PassManager, Programs
 
 
 def manager_for(options: Options, recompute: Pass | None = None) -> PassManager:
-    """The passes that other options ask for come first, and none of them may be left out."""
+    """Returns the pass manager for these options, with `recompute` added if it is given.
+
+    The passes that other options ask for come before the listed ones. It raises if one of them cannot run.
+    """
     listed = options.passes
     wanted = {chosen.name: chosen for chosen in (*options.asked_for.values(), recompute) if chosen}
     names = [chosen.name for chosen in listed.passes]
@@ -35,13 +38,11 @@ def manager_for(options: Options, recompute: Pass | None = None) -> PassManager:
 
 
 def first_setup(step: Program, loaded: Mapping[str, torch.dtype]) -> Program:
-    """Each rank keeps its shard of each whole parameter."""
+    """Returns the setup program before any pass: it slices each full parameter to the rank's shard."""
     inputs, ops, outputs = [], [], []
     for port in step.ports(Role.PARAMETER):
-        value, layout = (
-            Value(port.value.shape, loaded[port.name], Layout.whole(port.value.ndim)),
-            port.value.layout,
-        )
+        value = Value(port.value.shape, loaded[port.name], Layout.whole(port.value.ndim))
+        layout = port.value.layout
         inputs.append(replace(port, value=value))
         if layout.cut_axes:
             ops.append(reshard_op(Reshard.SLICE, layout.cut_axes, value, layout, owner(port.name)))
@@ -49,11 +50,12 @@ def first_setup(step: Program, loaded: Mapping[str, torch.dtype]) -> Program:
     return Program(tuple(inputs), tuple(ops), (), tuple(outputs), {})
 
 
+# The programs of some stages, each with the context in which the passes run on it.
 Optimised = list[tuple[Programs, Context]]
 
 
 def run_passes(stages: Optimised, options: Options, recompute: Pass | None, **changes: Any) -> Optimised:
-    """`changes` are to the passes' context."""
+    """Runs the passes on each stage, with a copy of its context in which `changes` replace fields."""
     done = []
     for programs, context in stages:
         facts, constants = dict(context.facts), dict(context.constants)

@@ -1,4 +1,4 @@
-"""From the partitioned program to each stage's optimised one, and the schedule that runs them."""
+"""Cuts the partitioned program into pipeline stages, runs the passes on each, and predicts the step."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from meshwright.compiler.auto_recompute import Sample, optimise, state_bytes
+from meshwright.compiler.auto_recompute import SkeletonStep, run_passes_to_fit, state_bytes
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import Optimised, first_setup, run_passes
 from meshwright.compiler.step import Captured, FixedDecisions
@@ -38,68 +38,84 @@ Holders = Mapping[str, frozenset[int]]
 
 
 def into_stages(
-    folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
+    folded: Program, captured: Captured, context: Context, options: Options, fixed: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline | None, Prediction | None]:
-    if context.microbatch_split or options.mesh.depth * options.chunks > 1:
-        return _scheduled(folded, captured, context, options, kept)
+    """Returns each stage's program after the passes, the pipeline that runs them, and the prediction.
 
-    def plain(step: Program) -> Optimised:
+    There is no pipeline for one stage with one microbatch. There is no prediction if `fixed` is given, since
+    an earlier program has then made all the decisions that would need one.
+    """
+    if context.microbatch_split or options.mesh.depth * options.chunks > 1:
+        return _scheduled(folded, captured, context, options, fixed)
+
+    def before_passes(step: Program) -> Optimised:
         return [(Programs(step, first_setup(step, captured.dtypes)), context)]
 
-    if kept:
-        return run_passes(plain(inline(folded)), options, kept.recompute[0]), None, None
+    if fixed:
+        return run_passes(before_passes(inline(folded)), options, fixed.recompute[0]), None, None
     costs = CostModel(PLAIN_STEP, options.mesh, options.cluster, options.optimizer, options.memory_limit)
-    sample = Sample(lambda: plain(inline(skeleton(folded)[0])), has_sums=False)
-    done, _ = optimise(plain(inline(folded)), options, functools.partial(costs.excess, 0), sample)
+    skeleton_step = SkeletonStep(lambda: before_passes(inline(skeleton(folded)[0])), accumulates=False)
+    done, _ = run_passes_to_fit(
+        before_passes(inline(folded)), options, functools.partial(costs.excess, 0), skeleton_step
+    )
     ((programs, _),) = done
     return done, None, predict(Pipeline.plain(programs.step), costs)
 
 
 def _scheduled(
-    folded: Program, captured: Captured, context: Context, options: Options, kept: FixedDecisions | None
+    folded: Program, captured: Captured, context: Context, options: Options, fixed: FixedDecisions | None
 ) -> tuple[Optimised, Pipeline, Prediction | None]:
-    whole, mesh, parts = inline(folded), options.mesh, context.microbatch_split
+    """Does the work of `into_stages` for a step with several stages or microbatches."""
+    uncut, mesh, parts = inline(folded), options.mesh, context.microbatch_split
     schedule = make_schedule(
         options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
     )
-    schedule = schedule if whole.ports(Role.GRADIENT) else schedule.forward_only()
-    # The example's rows decide how many microbatches are in flight.
-    expected = schedule.limited(len(parts.bounds(whole.sizes)) if parts else 1)
-    placed = kept.holders if kept else _planned_holders(whole, options, schedule.stages)
-    programs = _cut(for_a_unit_cotangent(whole, context, options), context, options, expected, placed)
-    holders = placed or _holders(whole, programs, options.stages)
+    schedule = schedule if uncut.ports(Role.GRADIENT) else schedule.forward_only()
+    # The example's batch size decides how many microbatches are in flight.
+    expected = schedule.limited(len(parts.bounds(uncut.sizes)) if parts else 1)
+    placed = fixed.holders if fixed else _planned_holders(uncut, options, schedule.stages)
+    programs = _cut(for_a_unit_cotangent(uncut, context, options), context, options, expected, placed)
+    holders = placed or _holders(uncut, programs, options.stages)
     costs = CostModel(expected, mesh, options.cluster, options.optimizer, options.memory_limit)
 
-    def plain(home: int, *steps: Program) -> Optimised:
-        kinds = options.cluster.kinds(mesh.stage(home))
+    def before_passes(pp_rank: int, *steps: Program) -> Optimised:
+        kinds = options.cluster.kinds(mesh.stage(pp_rank))
         buffers = communicator_bytes(mesh)
         limit = min(limit_of(device, options.memory_limit, buffers) for device in kinds)
-        local = replace(context, mesh=like_mesh(mesh, home, options.cluster), memory_limit=limit)
+        local = replace(context, mesh=like_mesh(mesh, pp_rank, options.cluster), memory_limit=limit)
         return [(Programs(step, first_setup(step, captured.dtypes)), local) for step in steps]
 
     def short() -> Optimised:
-        return plain(0, for_a_unit_cotangent(inline(skeleton(folded)[0]), context, options))
+        return before_passes(0, for_a_unit_cotangent(inline(skeleton(folded)[0]), context, options))
 
     stages: dict[int, tuple[Programs, Context]] = {}
-    sample, level = Sample(short, has_sums=True) if schedule.stages == 1 else None, 0
-    for home in range(mesh.depth):
-        own = [stage for stage, at in enumerate(schedule.homes) if at == home]
-        steps = plain(home, *(_with_parameters(programs[stage], whole, stage, holders) for stage in own))
-        if kept:
-            done = run_passes(steps, options, kept.recompute[own[0]])
-        else:  # Neighbours need about as much recomputation.
-            excess = functools.partial(costs.excess, home)
-            done, level = optimise(steps, options, excess, sample, list(map(expected.in_flight, own)), level)
+    skeleton_step, level = SkeletonStep(short, accumulates=True) if schedule.stages == 1 else None, 0
+    for pp_rank in range(mesh.depth):
+        own = [stage for stage, at in enumerate(schedule.homes) if at == pp_rank]
+        steps = before_passes(
+            pp_rank, *(_with_parameters(programs[stage], uncut, stage, holders) for stage in own)
+        )
+        if fixed:
+            done = run_passes(steps, options, fixed.recompute[own[0]])
+        else:  # The previous pp rank's level of recomputation is a good first guess.
+            excess = functools.partial(costs.excess, pp_rank)
+            done, level = run_passes_to_fit(
+                steps, options, excess, skeleton_step, list(map(expected.in_flight, own)), level
+            )
         stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
     pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
-    return in_order, pipeline, None if kept else predict(pipeline, costs)
+    return in_order, pipeline, None if fixed else predict(pipeline, costs)
 
 
-def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> Program:
-    """A schedule runs backward inside the forward call, for the loss alone, and its scale comes later."""
-    if not whole.ports(Role.GRADIENT):
-        return whole
+def for_a_unit_cotangent(uncut: Program, context: Context, options: Options) -> Program:
+    """Returns the program with a backward for the loss alone. Raises if it cannot run under a schedule.
+
+    A schedule runs backward inside the forward call, as if the loss's gradient were 1. The real one scales
+    the results later, in `loss.backward()`, so backward must be linear in it.
+    """
+    if not uncut.ports(Role.GRADIENT):
+        return uncut
     is_staged = options.mesh.depth * options.chunks > 1
     feature, remedy = (
         ("A pipeline", "Use a mesh with no pp axis.")
@@ -108,7 +124,7 @@ def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> 
     )
     if context.loss is None:
         raise MicrobatchError(f"A model that returns no loss runs as one stage. {remedy} {WITHOUT_GRADIENTS}")
-    step = with_only_cotangents(whole, [context.loss], context.mesh)
+    step = with_only_cotangents(uncut, [context.loss], context.mesh)
     check_linear(step, feature, remedy, MicrobatchError)
     is_mixed = any(port.value.dtype == torch.float32 for port in step.ports(Role.GRADIENT)) and any(
         is_matmul(op) and op.output.dtype == torch.float16 for op in step.backward
@@ -124,33 +140,40 @@ def for_a_unit_cotangent(whole: Program, context: Context, options: Options) -> 
 
 
 def _cut(
-    whole: Program, context: Context, options: Options, schedule: Schedule, placed: Holders
+    uncut: Program, context: Context, options: Options, schedule: Schedule, placed: Holders
 ) -> list[Program]:
+    """Returns the program of each stage. If weights are already `placed`, the cuts follow them."""
     if schedule.stages == 1:
-        return [whole]
-    flow, mesh = Dataflow(whole), options.mesh
+        return [uncut]
+    flow, mesh = Dataflow(uncut), options.mesh
     pins = held_pins(flow, placed) if placed else hinted_pins(flow, options.stages, mesh, schedule)
-    state, may_recompute = state_bytes(whole, context, options), options.recompute != "none"
-    setting = StagingProblem(
+    state, may_recompute = state_bytes(uncut, context, options), options.recompute != "none"
+    problem = StagingProblem(
         mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
     )
-    return cut(flow, assign_stages(flow, pins, setting, is_first=not placed), schedule.homes, context.mesh)
+    return cut(flow, assign_stages(flow, pins, problem, is_first=not placed), schedule.homes, context.mesh)
 
 
-def _planned_holders(whole: Program, options: Options, stages: int) -> Holders:
-    """A plan that has been made keeps its cuts, whatever batch it is later compiled for."""
+def _planned_holders(uncut: Program, options: Options, stages: int) -> Holders:
+    """Returns the stages that a finished plan gives each parameter, or nothing while it is being made.
+
+    A plan keeps its cuts, whatever batch it is later compiled for.
+    """
     planned = {name: frozenset(own) for name, own in options.choices.holders.items() if stages > 1}
-    for port in whole.ports(Role.PARAMETER) if planned else ():
+    for port in uncut.ports(Role.PARAMETER) if planned else ():
         if not planned.get(port.name) or not planned[port.name] <= set(range(stages)):
             raise PlanError(f"The plan puts {port.name} on none of its {stages} stages. Plan again.")
     return planned
 
 
-def _holders(whole: Program, programs: Sequence[Program], hints: Mapping[str, int]) -> Holders:
-    """A parameter that only other calls read goes where it is hinted, or stays with the one before it."""
+def _holders(uncut: Program, programs: Sequence[Program], hints: Mapping[str, int]) -> Holders:
+    """Returns the stages that hold each parameter, which are those that read it.
+
+    A parameter that this step does not read goes where it is hinted, or else with the parameter before it.
+    """
     readers = [{port.name for port in program.ports(Role.PARAMETER)} for program in programs]
     holders, latest = {}, frozenset([0])
-    for port in whole.ports(Role.PARAMETER):
+    for port in uncut.ports(Role.PARAMETER):
         stages = frozenset(stage for stage, names in enumerate(readers) if port.name in names)
         pin = None if stages else named_pin(hints, port.name)
         holders[port.name] = pin.stages if pin else stages or latest
@@ -158,11 +181,12 @@ def _holders(whole: Program, programs: Sequence[Program], hints: Mapping[str, in
     return holders
 
 
-def _with_parameters(program: Program, whole: Program, stage: int, holders: Holders) -> Program:
+def _with_parameters(program: Program, uncut: Program, stage: int, holders: Holders) -> Program:
+    """Returns a stage's program with an input for every parameter that the stage holds, read or not."""
     for port in program.ports(Role.PARAMETER):
         if stage not in holders[port.name]:
             raise misplaced(port.name)
-    held = [port for port in whole.ports(Role.PARAMETER) if stage in holders[port.name]]
+    held = [port for port in uncut.ports(Role.PARAMETER) if stage in holders[port.name]]
     return replace(
         program, inputs=(*held, *(port for port in program.inputs if port.role is not Role.PARAMETER))
     )

@@ -1,4 +1,4 @@
-"""A model's step, as the compiler leaves it."""
+"""The records that the compiler makes of a model's step: as captured, and as compiled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ from meshwright.sharding.graph import ShardingGraph
 
 @dataclass(frozen=True)
 class FixedDecisions:
-    """What the first program of a parallel model settled, and every later one must keep."""
+    """What the first program of a parallel model decided, and every later one must keep."""
 
-    storage: Mapping[str, Layout]  # Before any pass.
+    storage: Mapping[str, Layout]  # Each parameter's stored layout, before any pass.
     trained: frozenset[str]
     recompute: tuple[Pass | None, ...]  # For each stage.
     holders: Mapping[str, frozenset[int]]  # The stages that hold each parameter.
@@ -32,18 +32,20 @@ class FixedDecisions:
 
 @dataclass(frozen=True)
 class Captured:
+    """A step as it was traced on one device. One capture serves every mesh that the search tries."""
+
     trace: Trace
     hints: Mapping[str, Spec]  # Those on the program's inputs, by key.
     rows: Size
-    dtypes: Mapping[str, torch.dtype]  # The parameters', as they are now.
+    dtypes: Mapping[str, torch.dtype]  # The parameters' dtypes at the time of capture.
     trained: frozenset[str]
-    # The program as it was captured, once it is folded, by whether random ops draw whole tensors.
+    # A cache of the folded program's sharding graph, by whether random ops generate full tensors.
     networks: dict[bool, ShardingGraph] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)
 class Step:
-    """Compiled for one kind of batch."""
+    """A step that is compiled for one kind of batch, with the results of the compiler's earlier stages."""
 
     captured: Captured
     prepared: Program  # The one-device program that was sharded.
@@ -51,7 +53,7 @@ class Step:
     sharding: Sharding
     stages: list[tuple[Programs, Context]]
     pipeline: Pipeline | None  # None for one stage with one microbatch.
-    prediction: Prediction | None  # None where an earlier step has settled all that it would decide.
+    prediction: Prediction | None  # None for a later program, whose decisions are fixed.
 
     @property
     def trace(self) -> Trace:
@@ -63,7 +65,7 @@ class Step:
 
     @property
     def program(self) -> Program:
-        """What each rank runs, where there is one stage."""
+        """The program that each rank runs. Only a step with one stage has one."""
         (program,) = self.rank_programs
         return program
 
@@ -76,7 +78,7 @@ class Step:
         return [op for program in self.rank_programs for op in program.ops]
 
     def ports(self, *roles: Role) -> list[Port]:
-        """Each of the step's own once, whichever stages have it."""
+        """Returns the ports with these roles. One that several stages have is listed once."""
         found = (port for program in self.rank_programs for port in program.ports(*roles))
         return list({(port.role, port.name): port for port in found}.values())
 
@@ -86,7 +88,10 @@ class Step:
 
     @property
     def setup(self) -> Program:
-        """Of every parameter, as the first stage that holds it has it."""
+        """The program that turns full parameters into a rank's shards, merged over all stages.
+
+        A parameter that several stages hold is set up as on the first of them.
+        """
         inputs: dict[str, Port] = {}
         outputs: dict[str, Port] = {}
         for programs, _ in reversed(self.stages):
@@ -106,7 +111,7 @@ class Step:
 
     @property
     def homes(self) -> dict[str, tuple[int, ...]]:
-        """The indices along `pp` that hold each parameter."""
+        """The pp ranks that hold each parameter."""
         homes = self.pipeline.schedule.homes if self.pipeline else (0,)
         return {
             name: tuple(sorted({homes[stage] for stage in stages})) for name, stages in self.holders.items()
@@ -114,6 +119,7 @@ class Step:
 
     @property
     def fixed_decisions(self) -> FixedDecisions:
+        """The decisions that later programs of the same model must keep."""
         ports = self.network.program.ports(Role.PARAMETER)
         return FixedDecisions(
             {port.name: self.sharding.layouts[self.network.tensor(port.value)] for port in ports},
@@ -128,6 +134,8 @@ class Step:
 
 
 class CompiledPlan(NamedTuple):
+    """A compiled step, with the options that it was compiled for and its predicted cost."""
+
     options: Options
     step: Step
     prediction: Prediction
