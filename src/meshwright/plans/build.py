@@ -1,4 +1,4 @@
-"""Reads a plan's figures off its compiled step."""
+"""Builds a plan's record from its compiled step."""
 
 import functools
 import json
@@ -26,6 +26,7 @@ from meshwright.plans.timeline import play
 
 
 def plan_of(model: nn.Module, batch: Batch, compiled: CompiledPlan, rivals: Sequence[Baseline]) -> PlanRecord:
+    """Returns the record of a compiled plan. Its details are computed only when they are first read."""
     options, step, prediction, reasons = compiled
     aliases = names_by_key(model, batch)
     layouts = _layouts(step, aliases, options)
@@ -51,6 +52,7 @@ def _details(compiled: CompiledPlan, aliases: dict[str, list[str]]) -> Details:
 
 
 def subject_of(model: nn.Module, batch: Batch) -> Subject:
+    """Returns what a plan notes of its model and batch. A 2-d integer tensor is taken to hold tokens."""
     tokens = [x.numel() for x in batch.tensors.values() if x.ndim == 2 and not x.is_floating_point()]
     return Subject(
         name=type(model).__name__,
@@ -62,7 +64,7 @@ def subject_of(model: nn.Module, batch: Batch) -> Subject:
 
 
 def _module_outputs(step: Step) -> dict[str, Value]:
-    """Each module's first output, as the network has it."""
+    """Returns each module's first output, as a value of the folded program."""
     flat = step.prepared
     bodies = (op for call in step.network.program.forward for op in call.target.ops)
     own = {port.value: port.value for port in flat.inputs}
@@ -72,6 +74,7 @@ def _module_outputs(step: Step) -> dict[str, Value]:
 
 
 def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dict[str, Spec]:
+    """Returns the layout in use of each parameter, input and module output, by name."""
     sharding = step.sharding
     inputs = {port.value: sharding.in_use[port.key] for port in step.prepared.inputs}
     # A hint is reported as given, also where an axis or a dim of size 1 leaves nothing to cut.
@@ -87,6 +90,7 @@ def _layouts(step: Step, aliases: dict[str, list[str]], options: Options) -> dic
 
 
 def _fallbacks(step: Step) -> list[Fallback]:
+    """Returns the ops that have no sharding rule, with the bytes that must be gathered for them."""
     network = step.network
     unruled = {
         function: [node.op for node in nodes if not node.has_rule]

@@ -8,7 +8,10 @@ Activity = Literal["forward", "backward", "optimizer", "host", "exposed", "colle
 
 
 class TimelineSpan(NamedTuple):
-    """Times count from the start of its task. All but collectives lie on the compute stream."""
+    """A bar of the timeline, with times counted from the start of its task.
+
+    A collective lies on the stream of its axes, and everything else on the compute stream.
+    """
 
     activity: Activity
     start: float
@@ -18,7 +21,7 @@ class TimelineSpan(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One run of a task."""
+    """One run of a task on a pp rank. `task` is an index into `Details.tasks`."""
 
     task: int
     phase: str
@@ -29,7 +32,7 @@ class Turn(NamedTuple):
 
 
 class ModuleFigures(NamedTuple):
-    """A device's, for a module's own ops and weights, without its children's."""
+    """What a module's own ops and weights cost one device, not counting its submodules."""
 
     compute: float = 0.0  # With the time for which its ops wait for the host.
     communication: float = 0.0
@@ -39,12 +42,13 @@ class ModuleFigures(NamedTuple):
 
 
 def total(figures: list[ModuleFigures]) -> ModuleFigures:
+    """Returns the sum of the figures, field by field."""
     return ModuleFigures(*map(sum, zip(*figures)))
 
 
 @dataclass(frozen=True)
 class Track:
-    """The step of the devices at one index along `pp`."""
+    """The timeline of one pp rank: its tasks, its memory over time, and its figures by module."""
 
     turns: list[Turn]
     memory: list[tuple[float, int, int, int, int, int, int]]  # A time, and the bytes of each of `KINDS`.
@@ -54,7 +58,10 @@ class Track:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Collectives that are alike but for their block. `time` is of one, and `exposed` of all."""
+    """A group of collectives that differ only in the number of their block.
+
+    `time` is the seconds of one call, and `exposed` the seconds for which all of them hold up compute.
+    """
 
     op: str
     bytes: int
@@ -68,12 +75,16 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Reason:
+    """The sentences that explain the layout of the named tensors."""
+
     names: list[str]
     lines: list[str]
 
 
 @dataclass(frozen=True)
 class Details:
+    """A plan's timeline, and the causes of its collectives and layouts."""
+
     tasks: list[list[TimelineSpan]]  # Each once, however many microbatches run it.
     tracks: list[Track]
     traffic: list[Traffic]
@@ -89,7 +100,7 @@ class Details:
 
 
 class Deferred:
-    """Gathers the details when they are first wanted, so that planning does not pay for them."""
+    """Holds a plan's details, and computes them on first use so that planning does not pay for them."""
 
     def __init__(self, source: Callable[[], Details] | Details | None = None) -> None:
         self._source = source

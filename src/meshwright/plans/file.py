@@ -1,4 +1,7 @@
-"""Plans as versioned JSON. A file holds decisions and figures; programs are always rebuilt from the model."""
+"""Writes and reads plans as versioned JSON.
+
+A file holds decisions and predicted figures. Programs are not stored, and are always rebuilt from the model.
+"""
 
 import json
 from dataclasses import fields, replace
@@ -23,16 +26,21 @@ from meshwright.sharding.choices import Choices
 # passes did less: see `_OLD_PASS_OPTIONS`.
 VERSION = 3
 _OLD_PASS_OPTIONS = {"bucket": {"by_block": False}, "fuse_loss": {"plain_only": True}}
-_APART = ("mesh", "cluster", "choices", "open", "time_budget", "compile")  # `passes` tells the last.
+# Options that have their own keys or are not saved. `compile` shows in whether `passes` lists its pass.
+_APART = ("mesh", "cluster", "choices", "open", "time_budget", "compile")
 MAX_BYTES = 256 * 2**20
 
 
 class _Header(pydantic.BaseModel):
+    """The keys that are read first, so that a newer version is reported as such."""
+
     format: Literal["meshwright-plan"]
     version: pydantic.PositiveInt
 
 
 class _Document(_Header, extra="forbid", allow_inf_nan=False):
+    """The schema of a plan file. Its field names are the file's keys."""
+
     mesh: list[tuple[str, int]]
     ranks: list[int] | None
     cluster: dict[str, Any]
@@ -50,6 +58,7 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
 
 
 def to_json(plan: PlanRecord) -> dict[str, Any]:
+    """Returns a plan as the JSON document that is saved."""
     mesh = plan.mesh
     options = {name: value for name, value in vars(plan.options).items() if name not in _APART}
     return _Document(
@@ -73,7 +82,7 @@ def to_json(plan: PlanRecord) -> dict[str, Any]:
 
 
 def pass_entry(chosen: Pass) -> dict[str, Any]:
-    """Returns a pass as JSON. It fails while the pass is at hand, not when the file is read."""
+    """Returns a pass as JSON. If it could not be read back, this raises now and not when the file is loaded."""
     try:
         entry = {"name": chosen.name, **chosen.model_dump(mode="json")}
         if type(as_pass(entry)) is type(chosen):
@@ -93,14 +102,16 @@ def as_released(entry: Any) -> Any:
 
 
 def write(plan: PlanRecord, path: Path) -> None:
+    """Saves a plan. The file is replaced atomically."""
     document = to_json(plan)
-    # The details are many and are for programs, so they take one line.
+    # The details are long and not meant for people to read, so they take one line.
     details = json.dumps(document.pop("details"), separators=(",", ":"))
     head = json.dumps(document, indent=1).removesuffix("\n}")
     write_whole(f'{head},\n "details": {details}\n}}\n', path, "the plan")
 
 
 def read(path: Path) -> PlanRecord:
+    """Loads a plan of this or an earlier version. Any fault in the file raises `PlanError`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise PlanError(f"it is over {MAX_BYTES >> 20} MiB, the limit for a plan")

@@ -1,4 +1,4 @@
-"""Why each named tensor has its layout, from the causes that completion recorded."""
+"""Explains the layout of each named tensor, from the causes that sharding propagation recorded."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -23,8 +23,11 @@ _OPS_NAMED = 4
 def find_reasons(
     step: Step, options: Options, aliases: Mapping[str, list[str]], outputs: Mapping[str, Value]
 ) -> list[Reason]:
-    """Tensors with the same reasons, as those of a repeated block, share them."""
-    finder, names = _Finder(step, options, aliases, outputs), dict[tuple[str, ...], list[str]]()
+    """Returns the explanations of all inputs and module outputs.
+
+    Tensors with the same explanation, such as those of a repeated block, share one `Reason`.
+    """
+    finder, names = _ReasonFinder(step, options, aliases, outputs), dict[tuple[str, ...], list[str]]()
     ports = {port.key: port for port in step.network.program.inputs}
     for key, own in aliases.items():
         names.setdefault(tuple(finder.of_input(ports[key], own)), []).extend(own)
@@ -33,7 +36,9 @@ def find_reasons(
     return [Reason(own, list(lines)) for lines, own in names.items()]
 
 
-class _Finder:
+class _ReasonFinder:
+    """Writes the sentences of `plan.explain` for one compiled step."""
+
     def __init__(
         self, step: Step, options: Options, aliases: Mapping[str, list[str]], outputs: Mapping[str, Value]
     ) -> None:
@@ -58,18 +63,18 @@ class _Finder:
         self._spread, self._places = functools.cache(self._trace_back), functools.cache(self._place)
 
     def of_input(self, port: Port, names: list[str]) -> Iterator[str]:
+        """Yields the sentences for an input: its layout in use, and a parameter's storage and stage."""
         layout = self._sharding.in_use[port.key]
         yield from self._of_tensor(self._network.tensor(port.value), layout, self._hint(names), port.role)
         stored = self._stored.get(port.name) if port.role is Role.PARAMETER else None
         if stored and stored.layout != layout:
             more = [axis for axis in stored.layout.cut_axes if axis not in layout.axes]
-            why = (
-                "zero shards it with its optimizer state"
-                if self._options.zero and "dp" in more
-                else "the role of fsdp shards stored weights"
-                if more
-                else "a DTensor cannot describe the layout in use"
-            )
+            if self._options.zero and "dp" in more:
+                why = "zero shards it with its optimizer state"
+            elif more:
+                why = "the role of fsdp shards stored weights"
+            else:
+                why = "a DTensor cannot describe the layout in use"
             yield f"It is stored as {stored.layout.describe(stored.shape)}, since {why}."
         if stored and port.name in self._holders:
             is_pinned = any(matches(n, p) for p in self._options.stages for n in _with_parents(port.name))
@@ -77,6 +82,7 @@ class _Finder:
             yield f"It lies on stage {ranges(self._holders[port.name])}, {why}."
 
     def of_output(self, path: str, value: Value) -> Iterator[str]:
+        """Yields the sentences for the first output of the module at `path`."""
         tensor = self._network.tensor(value)
         port = self._network.ports.get(tensor)
         layout = (
@@ -87,6 +93,7 @@ class _Finder:
         yield from self._of_tensor(tensor, layout, self._hint([path]) or self._marked(tensor), None)
 
     def _of_tensor(self, tensor: Value, layout: Layout, hint: str | None, role: Role | None) -> Iterator[str]:
+        """Yields the layout, and then the hint that pins it or else a sentence for each mesh axis."""
         yield f"In use it is {layout.describe(tensor.shape)}."
         if hint:
             yield f"That is pinned by {hint}."
@@ -99,7 +106,7 @@ class _Finder:
             elif axis in layout.axes:
                 what, why = f"A reduction over {axis} is pending", "an op reduced a dim that the axis splits"
             else:
-                what, why = f"It is whole along {axis}", self._why_whole(tensor, axis, role)
+                what, why = f"It is whole along {axis}", self._why_replicated(tensor, axis, role)
             if is_searched:
                 chosen = "the search chose so, for the least predicted time within the memory limit"
                 if (start := self._causes.get((tensor, axis))) is not None:
@@ -107,7 +114,8 @@ class _Finder:
                 why = chosen
             yield f"{what}: {why}."
 
-    def _why_whole(self, tensor: Value, axis: str, role: Role | None) -> str:
+    def _why_replicated(self, tensor: Value, axis: str, role: Role | None) -> str:
+        """Returns why a tensor is replicated along an axis."""
         if role is Role.PARAMETER and axis in (*DATA_AXES, *self._options.choices.batch_axes):
             return "that axis splits the data, and weights are used whole along it"
         maker = self._makers.get(tensor)
@@ -118,7 +126,7 @@ class _Finder:
         return "no hint, role or rule carries the axis here"
 
     def _trace_back(self, tensor: Value, axis: str) -> str:
-        """From the place where the axis started, through the ops whose rules carried it here."""
+        """Returns how an axis came to shard a tensor: where it started, and the ops whose rules carried it."""
         carriers: list[Node] = []
         dim, node = self._causes.get((tensor, axis), (None, self._makers.get(tensor)))
         while node is not None:
@@ -127,14 +135,14 @@ class _Finder:
                 break
             tensor, (dim, node) = source, self._causes[source, axis]
         origin = self._origin(tensor, axis) if node is None else "the axis starts inside the step"
-        named = dict.fromkeys(self._places(node) for node in reversed(carriers) if _is_telling(node))
+        named = dict.fromkeys(self._places(node) for node in reversed(carriers) if _is_worth_naming(node))
         places = [place for place in named if not origin.endswith(place)]
         if len(places) > _OPS_NAMED:
             places = [*places[:2], f"{len(places) - 3} more ops", places[-1]]
         return f"{origin}, and rules carry that through {', then '.join(places)}" if places else origin
 
     def _source(self, node: Node, tensor: Value, dim: int | None, axis: str) -> Value | None:
-        """The op's tensor that first had the axis on a factor of that dim."""
+        """Returns the op's tensor from which the axis reached `dim`: the first to have it on a shared factor."""
         slots = [(self._network.tensor(value), dims) for value, dims in node.slots]
         factors = {f for own, dims in slots if own is tensor and dim is not None for f in dims[dim]}
         age = self._age.get((tensor, axis), len(self._age))
@@ -147,6 +155,7 @@ class _Finder:
         return min(older, key=lambda other: self._age[other, axis], default=None)
 
     def _origin(self, tensor: Value, axis: str) -> str:
+        """Returns why propagation started with the axis on this tensor."""
         port = self._network.ports.get(tensor)
         names = self._aliases.get(port.key, []) if port else []
         if hint := self._hint(names) or self._marked(tensor):
@@ -159,17 +168,19 @@ class _Finder:
             return f"{cause} the rows{where}"
         if axis == "ep":
             return "the role of ep is to split the experts"
-        reader = next((node for node, _ in self._network.neighbours[tensor] if _is_telling(node)), None)
-        product = self._place(reader) if reader else "a product"
-        return f"no hint uses {axis}, so it starts on the output features of {product}"
+        reader = next((node for node, _ in self._network.neighbours[tensor] if _is_worth_naming(node)), None)
+        matmul = self._place(reader) if reader else "a product"
+        return f"no hint uses {axis}, so it starts on the output features of {matmul}"
 
     def _hint(self, names: list[str]) -> str | None:
+        """Returns a description of the first hint that matches any of the names."""
         for pattern, spec in self._options.hints.items():
             if any(matches(name, pattern) for name in names):
                 return f"the hint {pattern!r}: {spec}"
         return None
 
     def _marked(self, tensor: Value) -> str | None:
+        """Returns a description of the hint or the `mw.shard` call that constrains this tensor, if any."""
         maker = self._makers.get(tensor)
         if maker is None or maker.op.target is not constrain:
             return None
@@ -180,14 +191,15 @@ class _Finder:
         return f"{'' if node.is_forward else 'backward '}{op_name(node.op)} in {self._module(node)}"
 
     def _module(self, node: Node) -> str:
-        """Of an op that stands for one in each call of its function."""
+        """Returns the module path of an op. In a repeated block, that is a pattern for all its copies."""
         return by_fold(module_path(node.op.module, call) for call in self._calls[node])[0][0]
 
 
-def _is_telling(node: Node) -> bool:
+def _is_worth_naming(node: Node) -> bool:
     return node.op.target is not EXIT and node.rule.kind is not RuleKind.VIEW
 
 
 def _with_parents(name: str) -> list[str]:
+    """Returns a dotted name and each of its prefixes."""
     parts = name.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]

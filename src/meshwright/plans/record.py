@@ -18,7 +18,7 @@ from meshwright.plans.details import Deferred, Details
 
 @dataclass(frozen=True)
 class Fallback:
-    """An op that every rank runs whole, for want of a rule."""
+    """An op that has no sharding rule, so every rank gathers its operands and runs it in full."""
 
     op: str
     module: str
@@ -39,7 +39,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Baseline:
-    """One of the usual recipes, at its best, and how it fared."""
+    """A standard recipe, such as FSDP, at its best setting, and how it compares with the plan."""
 
     name: str
     setting: str
@@ -97,7 +97,7 @@ class PlanRecord:
 
     @property
     def stages(self) -> list[StageFigures]:
-        """Each stage's place, parameters and predicted figures. A plan with no pipeline lists none."""
+        """Each stage's pp rank, parameters and predicted figures. A plan with no pipeline lists none."""
         return list(self.prediction.stages)
 
     @property
@@ -106,13 +106,14 @@ class PlanRecord:
         return self._details.get()
 
     def layout(self, name: str) -> Spec:
-        """The layout in use of a parameter, an input or a module's first output, as a hint would give it."""
+        """Returns the layout in use of a parameter, an input or a module's first output, as a hint's spec."""
         if name not in self.layouts:
             near = ", ".join(difflib.get_close_matches(name, self.layouts, cutoff=0))
             raise PlanError(f"The plan has no parameter, input or module {name!r}. The nearest are {near}.")
         return self.layouts[name]
 
     def check_model(self, model: nn.Module) -> None:
+        """Raises `PlanError` unless the model's parameters have the names and shapes that were planned for."""
         ours, theirs = self.subject.parameters, {name: tuple(p.shape) for name, p in model.named_parameters()}
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):

@@ -1,4 +1,4 @@
-"""Plays a compiled step through the cost model once more, and notes when each thing happens."""
+"""Builds a plan's timeline, by pricing its step once more with a log of when each op runs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -36,18 +36,23 @@ _PHASES = {
 def play(
     step: Step, options: Options, prediction: Prediction
 ) -> tuple[list[list[TimelineSpan]], list[Track], list[Traffic]]:
-    playback = _TimelineBuilder(step, options, prediction)
-    tracks = playback.tracks()
-    return playback.tasks, tracks, playback.tally.listed()
+    """Returns the `tasks`, `tracks` and `traffic` of a plan's `Details`."""
+    builder = _TimelineBuilder(step, options, prediction)
+    tracks = builder.tracks()
+    return builder.tasks, tracks, builder.tally.listed()
 
 
-class _Played(NamedTuple):
+class _PlayedTask(NamedTuple):
+    """A task whose spans have been recorded, at the index `task`."""
+
     task: int
     seconds: float
     memory: np.ndarray  # For each op: its time, and the bytes by kind beyond those held at the start.
 
 
 class _TimelineBuilder:
+    """Turns the cost logs of a step's tasks into spans, tracks and a tally of collectives."""
+
     def __init__(self, step: Step, options: Options, prediction: Prediction) -> None:
         self._step, self._options, self._prediction = step, options, prediction
         self._blocks = step.trace.blocks if len(step.ops) > _FEW_OPS else {}
@@ -97,7 +102,7 @@ class _TimelineBuilder:
         limit: int,
     ) -> Track:
         """Returns the track of a pp rank. All ranks share the turns `before` and `after` its own `runs`."""
-        modules, played = _Modules(rank.pricers), {}
+        modules, played = _ModuleTotals(rank.pricers), {}
         stages = {cost: turn.stage for cost, turn in runs}
         points = max(_MEMORY_POINTS // len(runs) - 2, 1)
         for cost, count in rank.runs.items():
@@ -119,19 +124,25 @@ class _TimelineBuilder:
         return Track([*before, *turns, *after], curve, limit, modules.figures())
 
     def _stage_of(self, ops: Sequence[Op], stages: list[int]) -> int:
+        """Returns the first of `stages` whose forward has any of these ops, or else the first of all."""
         return next((stage for stage in stages if not self._causes[stage].forward.isdisjoint(ops)), stages[0])
 
     def _single_span(self, activity: Activity, label: str, start: float, seconds: float) -> Turn:
+        """Records a task that is drawn as one span, and returns its turn."""
         self.tasks.append([TimelineSpan(activity, 0.0, seconds, label)])
         return Turn(len(self.tasks) - 1, label, None, None, start, start + seconds)
 
-    def _play(self, cost_log: CostLog, pricer: Pricer, stage: int, runs: int, modules: "_Modules") -> _Played:
+    def _play(
+        self, cost_log: CostLog, pricer: Pricer, stage: int, runs: int, modules: "_ModuleTotals"
+    ) -> _PlayedTask:
+        """Records the spans of a task, and adds its `runs` in a step to the tally and to `modules`."""
         log: list[Moments] = []
         seconds = timeline(cost_log.ops, cost_log.prices, pricer.device, log).end
         causes, spans, clock = self._causes[stage], _SpanBuilder(), 0.0
         starters = {op.output: op for op in cost_log.ops if op.is_async}
         exposed: dict[Op, float] = defaultdict(float)
-        for op, price, (done, arrived, resumed) in zip(cost_log.ops, cost_log.prices, log):
+        for op, price, moments in zip(cost_log.ops, cost_log.prices, log):
+            done, arrived, resumed = moments
             activity: Activity = "forward" if op in causes.forward else "backward"
             spans.compute(activity, self._blocks.get(op.module) or op.module or ROOT, price.compute, done)
             modules.compute[op.module] += (done - clock) * runs
@@ -153,7 +164,7 @@ class _TimelineBuilder:
         modules.note_saved(cost_log, pricer, stage)
         self.tasks.append(spans.finished())
         held = np.array([[moments[0], *row] for moments, row in zip(log, cost_log.held)] or [list(_row({}))])
-        return _Played(len(self.tasks) - 1, seconds, held + _row(cost_log.arrived))
+        return _PlayedTask(len(self.tasks) - 1, seconds, held + _row(cost_log.arrived))
 
 
 def _in_order(
@@ -180,7 +191,10 @@ def _label(op: Op) -> str:
 
 
 class _SpanBuilder:
-    """Joins neighbouring ops of one block. Their waits for the host are drawn together, before them."""
+    """Collects a task's spans, and merges consecutive ops with the same label into one.
+
+    The time for which those ops wait for the host is drawn as one span before them.
+    """
 
     def __init__(self) -> None:
         self.found: list[TimelineSpan] = []
@@ -188,12 +202,14 @@ class _SpanBuilder:
         self._start = self._end = self._busy = 0.0
 
     def compute(self, activity: Activity, label: str, seconds: float, end: float) -> None:
+        """Adds an op whose kernels take `seconds` and finish at `end`."""
         if seconds and (activity, label) != self._work:
             self._close()
             self._work = activity, label
         self._busy, self._end = self._busy + seconds, end
 
     def wait(self, label: str, end: float) -> None:
+        """Adds a wait for a collective, which lasts until `end`."""
         self._close()
         self.found.append(TimelineSpan("exposed", self._end, end, label))
         self._start = self._end = end
@@ -211,7 +227,9 @@ class _SpanBuilder:
         self._start, self._busy = self._end, 0.0
 
 
-class _Modules:
+class _ModuleTotals:
+    """Sums up time and memory by module, for one pp rank."""
+
     def __init__(self, pricers: Sequence[Pricer]) -> None:
         self.compute: dict[str, float] = defaultdict(float)
         self.communication: dict[str, float] = defaultdict(float)
@@ -223,6 +241,7 @@ class _Modules:
             self._weights[owner(name)] += nbytes
 
     def note_saved(self, cost_log: CostLog, pricer: Pricer, stage: int) -> None:
+        """Notes the activations that a task saves. Of a stage's tasks, each module keeps the largest sum."""
         saved: Counter[str] = Counter()
         for op, price in zip(cost_log.ops, cost_log.prices):
             for value in () if price.is_view else op.outputs:
@@ -245,16 +264,18 @@ class _Modules:
 
 
 def _row(held: Any, time: float = 0.0) -> np.ndarray:
+    """Returns a point of the memory curve: a time, and then the bytes of each kind."""
     return np.array([time, *(held.get(kind, 0) for kind in memory.KINDS)], dtype=float)
 
 
 def _thinned(rows: np.ndarray, count: int) -> np.ndarray:
-    """The fullest row of each stretch, so that the peak is kept."""
+    """Returns at most `count` of the rows: the fullest of each stretch, so that the peak is kept."""
     stretches = np.array_split(rows, min(count, len(rows)))
     return np.array([stretch[stretch[:, 1:].sum(1).argmax()] for stretch in stretches])
 
 
 def _curve(resting: np.ndarray, pieces: list[np.ndarray], update: Turn, at_update: np.ndarray) -> list[Any]:
+    """Returns a rank's memory over time, from the start of the step to the end of the optimizer's `update`."""
     rows = _thinned(np.vstack([resting, *pieces]), _MEMORY_POINTS)
     ends = [at_update + _row({}, time) for time in (update.start, update.end)]
     return [(float(time), *map(int, held)) for time, *held in (resting, *rows, *ends)]

@@ -1,4 +1,7 @@
-"""The predicted timeline in Chrome's trace event format: a process a pipeline rank, a thread a stream."""
+"""Writes the predicted timeline in Chrome's trace event format.
+
+Each pp rank is a process, and each of its streams is a thread.
+"""
 
 import json
 from collections.abc import Iterator
@@ -17,18 +20,20 @@ _MICROSECONDS = 1e6
 
 
 def write_trace(plan: PlanRecord, path: Path) -> None:
+    """Writes a plan's trace to a JSON file."""
     if (details := plan.details) is None:
         raise PlanError("This plan's file is of version 1, which kept no timeline. Plan again to get one.")
     spans = sum(len(details.tasks[turn.task]) for track in details.tracks for turn in track.turns)
     events = [
-        {"pid": home, **event}
-        for home, track in enumerate(details.tracks)
-        for event in _events(details, track, f"pp={home}" if plan.mesh.depth > 1 else "each rank", spans)
+        {"pid": pp_rank, **event}
+        for pp_rank, track in enumerate(details.tracks)
+        for event in _events(details, track, f"pp={pp_rank}" if plan.mesh.depth > 1 else "each rank", spans)
     ]
     write_whole(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), path, "the trace")
 
 
 def _events(details: Details, track: Track, name: str, spans: int) -> Iterator[dict[str, Any]]:
+    """Yields the trace events of one pp rank. `spans` is the number of spans in the entire trace."""
     threads, seen = {"schedule": 0, "compute": 1}, set()
 
     def event(thread: str, name: str, category: str, start: float, end: float) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Two plans side by side."""
+"""Compares two plans side by side, as text."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +13,7 @@ _OPTIONS = ("precision", "zero", "microbatches", "schedule", "chunks", "optimize
 
 
 def compare(first: PlanRecord, second: PlanRecord) -> str:
+    """Returns tables of the two plans' predicted figures, and of the decisions and layouts that differ."""
     if not isinstance(second, PlanRecord):
         raise PlanError(f"Cannot compare a plan with a {type(second).__name__}. Give another plan.")
     plans = first, second
@@ -53,6 +54,7 @@ def _decisions(plan: PlanRecord) -> dict[str, str]:
 
 
 def _figures(show: Callable[[float], str], *both: Mapping[str, float]) -> Iterator[Row]:
+    """Yields a row for each figure that either plan has: its name, both values and the relative change."""
     ours, theirs = both
     for name in {**ours, **theirs}:
         old, new = ours.get(name, 0), theirs.get(name, 0)
@@ -62,6 +64,7 @@ def _figures(show: Callable[[float], str], *both: Mapping[str, float]) -> Iterat
 
 
 def _traffic(plan: PlanRecord) -> dict[str, float]:
+    """Returns an average device's seconds in collectives, by op and axes."""
     times: dict[str, float] = defaultdict(float)
     for each in plan.collectives:
         times[f"{each.op} over {', '.join(each.axes)}"] += each.time * each.count / plan.mesh.depth
@@ -69,6 +72,7 @@ def _traffic(plan: PlanRecord) -> dict[str, float]:
 
 
 def _layouts(first: PlanRecord, second: PlanRecord) -> Iterator[Row]:
+    """Yields a row for each group of like weights whose layout differs."""
     ours, theirs = first.layouts, second.layouts
     changed = (name for name in first.subject.parameters if theirs.get(name, ours[name]) != ours[name])
     for name, alike in grouped(changed, lambda name: (name, (ours[name], theirs[name]))):

@@ -14,6 +14,7 @@ _WIDTH = 108
 
 
 def explain(plan: PlanRecord, name: str) -> str:
+    """Returns why a parameter, an input or a module's output has its layout, and what that costs."""
     if not isinstance(name, str):
         raise PlanError(f"Cannot explain a {type(name).__name__}. Give its name, as in 'layers.0.weight'.")
     head = f"{name}: {plan.layout(name)}"
@@ -29,6 +30,7 @@ def explain(plan: PlanRecord, name: str) -> str:
 
 
 def _costs(plan: PlanRecord, details: Details, module: str) -> Iterator[str]:
+    """Yields a sentence for each collective of a module, and one on the nearest slower baseline."""
     for traffic in details.traffic:
         if module in traffic.modules:
             yield (
@@ -39,8 +41,8 @@ def _costs(plan: PlanRecord, details: Details, module: str) -> Iterator[str]:
         (r.step_time, r) for r in plan.rivals if r.fits and r.step_time and r.step_time > plan.step_time
     ]
     if others:
-        time, rival = min(others, key=lambda pair: pair[0])
+        time, baseline = min(others, key=lambda pair: pair[0])
         yield (
             f"This plan takes {seconds(plan.step_time)} a step. The nearest slower recipe, "
-            f"{rival.name} ({rival.setting}), takes {seconds(time)}."
+            f"{baseline.name} ({baseline.setting}), takes {seconds(time)}."
         )

@@ -1,4 +1,4 @@
-"""What a plan's page shows."""
+"""Gathers the data of a plan's HTML report, for the template `assets/plan.html`."""
 
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _ROLES = {
 
 
 class Axis(NamedTuple):
+    """A mesh axis, and how it lies on the machines."""
+
     name: str
     size: int
     role: str
@@ -32,6 +34,7 @@ class Axis(NamedTuple):
 
 
 def plan_page(plan: PlanRecord) -> Page:
+    """Returns the HTML report of a plan."""
     details, prediction = plan.details, plan.prediction
     traffic = details.traffic if details else plan_text.folded_collectives(plan)
     machines, axes = _axes(plan)
@@ -60,7 +63,10 @@ def plan_page(plan: PlanRecord) -> Page:
 
 
 def _timeline(details: Details, tick: float) -> dict[str, Any]:
-    """A large step has very many turns and spans, so each is three small numbers."""
+    """Returns the timeline as the page's script reads it, with times in whole ticks.
+
+    A large step has very many turns and spans, so each is written as three small numbers.
+    """
     captions: dict[tuple[str, str, str], int] = {}
 
     def numbers(span: TimelineSpan) -> tuple[int, int, int]:
@@ -81,7 +87,7 @@ def _timeline(details: Details, tick: float) -> dict[str, Any]:
 
 
 def _axes(plan: PlanRecord) -> tuple[list[int], list[Axis]]:
-    """The machines that the mesh uses, and how each axis lies on them."""
+    """Returns the machines that the mesh uses, and how each axis lies on them."""
     mesh = plan.mesh
     _, machine_ids, seats = plan.cluster.topology.seats(list(mesh.ranks))
     machines, columns = np.unique(machine_ids, return_inverse=True)

@@ -1,4 +1,4 @@
-"""One HTML file that holds its own styles, scripts and data."""
+"""Renders a report as one HTML file that holds its own styles, scripts and data."""
 
 import functools
 import html
@@ -16,15 +16,18 @@ from meshwright.formatting import seconds, size
 
 @dataclass(frozen=True)
 class Page:
+    """A rendered report, which a notebook displays."""
+
     html: str = field(repr=False)
 
     def written(self, path: str | os.PathLike[str] | None) -> "Page":
+        """Writes the page to `path`, unless that is None, and returns the page."""
         if path is not None:
             write_whole(self.html, Path(path), "the report")
         return self
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, so that it and the notebook cannot restyle each other."""
+        """Returns the page in an iframe, so that it and the notebook cannot restyle each other."""
         style = "width: 100%; height: 900px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
 
@@ -44,4 +47,5 @@ def _templates() -> jinja2.Environment:
 
 
 def render(template: str, **values: Any) -> Page:
+    """Returns the page that a template in `assets/` makes of these values, with Plotly inlined."""
     return Page(_templates().get_template(template).render(plotly=get_plotlyjs(), **values))

@@ -24,25 +24,27 @@ class Plan(PlanRecord):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads a plan that `save` wrote, in this or an earlier release."""
         return cls.from_record(plan_file.read(Path(path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON. The file holds no code and no weights."""
         plan_file.write(self, Path(path))
 
     def explain(self, name: str) -> str:
-        """Why a parameter, an input or a module's first output has its layout."""
+        """Returns why a parameter, an input or a module's first output has its layout."""
         return explain(self, name)
 
     def compare(self, other: "Plan") -> str:
-        """The two plans' figures side by side, and the decisions in which they differ."""
+        """Returns the two plans' figures side by side, and the decisions in which they differ."""
         return compare(self, other)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Page:
-        """Write one HTML file that works offline. The result shows in a notebook."""
+        """Returns an HTML report that works offline and shows in a notebook. Writes it to `path`, if given."""
         return plan_page(self).written(path)
 
     def chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the predicted timeline, for Perfetto or chrome://tracing."""
+        """Writes the predicted timeline, for Perfetto or chrome://tracing."""
         write_trace(self, Path(path))
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A plan as text for a person."""
+"""Formats a plan as the text that `print(plan)` shows. The HTML report reuses its rows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,10 +22,12 @@ def batch_text(subject: Subject) -> str:
 
 
 def describe(plan: PlanRecord) -> str:
+    """Returns the plan's text."""
     subject, prediction, options = plan.subject, plan.prediction, plan.options
     verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
     limit = size(prediction.memory_limit)
     speed = f"{plan.rate:,.0f} {subject.unit}/s"
+    summed = ", summed over the stages" if plan.mesh.depth > 1 else ""
     sections = [
         [f"Plan for {subject.name} ({parameter_count(subject):,} parameters)"],
         table([("Batch", batch_text(subject)), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
@@ -38,12 +40,10 @@ def describe(plan: PlanRecord) -> str:
         table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         _titled("What would help", [(advice,) for advice in remedies(plan)]),
         _titled("Idle axes", _idle_axes(plan)),
-        _titled("The usual recipes", _rivals(plan)),
+        _titled("The usual recipes", _baselines(plan)),
         _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
-        _titled(
-            "Dearest collectives" + ", summed over the stages" * (plan.mesh.depth > 1), _collectives(plan)
-        ),
+        _titled(f"Dearest collectives{summed}", _collectives(plan)),
         ["", f"Passes: {', '.join(plan.passes) or 'none'}"],
         table(pass_settings(plan)),
         table((f"not {name}", reason) for name, reason in plan.skipped_passes.items()),
@@ -53,6 +53,7 @@ def describe(plan: PlanRecord) -> str:
 
 
 def remedies(plan: PlanRecord) -> Iterator[str]:
+    """Yields advice on how to make a plan fit in memory. There is none if it fits."""
     if plan.fits:
         return
     held, excess, mesh = plan.prediction.memory, plan.prediction.excess, plan.mesh
@@ -83,6 +84,7 @@ def remedies(plan: PlanRecord) -> Iterator[str]:
 
 
 def pass_settings(plan: PlanRecord) -> Iterator[tuple[str, str]]:
+    """Yields the name and the settings of each pass that ran with any."""
     for name, options in plan.pass_options.items():
         if name == Recompute.name:
             full, selective = (options.get(kind) for kind in ("full", "selective"))
@@ -96,6 +98,7 @@ def pass_settings(plan: PlanRecord) -> Iterator[tuple[str, str]]:
 
 
 def _idle_axes(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """Returns a row for each mesh axis over which nothing communicates."""
     used = {axis for collective in plan.collectives for axis in collective.axes}
     return [
         (axis, "its ranks repeat one another's work, so fewer devices would be as fast")
@@ -104,16 +107,24 @@ def _idle_axes(plan: PlanRecord) -> list[tuple[str, ...]]:
     ]
 
 
-def _rivals(plan: PlanRecord) -> list[tuple[str, ...]]:
+def _baselines(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """Returns a row for each standard recipe that the search compared with the plan."""
     return [
-        (rival.name, rival.setting, seconds(rival.step_time), size(rival.peak_memory), rival.verdict)
-        if rival.step_time is not None and rival.peak_memory is not None
-        else (rival.name, "", "", "", rival.verdict)
-        for rival in plan.rivals
+        (
+            baseline.name,
+            baseline.setting,
+            seconds(baseline.step_time),
+            size(baseline.peak_memory),
+            baseline.verdict,
+        )
+        if baseline.step_time is not None and baseline.peak_memory is not None
+        else (baseline.name, "", "", "", baseline.verdict)
+        for baseline in plan.rivals
     ]
 
 
 def stage_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """Returns a row for each stage: its number, pp rank, time, memory and blocks."""
     blocks: dict[str, set[str]] = {}
     for name in plan.subject.parameters:
         blocks.setdefault(holder_of(name), set()).add(name)
@@ -130,7 +141,11 @@ def stage_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
 
 
 def _holdings(parameters: Sequence[str], blocks: dict[str, set[str]]) -> str:
-    """A stage's parameters are not in the order in which they run, so its first and last would mislead."""
+    """Returns the names of the blocks that a stage holds, in full or in part.
+
+    A stage's parameters are not in the order in which they run, so naming the first and the last would
+    mislead.
+    """
     own = set(parameters)
     held = (block for block, names in blocks.items() if not names.isdisjoint(own))
     groups = grouped(held, lambda block: (block, None if blocks[block] <= own else block))
@@ -141,6 +156,7 @@ def _holdings(parameters: Sequence[str], blocks: dict[str, set[str]]) -> str:
 
 
 def _split_weights(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """Returns a row for each group of like weights that are sharded in use."""
     groups = grouped(plan.subject.parameters, lambda name: (name, plan.layouts[name]))
     return [(name, str(spec)) for name, alike in groups if any(spec := plan.layouts[alike[0]])]
 
@@ -159,7 +175,10 @@ def _collectives(plan: PlanRecord) -> list[tuple[str, ...]]:
 
 
 def folded_collectives(plan: PlanRecord) -> list[Traffic]:
-    """Dearest first. These have no causes, and so need no details."""
+    """Returns the plan's collectives, merged over repeated blocks, the most expensive first.
+
+    They have no causes, so this does not need the plan's details.
+    """
     found = []
     for _, alike in grouped(plan.collectives, lambda c: (c.module, (c.op, c.bytes, c.axes, c.time))):
         first, modules, count = alike[0], tuple(c.module for c in alike), sum(c.count for c in alike)
@@ -168,6 +187,7 @@ def folded_collectives(plan: PlanRecord) -> list[Traffic]:
 
 
 def fallback_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """Returns a row for each group of ops with no sharding rule, those that gather the most first."""
     groups = grouped(plan.fallbacks, lambda each: (each.module, each.op))
     rows = [(sum(each.gathered_bytes for each in alike), alike[0].op, name) for name, alike in groups]
     rows.sort(key=lambda row: -row[0])
@@ -175,5 +195,6 @@ def fallback_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
 
 
 def _titled(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the lines of a table with its title, cut to a few rows. An empty table has no lines."""
     more = [f"  and {len(rows) - _ROWS_SHOWN} more"] if len(rows) > _ROWS_SHOWN else []
     return ["", title, *table(rows[:_ROWS_SHOWN]), *more] if rows else []

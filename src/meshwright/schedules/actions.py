@@ -1,4 +1,4 @@
-"""What a schedule is: for each pipeline rank, an order of actions."""
+"""Defines a schedule: for each pp rank, an ordered list of actions."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Phase(StrEnum):
+    """The kinds of work that a stage does for a microbatch. `INPUTS` and `WEIGHTS` are backward in two parts."""
+
     FORWARD = "F"
     BACKWARD = "B"  # The gradients of the inputs and of the weights together.
     INPUTS = "I"
@@ -15,6 +17,8 @@ class Phase(StrEnum):
 
 
 class Action(NamedTuple):
+    """One phase of one stage, for one microbatch."""
+
     phase: Phase
     stage: int
     microbatch: int
@@ -25,6 +29,8 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The order in which each pp rank runs its actions. `make_schedule` returns one that has been checked."""
+
     name: str
     orders: tuple[tuple[Action, ...], ...]
 
@@ -34,8 +40,8 @@ class Schedule:
     @cached_property
     def homes(self) -> tuple[int, ...]:
         """The pipeline rank of each stage."""
-        homes = {action.stage: rank for rank, order in enumerate(self.orders) for action in order}
-        return tuple(homes[stage] for stage in range(len(homes)))
+        pp_ranks = {action.stage: rank for rank, order in enumerate(self.orders) for action in order}
+        return tuple(pp_ranks[stage] for stage in range(len(pp_ranks)))
 
     @property
     def stages(self) -> int:
@@ -47,10 +53,13 @@ class Schedule:
 
     @cached_property
     def splits_backward(self) -> bool:
+        """Whether the gradients of inputs and of weights are separate actions."""
         return any(action.phase is Phase.INPUTS for action in self.orders[0])
 
     def in_flight(self, stage: int) -> int:
-        """The most microbatches whose activations the stage holds at once, each from its F to its B or W."""
+        """Returns the most microbatches whose activations a stage holds at once, each from its F to its B or
+        W.
+        """
         return self._most_in_flight[stage]
 
     @cached_property
@@ -63,7 +72,10 @@ class Schedule:
         return most
 
     def limited(self, count: int) -> "Schedule":
-        """The first `count` microbatches. None waits for a later one, so this cannot add a deadlock."""
+        """Returns the schedule of only the first `count` microbatches.
+
+        No microbatch waits for a later one, so this cannot add a deadlock.
+        """
         assert count >= 1
         if count >= self.microbatches:
             return self
@@ -71,9 +83,11 @@ class Schedule:
         return Schedule(self.name, tuple(orders))
 
     def forward_only(self) -> "Schedule":
-        """One microbatch through every stage, with no backward."""
+        """Returns a schedule that takes one microbatch through every stage, with no backward."""
         orders = (
-            tuple(Action(Phase.FORWARD, stage, 0) for stage, home in enumerate(self.homes) if home == rank)
+            tuple(
+                Action(Phase.FORWARD, stage, 0) for stage, pp_rank in enumerate(self.homes) if pp_rank == rank
+            )
             for rank in range(len(self.orders))
         )
         return Schedule(self.name, tuple(orders))

@@ -46,7 +46,10 @@ Instruction = Action | Send | Receive | Release
 
 
 def instructions(schedule: Schedule, routes: Collection[Route]) -> list[list[Instruction]]:
-    """Each rank's actions, with a message for every microbatch on every route between different ranks."""
+    """Returns each rank's actions, with the sends, receives and releases of its messages among them.
+
+    There is a message for every microbatch on every route between stages on different ranks.
+    """
     return [list(order) for order in _instructions(schedule, frozenset(routes))]
 
 
@@ -65,11 +68,11 @@ def _instructions(schedule: Schedule, routes: frozenset[Route]) -> list[list[Ins
 def _global_order(
     schedule: Schedule, timeline: list[list[Slot]], routes: frozenset[Route]
 ) -> list[tuple[float, int, int, int]]:
-    """The time, source, target and microbatch of every message."""
-    homes = schedule.homes
+    """Returns the time, source, target and microbatch of every message, in the order that all ranks follow."""
+    pp_ranks = schedule.homes
     targets = defaultdict(list)
     for source, target in sorted(routes, key=lambda route: abs(route[0] - route[1])):
-        if homes[source] != homes[target]:
+        if pp_ranks[source] != pp_ranks[target]:
             targets[source, source < target].append(target)
     # Even ranks win ties. In the order of ranks, each send would queue behind those of all earlier ranks.
     messages = [
@@ -83,7 +86,11 @@ def _global_order(
 
 
 def _merged(slots: list[Slot], posts: list[tuple[float, Send | Receive]]) -> list[Instruction]:
-    """A send follows the action that makes it. A receive precedes the action during which it is sent."""
+    """Returns a rank's actions with its sends and receives among them.
+
+    A send follows the action that makes its message. A receive precedes the action during which the message
+    is sent, so that the two overlap.
+    """
     order: list[Instruction] = []
     rest = deque(slots)
     for time, post in posts:
@@ -94,6 +101,7 @@ def _merged(slots: list[Slot], posts: list[tuple[float, Send | Receive]]) -> lis
 
 
 def _with_releases(order: list[Instruction]) -> list[Instruction]:
+    """Returns the instructions with a release for each send, a fixed number of actions after it."""
     released: list[Instruction] = []
     held: deque[list[Release]] = deque([] for _ in range(_ACTIONS_BEFORE_RELEASE + 1))
     for instruction in order:
@@ -116,7 +124,7 @@ def check_order(instructions: Sequence[Sequence[Instruction]]) -> None:
     A rank's sends and receives form one queue. A message passes only when it heads the queues of both its
     ranks. An action waits for the messages to it, and a release for its send.
     """
-    run = _Rehearsal(instructions)
+    run = _DryRun(instructions)
     while run.awake:
         run.advance(run.awake.pop())
     if stuck := [
@@ -128,30 +136,33 @@ def check_order(instructions: Sequence[Sequence[Instruction]]) -> None:
         )
 
 
-class _Rehearsal:
+class _DryRun:
+    """Runs all ranks' instructions under the rules of `check_order`, as far as they get."""
+
     def __init__(self, orders: Sequence[Sequence[Instruction]]) -> None:
         self.rest = [deque(order) for order in orders]
         self.queues: list[deque[Send | Receive]] = [deque() for _ in orders]
         self.awake = set(range(len(orders)))
         self.passed: set[tuple[int, int, int]] = set()
-        self.homes: dict[int, int] = {}
+        self.pp_ranks: dict[int, int] = {}
         # The stages that each stage hears from, in the forward direction and in the backward.
         self.sources: dict[tuple[int, bool], set[int]] = defaultdict(set)
         for rank, order in enumerate(orders):
             for step in order:
                 if isinstance(step, Action):
-                    self.homes[step.stage] = rank
+                    self.pp_ranks[step.stage] = rank
                 else:
                     self.sources[step.target, step.source < step.target].add(step.source)
 
     def advance(self, rank: int) -> None:
+        """Runs a rank until it must wait, passes the messages that can pass, and wakes the ranks of those."""
         rest, queue = self.rest[rank], self.queues[rank]
         while rest and self._can_run(rest[0]):
             if isinstance(step := rest.popleft(), Send | Receive):
                 queue.append(step)
         while queue:
             head = queue[0]
-            peer = self.homes[head.target if isinstance(head, Send) else head.source]
+            peer = self.pp_ranks[head.target if isinstance(head, Send) else head.source]
             theirs = self.queues[peer]
             if not theirs or type(theirs[0]) is type(head) or _key(theirs[0]) != _key(head):
                 break
@@ -166,6 +177,7 @@ class _Rehearsal:
         return not isinstance(step, Release) or _key(step) in self.passed
 
     def describe(self, rank: int) -> str:
+        """Returns where a rank is stuck, for an error message."""
         place = f"waits at {self.rest[rank][0]}" if self.rest[rank] else "is at its end"
         queue = f" with {self.queues[rank][0]} first in its queue" if self.queues[rank] else ""
         return f"rank {rank} {place}{queue}"

@@ -1,4 +1,4 @@
-"""Schedules by name: the built-in ones and the user's."""
+"""The registry of schedules by name, built in or added by the user."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -41,13 +41,13 @@ def register_schedule(name: str, maker: Maker) -> None:
 
 
 def default_chunks(name: str) -> int:
-    """How many stages each rank holds unless the user says."""
+    """Returns how many stages each rank holds under a schedule, unless the user says otherwise."""
     _require_known(name)
     return 2 if name in ("interleaved", "zero-bubble-v") else 1
 
 
 def make_schedule(name: str, ranks: int, chunks: int, microbatches: int) -> Schedule:
-    """The named schedule for `ranks * chunks` stages, proved complete and free of deadlock."""
+    """Returns the named schedule for `ranks * chunks` stages. Raises if it is incomplete or would deadlock."""
     _require_known(name)
     for option, value in (("pp", ranks), ("chunks", chunks), ("microbatches", microbatches)):
         if not isinstance(value, int) or value < 1:
@@ -81,6 +81,7 @@ def _listed(name: str, items: object) -> list:
 
 
 def _actions(name: str, rank: int, order: Iterable[Entry]) -> tuple[Action, ...]:
+    """Returns what a schedule's function gave for one rank as actions. Raises if an entry is malformed."""
     actions = []
     for entry in _listed(name, order):
         try:

@@ -1,4 +1,8 @@
-"""The built-in schedules. Each is written as a rank's turns, a phase of a stage each, and then numbered."""
+"""The built-in schedules.
+
+Each lists a rank's turns, which are pairs of a phase and a stage. `_numbered` then gives each turn its
+microbatch.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +15,7 @@ Order = list[tuple[str, int, int]]
 
 
 def gpipe(ranks: int, chunks: int, microbatches: int) -> list[Order]:
-    """Every forward, then every backward. Several chunks loop around the ranks."""
+    """Returns GPipe: every forward, and then every backward. Several chunks loop around the ranks."""
     orders = []
     for rank in range(ranks):
         stages = range(rank, ranks * chunks, ranks)
@@ -21,7 +25,7 @@ def gpipe(ranks: int, chunks: int, microbatches: int) -> list[Order]:
 
 
 def one_forward_one_backward(ranks: int, chunks: int, microbatches: int) -> list[Order]:
-    """Each rank runs ahead by one forward for each later stage, and then alternates."""
+    """Returns 1F1B: each rank runs one forward ahead for each later stage, and then alternates."""
     _require_chunks("1f1b", chunks, 1)
     return [
         _numbered(
@@ -32,7 +36,10 @@ def one_forward_one_backward(ranks: int, chunks: int, microbatches: int) -> list
 
 
 def interleaved(ranks: int, chunks: int, microbatches: int) -> list[Order]:
-    """1F1B over chunks that loop around the ranks. A round of microbatches passes one chunk after another."""
+    """Returns interleaved 1F1B, whose chunks loop around the ranks.
+
+    Microbatches go in rounds, and a round passes through one chunk after another.
+    """
     if microbatches < ranks:
         raise PlanError(
             f"schedule='interleaved' needs a microbatch for each of its {ranks} pipeline ranks, and has "
@@ -54,7 +61,7 @@ def interleaved(ranks: int, chunks: int, microbatches: int) -> list[Order]:
 
 
 def zero_bubble(ranks: int, chunks: int, microbatches: int) -> list[Order]:
-    """ZB-H1: 1F1B in which rank r puts off r weight gradients, to fill its wait at the end."""
+    """Returns ZB-H1: 1F1B in which rank r puts off r weight gradients, to fill its wait at the end."""
     _require_chunks("zero-bubble", chunks, 1)
     orders = []
     for rank in range(ranks):
@@ -65,7 +72,10 @@ def zero_bubble(ranks: int, chunks: int, microbatches: int) -> list[Order]:
 
 
 def zero_bubble_v(ranks: int, chunks: int, microbatches: int) -> list[Order]:
-    """ZB-V: the stages go down the ranks and back up, so long-lived activations lie beside short-lived."""
+    """Returns ZB-V, whose stages go down the ranks and back up.
+
+    So each rank holds one stage whose activations live long and one whose activations do not.
+    """
     _require_chunks("zero-bubble-v", chunks, 2)
     orders = []
     for rank in range(ranks):
@@ -87,6 +97,7 @@ def zero_bubble_v(ranks: int, chunks: int, microbatches: int) -> list[Order]:
 
 
 def _rounds(phase: str, stages: range, sizes: list[int]) -> list[Turn]:
+    """Returns the turns of one phase, for rounds of these sizes that each pass through all `stages`."""
     return list(chain.from_iterable([(phase, stage)] * size for size in sizes for stage in stages))
 
 
