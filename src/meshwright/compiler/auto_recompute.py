@@ -58,7 +58,10 @@ def run_passes_to_fit(
     tried: dict[int, tuple[Optimised, int]] = {}
 
     def at_level(level: int) -> Pass | None:
-        """Returns the pass for a level. Each level makes one more segment selective, and then one more full."""
+        """Returns the pass for a level.
+
+        Each level makes one more segment selective. Once all are, each makes one more segment full.
+        """
         return Recompute(selective=min(level, count), full=max(level - count, 0)) if level else None
 
     def excess_at(level: int) -> int:

@@ -41,8 +41,9 @@ from meshwright.sharding.routing import Router
 def compile_step(
     model: nn.Module, batch: Batch, options: Options, request: Request, fixed: FixedDecisions | None = None
 ) -> Step:
-    """Captures and compiles a step. `fixed` is what the model's first program decided, if this is a later
-    one.
+    """Captures and compiles a step.
+
+    If the model has an earlier program, `fixed` holds what that one decided.
     """
     return shard_step(capture_step(model, batch, options, request, is_first=fixed is None), options, fixed)
 
@@ -131,7 +132,7 @@ def fold_step(
 def lay_out(
     captured: Captured, network: ShardingGraph, rows: Size, options: Options, stored: Mapping[str, Layout]
 ) -> Sharding:
-    """Returns a layout for every tensor: from the hints and the axes' roles, and then the search's choices."""
+    """Returns a layout for every tensor, from the hints, the axes' roles and the search's choices."""
     mesh, choices = options.mesh.stage(0), options.choices
     is_tp_free = options.search and "tp" in mesh and "tp" not in hinted_axes(captured, options)
     weight_axes = ["tp", *choices.weight_axes] if is_tp_free else list(choices.weight_axes)

@@ -38,7 +38,8 @@ BACKWARD_WORK = 2.6  # five matmuls against two, and the atomic adds
 # Fixed costs, in launches. The backward pass is several kernels, with gaps between them.
 ATTENTION_LAUNCHES = 4.0
 BACKWARD_LAUNCHES = 30.0
-# An explicit mask or a dtype of over 16 bits takes an older, slower kernel. An estimate: there are no timings of it.
+# An explicit mask or a dtype of over 16 bits takes an older, slower kernel.
+# This is an estimate, since there are no timings of that kernel.
 FALLBACK_ATTENTION_EFFICIENCY = 0.5
 
 # Cycles of one core for each element, where a kernel cannot use wide loads or must pass twice over a row.

@@ -82,7 +82,7 @@ class MemoryTracker:
         self._buffers: dict[Value, int] = {}  # The bytes of each collective in flight, by its first result.
 
     def adopt(self, value: Value) -> Counter[str]:
-        """Starts to track a value from outside, which is then freed after its last reader. Returns its bytes."""
+        """Tracks a value from outside, to be freed after its last reader. Returns its bytes by kind."""
         block = self._blocks.setdefault(value, _Block(self.kind(value), self._pricer.nbytes(value)))
         block.readers += 1
         return Counter({block.kind: block.nbytes})

@@ -187,7 +187,7 @@ class Pricer:
         return attention_time(under_load(self.device), dtype, *kernel)
 
     def _collective(self, op: Op) -> Price:
-        """Returns the price of a collective or of a bucket of them, with the copies that pack and unpack it."""
+        """Returns the price of a collective or a bucket, with the copies that pack and unpack it."""
         kind, pairs = op.target, list(zip(op.inputs, op.outputs))
         sizes = [collective_bytes(kind, *pair, self.mesh, self._sizes) for pair in pairs]
         if len(pairs) > 1 and kind is not Reshard.ALL_REDUCE:  # A bucket pads each piece to the largest.

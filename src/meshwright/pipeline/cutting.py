@@ -154,7 +154,7 @@ class _StageBuilder:
 
 
 def spread(layout: Layout, shape: Shape, mesh: Mesh) -> Layout:
-    """Returns the layout with its longest unsharded dim sharded over all axes along which it is replicated."""
+    """Returns the layout with its longest unsharded dim sharded over all the axes that replicate it."""
     idle = [axis for axis in mesh.axes if axis not in layout.axes]
     unsharded = [dim for dim, cuts in enumerate(layout.dims) if not cuts]
     if not unsharded:

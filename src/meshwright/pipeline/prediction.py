@@ -75,9 +75,11 @@ class StepCost:
     @functools.cached_property
     def slots(self) -> list[list[Slot]]:
         """For each pp rank, when its actions start and end, counted from the start of the schedule."""
-        homes = self.schedule.homes
+        pp_ranks = self.schedule.homes
         return simulate(
-            self.schedule, lambda action: self.slowest[homes[action.stage]].of(action).spent.end, self.delays
+            self.schedule,
+            lambda action: self.slowest[pp_ranks[action.stage]].of(action).spent.end,
+            self.delays,
         )
 
     @property

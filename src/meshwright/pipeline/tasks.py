@@ -21,7 +21,7 @@ PLAIN_STEP = Schedule("plain", ((Action(Phase.FORWARD, 0, 0),),))
 
 @dataclass(frozen=True, eq=False)
 class StageTask:
-    """A sequence of ops that runs without waiting for another stage, and the values that it takes and leaves."""
+    """Ops that run without waiting for another stage, and the values that they take and leave."""
 
     ops: tuple[Op, ...]
     received: tuple[Port, ...]
@@ -108,7 +108,7 @@ class StageTasks:
 
     @functools.cached_property
     def prologue(self) -> StageTask:
-        """The once-a-step work that a later stage does while it waits for its first input. Stage 0 has none."""
+        """The once-a-step work that a stage after the first does while it waits for its first input."""
         lasting = self._first_only_results if self._has_prologue else {}
         ops = live_ops([op for op in self.program.ops if op not in self._early], set(lasting))
         return self._task(ops, (), lasting, set(), is_first=True)
@@ -173,8 +173,9 @@ class StageTasks:
         later: set[Value],
         is_first: bool,
     ) -> StageTask:
-        """Returns the task of these ops and ports. `later` are the values that the microbatch's later tasks
-        read.
+        """Returns the task of these ops and ports.
+
+        `later` are the values that the microbatch's later tasks read.
         """
         received = tuple(port for port in ports if port.role is Role.RECEIVED)
         sent = tuple(port for port in ports if port.role is Role.SENT)

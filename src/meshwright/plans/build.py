@@ -25,7 +25,9 @@ from meshwright.plans.record import Baseline, Fallback, PlanRecord, Subject
 from meshwright.plans.timeline import play
 
 
-def plan_of(model: nn.Module, batch: Batch, compiled: CompiledPlan, rivals: Sequence[Baseline]) -> PlanRecord:
+def plan_of(
+    model: nn.Module, batch: Batch, compiled: CompiledPlan, baselines: Sequence[Baseline]
+) -> PlanRecord:
     """Returns the record of a compiled plan. Its details are computed only when they are first read."""
     options, step, prediction, reasons = compiled
     aliases = names_by_key(model, batch)
@@ -41,7 +43,7 @@ def plan_of(model: nn.Module, batch: Batch, compiled: CompiledPlan, rivals: Sequ
     subject = subject_of(model, batch)
     details, fallbacks = Deferred(functools.partial(_details, compiled, aliases)), _fallbacks(step)
     return PlanRecord(
-        options, subject, layouts, fallbacks, list(ran), ran, skipped, prediction, list(rivals), details
+        options, subject, layouts, fallbacks, list(ran), ran, skipped, prediction, list(baselines), details
     )
 
 

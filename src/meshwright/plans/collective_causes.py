@@ -74,8 +74,9 @@ class Tally:
         self._modules: dict[object, dict[str, None]] = defaultdict(dict)
 
     def add_op(self, op: Op, price: Price, causes: Causes, exposed: float, runs: int) -> None:
-        """Counts the collectives of an op that runs `runs` times, and holds up compute for `exposed` each
-        time.
+        """Counts the collectives of an op that runs `runs` times.
+
+        `exposed` is the seconds for which one run holds up compute.
         """
         if is_collective(op):
             call = op.target.value, price.wire_bytes, op["axes"], op.module, price.wire

@@ -82,7 +82,7 @@ def to_json(plan: PlanRecord) -> dict[str, Any]:
 
 
 def pass_entry(chosen: Pass) -> dict[str, Any]:
-    """Returns a pass as JSON. If it could not be read back, this raises now and not when the file is loaded."""
+    """Returns a pass as JSON. If it could not be read back, this raises now and not on loading."""
     try:
         entry = {"name": chosen.name, **chosen.model_dump(mode="json")}
         if type(as_pass(entry)) is type(chosen):

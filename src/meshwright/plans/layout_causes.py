@@ -126,7 +126,7 @@ class _ReasonFinder:
         return "no hint, role or rule carries the axis here"
 
     def _trace_back(self, tensor: Value, axis: str) -> str:
-        """Returns how an axis came to shard a tensor: where it started, and the ops whose rules carried it."""
+        """Returns how an axis came to shard a tensor: where it started, and which ops carried it."""
         carriers: list[Node] = []
         dim, node = self._causes.get((tensor, axis), (None, self._makers.get(tensor)))
         while node is not None:
@@ -142,7 +142,10 @@ class _ReasonFinder:
         return f"{origin}, and rules carry that through {', then '.join(places)}" if places else origin
 
     def _source(self, node: Node, tensor: Value, dim: int | None, axis: str) -> Value | None:
-        """Returns the op's tensor from which the axis reached `dim`: the first to have it on a shared factor."""
+        """Returns the op's tensor from which the axis reached `dim`.
+
+        That is the first one that had the axis on one of the dim's factors.
+        """
         slots = [(self._network.tensor(value), dims) for value, dims in node.slots]
         factors = {f for own, dims in slots if own is tensor and dim is not None for f in dims[dim]}
         age = self._age.get((tensor, axis), len(self._age))

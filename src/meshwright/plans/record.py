@@ -113,7 +113,7 @@ class PlanRecord:
         return self.layouts[name]
 
     def check_model(self, model: nn.Module) -> None:
-        """Raises `PlanError` unless the model's parameters have the names and shapes that were planned for."""
+        """Raises `PlanError` unless the model's parameters have the planned names and shapes."""
         ours, theirs = self.subject.parameters, {name: tuple(p.shape) for name, p in model.named_parameters()}
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):

@@ -275,7 +275,7 @@ def _thinned(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def _curve(resting: np.ndarray, pieces: list[np.ndarray], update: Turn, at_update: np.ndarray) -> list[Any]:
-    """Returns a rank's memory over time, from the start of the step to the end of the optimizer's `update`."""
+    """Returns a rank's memory over time, from the step's start to the end of the optimizer's `update`."""
     rows = _thinned(np.vstack([resting, *pieces]), _MEMORY_POINTS)
     ends = [at_update + _row({}, time) for time in (update.start, update.end)]
     return [(float(time), *map(int, held)) for time, *held in (resting, *rows, *ends)]

@@ -40,7 +40,7 @@ class Plan(PlanRecord):
         return compare(self, other)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Page:
-        """Returns an HTML report that works offline and shows in a notebook. Writes it to `path`, if given."""
+        """Returns an HTML report that works offline and in a notebook. Writes it to `path`, if given."""
         return plan_page(self).written(path)
 
     def chrome_trace(self, path: str | os.PathLike[str]) -> None:

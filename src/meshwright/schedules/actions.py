@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Phase(StrEnum):
-    """The kinds of work that a stage does for a microbatch. `INPUTS` and `WEIGHTS` are backward in two parts."""
+    """A kind of work that a stage does for a microbatch. `INPUTS` and `WEIGHTS` together are `BACKWARD`."""
 
     FORWARD = "F"
     BACKWARD = "B"  # The gradients of the inputs and of the weights together.
@@ -57,8 +57,9 @@ class Schedule:
         return any(action.phase is Phase.INPUTS for action in self.orders[0])
 
     def in_flight(self, stage: int) -> int:
-        """Returns the most microbatches whose activations a stage holds at once, each from its F to its B or
-        W.
+        """Returns the most microbatches whose activations a stage holds at once.
+
+        It holds each from its F until its B or W.
         """
         return self._most_in_flight[stage]
 

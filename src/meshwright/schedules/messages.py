@@ -68,7 +68,7 @@ def _instructions(schedule: Schedule, routes: frozenset[Route]) -> list[list[Ins
 def _global_order(
     schedule: Schedule, timeline: list[list[Slot]], routes: frozenset[Route]
 ) -> list[tuple[float, int, int, int]]:
-    """Returns the time, source, target and microbatch of every message, in the order that all ranks follow."""
+    """Returns the time, source, target and microbatch of every message, in the order for all ranks."""
     pp_ranks = schedule.homes
     targets = defaultdict(list)
     for source, target in sorted(routes, key=lambda route: abs(route[0] - route[1])):

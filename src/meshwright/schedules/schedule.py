@@ -47,7 +47,7 @@ def default_chunks(name: str) -> int:
 
 
 def make_schedule(name: str, ranks: int, chunks: int, microbatches: int) -> Schedule:
-    """Returns the named schedule for `ranks * chunks` stages. Raises if it is incomplete or would deadlock."""
+    """Returns the named schedule for `ranks * chunks` stages. Raises if it is incomplete or deadlocks."""
     _require_known(name)
     for option, value in (("pp", ranks), ("chunks", chunks), ("microbatches", microbatches)):
         if not isinstance(value, int) or value < 1:
