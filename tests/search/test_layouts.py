@@ -65,7 +65,7 @@ def test_no_hints_on_one_axis_do_better(sizes):
 @pytest.mark.sampled(2)
 def test_one_axis_at_a_time_comes_near_the_joint_program(sizes, monkeypatch):
     monkeypatch.setattr(
-        "meshwright.search.candidates.LEAK", 1.0
+        "meshwright.search.candidates.EXPOSED_FRACTION", 1.0
     )  # One sum, so that the joint optimum is exact.
     model, batch = feedforward(*sizes)
     options = Options.parse({"cluster": "2x4xA100@400", "mesh": mw.Mesh(a=2, b=4)}, 1)

@@ -12,7 +12,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import PlanError
-from meshwright.search import planner
+from meshwright.search import planner, selection
 from meshwright.search.estimate import sort_key
 from meshwright.search.selection import Selection
 from meshwright.training import calibration
@@ -43,23 +43,36 @@ def test_plans_for_made_up_clusters_give_the_results_of_one_device(seed):
     assert mw.verify(model, batch, plan)
 
 
+def plan_of_recipe(recipe, job, cluster):
+    """Compiles a recipe at the setting that a plan lists for it, with nothing left to search."""
+    mesh = mw.Mesh(**{axis: int(size) for axis, size in re.findall(r"(\w+)=(\d+)", recipe.setting)})
+    microbatches = re.search(r"(\d+) microbatches", recipe.setting)
+    options = {"microbatches": int(microbatches[1]) if microbatches else 1, "zero": int(recipe.name == "3-D")}
+    # With no time, `tp` keeps Megatron-LM's split.
+    return mw.plan(*job, cluster=cluster, mesh=mesh, time_budget=0, **options)
+
+
 @pytest.mark.parametrize(
-    ("cluster", "sizes"),
-    [("1x7xA100", {"rows": 28}), ("6x8xH100", {"rows": 96})],
-    ids=str,
+    ("cluster", "rows", "possible", "is_large"),
+    [
+        ("6x8xH100", 96, 5, False),
+        ("6x8xH100", 96, 5, True),
+        pytest.param("1x7xA100", 28, 2, False, marks=pytest.mark.full),
+    ],
 )
-@pytest.mark.sampled(2)
-def test_it_uses_every_device_and_no_recipe_is_faster(cluster, sizes):
-    model, batch = language(**sizes)
-    plan, devices = mw.plan(model, batch, cluster=cluster), len(mw.Cluster.load(cluster))
-    assert plan.fits and len(plan.mesh) == devices
-    assert [rival.name for rival in plan.rivals] == ["DDP", "FSDP", "hybrid FSDP", "FSDP with TP", "3-D"]
-    assert all(rival.verdict in str(plan) for rival in plan.rivals)
-    for axis in ("dp", "fsdp"):
-        assert (
-            plan.step_time
-            <= mw.plan(model, batch, cluster=cluster, mesh={axis: devices}, search=False).step_time
-        )
+def test_it_uses_every_device_and_no_recipe_is_faster(
+    cluster, rows, possible, is_large, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path))
+    if is_large:
+        monkeypatch.setattr(selection, "_OPS_COMPILED", 1)
+    job = language(rows=rows)
+    plan = mw.plan(*job, cluster=cluster)
+    assert plan.fits and len(plan.mesh) == len(mw.Cluster.load(cluster))
+    assert [recipe.name for recipe in plan.rivals] == ["DDP", "FSDP", "hybrid FSDP", "FSDP with TP", "3-D"]
+    assert all(recipe.verdict in str(plan) for recipe in plan.rivals)
+    times = [plan_of_recipe(recipe, job, cluster).step_time for recipe in plan.rivals if recipe.fits]
+    assert len(times) == possible and plan.step_time <= min(times)
 
 
 def test_a_given_mesh_is_kept_and_compared_with_the_recipes():
@@ -160,8 +173,8 @@ def test_a_step_with_nothing_to_do_has_a_plan(model, rows):
 def test_plans_are_deterministic_cached_and_saved(tmp_path, monkeypatch):
     def planned(cache, **options):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
-        with mock.patch.object(planner, "Selection", wraps=planner.Selection) as selection:
-            return mw.plan(*language(layers=2), cluster="1x2xA100", **options), selection.called
+        with mock.patch.object(planner, "Selection", wraps=planner.Selection) as search:
+            return mw.plan(*language(layers=2), cluster="1x2xA100", **options), search.called
 
     first, _ = planned("one")
     assert (planned("two"), planned("one")) == ((first, True), (first, False))
@@ -178,9 +191,9 @@ def train_a_searched_plan(cluster, mesh):
     single, batch = Decoder(layers=2).double(), text(6)
     model = Decoder(layers=2).double()
     model.load_state_dict(single.state_dict())
-    with mock.patch.object(planner, "Selection", wraps=planner.Selection) as selection:
+    with mock.patch.object(planner, "Selection", wraps=planner.Selection) as search:
         parallel = mw.parallelize(model, batch, cluster=cluster, mesh=mesh)
-    assert selection.called == (dist.get_rank() == 0)
+    assert search.called == (dist.get_rank() == 0)
     optimizers = [torch.optim.AdamW(each.parameters()) for each in (parallel, single)]
     for batch in (text(6), text(3, 5), text(1), text(6, padded=True)):
         for each, optimizer in zip((parallel, single), optimizers):
@@ -229,9 +242,9 @@ def test_one_finalist_that_disappoints_does_not_rule_out_its_like():
 def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_path):
     def estimates(cache):
         monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / cache))
-        with mock.patch.object(Selection, "_among", autospec=True) as among:
+        with mock.patch.object(Selection, "_compile_finalists", autospec=True) as loop:
             mw.plan(*language(layers=12, rows=64), cluster="2x4xA100@25", memory_limit=2**29, compile=False)
-        return among.call_args.args[1].estimates
+        return loop.call_args.args[1]
 
     pruned = estimates("pruned")
     with mock.patch("meshwright.search.candidates.least_in_flight", return_value=0):
@@ -244,13 +257,13 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
 @pytest.mark.parametrize("width", [1024, 4096])
 def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(width, monkeypatch):
     monkeypatch.setattr(Selection, "_needs_no_search", lambda _: False)
-    with mock.patch.object(Selection, "_among", autospec=True, side_effect=Selection._among) as among:
+    with mock.patch.object(
+        Selection, "_compile_finalists", autospec=True, side_effect=Selection._compile_finalists
+    ) as loop:
         # With a list of passes, the winner does not go on to keep its weights gathered.
         options = {"mesh": mw.Mesh(fsdp=256), "passes": mw.passes.STANDARD, "compile": True}
         plan = mw.plan(*language(6, rows=256, width=width), cluster="32x8xH100", **options)
-    assert min(among.call_args.args[1].estimates, key=sort_key).time == pytest.approx(
-        plan.step_time, rel=0.05
-    )
+    assert min(loop.call_args.args[1], key=sort_key).time == pytest.approx(plan.step_time, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe, mesh", [("DDP", mw.Mesh(dp=8)), ("FSDP", mw.Mesh(fsdp=8))])

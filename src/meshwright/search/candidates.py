@@ -93,17 +93,30 @@ class CandidateSearch:
             if (profile := self.plain(inner)) and (found := self._sweep(profile, inner)):
                 for position, other in enumerate(_neighbours(inner, splits)):
                     heapq.heappush(queue, (min(map(sort_key, found)), position, other))
+        self._refine_most_promising()
+
+    def _refine_most_promising(self) -> None:
+        """Searches the layouts along `tp` for the best few profiles that have that axis.
+
+        What that gained for one profile is expected of others of the same tp size, which may rule them out.
+        """
+        ratios: dict[int, float] = {}  # By tp size: the time with searched layouts, over the time without.
         best = {e.candidate.profile: e for e in sorted(self.estimates, key=sort_key, reverse=True)}
         promising = [e for e in sorted(best.values(), key=sort_key) if e.candidate.size("tp") > 1]
         for estimate in promising[:_REFINED]:
-            if estimate.time < self._best * MARGIN**2 and self._go_on("searching layouts"):
-                self._refine(estimate)
+            tp = estimate.candidate.size("tp")
+            if tp in ratios and estimate.score * ratios[tp] > self._best * _CONTENDING:
+                continue
+            if estimate.score < self._best * MARGIN**2 and self._go_on("searching layouts"):
+                scores = [refined.score for refined in self._refine(estimate) if refined.fits]
+                if estimate.fits:
+                    ratios[tp] = min([estimate.score, *scores]) / estimate.score
 
     def _sweep(self, profile: LayerCosts, inner: Inner) -> list[Estimate]:
         meshes = [(profile, shape) for shape in self._space.shapes(inner)]
         found = self.best_first(meshes, self._space, self._best * MARGIN**2)
         self.estimates += found
-        self._best = min([self._best, *(estimate.time for estimate in found if estimate.fits)])
+        self._best = min([self._best, *(estimate.score for estimate in found if estimate.fits)])
         return found
 
     def best_first(
@@ -136,9 +149,9 @@ class CandidateSearch:
                     new := estimator.estimate(count, schedule, chunks)
                 ):
                     if count == 1 < size_of(shape, "pp") and space.given is None:
-                        new = new._replace(time=new.time * _TAKING_TURNS)
+                        new = new._replace(handicap=_TAKING_TURNS)
                     found.append(new)
-                    bound = min(bound, new.time * _CONTENDING) if new.fits else bound
+                    bound = min(bound, new.score * _CONTENDING) if new.fits else bound
         return found
 
     def _seconds_per_row(self, profile: LayerCosts, rows: int) -> float:
@@ -147,7 +160,7 @@ class CandidateSearch:
         seconds = min((own.forward + own.backward).sum() for own in figures) / rows
         return float(seconds * (_LARGE_BATCH_GAIN if seconds / len(profile) > _LONG_UNIT else 0))
 
-    def _refine(self, estimate: Estimate) -> None:
+    def _refine(self, estimate: Estimate) -> list[Estimate]:
         candidate, profile = estimate.candidate, estimate.candidate.profile
         rounds = -(-self.subject.rows // candidate.size(*BATCH_AXES))
         rows = -(-rounds // candidate.microbatches) * profile.options.mesh.replicas
@@ -168,10 +181,11 @@ class CandidateSearch:
             LayoutCosts(self.subject.network, terms), self.limits(profile.sharding), terms.leak
         )
         sharding, _ = search.run(profile.sharding, ["tp"])
-        if sharding is not profile.sharding:
-            choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
-            refined = LayerCosts(self.subject, replace(profile.options, choices=choices))
-            self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
+        if sharding is profile.sharding:
+            return []
+        choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
+        refined = LayerCosts(self.subject, replace(profile.options, choices=choices))
+        return self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
 
     def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
         options, device = self._options, self.links.kinds[0]

@@ -17,7 +17,7 @@ from meshwright.search.layer_costs import FULL, NONE, SELECTIVE, Figures, LayerC
 from meshwright.search.layout_costs import EXPOSED_FRACTION
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.parameter_costs import CALLS, SECONDS, ParameterCosts
-from meshwright.search.patterns import delays_felt, pattern_of
+from meshwright.search.patterns import Pattern, delays_felt, pattern_of
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
 _REBALANCINGS = 3
@@ -44,6 +44,12 @@ class Estimate(NamedTuple):
     limit: float
     in_flight: float  # Microbatches, on the average stage.
     parts: dict[str, float]  # Of the time.
+    handicap: float = 1.0  # How many times faster than other candidates it must be to rank above them.
+
+    @property
+    def score(self) -> float:
+        """What candidates are ranked by. Preferences enter here, so that `time` stays a prediction."""
+        return self.time * self.handicap
 
     @property
     def fits(self) -> bool:
@@ -52,7 +58,7 @@ class Estimate(NamedTuple):
 
 def sort_key(estimate: Estimate) -> tuple[bool, float]:
     """The fastest that fits comes first, and then the nearest to fitting."""
-    return not estimate.fits, estimate.time if estimate.fits else estimate.memory / estimate.limit
+    return not estimate.fits, estimate.score if estimate.fits else estimate.memory / estimate.limit
 
 
 class _Cuts(NamedTuple):
@@ -124,19 +130,33 @@ class Estimator:
             return None
         candidate = Candidate(self._profile, self._shape, self._zero, count, schedule, chunks)
         work = np.cumsum([0, *self._times(count, self._levels[0], self._device)[0]])
-        shares, steps, found = np.ones(self._depth), np.arange(len(pattern.homes)), []
+        shares, steps = np.ones(self._depth), np.arange(len(pattern.homes))
+        found: dict[bytes, tuple[Estimate, np.ndarray]] = {}  # By the cuts, which often do not move.
         for _ in range(_REBALANCINGS if self._depth > 1 else 1):
             targets = np.cumsum(shares[pattern.homes]) / shares[pattern.homes].sum() * work[-1]
             nearest = np.abs(work[:, None] - targets).argmin(axis=0)
             # No stage may be empty.
             ends = np.maximum.accumulate((nearest - steps).clip(1, units - steps[-1])) + steps
-            starts = np.append(0, ends[:-1])
-            lengths = np.diff(starts, append=units)
-            cuts = _Cuts(starts, *(np.repeat(of_stage, lengths) for of_stage in pattern[:3]))
-            each, held = self._with_least_recomputation(count, cuts)
-            found.append(self._total(candidate, cuts, each, held, pattern.bubble))
-            shares *= np.minimum(each.mean() / each, np.inf if found[-1].fits else self._limits / held)
-        return min(found, key=sort_key)
+            key = ends.tobytes()
+            if key not in found:
+                found[key] = self._with_cuts(candidate, pattern, np.append(0, ends[:-1]))
+            _, adjustment = found[key]
+            shares *= adjustment
+        return min((estimate for estimate, _ in found.values()), key=sort_key)
+
+    def _with_cuts(
+        self, candidate: Candidate, pattern: Pattern, starts: np.ndarray
+    ) -> tuple[Estimate, np.ndarray]:
+        """Estimates a candidate whose stages start at these units.
+
+        Also returns the factor by which each pp rank's share of the units should change.
+        """
+        lengths = np.diff(starts, append=len(self._profile))
+        of_stages = pattern.homes, pattern.in_flight, pattern.waiting
+        cuts = _Cuts(starts, *(np.repeat(values, lengths) for values in of_stages))
+        each, held = self._with_least_recomputation(candidate.microbatches, cuts)
+        estimate = self._total(candidate, cuts, each, held, pattern.bubble)
+        return estimate, np.minimum(each.mean() / each, np.inf if estimate.fits else self._limits / held)
 
     def _figures(self, count: int, level: int, device: Device) -> Figures:
         """Microbatches are priced at the size of the largest, as in the final prediction."""

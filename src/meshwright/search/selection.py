@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from meshwright.compiler.compile import hinted_axes, shard_step
 from meshwright.compiler.options import Options
@@ -19,20 +18,22 @@ from meshwright.passes.recompute import Recompute
 from meshwright.plans.record import Baseline
 from meshwright.search.advice import nothing_fits
 from meshwright.search.baselines import baselines_of, best_recipes
-from meshwright.search.candidates import MARGIN, CandidateSearch
+from meshwright.search.candidates import CandidateSearch
 from meshwright.search.estimate import Estimate, sort_key
 from meshwright.search.free_axes import search_free_axes
 from meshwright.search.problem import SearchProblem
 from meshwright.search.space import Space
 
-# Compiling costs by the op, so a small model can afford more finalists. Counts keep plans deterministic.
+# Compiling takes time in proportion to the ops, so a small model can afford more finalists. The limits are
+# counts and not seconds, so that the same input always gives the same plan.
 _OPS_COMPILED = 10_000
 _MOST_FINALISTS = 4
-_CLOSE = 1.02
-_CLOSE_IF_ALIKE = 1.005  # Estimates for one split of the layers, with no stages, err together.
-_BOUND_BY_TRAFFIC = 1 / 3  # Of a step, spent waiting.
-_MOST_MISFITS = 5
-_WORTH_NO_NAME = 1.03  # Axes give up their roles only for such a gain.
+_MOST_MISFITS = 5  # Candidates that fail to compile, or turn out not to fit.
+_TIME_MARGIN = 1.02  # A candidate that is estimated this much slower than the best plan could still win.
+_TIE = 1.005  # A recipe this close to a better estimate goes first, since it has to be compiled anyway.
+_MEMORY_ERROR = 1.08  # One that is estimated this far over the memory limit could still fit.
+_BOUND_BY_TRAFFIC = 1 / 3  # A step that waits for this share of its time is bound by the network.
+_WORTH_NO_NAME = 1.03  # Axes give up their roles only if that is estimated this much faster.
 
 
 def has_choices(options: Options) -> bool:
@@ -57,18 +58,42 @@ def seconds_of(compiled: CompiledPlan) -> float:
     return sum(compiled.prediction.time.values())
 
 
+@dataclass
+class _Budget:
+    """How many more candidates may be compiled."""
+
+    finalists: int  # Those that turn out to fit.
+    misfits: int = _MOST_MISFITS
+    was_extended: bool = False
+
+    @property
+    def is_spent(self) -> bool:
+        return self.finalists <= 0 or self.misfits <= 0
+
+    def charge(self, finalist: Estimate, compiled: CompiledPlan | None) -> None:
+        """Counts one compilation.
+
+        The first finalist that is slower than estimated by twice the margin is not counted. The ranking is
+        then in doubt, and even a model that can afford only one finalist needs a second.
+        """
+        if compiled is None or compiled.prediction.excess > 0:
+            self.misfits -= 1
+        elif not self.was_extended and seconds_of(compiled) > finalist.time * _TIME_MARGIN**2:
+            self.was_extended = True
+        else:
+            self.finalists -= 1
+
+
 class Selection:
     def __init__(self, subject: SearchProblem, options: Options, show: Callable[[str], None]) -> None:
         self._subject, self._captured, self._options, self._show = subject, subject.captured, options, show
         self.ran_out_of_time = False
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
-        self._entered: dict[object, CompiledPlan | MeshwrightError] = {}
+        self._compiled: dict[object, CompiledPlan | MeshwrightError] = {}
         self._searched: set[object] = set()
         self._best: CompiledPlan | None = None
-        self._bias = 1.0  # The least that a final program has taken, as a share of its estimate.
-        self._affordable = min(
-            _MOST_FINALISTS, max(_OPS_COMPILED // len(self._captured.trace.program.ops), 1)
-        )
+        self._least_ratio = 1.0  # Of a compiled candidate's time to its estimate.
+        self._finalists = min(_MOST_FINALISTS, max(_OPS_COMPILED // len(self._captured.trace.program.ops), 1))
         self._has_free_axes = any(axis != "tp" for axis in _searched_axes(options.mesh))
 
     def _go_on(self, doing: str) -> bool:
@@ -96,12 +121,15 @@ class Selection:
             self._on_free_axes(candidates, space)
         else:
             candidates.run()
-            self._among(candidates, list(recipes.values()))
+            self._compile_finalists(candidates.estimates, list(recipes.values()))
+            if "mesh" in options.open and self._best and (self._finalists > 1 or not self._fits):
+                self._without_names(candidates, self._best.options)
+                self._along_machines(candidates)
         if self._best and self._best.prediction.excess > 0 and not is_named:
             raise nothing_fits(self._best, subject, self.ran_out_of_time)
-        if self._best is None and not is_named and self._entered:
-            raise next(iter(self._entered.values()))  # type: ignore[misc]
-        exact = {name: self._entered.get(estimate.candidate) for name, estimate in recipes.items()}
+        if self._best is None and not is_named and self._compiled:
+            raise next(iter(self._compiled.values()))  # type: ignore[misc]
+        exact = {name: self._compiled.get(estimate.candidate) for name, estimate in recipes.items()}
         if self._best and self._best.options.mesh.depth > 1 and space.why_not_split:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
         return self._best, baselines_of(self._best, recipes, exact) if self._best and not is_named else []
@@ -115,24 +143,27 @@ class Selection:
         )
         if has_zero or not is_fixed or len(self._captured.trace.program.ops) > _OPS_COMPILED:
             return False
-        if hinted_axes(self._captured, options) - set(mesh.axes) or self._enter("as given", options) is None:
+        if (
+            hinted_axes(self._captured, options) - set(mesh.axes)
+            or self._compile("as given", options) is None
+        ):
             return False
         assert self._best is not None
         has_recomputed = any(chosen.name == Recompute.name for chosen in self._best.step.context.applied)
         return self._fits and not (has_recomputed and options.recompute == "auto")
 
-    def _enter(self, key: object, options: Options) -> CompiledPlan | None:
-        if key not in self._entered:
+    def _compile(self, key: object, options: Options) -> CompiledPlan | None:
+        if key not in self._compiled:
             self._show(f"compiling {options.mesh}")
             try:
                 compiled = compile_options(self._captured, options)
             except MeshwrightError as error:
-                self._entered[key] = error
+                self._compiled[key] = error
                 return None
             self._best = min(self._best or compiled, compiled, key=_merit)
             # Only the winner's programs are needed, and they are large.
-            self._entered[key] = compiled._replace(step=None)  # type: ignore[arg-type]
-        found = self._entered[key]
+            self._compiled[key] = compiled._replace(step=None)  # type: ignore[arg-type]
+        found = self._compiled[key]
         return found if isinstance(found, CompiledPlan) else None
 
     def _options_of(self, estimate: Estimate) -> Options:
@@ -142,54 +173,54 @@ class Selection:
         options = replace(options, mesh=mesh, microbatches=count, choices=candidate.profile.options.choices)
         return replace(options, zero=candidate.zero, schedule=candidate.schedule, chunks=candidate.chunks)
 
-    def _among(self, candidates: CandidateSearch, recipes: list[Estimate]) -> None:
-        """Estimates are off by a few parts in a hundred, so as many are compiled as can be afforded."""
-        queue = sorted([*candidates.estimates, *recipes], key=sort_key)
-        ties = [recipe for recipe in recipes if recipe.fits and _compare(recipe, queue[0]) == "ties"]
-        if ties and self._affordable == 1:  # It would have to be compiled too.
-            queue.insert(0, min(ties, key=sort_key))
-        fitting, misfits, was_surprised = 0, 0, False
-        confirmed: list[Estimate] = []
-        # Errors are only partly shared. Where compiling is cheap, a correction delays and does not rule out.
-        uncorrected = {e.candidate: e.time for e in queue if self._affordable > 1}
-        while queue and fitting < self._affordable + was_surprised and misfits < _MOST_MISFITS:
-            estimate = queue.pop(0)
-            if estimate.candidate in self._entered:
+    def _compile_finalists(self, estimates: list[Estimate], recipes: list[Estimate]) -> None:
+        """Compiles the best estimate and corrects similar ones, until none can win or the budget is spent.
+
+        A recipe that could win is compiled even after the budget is spent, so that none beats the plan.
+        """
+        queue = [*estimates, *recipes]
+        # Similar candidates share only part of their error, so a corrected time only changes the order.
+        uncorrected = {estimate.candidate: estimate.time for estimate in queue}
+        exempt = {recipe.candidate for recipe in recipes}
+        budget = _Budget(self._finalists)
+
+        def priority(estimate: Estimate) -> tuple[bool, float]:
+            overflows, rank = sort_key(estimate)
+            return overflows, rank / _TIE if estimate.candidate in exempt else rank
+
+        while True:
+            hopefuls = [
+                estimate
+                for estimate in queue
+                if estimate.candidate not in self._compiled
+                and (estimate.candidate in exempt or not budget.is_spent)
+                and self._could_win(estimate._replace(time=uncorrected[estimate.candidate]))
+            ]
+            if not hopefuls or (self._fits and not self._go_on("compiling")):
+                return
+            finalist = min(hopefuls, key=priority)
+            compiled = self._compile(finalist.candidate, self._options_of(finalist))
+            budget.charge(finalist, compiled)
+            if compiled is None:
+                queue = [e for e in queue if e.candidate in exempt or not _fails_alike(finalist, e)]
                 continue
-            hopeful = estimate._replace(time=uncorrected.get(estimate.candidate, estimate.time))
-            if not self._could_win(hopeful) or (self._fits and not self._go_on("compiling")):
-                break
-            compiled = self._enter(estimate.candidate, self._options_of(estimate))
-            queue = sorted(_corrected(queue, estimate, compiled), key=sort_key)
-            if compiled is None or compiled.prediction.excess > 0:
-                misfits += 1
-                continue
-            fitting += 1
-            if seconds_of(compiled) <= estimate.time:
-                confirmed.append(estimate)
-            was_surprised |= seconds_of(compiled) > estimate.time * _CLOSE**2
-            self._bias = min(self._bias, seconds_of(compiled) / estimate.time)
-        for estimate in sorted(recipes, key=sort_key):
-            has_lost = self._affordable == 1 and any(
-                _compare(estimate, other) == "loses" for other in confirmed
-            )
-            # A narrow miss may be the estimate's, of memory or, where compiling is cheap, of time.
-            doubt = MARGIN if self._affordable > 1 else 1
-            hopeful = estimate._replace(time=estimate.time / doubt, memory=estimate.memory / MARGIN)
-            if not has_lost and self._could_win(hopeful) and self._go_on("compiling a recipe"):
-                self._enter(estimate.candidate, self._options_of(estimate))
-        if "mesh" in self._options.open and self._best and (self._affordable > 1 or not self._fits):
-            self._without_names(candidates, self._best.options)
-            self._along_machines(candidates)
+            queue = [_corrected(estimate, finalist, compiled) for estimate in queue]
+            if compiled.prediction.excess <= 0:
+                self._least_ratio = min(
+                    self._least_ratio, seconds_of(compiled) / uncorrected[finalist.candidate]
+                )
 
     @property
     def _fits(self) -> bool:
         return self._best is not None and self._best.prediction.excess <= 0
 
     def _could_win(self, estimate: Estimate) -> bool:
-        if self._best is None or not self._fits:
-            return self._best is None or estimate.memory < estimate.limit * MARGIN
-        return estimate.fits and estimate.time * self._bias < seconds_of(self._best) * _CLOSE
+        """Whether a candidate could fit and beat the best plan so far, given how far estimates can be off."""
+        if self._best is None:
+            return True
+        if estimate.memory > estimate.limit * _MEMORY_ERROR:
+            return False
+        return not self._fits or estimate.score * self._least_ratio < seconds_of(self._best) * _TIME_MARGIN
 
     def _memory(self, candidates: CandidateSearch, mesh: Mesh) -> int:
         buffers = communicator_bytes(mesh)
@@ -226,7 +257,7 @@ class Selection:
             )
             for number, (choices, gain) in enumerate(found):
                 if gain >= _WORTH_NO_NAME:
-                    self._enter((key, number), replace(options, choices=choices))
+                    self._compile((key, number), replace(options, choices=choices))
 
     def _on_free_axes(self, candidates: CandidateSearch, space: Space) -> None:
         """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
@@ -239,9 +270,9 @@ class Selection:
             tried = replace(
                 options, microbatches=count if "microbatches" in options.open else options.microbatches
             )
-            found = search_free_axes(candidates, tried, axes, memory, self._go_on, self._affordable - 1)
+            found = search_free_axes(candidates, tried, axes, memory, self._go_on, self._finalists - 1)
             for number, (choices, _) in enumerate(found):
-                compiled = self._enter((attempt, number), replace(tried, choices=choices))
+                compiled = self._compile((attempt, number), replace(tried, choices=choices))
             if compiled is None or self._fits:
                 self._with_other_schedules(space)
                 return
@@ -259,35 +290,39 @@ class Selection:
             return
         best = self._best.options
         others = [pair for pair in space.schedules(best.mesh.depth) if pair != (best.schedule, best.chunks)]
-        for schedule, chunks in others[: self._affordable]:
+        for schedule, chunks in others[: self._finalists]:
             if self._go_on("trying schedules"):
-                self._enter((schedule, chunks), replace(best, schedule=schedule, chunks=chunks))
-
-
-def _compare(recipe: Estimate, other: Estimate) -> Literal["ties", "loses", "unknown"]:
-    first, second = recipe.candidate, other.candidate
-    if first.profile is not second.profile or first.size("pp") * second.size("pp") > 1:
-        return "unknown"
-    return "loses" if recipe.time > other.time * _CLOSE_IF_ALIKE else "ties"
+                self._compile((schedule, chunks), replace(best, schedule=schedule, chunks=chunks))
 
 
 def _merit(compiled: CompiledPlan) -> tuple[int, float]:
+    """The sort key of compiled plans: the fastest that fits comes first, then the nearest to fitting."""
     return max(compiled.prediction.excess, 0), seconds_of(compiled)
 
 
-def _corrected(queue: list[Estimate], tried: Estimate, compiled: CompiledPlan | None) -> Iterator[Estimate]:
-    """Candidates like one that was compiled are off in the same way."""
-    first = tried.candidate
-    for estimate in queue:
-        second = estimate.candidate
-        has_its_mesh = (first.shape, first.zero) == (second.shape, second.zero)
-        has_its_pipeline = first.size("pp") == second.size("pp") > 1 and first.chunks <= second.chunks
-        if compiled is None:
-            yield from [] if has_its_pipeline or (has_its_mesh and first.chunks == 1) else [estimate]
-        elif compiled.prediction.excess > 0:
-            error = sum(compiled.prediction.memory.values()) / tried.memory
-            yield estimate._replace(memory=estimate.memory * error) if has_its_mesh else estimate
-        else:
-            error = max(seconds_of(compiled) / tried.time, 1)
-            is_alike = has_its_mesh or has_its_pipeline
-            yield estimate._replace(time=estimate.time * error) if is_alike else estimate
+def _corrected(estimate: Estimate, finalist: Estimate, compiled: CompiledPlan) -> Estimate:
+    """Raises an estimate by the factor by which a similar finalist turned out larger or slower."""
+    has_its_mesh = _has_same_mesh(finalist, estimate)
+    if compiled.prediction.excess > 0:
+        error = sum(compiled.prediction.memory.values()) / finalist.memory
+        return estimate._replace(memory=estimate.memory * error) if has_its_mesh else estimate
+    if has_its_mesh or _has_similar_pipeline(finalist, estimate):
+        return estimate._replace(time=estimate.time * max(seconds_of(compiled) / finalist.time, 1))
+    return estimate
+
+
+def _fails_alike(failed: Estimate, other: Estimate) -> bool:
+    """Whether a candidate would fail to compile as another did. With several chunks, those are blamed."""
+    has_one_chunk = failed.candidate.chunks == 1
+    return _has_similar_pipeline(failed, other) or (has_one_chunk and _has_same_mesh(failed, other))
+
+
+def _has_same_mesh(finalist: Estimate, other: Estimate) -> bool:
+    first, second = finalist.candidate, other.candidate
+    return (first.shape, first.zero) == (second.shape, second.zero)
+
+
+def _has_similar_pipeline(finalist: Estimate, other: Estimate) -> bool:
+    """Whether `other` has the same pp size, and at least as many stages."""
+    first, second = finalist.candidate, other.candidate
+    return first.size("pp") == second.size("pp") > 1 and first.chunks <= second.chunks
