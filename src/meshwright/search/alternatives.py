@@ -11,7 +11,7 @@ from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import Size, product, quotient
 from meshwright.rules.strategy import Strategy, factor_offsets, locate
 from meshwright.sharding.choices import laid_over, legal
-from meshwright.sharding.granularity import best_grain
+from meshwright.sharding.granularity import best_granularity
 from meshwright.sharding.graph import Node, ShardingGraph
 
 Digit = tuple[Size, Size]  # Blocks and extent.
@@ -30,7 +30,7 @@ class Alternatives:
         self._rows = rows
         for tensor, port in network.ports.items():
             for dim, size in enumerate(tensor.shape) if port.role in (Role.PARAMETER, Role.BATCH) else ():
-                grain = best_grain(network, tensor, dim, mesh.size(axis))
+                grain = best_granularity(network, tensor, dim, mesh.size(axis))
                 is_rows = port.role is Role.BATCH and dim == 0 and size == rows
                 if size != 1 and not is_rows:
                     self._spread(tensor, dim, (grain.blocks, grain.extent))

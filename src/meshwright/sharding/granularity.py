@@ -1,7 +1,8 @@
-"""Where in a dim a hinted axis should cut.
+"""Chooses which part of a dim an axis splits.
 
-A hint says only "tp on this dim". Further on, the model may see that dim as heads, or as Q, K and V side by
-side, and a plain cut would have to be gathered there. So follow the dim through the program first.
+A hint says only "tp on this dim". Later ops may view that dim as heads, or as Q, K and V side by side, and
+contiguous shards would have to be gathered there. So we first follow the dim through the program, to find a
+view of it as `[blocks, extent, rest]` in which every op can keep `extent` split.
 """
 
 import math
@@ -19,53 +20,68 @@ from meshwright.sharding.graph import ShardingGraph
 
 
 class Granularity(NamedTuple):
+    """A subdim: the `extent` of a dim that is viewed as `[blocks, extent, rest]`."""
+
     blocks: Size
     extent: Size
-    is_blocked: bool  # Whether some op would need it whole.
+    is_blocked: bool  # Whether some op would need it replicated.
 
 
-def hinted_layout(network: ShardingGraph, value: Value, spec: Spec, mesh: Mesh) -> Layout:
+def hinted_layout(graph: ShardingGraph, value: Value, spec: Spec, mesh: Mesh) -> Layout:
+    """Returns the layout that a hint's spec stands for, with each dim cut at its best granularity."""
     dims = []
     for dim, axes in enumerate(map(axes_of, spec)):
-        grain = best_grain(network, value, dim, mesh.size(*axes)) if axes else Granularity(1, 1, False)
-        dims.append(cuts_over(axes, grain.blocks, grain.extent, mesh))
+        granularity = (
+            best_granularity(graph, value, dim, mesh.size(*axes)) if axes else Granularity(1, 1, False)
+        )
+        dims.append(cuts_over(axes, granularity.blocks, granularity.extent, mesh))
     return Layout(tuple(dims))
 
 
-def best_grain(network: ShardingGraph, value: Value, dim: int, parts: int) -> Granularity:
-    """The most even cut that every op can keep, the outermost among equals; else a plain one."""
+def best_granularity(graph: ShardingGraph, value: Value, dim: int, parts: int) -> Granularity:
+    """Returns the subdim that splits most evenly into `parts`, among those that every op can keep split.
 
-    def merit(grain: Granularity) -> tuple[float, int]:
-        extent = evaluate(grain.extent, network.program.sizes)
-        return extent / math.ceil(extent / parts), -magnitude(grain.blocks)
+    Among equals the outermost wins. If there is none, it returns the full dim, marked as blocked.
+    """
+
+    def merit(granularity: Granularity) -> tuple[float, int]:
+        extent = evaluate(granularity.extent, graph.program.sizes)
+        return extent / math.ceil(extent / parts), -magnitude(granularity.blocks)
 
     plain = Granularity(1, value.shape[dim], True)
     if plain.extent in (0, 1):
         return plain
-    free = [grain for grain in _grains(network, value, dim, 1, plain.extent) if not grain.is_blocked]
+    free = [
+        granularity
+        for granularity in _granularities(graph, value, dim, 1, plain.extent)
+        if not granularity.is_blocked
+    ]
     return max(free, key=merit, default=plain)
 
 
-def _grains(
-    network: ShardingGraph, value: Value, dim: int, blocks: Size, extent: Size
+def _granularities(
+    graph: ShardingGraph, value: Value, dim: int, blocks: Size, extent: Size
 ) -> Iterator[Granularity]:
-    """Follow a digit until an op sees it as several, and then each of those in its place."""
-    start = (network.tensor(value), dim, blocks)
+    """Yields the subdims of a subdim that no op divides further.
+
+    It follows the subdim through the graph. When an op views it as several, it starts again with each.
+    """
+    start = (graph.tensor(value), dim, blocks)
     seen, queue, is_blocked = {start}, deque([start]), False
     while queue:
         tensor, at, outside = queue.popleft()
-        for node, dims in network.neighbours[tensor]:
+        for node, dims in graph.neighbours[tensor]:
             rule = node.rule
             found = locate(rule, dims[at], outside, extent)
             if found is None and (finer := list(_pieces(rule, dims[at], outside, extent))):
                 for inner, piece in finer:
-                    yield from _grains(network, value, dim, product((blocks, inner)), piece)
+                    yield from _granularities(graph, value, dim, product((blocks, inner)), piece)
                 return
             if found is None or found[0] in rule.pinned or (found[0] in rule.ranged and found[1] != 1):
-                is_blocked |= not node.op.draws  # Random numbers that are drawn whole are sliced for free.
+                is_blocked |= not node.op.draws  # A replicated random op's output is sliced for free.
                 continue
             reached = [
-                (network.tensor(other), position, product((offset, found[1])))
+                (graph.tensor(other), position, product((offset, found[1])))
                 for other, other_dims in node.slots
                 for position, other_dim in enumerate(other_dims)
                 for factor, offset in factor_offsets(rule, other_dim)
@@ -77,7 +93,7 @@ def _grains(
 
 
 def _pieces(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> Iterator[tuple[Size, Size]]:
-    """Where the dim's factors overlap a digit, as block counts and extents within that digit."""
+    """Yields the parts into which a dim's factors divide a subdim, as blocks and extents within that subdim."""
     end = product((blocks, extent))
     for factor, outside in factor_offsets(rule, dim):
         factor_end = product((outside, rule.sizes[factor]))

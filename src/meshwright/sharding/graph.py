@@ -1,4 +1,8 @@
-"""A folded program as a network of ops and tensors, in which each function counts once."""
+"""A folded program as a graph of ops and tensors, on which layouts are decided.
+
+A folded program calls one function for each repeat of a block. The graph has each function's ops once, so all
+repeats get the same layouts, and more layers cost no more work.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ EXIT = object()  # The target of the op through which a value leaves its functio
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """An op with its sharding rule. `has_rule` is false if it has none, and so runs replicated."""
+
     op: Op
     rule: Rule
     has_rule: bool
@@ -20,13 +26,18 @@ class Node:
 
     @property
     def slots(self) -> list[tuple[Value, Dims]]:
+        """Each input and output of the op, with the rule's factors for each of its dims."""
         return list(zip(self.op.inputs + self.op.outputs, self.rule.inputs + self.rule.outputs))
 
 
 class ShardingGraph:
-    """Values that calls pass to one another share a layout, and so count as one *tensor*."""
+    """The ops of a folded program, and which of them touch each tensor.
+
+    Values that calls pass to one another must share a layout, so they count as one *tensor*.
+    """
 
     def __init__(self, program: Program, whole_draws: bool) -> None:
+        """With `whole_draws`, random ops run replicated, so that they give the same numbers as on one device."""
         self.program = program
         self.bodies: dict[Function, list[Node]] = {}
         self.nodes: list[Node] = []
@@ -48,11 +59,13 @@ class ShardingGraph:
         self.uses = self._count_uses()
 
     def tensor(self, value: Value) -> Value:
+        """Returns the value that represents all those that share a layout with this one."""
         while value in self._parents:
             value = self._parents[value]
         return value
 
     def exits(self, function: Function) -> list[Value]:
+        """Returns a function's results as its callers see them: the outputs of its `EXIT` ops."""
         body = self.bodies[function]
         return [node.op.output for node in body[len(body) - len(function.outputs) :]]
 
@@ -63,12 +76,13 @@ class ShardingGraph:
         return self.nodes[-1]
 
     def _unite(self, first: Value, second: Value) -> None:
+        """Makes two values one tensor, as in union-find."""
         first, second = self.tensor(first), self.tensor(second)
         if first is not second:
             self._parents[first] = second
 
     def _count_uses(self) -> Counter[Value]:
-        """How many ops read each value that an op makes, in its function or, after a call, outside it."""
+        """Counts the ops that read each op's output, inside its function or, after a call, outside it."""
         uses = Counter(value for function in self.bodies for op in function.ops for value in op.inputs)
         outer = Counter(port.value for port in self.program.outputs)
         for call in self.program.ops:
@@ -82,5 +96,6 @@ class ShardingGraph:
 
 
 def _with_exits(function: Function) -> list[Op]:
+    """Returns a function's ops, then an `EXIT` op for each result, at which that result can be resharded."""
     modules = {value: op.module for op in function.ops for value in op.outputs}
     return [*function.ops, *(Op(EXIT, {"x": v}, (v.twin(),), modules[v]) for v in function.outputs)]

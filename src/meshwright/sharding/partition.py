@@ -1,4 +1,4 @@
-"""Rewrites a program into the one that every rank runs on its own shards."""
+"""Partitioning: rewrites a one-device program into the one that every rank runs on its own shards."""
 
 import functools
 from collections.abc import Callable
@@ -19,26 +19,29 @@ Router = Callable[[Value, Layout], list[Hop]]
 
 
 def partition(
-    program: Program, network: ShardingGraph, sharding: Sharding, mesh: Mesh, router: Router
+    program: Program, graph: ShardingGraph, sharding: Sharding, mesh: Mesh, router: Router
 ) -> Program:
-    """`program` is the network's own, or its skeleton."""
+    """Returns the rank program: each op on local shards, with a reshard wherever two layouts differ.
+
+    `program` is the graph's own program, or its skeleton. The model's outputs are made replicated.
+    """
 
     @functools.cache
     def typed(tensor: Value) -> Value:
         return Value(tensor.shape, tensor.dtype, sharding.layouts[tensor])
 
     def held(value: Value) -> Value:
-        return typed(network.tensor(value)).twin()
+        return typed(graph.tensor(value)).twin()
 
     def write_function(function: Function) -> Function:
         writer = _FunctionBuilder(router, {value: held(value) for value in function.inputs})
         inputs = tuple(writer.values.values())
-        for node in network.bodies[function]:
+        for node in graph.bodies[function]:
             _write_node(writer, node, sharding, mesh, [held(value).layout for value in node.op.outputs])
-        outputs = tuple(writer.values[value] for value in network.exits(function))
+        outputs = tuple(writer.values[value] for value in graph.exits(function))
         return Function(function.name, inputs, tuple(writer.ops), outputs)
 
-    functions = {function: write_function(function) for function in network.bodies}
+    functions = {function: write_function(function) for function in graph.bodies}
     main = _FunctionBuilder(router, {port.value: held(port.value) for port in program.inputs})
     inputs = tuple(replace(port, value=main.values[port.value]) for port in program.inputs)
 
@@ -50,30 +53,34 @@ def partition(
             main.values.update(zip(call.outputs, results))
 
     write_calls(program.forward)
-    whole = {
+    replicated = {
         port: main.laid_out(main.values[port.value], Layout.whole(port.value.ndim), "")
         for port in program.ports(Role.OUTPUT)
     }
     count = len(main.ops)
     write_calls(program.backward)
     outputs = tuple(
-        replace(port, value=whole.get(port) or main.values[port.value]) for port in program.outputs
+        replace(port, value=replicated.get(port) or main.values[port.value]) for port in program.outputs
     )
     return Program(inputs, tuple(main.ops[:count]), tuple(main.ops[count:]), outputs, program.sizes)
 
 
 class _FunctionBuilder:
-    """Collects one function's ops, and reshards a value once however many ops need it so."""
+    """Collects the ops of one function. A value is resharded once for all the ops that need that layout."""
 
     def __init__(self, router: Router, values: dict[Value, Value]) -> None:
         self.ops: list[Op] = []
         self.values = values
-        self.debtors: dict[Value, str] = {}  # The module whose op left a sum pending.
+        self.partial_sources: dict[Value, str] = {}  # The module that made a value partial.
         self._router = router
         self._copies: dict[tuple[Value, Layout], Value] = {}
 
     def laid_out(self, value: Value, layout: Layout, module: str) -> Value:
-        current, module = value, self.debtors.get(value, module)
+        """Returns the value in a layout, adding the collectives that this takes.
+
+        They are attributed to `module` or, for a partial value, to the module that made it partial.
+        """
+        current, module = value, self.partial_sources.get(value, module)
         for hop in self._router(value, layout) if value.layout != layout else ():
             if (value, hop.target) not in self._copies:
                 self._copies[value, hop.target] = result = replace(value, layout=hop.target)
@@ -89,6 +96,7 @@ class _FunctionBuilder:
 def _write_node(
     writer: _FunctionBuilder, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]
 ) -> None:
+    """Appends one op's local form, with the reshards of its inputs, and of its outputs to the layouts `held`."""
     op, rule, strategy = node.op, node.rule, sharding.strategies[node]
     if op.target in (EXIT, constrain, store):
         writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)
@@ -101,10 +109,11 @@ def _write_node(
         operands = [writer.contiguous(value, op.module) for value in operands]
     results = tuple(replace(v, layout=layout) for v, layout in zip(op.outputs, given))
     writer.ops.append(local_op(op.with_inputs(operands, outputs=results), strategy, mesh))
-    debtor = next(
-        (writer.debtors[v] for v in operands if v.layout.partial and v in writer.debtors), op.module
+    source = next(
+        (writer.partial_sources[v] for v in operands if v.layout.partial and v in writer.partial_sources),
+        op.module,
     )
     for value, result, layout in zip(op.outputs, results, held):
         if result.layout.partial:
-            writer.debtors[result] = debtor
+            writer.partial_sources[result] = source
         writer.values[value] = writer.laid_out(result, layout, op.module)

@@ -1,6 +1,6 @@
-"""Spreads cuts through the network, forward and backward, to a fixed point.
+"""Sharding propagation: spreads cuts from op to op, forward and backward, until nothing changes.
 
-Strategies and layouts only ever gain axes, so it ends, and what is decided first stays.
+Strategies and layouts only ever gain axes. So propagation ends, and what is decided first stays.
 """
 
 import heapq
@@ -15,6 +15,7 @@ from meshwright.rules.rule import Rule, RuleKind
 from meshwright.rules.strategy import Operand, Strategy, input_layouts, merge, output_layouts
 from meshwright.sharding.graph import Node, ShardingGraph
 
+# Lowest first. Views and element-wise ops have one obvious strategy, so they go before ops with a choice.
 _URGENCY = {
     RuleKind.VIEW: 0,
     RuleKind.POINTWISE: 0,
@@ -23,15 +24,17 @@ _URGENCY = {
     RuleKind.ATTENTION: 2,
 }
 
-# For a tensor and an axis, oldest first: the dim that the axis cut, and the op whose rule brought it there.
-# That is None where the axis started.
+# Why each tensor is sharded along each axis, oldest first: the dim that the axis cuts, and the op whose rule
+# brought it there. The op is None where the axis started, as at a hint.
 Causes = dict[tuple[Value, str], tuple[int, Node | None]]
 
 
 class Propagation:
-    def __init__(self, network: ShardingGraph, mesh: Mesh) -> None:
-        self.network, self.mesh = network, mesh
-        self.strategies: dict[Node, Strategy] = dict.fromkeys(network.nodes, Strategy())
+    """The layouts and strategies found so far. Start cuts with `pin` or `offer`, and spread them with `run`."""
+
+    def __init__(self, graph: ShardingGraph, mesh: Mesh) -> None:
+        self.graph, self.mesh = graph, mesh
+        self.strategies: dict[Node, Strategy] = dict.fromkeys(graph.nodes, Strategy())
         self.pinned: set[Value] = set()
         self.replicated = frozenset(DATA_AXES)  # The axes that do not spread to parameters.
         self.barred: set[tuple[Value, str]] = set()  # Other tensors to which an axis does not spread.
@@ -42,20 +45,20 @@ class Propagation:
         self._queued: set[Node] = set()
 
     def layout(self, value: Value) -> Layout:
-        return self._layouts.get(self.network.tensor(value)) or Layout.whole(value.ndim)
+        return self._layouts.get(self.graph.tensor(value)) or Layout.whole(value.ndim)
 
     def elements(self, value: Value) -> int:
-        return math.prod(evaluate_shape(value.shape, self.network.program.sizes))
+        return math.prod(evaluate_shape(value.shape, self.graph.program.sizes))
 
     def pin(self, value: Value, layout: Layout) -> None:
-        """Fix a layout, cuts and whole dims alike."""
-        tensor = self.network.tensor(value)
+        """Fixes a value's layout, so that propagation changes neither its sharded nor its replicated dims."""
+        tensor = self.graph.tensor(value)
         self.pinned.add(tensor)
         self._set(tensor, layout)
 
     def bind_users(self, value: Value) -> None:
-        """Make the ops that touch a pinned value take it just as it is."""
-        for node, dims in self.network.neighbours[self.network.tensor(value)]:
+        """Makes the ops that touch a pinned value use it in that layout, with no reshard."""
+        for node, dims in self.graph.neighbours[self.graph.tensor(value)]:
             rule = self._rules.get(node, node.rule)
             kept = tuple(cut for cut in self.strategies[node].cuts if not any(cut[0] in dim for dim in dims))
             own = merge(rule, [Operand(dims, self.layout(value), 1)], self.mesh, Strategy())
@@ -65,11 +68,11 @@ class Propagation:
             self._rules[node] = replace(rule, pinned=rule.pinned.union(*dims))
 
     def offer(self, value: Value, layout: Layout, cause: Node | None = None) -> None:
-        """Add those of the layout's cuts that the value has room for."""
-        tensor = self.network.tensor(value)
+        """Adds to a value's layout those cuts of `layout` that do not conflict with it."""
+        tensor = self.graph.tensor(value)
         if tensor in self.pinned:
             return
-        port = self.network.ports.get(tensor)
+        port = self.graph.ports.get(tensor)
         old = new = self.layout(tensor)
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
@@ -81,8 +84,11 @@ class Propagation:
             self._set(tensor, new, cause)
 
     def run(self) -> None:
+        """Visits each op whose tensors changed, merges their cuts into its strategy, and offers them to the
+        rest.
+        """
         while self._queue:
-            node = self.network.nodes[heapq.heappop(self._queue)[1]]
+            node = self.graph.nodes[heapq.heappop(self._queue)[1]]
             self._queued.remove(node)
             operands = [Operand(dims, self.layout(value), self.elements(value)) for value, dims in node.slots]
             strategy = merge(self._rules.get(node, node.rule), operands, self.mesh, self.strategies[node])
@@ -92,11 +98,12 @@ class Propagation:
                 self.offer(value, layout, node)
 
     def _set(self, tensor: Value, layout: Layout, cause: Node | None = None) -> None:
+        """Records a new layout, and queues the ops that touch the tensor."""
         self._layouts[tensor] = layout
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
                 self.causes.setdefault((tensor, cut.axis), (dim, cause))
-        for node, _ in self.network.neighbours[tensor]:
+        for node, _ in self.graph.neighbours[tensor]:
             if node not in self._queued:
                 self._queued.add(node)
                 heapq.heappush(self._queue, (_URGENCY[node.rule.kind], node.position))

@@ -1,4 +1,4 @@
-"""The cheapest sequence of collectives from one layout to another."""
+"""Finds the cheapest sequence of collectives that takes a tensor from one layout to another."""
 
 import heapq
 import itertools
@@ -13,6 +13,8 @@ _LOCAL_COST = 1e-9  # So that no route takes needless local steps.
 
 
 class Hop(NamedTuple):
+    """One step of a reshard: a collective or a local op, along some mesh axes."""
+
     kind: Reshard
     axes: tuple[str, ...]
     source: Layout
@@ -20,7 +22,10 @@ class Hop(NamedTuple):
 
 
 def route(source: Layout, target: Layout, mesh: Mesh, price: Callable[[Hop], float]) -> list[Hop]:
-    """A shortest path over layouts. `price` gives the seconds of a hop that communicates."""
+    """Returns the cheapest hops from `source` to `target`, by Dijkstra's algorithm over layouts.
+
+    `price` gives the seconds of a hop that communicates.
+    """
     order = itertools.count()
     frontier: list[tuple[float, int, Layout, list[Hop]]] = [(0.0, next(order), source, [])]
     done: set[Layout] = set()
@@ -39,7 +44,8 @@ def route(source: Layout, target: Layout, mesh: Mesh, price: Callable[[Hop], flo
 
 
 def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
-    pending = dict(layout.partial)
+    """Yields the hops from a layout that could lead to `goal`, for each set of the axes involved."""
+    partials = dict(layout.partial)
     involved = [axis for axis in mesh.axes if axis in layout.axes | goal.axes]
     for count in range(len(involved), 0, -1):
         for axes in itertools.combinations(involved, count):
@@ -51,9 +57,9 @@ def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
                 if set(axes) <= dict(goal.partial).keys():
                     wanted = [entry for entry in goal.partial if entry[0] in axes]
                     options[Reshard.TO_PARTIAL] = layout.with_partial([*layout.partial, *wanted])
-            elif set(axes) <= pending.keys() and len({pending[axis] for axis in axes}) == 1:
+            elif set(axes) <= partials.keys() and len({partials[axis] for axis in axes}) == 1:
                 options = {Reshard.REDUCE_SCATTER: placed, Reshard.ALL_REDUCE: base}
-            elif set(axes) <= set(layout.cut_axes) and _can_lift(layout, axes):
+            elif set(axes) <= set(layout.cut_axes) and _can_remove(layout, axes):
                 # A sequence is cut to save memory, which a gather would spend even where it is quicker.
                 options = {
                     Reshard.ALL_TO_ALL: placed,
@@ -63,6 +69,7 @@ def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
 
 
 def _with_goal_cuts(base: Layout, goal: Layout, axes: tuple[str, ...]) -> Layout | None:
+    """Returns `base` with the cuts that `goal` has along `axes`, or None if it lacks one or they conflict."""
     layout: Layout | None = base if set(axes) <= set(goal.cut_axes) else None
     for dim, cuts in enumerate(goal.dims):
         for cut in cuts:
@@ -71,8 +78,8 @@ def _with_goal_cuts(base: Layout, goal: Layout, axes: tuple[str, ...]) -> Layout
     return layout
 
 
-def _can_lift(layout: Layout, axes: tuple[str, ...]) -> bool:
-    """A cut cannot go while one that is nested in it stays."""
+def _can_remove(layout: Layout, axes: tuple[str, ...]) -> bool:
+    """Whether the cuts along `axes` can be undone. One cannot while a cut that is nested in it stays."""
     return not any(
         outer.subdim == inner.subdim and outer.axis in axes and inner.axis not in axes
         for cuts in layout.dims

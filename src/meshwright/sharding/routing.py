@@ -1,4 +1,4 @@
-"""Reshard routes priced on a cluster."""
+"""Chooses the collectives of a reshard by their predicted time on a cluster."""
 
 import functools
 import math
@@ -18,6 +18,8 @@ _BUCKET_ELEMENTS = 1 << 30
 
 
 class Router:
+    """Called with a value and a target layout, returns the fastest hops between them. Results are cached."""
+
     def __init__(self, mesh: Mesh, cluster: Cluster, sizes: Bindings) -> None:
         self._mesh = mesh
         self._time: Callable[..., float] = functools.partial(
@@ -38,7 +40,10 @@ class Router:
 
 
 class BucketRouter(Router):
-    """Routes a tensor as part of a large bucket, so that all members take the route of least traffic."""
+    """Routes a tensor as if it were as large as a bucket.
+
+    Latency then does not count, so all members of a bucket take the same route, that of least traffic.
+    """
 
     def __init__(self, mesh: Mesh, cluster: Cluster, sizes: Bindings) -> None:
         super().__init__(mesh, cluster, sizes)

@@ -1,4 +1,4 @@
-"""How a parameter is stored, which may differ from its layout in use."""
+"""The layout in which a parameter is stored, which may be more sharded than the one in which it is used."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,18 @@ from meshwright.ir.sizes import Shape
 
 
 def storage_axes(mesh: Mesh) -> tuple[str, ...]:
-    """Beside `fsdp`, the other axes that split the data shard the stored weights too."""
+    """Returns the axes that shard stored weights: none without `fsdp`, and with it also `ep` and `cp`."""
     return ("fsdp", "ep", "cp") if "fsdp" in mesh else ()
 
 
 def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
-    """The nearest layout that a DTensor can describe, sharded further by `fsdp`."""
+    """Returns the layout nearest to `in_use` that a DTensor can describe, sharded further by `fsdp`."""
     layout = Layout(tuple(_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)))
     return sharded_further(layout, shape, storage_axes(mesh), mesh)
 
 
 def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mesh: Mesh) -> Layout:
-    """Put those of the axes that the mesh has on a dim that has none yet, if the tensor has such a dim."""
+    """Returns the layout with those of `axes` that the mesh has on an unsharded dim, if there is such a dim."""
     free = [dim for dim, cuts in enumerate(layout.dims) if not cuts and shape[dim] > 1]
     axes = [axis for axis in mesh.axes if axis in axes_of(axes) and axis not in layout.axes]
     if not axes or not free:
@@ -30,6 +30,7 @@ def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mes
 
 
 def _describable(cuts: Cuts, size: int, mesh: Mesh) -> Cuts:
+    """Returns one dim's cuts if DTensor has a placement for them, or else contiguous shards on the same axes."""
     if len(cuts) == 1 and cuts[0].extent == mesh.size(cuts[0].axis):
         return cuts
     return cuts_over([axis for axis in mesh.axes if any(cut.axis == axis for cut in cuts)], 1, size, mesh)
