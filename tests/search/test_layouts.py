@@ -70,16 +70,18 @@ def test_one_axis_at_a_time_comes_near_the_joint_program(sizes, monkeypatch):
     model, batch = feedforward(*sizes)
     options = Options.parse({"cluster": "2x4xA100@400", "mesh": mw.Mesh(a=2, b=4)}, 1)
     captured = capture_step(model, Batch.of_example(model, batch), options, Request(), is_first=True)
-    context, _, network = fold_step(captured, options)
-    subject = SearchProblem(captured, network, context, options)
-    candidates = CandidateSearch(subject, options, Space(subject, options), lambda doing: True)
-    start = lay_out(captured, network, captured.rows, options, {})
-    terms = candidates.terms(options.mesh, subject.rows, 1, 1, 1e12)
-    search = layouts.LayoutSearch(LayoutCosts(network, terms), candidates.limits(start), terms.leak)
+    context, _, graph = fold_step(captured, options)
+    problem = SearchProblem(captured, graph, context, options)
+    candidates = CandidateSearch(problem, options, Space(problem, options), lambda doing: True)
+    start = lay_out(captured, graph, captured.rows, options, {})
+    settings = candidates.settings(options.mesh, problem.batch_size, 1, 1, 1e12)
+    search = layouts.LayoutSearch(
+        LayoutCosts(graph, settings), candidates.limits(start), settings.exposed_fraction
+    )
     joint = search.improve(start, ["a", "b"])[1]
     monkeypatch.setattr(layouts, "_JOINT_AXES", 1)
     (choices, _), *_ = search_free_axes(candidates, options, ["a", "b"], 1e12, lambda doing: True)
-    swept = search.cost(lay_out(captured, network, captured.rows, replace(options, choices=choices), {}))
+    swept = search.cost(lay_out(captured, graph, captured.rows, replace(options, choices=choices), {}))
     assert swept <= 1.01 * joint
 
 

@@ -17,12 +17,12 @@ from meshwright.search.problem import SearchProblem
 _TRIES = 3  # Of a smaller batch, each half of the last.
 
 
-def nothing_fits(smallest: CompiledPlan, subject: SearchProblem, ran_out_of_time: bool) -> FitError:
+def nothing_fits(smallest: CompiledPlan, problem: SearchProblem, ran_out_of_time: bool) -> FitError:
     options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
     peak, devices = sum(held.values()), len(options.mesh)
     helps = ["a larger time_budget, since the search was cut short"] * ran_out_of_time
     helps += [f"about {math.ceil(devices * peak / limit):,} devices or more, in place of {devices:,}"]
-    helps += [] if ran_out_of_time else _smaller_batch(smallest, subject)
+    helps += [] if ran_out_of_time else _smaller_batch(smallest, problem)
     helps += ["precision='bf16', if the model is in fp32"] * (options.precision is None)
     helps += ["recompute='auto'"] * (options.recompute in ("none", "selective"))
     helps += ["freezing weights, as LoRA does"] * (held[memory.OPTIMIZER] > peak - limit)
@@ -32,31 +32,31 @@ def nothing_fits(smallest: CompiledPlan, subject: SearchProblem, ran_out_of_time
     )
 
 
-def _smaller_batch(smallest: CompiledPlan, subject: SearchProblem) -> list[str]:
+def _smaller_batch(smallest: CompiledPlan, problem: SearchProblem) -> list[str]:
     """Fewer rows, or else shorter ones. Not all temporaries shrink with the batch, so each is compiled."""
-    options, prediction, rows = smallest.options, smallest.prediction, subject.captured.rows
+    options, prediction, rows = smallest.options, smallest.prediction, problem.captured.rows
     activations = prediction.memory[memory.ACTIVATIONS] + prediction.memory[memory.TEMPORARIES]
     if activations <= prediction.excess:
         return []
     shares = [(1 - prediction.excess / activations) / 2**halvings for halvings in range(_TRIES)]
-    program, parts = subject.captured.trace.program, options.mesh.replicas * options.microbatches
-    sizes, together = program.sizes, -(-subject.rows // parts)  # The rows that a rank runs at a time.
+    program, parts = problem.captured.trace.program, options.mesh.replicas * options.microbatches
+    sizes, together = program.sizes, -(-problem.batch_size // parts)  # The rows that a rank runs at a time.
     if isinstance(rows, sympy.Symbol) and together > 1:
         for count in dict.fromkeys(max(int(together * share), 1) * parts for share in shares):
-            if _fits_at(smallest, subject, {rows: count}):
+            if _fits_at(smallest, problem, {rows: count}):
                 return [f"a batch of {count:,} rows"]
         return []
     lengths = {n for port in program.ports(Role.BATCH) for n in port.value.shape[1:] if n in sizes} - {rows}
     for percent in filter(None, (int(100 * share) for share in shares if lengths)):
-        if _fits_at(smallest, subject, {n: max(sizes[n] * percent // 100, 2) for n in lengths}):
+        if _fits_at(smallest, problem, {n: max(sizes[n] * percent // 100, 2) for n in lengths}):
             return [f"rows {percent}% as long"]
     return []
 
 
-def _fits_at(compiled: CompiledPlan, subject: SearchProblem, sizes: dict[sympy.Symbol, int]) -> bool:
-    trace = subject.captured.trace
+def _fits_at(compiled: CompiledPlan, problem: SearchProblem, sizes: dict[sympy.Symbol, int]) -> bool:
+    trace = problem.captured.trace
     program = replace(trace.program, sizes={**trace.program.sizes, **sizes})
     with contextlib.suppress(MeshwrightError):
-        step = shard_step(replace(subject.captured, trace=replace(trace, program=program)), compiled.options)
+        step = shard_step(replace(problem.captured, trace=replace(trace, program=program)), compiled.options)
         return step.prediction is not None and step.prediction.excess <= 0
     return False

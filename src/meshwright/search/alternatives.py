@@ -23,23 +23,23 @@ class Alternatives:
     `rows`, if given, is the batch size, which the axis then never cuts.
     """
 
-    def __init__(self, network: ShardingGraph, axis: str, mesh: Mesh, rows: Size = None) -> None:
-        self._network, self._axis, self._mesh = network, axis, mesh
+    def __init__(self, graph: ShardingGraph, axis: str, mesh: Mesh, rows: Size = None) -> None:
+        self._graph, self._axis, self._mesh = graph, axis, mesh
         self._of_dim: dict[tuple[Value, int], dict[Digit, None]] = defaultdict(dict)
         self._of_factor: dict[tuple[Node, str], dict[Digit, None]] = defaultdict(dict)
         self._rows = rows
-        for tensor, port in network.ports.items():
+        for tensor, port in graph.ports.items():
             for dim, size in enumerate(tensor.shape) if port.role in (Role.PARAMETER, Role.BATCH) else ():
-                grain = best_granularity(network, tensor, dim, mesh.size(axis))
+                grain = best_granularity(graph, tensor, dim, mesh.size(axis))
                 is_rows = port.role is Role.BATCH and dim == 0 and size == rows
                 if size != 1 and not is_rows:
                     self._spread(tensor, dim, (grain.blocks, grain.extent))
-        for node in network.nodes:  # Dims that no input has, such as an image's patches.
+        for node in graph.nodes:  # Dims that no input has, such as an image's patches.
             for value, dims in node.slots:
                 for dim, factors in enumerate(dims):
-                    is_new = not self._of_dim[network.tensor(value), dim] and len(factors) == 1
+                    is_new = not self._of_dim[graph.tensor(value), dim] and len(factors) == 1
                     if is_new and factors[0] in node.rule.free and not self._has_rows(value.shape[dim], dim):
-                        self._spread(network.tensor(value), dim, (1, value.shape[dim]))
+                        self._spread(graph.tensor(value), dim, (1, value.shape[dim]))
         self._may_be_partial = self._partial_tensors()
 
     def _has_rows(self, size: Size, dim: int) -> bool:
@@ -54,7 +54,7 @@ class Alternatives:
             if (blocks, digit[1]) in self._of_dim[tensor, dim]:
                 continue
             self._of_dim[tensor, dim][blocks, digit[1]] = None
-            for node, dims in self._network.neighbours[tensor]:
+            for node, dims in self._graph.neighbours[tensor]:
                 found = locate(node.rule, dims[dim], blocks, digit[1])
                 if (
                     found is None
@@ -64,7 +64,7 @@ class Alternatives:
                     continue
                 self._of_factor[node, found[0]][found[1], digit[1]] = None
                 todo += [
-                    (self._network.tensor(other), position, product((offset, found[1])))
+                    (self._graph.tensor(other), position, product((offset, found[1])))
                     for other, other_dims in node.slots
                     for position, other_dim in enumerate(other_dims)
                     for factor, offset in factor_offsets(node.rule, other_dim)
@@ -73,16 +73,16 @@ class Alternatives:
 
     def _partial_tensors(self) -> set[Value]:
         """Those that some strategy leaves as a pending sum."""
-        network, found = self._network, set[Value]()
-        for node in network.nodes:
+        graph, found = self._graph, set[Value]()
+        for node in graph.nodes:
             rule = node.rule
-            passes = any(network.tensor(node.op.inputs[i]) in found for group in rule.linear for i in group)
+            passes = any(graph.tensor(node.op.inputs[i]) in found for group in rule.linear for i in group)
             for value, dims in zip(node.op.outputs, rule.outputs):
                 sums = rule.reduction == "sum" and not set(rule.free) <= {
                     factor for dim in dims for factor in dim
                 }
                 if (passes or sums) and value.dtype != torch.bool:
-                    found.add(network.tensor(value))
+                    found.add(graph.tensor(value))
         return found
 
     def _cuts(self, digits: Iterable[Digit], others: Cuts) -> Iterator[Cut]:
@@ -106,7 +106,7 @@ class Alternatives:
         groups = [
             group
             for group in rule.linear
-            if any(self._network.tensor(node.op.inputs[i]) in self._may_be_partial for i in group)
+            if any(self._graph.tensor(node.op.inputs[i]) in self._may_be_partial for i in group)
         ]
         for rest in current:
             cuts = [

@@ -106,11 +106,11 @@ def baselines_of(
     return rivals
 
 
-def baselines_of_given(given: CompiledPlan, subject: SearchProblem) -> list[Baseline]:
+def baselines_of_given(given: CompiledPlan, problem: SearchProblem) -> list[Baseline]:
     """The recipes beside a mesh that the user chose. They are only estimated, unless one is that plan."""
-    options, settled = subject.options, given.options
-    space = Space(subject, options).on_any_mesh()
-    recipes = best_recipes(CandidateSearch(subject, options, space, lambda doing: True), options, space)
+    options, settled = problem.options, given.options
+    space = Space(problem, options).on_any_mesh()
+    recipes = best_recipes(CandidateSearch(problem, options, space, lambda doing: True), options, space)
     own = tuple(zip(settled.mesh.axes, settled.mesh.shape)), settled.zero, settled.microbatches
     same = {
         name: given

@@ -40,10 +40,10 @@ _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer a
 
 class CandidateSearch:
     def __init__(
-        self, subject: SearchProblem, options: Options, space: Space, go_on: Callable[[str], bool]
+        self, problem: SearchProblem, options: Options, space: Space, go_on: Callable[[str], bool]
     ) -> None:
         """`go_on` is told what comes next, and says whether there is time for it."""
-        self.subject, self._options, self._space, self._go_on = subject, options, space, go_on
+        self.problem, self._options, self._space, self._go_on = problem, options, space, go_on
         self.links = Links(options.cluster, options.mesh.ranks)
         self.estimates: list[Estimate] = []
         self._best = math.inf
@@ -52,19 +52,19 @@ class CandidateSearch:
 
     def _profile(self, inner: Inner) -> LayerCosts | None:
         """As completion splits the layers, which for `tp` is as Megatron-LM does."""
-        sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.subject.captured, self._options)
+        sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.problem.captured, self._options)
         shape = self._space.given or tuple((a, sizes.get(a, 1)) for a in ("dp", "fsdp", *INNER))
         kept = {a: n if a in INNER else 1 for a, n in shape if (a in INNER and n > 1) or a in hinted}
         mesh = Mesh(ranks=self.links.worst_group(shape, INNER), **kept)
         try:
-            return LayerCosts(self.subject, replace(self._options, mesh=mesh))
+            return LayerCosts(self.problem, replace(self._options, mesh=mesh))
         except MeshError:  # The model has no use for one of the axes.
             if self._space.given:
                 raise
             return None
 
     def _estimator(self, profile: LayerCosts, shape: Shape, zero: int) -> Estimator:
-        return Estimator(profile, shape, zero, self.subject.rows, self.links)
+        return Estimator(profile, shape, zero, self.problem.batch_size, self.links)
 
     def run(self) -> None:
         """Walks among the splits of a layer, always on from the best so far, while any comes near it."""
@@ -125,7 +125,7 @@ class CandidateSearch:
         """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
         queue = []
         for profile, shape in meshes:
-            depth, rounds = size_of(shape, "pp"), -(-self.subject.rows // size_of(shape, *BATCH_AXES))
+            depth, rounds = size_of(shape, "pp"), -(-self.problem.batch_size // size_of(shape, *BATCH_AXES))
             work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / depth
             for (schedule, chunks), count in itertools.product(space.schedules(depth), space.counts(rounds)):
                 if depth * chunks <= len(profile):
@@ -162,41 +162,43 @@ class CandidateSearch:
 
     def _refine(self, estimate: Estimate) -> list[Estimate]:
         candidate, profile = estimate.candidate, estimate.candidate.profile
-        rounds = -(-self.subject.rows // candidate.size(*BATCH_AXES))
+        rounds = -(-self.problem.batch_size // candidate.size(*BATCH_AXES))
         rows = -(-rounds // candidate.microbatches) * profile.options.mesh.replicas
         shards, depth = candidate.size("fsdp"), candidate.size("pp")
-        terms = self.terms(
+        settings = self.settings(
             profile.options.mesh, rows, candidate.microbatches, estimate.in_flight, estimate.limit * depth
         )
         # The weights' traffic along the batch axes shrinks with their share on each rank.
         traffic = float(self.links.time("all_reduce", 4e9, candidate.shape, ["dp", "fsdp"])) / 1e9
-        terms = replace(
-            terms,
+        settings = replace(
+            settings,
             zero=candidate.zero,
             dp_size=candidate.size("dp"),
             fsdp_size=shards,
-            seconds_per_element=terms.seconds_per_element / shards + traffic,
+            seconds_per_element=settings.seconds_per_element / shards + traffic,
         )
         search = LayoutSearch(
-            LayoutCosts(self.subject.network, terms), self.limits(profile.sharding), terms.leak
+            LayoutCosts(self.problem.graph, settings),
+            self.limits(profile.sharding),
+            settings.exposed_fraction,
         )
         sharding, _ = search.run(profile.sharding, ["tp"])
         if sharding is profile.sharding:
             return []
-        choices = Choices(axes=("tp",), entries=record(self.subject.network, sharding, ["tp"]))
-        refined = LayerCosts(self.subject, replace(profile.options, choices=choices))
+        choices = Choices(axes=("tp",), entries=record(self.problem.graph, sharding, ["tp"]))
+        refined = LayerCosts(self.problem, replace(profile.options, choices=choices))
         return self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
 
-    def terms(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
+    def settings(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
         options, device = self._options, self.links.kinds[0]
         return CostSettings(
             mesh=mesh,
             cluster=options.cluster,
             device=device,
-            sizes=self.subject.sizes(rows),
+            sizes=self.problem.sizes(rows),
             microbatches=count,
             is_mixed=options.precision is not None,
-            leak=1.0 if device.type == "cpu" else EXPOSED_FRACTION,
+            exposed_fraction=1.0 if device.type == "cpu" else EXPOSED_FRACTION,
             optimizer=OPTIMIZERS[options.optimizer],
             seconds_per_element=_BYTES_STREAMED / (device.memory_bandwidth * STREAM_EFFICIENCY),
             in_flight=in_flight,
@@ -207,11 +209,11 @@ class CandidateSearch:
 
     def limits(self, start: Sharding) -> Limits:
         """`tp` goes on splitting the blocks' weights, or with no blocks all that it splits at the start."""
-        network, captured = self.subject.network, self.subject.captured
+        graph, captured = self.problem.graph, self.problem.captured
         split: dict[bool, set[Value]] = {True: set(), False: set()}
-        for port in network.program.ports(Role.PARAMETER):
+        for port in graph.program.ports(Role.PARAMETER):
             if "tp" in start.in_use[port.key].axes and port.value.ndim > 1:
-                split[port.name.rpartition(".")[0] in captured.trace.blocks].add(network.tensor(port.value))
+                split[port.name.rpartition(".")[0] in captured.trace.blocks].add(graph.tensor(port.value))
         return Limits(captured.hints, captured.rows, split[True] or split[False])
 
 

@@ -53,8 +53,8 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
 _SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")
 
 
-def cache_entry(subject: SearchProblem, options: Options, may_place: bool) -> CacheEntry:
-    captured, trace = subject.captured, subject.captured.trace
+def cache_entry(problem: SearchProblem, options: Options, may_place: bool) -> CacheEntry:
+    captured, trace = problem.captured, problem.captured.trace
     given = {
         name: value for name, value in vars(options).items() if name not in ("cluster", "open", "time_budget")
     }
@@ -71,6 +71,6 @@ def cache_entry(subject: SearchProblem, options: Options, may_place: bool) -> Ca
     parts = (
         repr((given, may_place, model, placed)),
         json.dumps(options.cluster.to_dict()),
-        format_program(subject.network.program),
+        format_program(problem.graph.program),
     )
     return CacheEntry("plans", "\n".join(parts))

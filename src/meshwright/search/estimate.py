@@ -85,7 +85,7 @@ class Estimator:
         )
         overlaps = self._device.type != "cpu" and any(p.name == "overlap" for p in options.passes.passes)
         # Only a block's weights are small enough to be fetched ahead.
-        self._leak = np.where(profile.is_block & overlaps, EXPOSED_FRACTION, 1)
+        self._exposed_fraction = np.where(profile.is_block & overlaps, EXPOSED_FRACTION, 1)
         buffers = communicator_bytes(dict(shape))
         self._limits = np.array(
             [
@@ -181,7 +181,7 @@ class Estimator:
                 busy = busy + calls * device.host_overhead
             else:
                 busy = np.maximum(busy, (own_calls + calls) * device.host_overhead)
-            return np.maximum(busy, wire) + self._leak * np.minimum(busy, wire)
+            return np.maximum(busy, wire) + self._exposed_fraction * np.minimum(busy, wire)
 
         def with_traffic(fetched: np.ndarray, returned: np.ndarray) -> np.ndarray:
             return phase(forward, figures.forward_calls, fetched) + phase(backward, backward_calls, returned)

@@ -10,12 +10,12 @@ from meshwright.cost.collectives import wire_time
 from meshwright.ir.program import Role
 from meshwright.search.candidates import CandidateSearch
 from meshwright.search.layout_costs import LayoutCosts
-from meshwright.search.layouts import SMALL_NETWORK, LayoutSearch
+from meshwright.search.layouts import SMALL_GRAPH, LayoutSearch
 from meshwright.sharding.choices import Choices, follow, record
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.storage import sharded_further
 
-_OTHER_LEAKS = (0.4, 1.0)
+_OTHER_EXPOSED_FRACTIONS = (0.4, 1.0)
 _MAY_WIN = 1.4  # A start that is estimated this much slower may still hide its traffic better.
 _first = operator.itemgetter(0)
 _TYPICAL_BYTES = 1 << 24
@@ -34,10 +34,10 @@ def search_free_axes(
     How much traffic hides in a small program turns on its order, so that is solved for several shares.
     Up to so many `recipes`, the starts that come close, follow as they are.
     """
-    subject, mesh = candidates.subject, options.mesh.stage(0)
-    network, captured, count, depth = (
-        subject.network,
-        subject.captured,
+    problem, mesh = candidates.problem, options.mesh.stage(0)
+    graph, captured, count, depth = (
+        problem.graph,
+        problem.captured,
         options.microbatches,
         options.mesh.depth,
     )
@@ -50,25 +50,32 @@ def search_free_axes(
         range(len(unhinted) + 1)
     ):  # The slowest links split the batch, and the others weights.
         roles = Choices(tuple(a for a in mesh.axes if a in unhinted[:split]), tuple(unhinted[split:]))
-        plain = lay_out(captured, network, captured.rows, replace(options, choices=roles), {})
+        plain = lay_out(captured, graph, captured.rows, replace(options, choices=roles), {})
         starts += [
             (roles, plain),
             *[(roles, _fully_sharded(candidates, plain, roles, options))] * bool(split),
         ]
-    terms = candidates.terms(mesh, -(-subject.rows // count), count, min(count, depth), memory * depth)
-    search = LayoutSearch(LayoutCosts(network, terms), candidates.limits(starts[0][1]), terms.leak)
-    is_small = len(network.nodes) <= SMALL_NETWORK
+    settings = candidates.settings(
+        mesh, -(-problem.batch_size // count), count, min(count, depth), memory * depth
+    )
+    search = LayoutSearch(
+        LayoutCosts(graph, settings), candidates.limits(starts[0][1]), settings.exposed_fraction
+    )
+    is_small = len(graph.nodes) <= SMALL_GRAPH
     restarts = 1 if search.is_exact(axes) or not is_small else None if search.is_tiny else 2
     found: list[tuple[Choices, float]] = []
     others: list[tuple[float, Choices, Sharding]] = []
 
     def keep(roles: Choices, sharding: Sharding, gain: float) -> None:
-        choices = replace(roles, axes=tuple(axes), entries=record(network, sharding, axes))
+        choices = replace(roles, axes=tuple(axes), entries=record(graph, sharding, axes))
         if all(choices.entries != other.entries for other, _ in found):
             found.append((choices, gain))
 
-    for leak in [terms.leak, *(_OTHER_LEAKS if is_small and terms.leak < 1 else ())]:
-        search.leak = leak
+    for exposed_fraction in [
+        settings.exposed_fraction,
+        *(_OTHER_EXPOSED_FRACTIONS if is_small and settings.exposed_fraction < 1 else ()),
+    ]:
+        search.exposed_fraction = exposed_fraction
         ranked = sorted(((search.cost(start), roles, start) for roles, start in starts), key=_first)
         results = [ranked[0]]
         for _, roles, start in ranked[: restarts if search.is_tiny or not found else 1]:
@@ -85,14 +92,14 @@ def search_free_axes(
 def _fully_sharded(
     candidates: CandidateSearch, plain: Sharding, roles: Choices, options: Options
 ) -> Sharding:
-    network, hints, mesh = (
-        candidates.subject.network,
-        candidates.subject.captured.hints,
+    graph, hints, mesh = (
+        candidates.problem.graph,
+        candidates.problem.captured.hints,
         options.mesh.stage(0),
     )
     layouts = dict(plain.layouts)
-    for tensor, port in network.ports.items():
+    for tensor, port in graph.ports.items():
         if port.role is Role.PARAMETER:
             layouts[tensor] = sharded_further(plain.in_use[port.key], tensor.shape, roles.batch_axes, mesh)
-    entries = record(network, replace(plain, layouts=layouts), roles.batch_axes)
-    return follow(network, plain, replace(roles, axes=roles.batch_axes, entries=entries), mesh, hints, {})
+    entries = record(graph, replace(plain, layouts=layouts), roles.batch_axes)
+    return follow(graph, plain, replace(roles, axes=roles.batch_axes, entries=entries), mesh, hints, {})

@@ -86,12 +86,12 @@ class _Read(NamedTuple):
 class LayerCosts:
     """`options.mesh` has the inner axes alone: the others are absent or of size one."""
 
-    def __init__(self, subject: SearchProblem, options: Options) -> None:
-        self.options, self._subject, mesh = options, subject, options.mesh
-        self.sharding = lay_out(subject.captured, subject.network, subject.captured.rows, options, {})
-        router = Router(mesh, options.cluster, subject.sizes(mesh.replicas))
-        short, stands_for = subject.skeleton
-        self._plain = inline(partition(short, subject.network, self.sharding, mesh, router))
+    def __init__(self, problem: SearchProblem, options: Options) -> None:
+        self.options, self._problem, mesh = options, problem, options.mesh
+        self.sharding = lay_out(problem.captured, problem.graph, problem.captured.rows, options, {})
+        router = Router(mesh, options.cluster, problem.sizes(mesh.replicas))
+        short, stands_for = problem.skeleton
+        self._plain = inline(partition(short, problem.graph, self.sharding, mesh, router))
         groups = self._grouped(self._plain)
         order: list[Group] = [
             ("", True),
@@ -124,7 +124,7 @@ class LayerCosts:
         for ops, step in ((program.forward, 1), (program.backward, -1)):
             groups: dict[Group, list[Op]] = defaultdict(list)
             previous = ""
-            for block, run in itertools.groupby(ops[::step], self._subject.context.block_of):
+            for block, run in itertools.groupby(ops[::step], self._problem.context.block_of):
                 groups[block or previous, not block] += run
                 previous = block or previous
             phases.append({group: own[::step] for group, own in groups.items()})
@@ -182,16 +182,16 @@ class LayerCosts:
     def _with_passes(self, level: int) -> Program:
         listed = [chosen for chosen in self.options.passes.passes if chosen.name in (*STANDARD, Compile.name)]
         context = replace(
-            self._subject.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=UNLIMITED
+            self._problem.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=UNLIMITED
         )
-        programs = Programs(self._plain, first_setup(self._plain, self._subject.captured.dtypes))
+        programs = Programs(self._plain, first_setup(self._plain, self._problem.captured.dtypes))
         return PassManager([*_RECOMPUTE[level], *listed]).run(programs, context).step
 
     def _at(self, rows: int, level: int, device: Device) -> Figures:
         """`rows` are those of one rank."""
         replicas = self.options.mesh.replicas
-        if not isinstance(self._subject.captured.rows, sympy.Symbol):
-            share = rows / -(-self._subject.rows // replicas)
+        if not isinstance(self._problem.captured.rows, sympy.Symbol):
+            share = rows / -(-self._problem.batch_size // replicas)
             return Figures(*self._priced(1, level, device) * share)
         low = _ROW_STEP ** int(math.log(rows + 0.5, _ROW_STEP))
         below = self._priced(low * replicas, level, device)
@@ -201,7 +201,7 @@ class LayerCosts:
         return Figures(*below + (above - below) * (rows - low) / (low * _ROW_STEP - low))
 
     def _price(self, rows: int, level: int, device: Device) -> np.ndarray:
-        program = replace(self._program(level), sizes=self._subject.sizes(rows))
+        program = replace(self._program(level), sizes=self._problem.sizes(rows))
         pricer = Pricer(program, self.options.mesh, self.options.cluster, device)
         prices = dict(zip(program.ops, pricer.prices()))
         weights = weight_ops(program) | set(filter(is_collective, gradient_tails(program)))

@@ -41,7 +41,7 @@ class CostSettings:
     sizes: Bindings  # Of one microbatch.
     microbatches: int
     is_mixed: bool  # Whether trained weights and their gradients are kept in fp32.
-    leak: float  # The share of the shorter of compute and weights' traffic that the longer does not hide.
+    exposed_fraction: float  # The share of the shorter of compute and weights' traffic that the longer does not hide.
     optimizer: OptimizerInfo
     seconds_per_element: float  # Of a weight's shard, in a step: the optimizer's, and other axes' traffic.
     in_flight: float  # Microbatches' worth of activations at the peak.
@@ -55,20 +55,20 @@ class CostSettings:
 
 
 class LayoutCosts:
-    def __init__(self, network: ShardingGraph, terms: CostSettings) -> None:
-        self.network, self.terms = network, terms
+    def __init__(self, graph: ShardingGraph, settings: CostSettings) -> None:
+        self.graph, self.settings = graph, settings
         self._pricer = Pricer(
-            replace(network.program, sizes=terms.sizes), terms.mesh, terms.cluster, terms.device
+            replace(graph.program, sizes=settings.sizes), settings.mesh, settings.cluster, settings.device
         )
-        self._router = Router(terms.mesh, terms.cluster, terms.sizes)
+        self._router = Router(settings.mesh, settings.cluster, settings.sizes)
         self._move = functools.cache(self._price_move)
         self._moves = functools.cache(self._price_moves)
         self._limits = functools.cache(functools.partial(bucket_limits, self._pricer))
         self._computing: dict[object, np.ndarray] = {}
-        calls = Counter(call.target for call in network.program.ops)
-        self.calls = {node: calls[function] for function, nodes in network.bodies.items() for node in nodes}
-        self.weights, self._gradients = _weight_forms(network), _gradient_forms(network)
-        program, tensor = network.program, network.tensor
+        calls = Counter(call.target for call in graph.program.ops)
+        self.calls = {node: calls[function] for function, nodes in graph.bodies.items() for node in nodes}
+        self.weights, self._gradients = _weight_forms(graph), _gradient_forms(graph)
+        program, tensor = graph.program, graph.tensor
         saved = set(saved_values(program))
         self.saved = Counter(
             tensor(value) for call in program.forward for value in call.outputs if value in saved
@@ -80,7 +80,7 @@ class LayoutCosts:
         )
 
     def computing(self, node: Node, strategy: Strategy) -> np.ndarray:
-        op, rule, device = node.op, node.rule, self.terms.device
+        op, rule, device = node.op, node.rule, self.settings.device
         plain = tuple(repr(argument) for argument in op.args.values() if type(argument) is not Value)
         key = op.target, plain, tuple((v.shape, v.dtype) for v in op.inputs + op.outputs), strategy
         if key not in self._computing:
@@ -91,7 +91,7 @@ class LayoutCosts:
                 replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
             )
             (price,) = self._pricer.prices(
-                [local_op(op.with_inputs(operands, outputs=results), strategy, self.terms.mesh)]
+                [local_op(op.with_inputs(operands, outputs=results), strategy, self.settings.mesh)]
             )
             host = price.launches * device.host_overhead * (device.type == "cpu")
             self._computing[key] = np.array([price.compute + host, price.wire, 0.0])
@@ -102,9 +102,9 @@ class LayoutCosts:
     ) -> np.ndarray:
         """For all the repeats of the tensor's block."""
         is_gradient = tensor in self._gradients
-        dtype = Precision.of(tensor.dtype, self.terms.is_mixed).stored if is_gradient else tensor.dtype
+        dtype = Precision.of(tensor.dtype, self.settings.is_mixed).stored if is_gradient else tensor.dtype
         part = TRAFFIC if is_gradient or tensor in self.weights else WAITING
-        company = repeats if part == TRAFFIC and self.terms.has_buckets else 1
+        company = repeats if part == TRAFFIC and self.settings.has_buckets else 1
         return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, company)
 
     def _price_moves(
@@ -123,28 +123,28 @@ class LayoutCosts:
                 local, wire, scatters = self._move(shape, dtype, source, target, company)
                 costs[i, j, COMPUTE] = local
                 # Microbatches' gradients are summed on each rank first, unless they are stored in shards.
-                costs[i, j, part] = wire / (self.terms.microbatches if is_gradient and not scatters else 1)
+                costs[i, j, part] = wire / (self.settings.microbatches if is_gradient and not scatters else 1)
         return costs
 
     def _price_move(
         self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout, company: int
     ) -> tuple[float, float, bool]:
-        terms, local, wire = self.terms, 0.0, 0.0
+        settings, local, wire = self.settings, 0.0, 0.0
         hops = self._router(Value(shape, dtype, source), target) if source != target else []
         for hop in hops:
             before, after = (Value(shape, dtype, layout) for layout in (hop.source, hop.target))
-            local += terms.device.host_overhead
+            local += settings.device.host_overhead
             if hop.kind.communicates:
                 wire += self._wire_time(hop, before, after, company)
             else:  # A slice is a view, but its readers then stride.
                 local += memory_time(
-                    terms.device, self._pricer.nbytes(after) * (1 if hop.kind is Reshard.SLICE else 2)
+                    settings.device, self._pricer.nbytes(after) * (1 if hop.kind is Reshard.SLICE else 2)
                 )
         return local, wire, any(hop.kind is Reshard.REDUCE_SCATTER for hop in hops)
 
     def _wire_time(self, hop: Hop, before: Value, after: Value, company: int) -> float:
         """Up to `company` like collectives share a bucket, and so its latency."""
-        mesh, cluster, sizes = self.terms.mesh, self.terms.cluster, self.terms.sizes
+        mesh, cluster, sizes = self.settings.mesh, self.settings.cluster, self.settings.sizes
         alone = hop_time(hop.kind, hop.axes, before, after, mesh=mesh, cluster=cluster, sizes=sizes)
         if company == 1 or hop.kind is Reshard.ALL_TO_ALL:
             return alone
@@ -156,21 +156,21 @@ class LayoutCosts:
             return alone
         members = min(company, full // nbytes)
         shared = wire_time(hop.kind, nbytes * members, hop.axes, mesh, cluster) / members
-        return shared + memory_time(self.terms.device, 2 * nbytes)
+        return shared + memory_time(self.settings.device, 2 * nbytes)
 
     def holding(self, tensor: Value, layout: Layout) -> tuple[np.ndarray, float, float]:
         """The cost of keeping a tensor so, its bytes, and those of them that recomputation can drop."""
-        terms, elements = self.terms, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
+        settings, elements = self.settings, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
         trained, frozen = (self._parameters[tensor, is_trained] for is_trained in (True, False))
         nbytes = elements * tensor.dtype.itemsize
-        precision = Precision.of(tensor.dtype, terms.is_mixed)
-        per_element = parameter_bytes(precision, terms.optimizer, terms.zero, terms.dp_size)
-        state = trained * elements * per_element.model_state / terms.fsdp_size + frozen * nbytes
-        saved = self.saved[tensor] * terms.in_flight * nbytes
+        precision = Precision.of(tensor.dtype, settings.is_mixed)
+        per_element = parameter_bytes(precision, settings.optimizer, settings.zero, settings.dp_size)
+        state = trained * elements * per_element.model_state / settings.fsdp_size + frozen * nbytes
+        saved = self.saved[tensor] * settings.in_flight * nbytes
         # What one block hands to the next is kept under any recomputation.
-        is_border = self.network.producers[tensor] != 1
-        seconds = trained * elements * terms.seconds_per_element / terms.microbatches
-        return np.array([0.0, seconds, 0.0]), state + saved, saved * (terms.may_recompute and not is_border)
+        is_border = self.graph.producers[tensor] != 1
+        seconds = trained * elements * settings.seconds_per_element / settings.microbatches
+        return np.array([0.0, seconds, 0.0]), state + saved, saved * (settings.may_recompute and not is_border)
 
 
 def _only_relabels(node: Node) -> bool:
@@ -178,23 +178,23 @@ def _only_relabels(node: Node) -> bool:
     return node.op.target is EXIT or (is_relabelling(node.op) and node.rule.kind is not RuleKind.OTHER)
 
 
-def _weight_forms(network: ShardingGraph) -> set[Value]:
+def _weight_forms(graph: ShardingGraph) -> set[Value]:
     """Returns the parameters and their other forms, as `analysis.weight_forms` does for a flat program."""
-    found = {tensor for tensor, port in network.ports.items() if port.role is Role.PARAMETER}
-    for node in network.nodes:
-        if _only_relabels(node) and network.tensor(node.op.inputs[0]) in found:
-            found.update(map(network.tensor, node.op.outputs))
+    found = {tensor for tensor, port in graph.ports.items() if port.role is Role.PARAMETER}
+    for node in graph.nodes:
+        if _only_relabels(node) and graph.tensor(node.op.inputs[0]) in found:
+            found.update(map(graph.tensor, node.op.outputs))
     return found
 
 
-def _gradient_forms(network: ShardingGraph) -> set[Value]:
+def _gradient_forms(graph: ShardingGraph) -> set[Value]:
     """Terms of weights' gradients, on which the rest of the step does not wait."""
     found: set[Value] = set()
-    for node in reversed(network.nodes):
+    for node in reversed(graph.nodes):
         op = node.op
-        if op.target is store and network.ports[network.tensor(op["like"])].role is Role.PARAMETER:
-            found.add(network.tensor(op["x"]))
-        elif network.tensor(op.output) in found and (_only_relabels(node) or len(node.rule.linear) == 1):
-            alone = (value for value in op.inputs if network.uses[value] <= 1 or op.target is EXIT)
-            found.update(network.tensor(v) for v in alone if product(v.shape) == product(op.output.shape))
+        if op.target is store and graph.ports[graph.tensor(op["like"])].role is Role.PARAMETER:
+            found.add(graph.tensor(op["x"]))
+        elif graph.tensor(op.output) in found and (_only_relabels(node) or len(node.rule.linear) == 1):
+            alone = (value for value in op.inputs if graph.uses[value] <= 1 or op.target is EXIT)
+            found.update(graph.tensor(v) for v in alone if product(v.shape) == product(op.output.shape))
     return found

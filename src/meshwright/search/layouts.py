@@ -23,9 +23,9 @@ from meshwright.sharding.graph import EXIT, Node
 from meshwright.sharding.storage import storage_layout
 
 _MARKERS = (EXIT, store, constrain)
-_TINY_NETWORK = 48  # Ops. It is searched from every start, or has so many axes solved at once:
+_TINY_GRAPH = 48  # Ops. It is searched from every start, or has so many axes solved at once:
 _JOINT_AXES = 2
-SMALL_NETWORK = 200  # Ops. A larger one is swept once, from its best start alone.
+SMALL_GRAPH = 200  # Ops. A larger one is swept once, from its best start alone.
 _MIXES = 6
 _SWEEPS = 3
 _GAIN = 0.998  # A sweep that gains less ends the search.
@@ -63,21 +63,21 @@ class Problem:
 
 
 class LayoutSearch:
-    def __init__(self, layout_costs: LayoutCosts, limits: Limits, leak: float) -> None:
-        self.leak = leak
-        self._layout_costs, self._limits, self._network = layout_costs, limits, layout_costs.network
-        self._mesh, self._frozen = layout_costs.terms.mesh, frozen_nodes(layout_costs.network)
+    def __init__(self, layout_costs: LayoutCosts, limits: Limits, exposed_fraction: float) -> None:
+        self.exposed_fraction = exposed_fraction
+        self._layout_costs, self._limits, self._graph = layout_costs, limits, layout_costs.graph
+        self._mesh, self._frozen = layout_costs.settings.mesh, frozen_nodes(layout_costs.graph)
         self._alternatives = functools.cache(
-            lambda axis: Alternatives(self._network, axis, self._mesh, limits.rows if axis == "tp" else None)
+            lambda axis: Alternatives(self._graph, axis, self._mesh, limits.rows if axis == "tp" else None)
         )
-        hinted = {tensor for tensor, port in self._network.ports.items() if port.key in limits.hinted}
-        self._pinned = {tensor for tensor in hinted if self._network.ports[tensor].role is not Role.BATCH}
+        hinted = {tensor for tensor, port in self._graph.ports.items() if port.key in limits.hinted}
+        self._pinned = {tensor for tensor in hinted if self._graph.ports[tensor].role is not Role.BATCH}
         self._fixed = hinted | {
             tensor
-            for tensor, port in self._network.ports.items()
+            for tensor, port in self._graph.ports.items()
             if port.role not in (Role.PARAMETER, Role.BATCH)
         }
-        self._stored = {node.op.output for node in self._network.nodes if node.op.target is store}
+        self._stored = {node.op.output for node in self._graph.nodes if node.op.target is store}
         self._prices: tuple[float, float] | None = None
 
     def run(
@@ -87,7 +87,7 @@ class LayoutSearch:
         if self.is_exact(axes):
             return self.improve(start, axes)
         best, cost, idle = start, math.inf, 0
-        sweeps = _SWEEPS if len(self._network.nodes) <= SMALL_NETWORK else 1
+        sweeps = _SWEEPS if len(self._graph.nodes) <= SMALL_GRAPH else 1
         for axis in list(axes) * sweeps:
             if not go_on(f"searching layouts along {axis}"):
                 break
@@ -100,11 +100,13 @@ class LayoutSearch:
     @property
     def _blends(self) -> list[np.ndarray]:
         """A step takes the greater of these weighted sums of a cost: traffic hides, or compute does."""
-        return [np.array([1, 1, self.leak]), np.array([self.leak, 1, 1])][: 1 + (self.leak < 1)]
+        return [np.array([1, 1, self.exposed_fraction]), np.array([self.exposed_fraction, 1, 1])][
+            : 1 + (self.exposed_fraction < 1)
+        ]
 
     @property
     def is_tiny(self) -> bool:
-        return sum(node.op.target is not EXIT for node in self._network.nodes) <= _TINY_NETWORK
+        return sum(node.op.target is not EXIT for node in self._graph.nodes) <= _TINY_GRAPH
 
     def is_exact(self, axes: Sequence[str]) -> bool:
         """Whether one integer program takes all the axes, so that the start does not matter."""
@@ -142,7 +144,7 @@ class LayoutSearch:
 
     def budget(self, problem: Problem) -> MemoryBudget:
         """Memory is priced once, on the first sharding seen, so that all costs can be compared."""
-        memory = self._layout_costs.terms.memory
+        memory = self._layout_costs.settings.memory
         if self._prices is None:
             cost = total(problem.own, problem.pairs, [0] * len(problem.own))
             droppable = sum(nbytes[0] for nbytes in problem.droppable.values())
@@ -153,7 +155,7 @@ class LayoutSearch:
         return MemoryBudget(problem.held, problem.droppable, memory, min(self._prices), self._prices[1])
 
     def problem(self, sharding: Sharding, axes: Sequence[str]) -> Problem:
-        network, layout_costs, problem = self._network, self._layout_costs, Problem()
+        graph, layout_costs, problem = self._graph, self._layout_costs, Problem()
         sources: dict[Value, End] = {}
 
         def kept(tensor: Value, is_fixed: bool) -> End:
@@ -165,14 +167,14 @@ class LayoutSearch:
                 sources[tensor] = site, tuple(layouts)
             return sources[tensor]
 
-        for tensor in network.ports:
+        for tensor in graph.ports:
             kept(tensor, tensor in self._fixed)
-        for nodes in network.bodies.values():
+        for nodes in graph.bodies.values():
             readers: dict[Value, list[End]] = defaultdict(list)
             for node in nodes:
-                op, result = node.op, network.tensor(node.op.output)
+                op, result = node.op, graph.tensor(node.op.output)
                 if op.target in _MARKERS:
-                    like = network.tensor(op["like"]) if op.target is store else None
+                    like = graph.tensor(op["like"]) if op.target is store else None
                     if like in layout_costs.weights:
                         sources[result] = sources[like]
                     # A gradient leaves its function as it is stored.
@@ -195,14 +197,14 @@ class LayoutSearch:
             for value, ends in readers.items():
                 self._connect(
                     problem,
-                    network.tensor(value),
-                    sources[network.tensor(value)],
+                    graph.tensor(value),
+                    sources[graph.tensor(value)],
                     ends,
                     layout_costs.calls[nodes[0]],
                 )
-        for port in network.program.ports(Role.OUTPUT):
+        for port in graph.program.ports(Role.OUTPUT):
             whole = (Layout.whole(port.value.ndim),)
-            tensor = network.tensor(port.value)
+            tensor = graph.tensor(port.value)
             self._connect(problem, tensor, sources[tensor], [(problem.add(None, [None]), whole)], 1)
         return problem
 
@@ -237,7 +239,7 @@ class LayoutSearch:
 
         def is_allowed(strategy: Strategy) -> bool:
             for value, old, new in zip(
-                map(self._network.tensor, node.op.inputs), now, input_layouts(node.rule, strategy)
+                map(self._graph.tensor, node.op.inputs), now, input_layouts(node.rule, strategy)
             ):
                 if (value in self._pinned and new != old) or (
                     value in self._limits.split and "tp" in old.cut_axes and "tp" not in new.cut_axes
@@ -248,7 +250,7 @@ class LayoutSearch:
         return list(dict.fromkeys([present, *filter(is_allowed, found)]))
 
     def _layouts(self, tensor: Value, present: Layout, axes: Sequence[str]) -> list[Layout]:
-        port = self._network.ports.get(tensor)
+        port = self._graph.ports.get(tensor)
         is_parameter = port is not None and port.role is Role.PARAMETER
         found = [present.without([*axes, "fsdp"] if is_parameter else axes)] if axes else []
         for axis in sorted(axes, key=self._mesh.axes.index):
@@ -259,20 +261,20 @@ class LayoutSearch:
         return list(dict.fromkeys([present, *found]))
 
     def _adopted(self, sharding: Sharding, problem: Problem, picks: list[int]) -> Sharding:
-        network = self._network
+        graph = self._graph
         chosen = {
             subject: options[pick] for subject, options, pick in zip(problem.subjects, problem.options, picks)
         }
         strategies = {node: chosen.get(node, old) for node, old in sharding.strategies.items()}
         layouts = {tensor: chosen.get(tensor, old) for tensor, old in sharding.layouts.items()}
-        for node in network.nodes:
+        for node in graph.nodes:
             op = node.op
             if op.target not in _MARKERS:
                 layouts.update(zip(op.outputs, output_layouts(node.rule, strategies[node])))
-            elif op.target is store and network.tensor(op["like"]) in self._layout_costs.weights:
-                layouts[op.output] = layouts[network.tensor(op["like"])]
+            elif op.target is store and graph.tensor(op["like"]) in self._layout_costs.weights:
+                layouts[op.output] = layouts[graph.tensor(op["like"])]
             elif op["x"] in self._stored:
-                layouts[network.tensor(op.output)] = layouts[op["x"]]
+                layouts[graph.tensor(op.output)] = layouts[op["x"]]
         return reduce_shared_partials(
-            network, Sharding(strategies, layouts, sharding.in_use), self._limits.hinted
+            graph, Sharding(strategies, layouts, sharding.in_use), self._limits.hinted
         )

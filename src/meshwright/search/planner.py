@@ -41,14 +41,14 @@ def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[
         is_compared = _has_baselines(options) and not is_empty
         rivals = baselines_of_given(compiled, SearchProblem.of(captured, options)) if is_compared else []
         return compiled, Decision.of(compiled, rivals)
-    subject = SearchProblem.of(captured, options)
-    entry = cache_entry(subject, options, may_place)
+    problem = SearchProblem.of(captured, options)
+    entry = cache_entry(problem, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):
         decision = Decision.model_validate_json(entry.read())
         return decision.compile(captured, options), decision
     # It shows only on a terminal.
     with Console(stderr=True).status("Planning") as status:
-        selection = Selection(subject, options, lambda text: status.update(Text(f"Planning: {text}")))
+        selection = Selection(problem, options, lambda text: status.update(Text(f"Planning: {text}")))
         best, rivals = selection.run()
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
@@ -56,7 +56,7 @@ def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[
     if not selection.ran_out_of_time:
         compiled = with_weights_kept(captured, compiled)
     if not rivals and _has_baselines(options):
-        rivals = baselines_of_given(compiled, subject)
+        rivals = baselines_of_given(compiled, problem)
     decision = Decision.of(compiled, rivals)
     if not selection.ran_out_of_time:
         entry.write(decision.model_dump_json())

@@ -24,22 +24,22 @@ class SearchProblem:
     """The folded one-device step that is being planned."""
 
     captured: Captured
-    network: ShardingGraph
+    graph: ShardingGraph
     context: Context
     options: Options
 
     @classmethod
     def of(cls, captured: Captured, options: Options) -> "SearchProblem":
-        context, _, network = fold_step(captured, options.unsplit())
-        return cls(captured, network, context, options)
+        context, _, graph = fold_step(captured, options.unsplit())
+        return cls(captured, graph, context, options)
 
     @property
-    def rows(self) -> int:
-        return int(evaluate(self.captured.rows, self.network.program.sizes))
+    def batch_size(self) -> int:
+        return int(evaluate(self.captured.rows, self.graph.program.sizes))
 
     @functools.cached_property
     def skeleton(self) -> tuple[Program, dict[str, str]]:
-        return skeleton(self.network.program)
+        return skeleton(self.graph.program)
 
     @functools.cached_property
     def why_not_split(self) -> str | None:
@@ -56,4 +56,4 @@ class SearchProblem:
     def sizes(self, rows: int) -> Bindings:
         """At another batch size, where the model allows one."""
         is_free = isinstance(self.captured.rows, sympy.Symbol)
-        return {**self.network.program.sizes, **({self.captured.rows: rows} if is_free else {})}
+        return {**self.graph.program.sizes, **({self.captured.rows: rows} if is_free else {})}

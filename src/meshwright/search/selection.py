@@ -85,8 +85,8 @@ class _Budget:
 
 
 class Selection:
-    def __init__(self, subject: SearchProblem, options: Options, show: Callable[[str], None]) -> None:
-        self._subject, self._captured, self._options, self._show = subject, subject.captured, options, show
+    def __init__(self, problem: SearchProblem, options: Options, show: Callable[[str], None]) -> None:
+        self._problem, self._captured, self._options, self._show = problem, problem.captured, options, show
         self.ran_out_of_time = False
         self._deadline = time.monotonic() + (math.inf if options.time_budget is None else options.time_budget)
         self._compiled: dict[object, CompiledPlan | MeshwrightError] = {}
@@ -106,15 +106,15 @@ class Selection:
 
     def run(self) -> tuple[CompiledPlan | None, list[Baseline]]:
         """With no result, the options' defaults are compiled, and say what is wrong."""
-        subject, options = self._subject, self._options
+        problem, options = self._problem, self._options
         is_named = "mesh" not in options.open and not self._has_free_axes
         if is_named and not self._go_on("starting"):
             return None, []
         if self._needs_no_search():
             return self._best, []
-        space = Space(subject, options)
+        space = Space(problem, options)
         candidates = CandidateSearch(
-            subject, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on
+            problem, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on
         )
         recipes = {} if is_named else best_recipes(candidates, options, space.on_any_mesh())
         if self._has_free_axes:
@@ -126,7 +126,7 @@ class Selection:
                 self._without_names(candidates, self._best.options)
                 self._along_machines(candidates)
         if self._best and self._best.prediction.excess > 0 and not is_named:
-            raise nothing_fits(self._best, subject, self.ran_out_of_time)
+            raise nothing_fits(self._best, problem, self.ran_out_of_time)
         if self._best is None and not is_named and self._compiled:
             raise next(iter(self._compiled.values()))  # type: ignore[misc]
         exact = {name: self._compiled.get(estimate.candidate) for name, estimate in recipes.items()}
@@ -263,7 +263,7 @@ class Selection:
         """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
         options, memory = self._options, float(self._memory(candidates, self._options.mesh))
         axes, depth = _searched_axes(options.mesh), options.mesh.depth
-        counts = space.counts(-(-candidates.subject.rows // options.mesh.replicas))
+        counts = space.counts(-(-candidates.problem.batch_size // options.mesh.replicas))
         counts = [count for count in counts if count >= min(4 * depth * (depth > 1), counts[-1])]
         count = counts[0]
         for attempt in range(_MOST_MISFITS):

@@ -32,12 +32,12 @@ Inner = tuple[int, int, int]
 
 
 class Space:
-    def __init__(self, subject: SearchProblem, options: Options) -> None:
-        self._subject, self._options, self._devices = subject, options, len(options.mesh)
+    def __init__(self, problem: SearchProblem, options: Options) -> None:
+        self._problem, self._options, self._devices = problem, options, len(options.mesh)
         self.given: Shape | None = (
             None if "mesh" in options.open else tuple(zip(options.mesh.axes, options.mesh.shape))
         )
-        self._hinted = hinted_axes(subject.captured, options)
+        self._hinted = hinted_axes(problem.captured, options)
         # An option that means nothing without an axis asks for that axis.
         self._wanted = self._hinted | ({"dp"} if options.zero else set())
         if options.stages or not {"schedule", "chunks"} <= options.open:
@@ -63,18 +63,18 @@ class Space:
 
     @property
     def may_stage(self) -> bool:
-        return not self._options.outputs and self._subject.captured.trace.loss is not None
+        return not self._options.outputs and self._problem.captured.trace.loss is not None
 
     @property
     def why_not_split(self) -> str | None:
-        return self._subject.why_not_split
+        return self._problem.why_not_split
 
     def inner_sizes(self) -> list[Inner]:
         """Least split first."""
         if self.given is not None:
             return [tuple(dict(self.given).get(axis, 1) for axis in INNER)]  # type: ignore[list-item]
-        network, divisors = self._subject.network, sympy.divisors(self._devices)
-        experts, length = expert_count(network), sequence_length(network)
+        graph, divisors = self._problem.graph, sympy.divisors(self._devices)
+        experts, length = expert_count(graph), sequence_length(graph)
         sizes = itertools.product(
             [n for n in divisors if n == 1 or (experts and experts % n == 0) or "ep" in self._hinted],
             [n for n in divisors if n == 1 or length >= n * _MIN_TOKENS or "cp" in self._hinted],

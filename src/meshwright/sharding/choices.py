@@ -124,7 +124,7 @@ def record(graph: ShardingGraph, sharding: Sharding, axes: Collection[str]) -> d
 
 
 def unmatched(graph: ShardingGraph, choices: Choices) -> list[str]:
-    """Returns the names of the ops that are only in the graph or only in the choices, ignoring layer numbers."""
+    """Returns the names of the ops that are in only one of the graph and the choices, in any layer."""
     own, chosen = (set(map(_unnumbered, names)) for names in (_names(graph).values(), choices.entries))
     return sorted(name for name in own ^ chosen if re.search(r"#\d+$", name))
 
@@ -174,7 +174,7 @@ class _ChoiceReader:
         self._size = functools.cache(self._parse)
 
     def _parse(self, text: str) -> Size:
-        """Reads what `_text` wrote. Anything else, or an unknown symbol, gives zero, which divides no size."""
+        """Reads what `_text` wrote. Other text or an unknown symbol gives zero, which divides no size."""
 
         def number(word: str) -> Size:
             return int(word) if re.fullmatch(r"-?\d{1,18}", word) else self._symbols.get(word, 0)

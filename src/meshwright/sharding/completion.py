@@ -80,7 +80,7 @@ def complete(
 
 
 def _check_has_experts(propagation: Propagation, is_first: bool) -> None:
-    """Raises if `ep` has nothing to split. Only the first step is checked: a later one may skip the experts."""
+    """Raises if `ep` has nothing to split. Steps after the first may skip the experts."""
     is_hinted = any("ep" in propagation.layout(tensor).axes for tensor in propagation.pinned)
     if is_first and not is_hinted and not expert_count(propagation.graph):
         raise MeshError(
@@ -179,7 +179,7 @@ def _resolve_partials(
 
 
 def _is_no_larger(propagation: Propagation, op: Op, group: tuple[int, ...]) -> bool:
-    """Whether an op's outputs are no larger than its partial operands, so that reducing later costs no more."""
+    """Whether an op's outputs are no larger than its partial operands, so that reducing can wait."""
     return sum(map(propagation.elements, op.outputs)) <= sum(
         propagation.elements(op.inputs[i]) for i in group
     )

@@ -93,7 +93,7 @@ def _granularities(
 
 
 def _pieces(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> Iterator[tuple[Size, Size]]:
-    """Yields the parts into which a dim's factors divide a subdim, as blocks and extents within that subdim."""
+    """Yields the parts into which a dim's factors divide a subdim, as blocks and extents within it."""
     end = product((blocks, extent))
     for factor, outside in factor_offsets(rule, dim):
         factor_end = product((outside, rule.sizes[factor]))

@@ -37,7 +37,7 @@ class ShardingGraph:
     """
 
     def __init__(self, program: Program, whole_draws: bool) -> None:
-        """With `whole_draws`, random ops run replicated, so that they give the same numbers as on one device."""
+        """With `whole_draws`, random ops run replicated, to give the same numbers as on one device."""
         self.program = program
         self.bodies: dict[Function, list[Node]] = {}
         self.nodes: list[Node] = []

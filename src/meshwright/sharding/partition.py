@@ -96,7 +96,7 @@ class _FunctionBuilder:
 def _write_node(
     writer: _FunctionBuilder, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]
 ) -> None:
-    """Appends one op's local form, with the reshards of its inputs, and of its outputs to the layouts `held`."""
+    """Appends one op's local form, with reshards of its inputs, and of its outputs to `held`."""
     op, rule, strategy = node.op, node.rule, sharding.strategies[node]
     if op.target in (EXIT, constrain, store):
         writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)

@@ -30,7 +30,7 @@ Causes = dict[tuple[Value, str], tuple[int, Node | None]]
 
 
 class Propagation:
-    """The layouts and strategies found so far. Start cuts with `pin` or `offer`, and spread them with `run`."""
+    """The layouts and strategies found so far. `pin` and `offer` start cuts, and `run` spreads them."""
 
     def __init__(self, graph: ShardingGraph, mesh: Mesh) -> None:
         self.graph, self.mesh = graph, mesh

@@ -22,7 +22,7 @@ from meshwright.sharding.routing import Router
 
 
 def sequence_length(graph: ShardingGraph) -> int:
-    """Returns the most queries that an attention op has at the example's sizes, or 0 if there is no such op."""
+    """Returns the most queries that an attention op has at the example's sizes, or 0 if there is none."""
     lengths = (node.op["q"].shape[2] for node in _attentions(graph))
     return max((evaluate(length, graph.program.sizes) for length in lengths), default=0)
 
@@ -70,7 +70,7 @@ def _written_out(graph: ShardingGraph) -> list[tuple[Value, int]]:
 
 
 def _mask_sources(graph: ShardingGraph) -> set[Value]:
-    """Returns the masks' parts, and the positions and padding they come from. Every rank needs them in full."""
+    """Returns the masks' parts, and the positions and padding they come from, which stay replicated."""
     makers = {graph.tensor(value): node.op for node in graph.nodes for value in node.op.outputs}
     todo = [part for node in _attentions(graph) for part in node.op.args.get("parts", ())]
     found: set[Value] = set()

@@ -19,7 +19,7 @@ def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
 
 
 def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mesh: Mesh) -> Layout:
-    """Returns the layout with those of `axes` that the mesh has on an unsharded dim, if there is such a dim."""
+    """Returns the layout with those of `axes` that the mesh has on an unsharded dim, if it has one."""
     free = [dim for dim, cuts in enumerate(layout.dims) if not cuts and shape[dim] > 1]
     axes = [axis for axis in mesh.axes if axis in axes_of(axes) and axis not in layout.axes]
     if not axes or not free:
@@ -30,7 +30,7 @@ def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mes
 
 
 def _describable(cuts: Cuts, size: int, mesh: Mesh) -> Cuts:
-    """Returns one dim's cuts if DTensor has a placement for them, or else contiguous shards on the same axes."""
+    """Returns one dim's cuts if DTensor can express them, or else contiguous shards on their axes."""
     if len(cuts) == 1 and cuts[0].extent == mesh.size(cuts[0].axis):
         return cuts
     return cuts_over([axis for axis in mesh.axes if any(cut.axis == axis for cut in cuts)], 1, size, mesh)
