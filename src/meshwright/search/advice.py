@@ -1,4 +1,4 @@
-"""What would help when no plan fits."""
+"""Builds the error for when no plan fits in memory, with advice on what would help."""
 
 import contextlib
 import math
@@ -18,14 +18,20 @@ _TRIES = 3  # Of a smaller batch, each half of the last.
 
 
 def nothing_fits(smallest: CompiledPlan, problem: SearchProblem, ran_out_of_time: bool) -> FitError:
+    """Returns the error that gives the smallest plan's memory, and the changes that could make it fit."""
     options, held, limit = smallest.options, smallest.prediction.memory, smallest.prediction.memory_limit
     peak, devices = sum(held.values()), len(options.mesh)
-    helps = ["a larger time_budget, since the search was cut short"] * ran_out_of_time
-    helps += [f"about {math.ceil(devices * peak / limit):,} devices or more, in place of {devices:,}"]
-    helps += [] if ran_out_of_time else _smaller_batch(smallest, problem)
-    helps += ["precision='bf16', if the model is in fp32"] * (options.precision is None)
-    helps += ["recompute='auto'"] * (options.recompute in ("none", "selective"))
-    helps += ["freezing weights, as LoRA does"] * (held[memory.OPTIMIZER] > peak - limit)
+    helps = [f"about {math.ceil(devices * peak / limit):,} devices or more, in place of {devices:,}"]
+    if ran_out_of_time:
+        helps.insert(0, "a larger time_budget, since the search was cut short")
+    else:
+        helps += _smaller_batch(smallest, problem)
+    if options.precision is None:
+        helps.append("precision='bf16', if the model is in fp32")
+    if options.recompute in ("none", "selective"):
+        helps.append("recompute='auto'")
+    if held[memory.OPTIMIZER] > peak - limit:
+        helps.append("freezing weights, as LoRA does")
     return FitError(
         f"No plan fits in {size(limit)} a device. The smallest found needs {size(peak)}, on {options.mesh}. "
         f"What would help: {'; '.join(helps)}; or a higher memory_limit, to ask what if."
@@ -33,7 +39,10 @@ def nothing_fits(smallest: CompiledPlan, problem: SearchProblem, ran_out_of_time
 
 
 def _smaller_batch(smallest: CompiledPlan, problem: SearchProblem) -> list[str]:
-    """Fewer rows, or else shorter ones. Not all temporaries shrink with the batch, so each is compiled."""
+    """Returns advice on a smaller batch size, or else on shorter sequences, if one is found to fit.
+
+    Not all temporaries shrink with the batch, so a size is compiled before it is advised.
+    """
     options, prediction, rows = smallest.options, smallest.prediction, problem.captured.rows
     activations = prediction.memory[memory.ACTIVATIONS] + prediction.memory[memory.TEMPORARIES]
     if activations <= prediction.excess:
@@ -54,6 +63,7 @@ def _smaller_batch(smallest: CompiledPlan, problem: SearchProblem) -> list[str]:
 
 
 def _fits_at(compiled: CompiledPlan, problem: SearchProblem, sizes: dict[sympy.Symbol, int]) -> bool:
+    """Whether the plan compiles and fits in memory at other sizes of the batch."""
     trace = problem.captured.trace
     program = replace(trace.program, sizes={**trace.program.sizes, **sizes})
     with contextlib.suppress(MeshwrightError):

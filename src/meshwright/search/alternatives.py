@@ -1,4 +1,4 @@
-"""What one more mesh axis can do at each op and on each tensor."""
+"""Lists the strategies of an op, and the layouts of a tensor, that one more mesh axis makes possible."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,55 +14,64 @@ from meshwright.sharding.choices import laid_over, legal
 from meshwright.sharding.granularity import best_granularity
 from meshwright.sharding.graph import Node, ShardingGraph
 
-Digit = tuple[Size, Size]  # Blocks and extent.
+Subdim = tuple[Size, Size]  # Blocks and extent.
 
 
 class Alternatives:
-    """A cut is worth trying where it spreads from an input's dim, at the grain of heads or fused blocks.
+    """The options along one axis, among which the layout search chooses.
 
-    `rows`, if given, is the batch size, which the axis then never cuts.
+    Only cuts that propagate from a dim of an input are tried, at the granularity of heads or fused blocks. If
+    `batch_size` is given, the axis never cuts the batch dim.
     """
 
-    def __init__(self, graph: ShardingGraph, axis: str, mesh: Mesh, rows: Size = None) -> None:
+    def __init__(self, graph: ShardingGraph, axis: str, mesh: Mesh, batch_size: Size = None) -> None:
         self._graph, self._axis, self._mesh = graph, axis, mesh
-        self._of_dim: dict[tuple[Value, int], dict[Digit, None]] = defaultdict(dict)
-        self._of_factor: dict[tuple[Node, str], dict[Digit, None]] = defaultdict(dict)
-        self._rows = rows
+        self._of_dim: dict[tuple[Value, int], dict[Subdim, None]] = defaultdict(dict)
+        self._of_factor: dict[tuple[Node, str], dict[Subdim, None]] = defaultdict(dict)
+        self._batch_size = batch_size
         for tensor, port in graph.ports.items():
             for dim, size in enumerate(tensor.shape) if port.role in (Role.PARAMETER, Role.BATCH) else ():
-                grain = best_granularity(graph, tensor, dim, mesh.size(axis))
-                is_rows = port.role is Role.BATCH and dim == 0 and size == rows
-                if size != 1 and not is_rows:
-                    self._spread(tensor, dim, (grain.blocks, grain.extent))
+                granularity = best_granularity(graph, tensor, dim, mesh.size(axis))
+                is_batch_dim = port.role is Role.BATCH and dim == 0 and size == batch_size
+                if size != 1 and not is_batch_dim:
+                    self._spread(tensor, dim, (granularity.blocks, granularity.extent))
         for node in graph.nodes:  # Dims that no input has, such as an image's patches.
             for value, dims in node.slots:
                 for dim, factors in enumerate(dims):
                     is_new = not self._of_dim[graph.tensor(value), dim] and len(factors) == 1
-                    if is_new and factors[0] in node.rule.free and not self._has_rows(value.shape[dim], dim):
+                    if (
+                        is_new
+                        and factors[0] in node.rule.free
+                        and not self._includes_batch(value.shape[dim], dim)
+                    ):
                         self._spread(graph.tensor(value), dim, (1, value.shape[dim]))
         self._may_be_partial = self._partial_tensors()
 
-    def _has_rows(self, size: Size, dim: int) -> bool:
-        if self._rows is None or self._rows == 1:
+    def _includes_batch(self, size: Size, dim: int) -> bool:
+        """Whether a dim is the batch dim, perhaps flattened with others."""
+        if self._batch_size is None or self._batch_size == 1:
             return False
-        return quotient(size, self._rows) is not None and (dim == 0 or not isinstance(self._rows, int))
+        return quotient(size, self._batch_size) is not None and (
+            dim == 0 or not isinstance(self._batch_size, int)
+        )
 
-    def _spread(self, tensor: Value, dim: int, digit: Digit) -> None:
-        todo = [(tensor, dim, digit[0])]
+    def _spread(self, tensor: Value, dim: int, subdim: Subdim) -> None:
+        """Records a subdim as worth cutting, here and in every dim and factor that it propagates to."""
+        todo = [(tensor, dim, subdim[0])]
         while todo:
             tensor, dim, blocks = todo.pop()
-            if (blocks, digit[1]) in self._of_dim[tensor, dim]:
+            if (blocks, subdim[1]) in self._of_dim[tensor, dim]:
                 continue
-            self._of_dim[tensor, dim][blocks, digit[1]] = None
+            self._of_dim[tensor, dim][blocks, subdim[1]] = None
             for node, dims in self._graph.neighbours[tensor]:
-                found = locate(node.rule, dims[dim], blocks, digit[1])
+                found = locate(node.rule, dims[dim], blocks, subdim[1])
                 if (
                     found is None
                     or found[0] in node.rule.pinned
-                    or (found[1], digit[1]) in self._of_factor[node, found[0]]
+                    or (found[1], subdim[1]) in self._of_factor[node, found[0]]
                 ):
                     continue
-                self._of_factor[node, found[0]][found[1], digit[1]] = None
+                self._of_factor[node, found[0]][found[1], subdim[1]] = None
                 todo += [
                     (self._graph.tensor(other), position, product((offset, found[1])))
                     for other, other_dims in node.slots
@@ -72,22 +81,24 @@ class Alternatives:
                 ]
 
     def _partial_tensors(self) -> set[Value]:
-        """Those that some strategy leaves as a pending sum."""
+        """Returns the tensors that some strategy leaves partial."""
         graph, found = self._graph, set[Value]()
         for node in graph.nodes:
             rule = node.rule
-            passes = any(graph.tensor(node.op.inputs[i]) in found for group in rule.linear for i in group)
+            passes_partial = any(
+                graph.tensor(node.op.inputs[i]) in found for group in rule.linear for i in group
+            )
             for value, dims in zip(node.op.outputs, rule.outputs):
                 sums = rule.reduction == "sum" and not set(rule.free) <= {
                     factor for dim in dims for factor in dim
                 }
-                if (passes or sums) and value.dtype != torch.bool:
+                if (passes_partial or sums) and value.dtype != torch.bool:
                     found.add(graph.tensor(value))
         return found
 
-    def _cuts(self, digits: Iterable[Digit], others: Cuts) -> Iterator[Cut]:
-        """Each digit's cut, inside those of other axes that split the same digit evenly."""
-        for blocks, extent in digits:
+    def _cuts(self, subdims: Iterable[Subdim], others: Cuts) -> Iterator[Cut]:
+        """Yields the axis's cut of each subdim, nested inside other axes' even cuts of the same subdim."""
+        for blocks, extent in subdims:
             for other in others:
                 rest = quotient(extent, other.extent)
                 if (
@@ -101,7 +112,7 @@ class Alternatives:
                     yield cut
 
     def strategies(self, node: Node, current: Sequence[Strategy]) -> list[Strategy]:
-        """Each of `current`, which lack the axis, with every use of it."""
+        """Returns each strategy of `current`, which lack the axis, combined with every use of the axis."""
         rule, axis, found = node.rule, self._axis, []
         groups = [
             group
@@ -119,6 +130,7 @@ class Alternatives:
         return list(dict.fromkeys(strategy for strategy in found if strategy is not None))
 
     def layouts(self, tensor: Value, current: Sequence[Layout]) -> list[Layout]:
+        """Returns each layout of `current`, which lack the axis, combined with every use of the axis."""
         found = []
         for rest in current:
             cuts = [
@@ -127,5 +139,6 @@ class Alternatives:
                 for cut in self._cuts(self._of_dim[tensor, dim], rest.dims[dim])
             ]
             found += [laid_over(rest, more, (), self._mesh) for more in [[], *cuts]]
-            found += [laid_over(rest, (), [self._axis], self._mesh)] * (tensor in self._may_be_partial)
+            if tensor in self._may_be_partial:
+                found.append(laid_over(rest, (), [self._axis], self._mesh))
         return list(dict.fromkeys(layout for layout in found if layout is not None))

@@ -24,7 +24,10 @@ Planned = tuple[CompiledPlan, Decision]
 def plan_with_auto_compile(
     captured: Captured, options: Options, plan: Callable[[Options], Planned]
 ) -> Planned:
-    """Calls `plan` with `compile` decided. On a CPU that takes a prediction, so it may be called twice."""
+    """Calls `plan` with the option `compile` decided, and returns its result.
+
+    On a CPU the decision needs a predicted step time, so `plan` may be called both with and without.
+    """
     if any(device.type != "cpu" for device in options.cluster.kinds(options.mesh.ranks)):
         return plan(options.with_compile(Compile(only_on_gpu=True)))
     has_compiler = shutil.which(os.environ.get("CXX", "c++")) is not None
@@ -47,7 +50,7 @@ def plan_with_auto_compile(
 
 
 def _rough_seconds(captured: Captured, options: Options) -> float:
-    """Guesses the step from six operations for each weight and token. It only says what to try first."""
+    """Guesses the step's time from six FLOPs for each weight and token. It only decides what to try first."""
     program = captured.trace.program
     weights = sum(math.prod(port.value.shape) for port in program.ports(Role.PARAMETER))
     shapes = (evaluate_shape(port.value.shape, program.sizes) for port in program.ports(Role.BATCH))

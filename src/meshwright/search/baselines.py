@@ -1,4 +1,4 @@
-"""The usual recipes, each at its best, to set beside the plan."""
+"""The usual hand-written recipes (DDP, FSDP and so on), each at its best, to compare the plan with."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,7 @@ from meshwright.search.problem import SearchProblem
 from meshwright.search.space import Space
 
 _MAX_TP = 8
+# Each recipe, with the verdict for when it cannot be had.
 NEEDS = {
     "DDP": "the options rule it out",
     "FSDP": "it needs two devices",
@@ -28,6 +29,7 @@ NEEDS = {
 
 
 def _shapes(devices: int, per_machine: int, may_stage: bool) -> Iterator[tuple[str, dict[str, int]]]:
+    """Yields each recipe's name with each mesh that it could have on so many devices."""
     yield "DDP", {"dp": devices}
     if devices > 1:
         yield "FSDP", {"fsdp": devices}
@@ -42,7 +44,7 @@ def _shapes(devices: int, per_machine: int, may_stage: bool) -> Iterator[tuple[s
 
 
 def best_recipes(candidates: CandidateSearch, options: Options, space: Space) -> dict[str, Estimate]:
-    """The fastest form of each that fits, or else its smallest. 3-D shards its optimizer."""
+    """Returns each recipe's fastest estimate that fits, or else its smallest. 3-D uses ZeRO stage 1."""
     meshes: dict[str, list[tuple[LayerCosts, Shape]]] = {}
     for name, sizes in _shapes(len(options.mesh), candidates.links.per_machine, space.may_stage):
         shape: Shape = tuple(sizes.items())
@@ -59,18 +61,21 @@ def best_recipes(candidates: CandidateSearch, options: Options, space: Space) ->
     return found
 
 
-_SAME = 1e-6
+_SAME = 1e-6  # A recipe whose time is this close to the plan's is that plan.
 
 
 def baselines_of(
     winner: CompiledPlan, recipes: Mapping[str, Estimate], exact: Mapping[str, object]
 ) -> list[Baseline]:
-    """A recipe that came close was compiled. The others' figures are estimates."""
-    rivals, best = [], sum(winner.prediction.time.values())
+    """Returns each recipe's time and memory, with a verdict on how it compares with the winner.
+
+    `exact` has the compiled plan, or the error, of each recipe that was compiled. The others are estimates.
+    """
+    baselines, best = [], sum(winner.prediction.time.values())
     for name, need in NEEDS.items():
         estimate, compiled = recipes.get(name), exact.get(name)
         if estimate is None or isinstance(compiled, Exception):
-            rivals.append(Baseline(name, "", None, None, False, str(compiled or need)))
+            baselines.append(Baseline(name, "", None, None, False, str(compiled or need)))
             continue
         candidate, seconds, held, limit = estimate.candidate, estimate.time, estimate.memory, estimate.limit
         parts, ours = estimate.parts, dict(winner.prediction.time)
@@ -92,22 +97,16 @@ def baselines_of(
             how = f"slower: more {cause}" if seconds > best else "faster"
             verdict = f"{abs(seconds / best - 1):.1%} {how}"
         setting = ", ".join(f"{axis}={count}" for axis, count in candidate.shape)
-        setting += f", {candidate.microbatches} microbatches" * (candidate.microbatches > 1)
-        rivals.append(
-            Baseline(
-                name,
-                setting,
-                seconds,
-                int(held),
-                bool(held <= limit),
-                verdict + " (estimated)" * (compiled is None),
-            )
-        )
-    return rivals
+        if candidate.microbatches > 1:
+            setting += f", {candidate.microbatches} microbatches"
+        if compiled is None:
+            verdict += " (estimated)"
+        baselines.append(Baseline(name, setting, seconds, int(held), bool(held <= limit), verdict))
+    return baselines
 
 
 def baselines_of_given(given: CompiledPlan, problem: SearchProblem) -> list[Baseline]:
-    """The recipes beside a mesh that the user chose. They are only estimated, unless one is that plan."""
+    """Returns the baselines for a mesh that the user chose. They are estimates, unless one is that plan."""
     options, settled = problem.options, given.options
     space = Space(problem, options).on_any_mesh()
     recipes = best_recipes(CandidateSearch(problem, options, space, lambda doing: True), options, space)

@@ -1,4 +1,7 @@
-"""Estimates the candidates of a space, pruned by bounds, and refines the layouts of the most promising."""
+"""Lists the candidates of a search and estimates them, skipping those that a cheap bound rules out.
+
+It then searches the layouts along `tp` for the most promising.
+"""
 
 import functools
 import heapq
@@ -26,23 +29,25 @@ from meshwright.search.space import INNER, Inner, Space
 from meshwright.sharding.choices import Choices, record
 from meshwright.sharding.completion import Sharding
 
-# What is estimated this much slower than the best may still turn out faster.
-MARGIN = 1.08
-_CONTENDING = 1.04
-_LARGE_BATCH_GAIN = 0.95
-_LONG_UNIT = 5e-4  # Seconds a row. Below it, fixed costs dominate and rows tell nothing of a large batch.
-# Stages with one microbatch only take turns, yet ask something of the loop, so they must gain this much.
+_EXPLORED = 1.08  # The neighbours of a split of the layers are tried if it is at most this much slower.
+_CONTENDING = 1.04  # Within one profile, candidates this much slower than its best are still estimated.
+_LARGE_BATCH_GAIN = 0.95  # The least time for a sample in a large microbatch, relative to a small one.
+_LONG_UNIT = 5e-4  # Seconds a sample. Below it, fixed costs dominate and give no bound for a large batch.
+# With one microbatch, stages only take turns. A pipeline still restricts the training loop, so such a
+# candidate must be this many times faster than others to rank above them.
 _TAKING_TURNS = 2.0
 _MOST_PROFILES = 14
-_REFINED = 2  # Splits of the layers whose layouts are searched.
+_REFINED = 2  # How many profiles have their layouts along `tp` searched.
 _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
 
 
 class CandidateSearch:
+    """Fills `estimates` with the candidates of a space that could be the fastest."""
+
     def __init__(
         self, problem: SearchProblem, options: Options, space: Space, go_on: Callable[[str], bool]
     ) -> None:
-        """`go_on` is told what comes next, and says whether there is time for it."""
+        """`go_on` is told what comes next, and returns whether there is time for it."""
         self.problem, self._options, self._space, self._go_on = problem, options, space, go_on
         self.links = Links(options.cluster, options.mesh.ranks)
         self.estimates: list[Estimate] = []
@@ -51,7 +56,10 @@ class CandidateSearch:
         self.estimator = functools.cache(self._estimator)
 
     def _profile(self, inner: Inner) -> LayerCosts | None:
-        """As completion splits the layers, which for `tp` is as Megatron-LM does."""
+        """Returns the profile for these sizes of `ep`, `cp` and `tp`, or None if the model cannot use them.
+
+        Its layouts are completion's, which for `tp` are Megatron-LM's.
+        """
         sizes, hinted = dict(zip(INNER, inner)), hinted_axes(self.problem.captured, self._options)
         shape = self._space.given or tuple((a, sizes.get(a, 1)) for a in ("dp", "fsdp", *INNER))
         kept = {a: n if a in INNER else 1 for a, n in shape if (a in INNER and n > 1) or a in hinted}
@@ -67,7 +75,11 @@ class CandidateSearch:
         return Estimator(profile, shape, zero, self.problem.batch_size, self.links)
 
     def run(self) -> None:
-        """Walks among the splits of a layer, always on from the best so far, while any comes near it."""
+        """Estimates the candidates of each split of a layer that could be the best.
+
+        It starts from no split, the largest `ep` and the largest `tp` in a machine. From there it goes on to
+        the neighbours of the best split so far, while they come near it.
+        """
         splits = self._space.inner_sizes()
         # Tokens and activations travel best inside a machine.
         widest = [
@@ -85,7 +97,7 @@ class CandidateSearch:
         seen: set[Inner] = set()
         while queue and len(seen) < _MOST_PROFILES:
             (overflows, seconds), _, inner = heapq.heappop(queue)
-            if inner in seen or (self._best < math.inf and (overflows or seconds > self._best * MARGIN)):
+            if inner in seen or (self._best < math.inf and (overflows or seconds > self._best * _EXPLORED)):
                 continue
             if self.estimates and not self._go_on(f"splitting layers {math.prod(inner)} ways"):
                 return
@@ -107,14 +119,15 @@ class CandidateSearch:
             tp = estimate.candidate.size("tp")
             if tp in ratios and estimate.score * ratios[tp] > self._best * _CONTENDING:
                 continue
-            if estimate.score < self._best * MARGIN**2 and self._go_on("searching layouts"):
+            if estimate.score < self._best * _EXPLORED**2 and self._go_on("searching layouts"):
                 scores = [refined.score for refined in self._refine(estimate) if refined.fits]
                 if estimate.fits:
                     ratios[tp] = min([estimate.score, *scores]) / estimate.score
 
     def _sweep(self, profile: LayerCosts, inner: Inner) -> list[Estimate]:
+        """Estimates the candidates of one profile on all its meshes, records them and returns them."""
         meshes = [(profile, shape) for shape in self._space.shapes(inner)]
-        found = self.best_first(meshes, self._space, self._best * MARGIN**2)
+        found = self.best_first(meshes, self._space, self._best * _EXPLORED**2)
         self.estimates += found
         self._best = min([self._best, *(estimate.score for estimate in found if estimate.fits)])
         return found
@@ -122,14 +135,20 @@ class CandidateSearch:
     def best_first(
         self, meshes: Iterable[tuple[LayerCosts, Shape]], space: Space, bound: float = math.inf
     ) -> list[Estimate]:
-        """Estimates in the order of a cheap bound on their time, until that passes the best that fits."""
+        """Returns estimates for these meshes, under each ZeRO stage, microbatch count and schedule.
+
+        They are made in the order of a cheap lower bound on their time. That stops when the lower bound
+        passes `bound`, or the time of the best that fits.
+        """
         queue = []
         for profile, shape in meshes:
-            depth, rounds = size_of(shape, "pp"), -(-self.problem.batch_size // size_of(shape, *BATCH_AXES))
-            work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / depth
-            for (schedule, chunks), count in itertools.product(space.schedules(depth), space.counts(rounds)):
-                if depth * chunks <= len(profile):
-                    slowing = 1 + least_bubble(schedule, depth, chunks) / count
+            pp_size, rounds = size_of(shape, "pp"), -(-self.problem.batch_size // size_of(shape, *BATCH_AXES))
+            work = self._seconds_per_row(profile, min(rounds, 4)) * rounds / pp_size
+            for (schedule, chunks), count in itertools.product(
+                space.schedules(pp_size), space.counts(rounds)
+            ):
+                if pp_size * chunks <= len(profile):
+                    slowing = 1 + least_bubble(schedule, pp_size, chunks) / count
                     queue.append((work * slowing, slowing, profile, shape, count, schedule, chunks))
         found: list[Estimate] = []
         for least, slowing, profile, shape, count, schedule, chunks in sorted(
@@ -155,18 +174,22 @@ class CandidateSearch:
         return found
 
     def _seconds_per_row(self, profile: LayerCosts, rows: int) -> float:
-        """Large microbatches are little more efficient than those of a few rows."""
+        """Returns a lower bound on the seconds for one sample, from a microbatch of a few.
+
+        A large microbatch is little more efficient than that.
+        """
         figures = (profile.at(rows, NONE, kind) for kind in self.links.kinds)
         seconds = min((own.forward + own.backward).sum() for own in figures) / rows
         return float(seconds * (_LARGE_BATCH_GAIN if seconds / len(profile) > _LONG_UNIT else 0))
 
     def _refine(self, estimate: Estimate) -> list[Estimate]:
+        """Searches a candidate's layouts along `tp`. If they change, returns the new profile's estimates."""
         candidate, profile = estimate.candidate, estimate.candidate.profile
         rounds = -(-self.problem.batch_size // candidate.size(*BATCH_AXES))
         rows = -(-rounds // candidate.microbatches) * profile.options.mesh.replicas
-        shards, depth = candidate.size("fsdp"), candidate.size("pp")
+        shards, pp_size = candidate.size("fsdp"), candidate.size("pp")
         settings = self.settings(
-            profile.options.mesh, rows, candidate.microbatches, estimate.in_flight, estimate.limit * depth
+            profile.options.mesh, rows, candidate.microbatches, estimate.in_flight, estimate.limit * pp_size
         )
         # The weights' traffic along the batch axes shrinks with their share on each rank.
         traffic = float(self.links.time("all_reduce", 4e9, candidate.shape, ["dp", "fsdp"])) / 1e9
@@ -190,6 +213,7 @@ class CandidateSearch:
         return self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
 
     def settings(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
+        """Returns what a layout search must know to price `count` microbatches of `rows` samples each."""
         options, device = self._options, self.links.kinds[0]
         return CostSettings(
             mesh=mesh,
@@ -208,7 +232,11 @@ class CandidateSearch:
         )
 
     def limits(self, start: Sharding) -> Limits:
-        """`tp` goes on splitting the blocks' weights, or with no blocks all that it splits at the start."""
+        """Returns what a layout search may not change.
+
+        `tp` must go on splitting the blocks' weights. In a model with no blocks, that holds for all the
+        matrices that it splits in `start`.
+        """
         graph, captured = self.problem.graph, self.problem.captured
         split: dict[bool, set[Value]] = {True: set(), False: set()}
         for port in graph.program.ports(Role.PARAMETER):
@@ -218,13 +246,14 @@ class CandidateSearch:
 
 
 def _is_along(inner: Inner, origin: Inner, axis: int) -> bool:
+    """Whether two splits of a layer differ at most in the size of one axis."""
     return all(
         ours == theirs for position, (ours, theirs) in enumerate(zip(inner, origin)) if position != axis
     )
 
 
 def _neighbours(inner: Inner, splits: list[Inner]) -> Iterator[Inner]:
-    """The next sizes up along each axis, the next down, and those that trade `tp` for `cp`."""
+    """Yields the next sizes up along each axis, the next down, and the splits that trade `tp` for `cp`."""
     lines = [sorted(other for other in splits if _is_along(other, inner, axis)) for axis in (0, 2, 1)]
     lines.append(
         sorted(other for other in splits if other[0] == inner[0] and math.prod(other) == math.prod(inner))

@@ -1,4 +1,4 @@
-"""What a search settled, as plain data: for the cache, and for the ranks that did not search."""
+"""What a search chose, as plain data: for the cache, and for the ranks that did not search."""
 
 import json
 from dataclasses import replace
@@ -19,6 +19,8 @@ from meshwright.sharding.choices import Choices
 
 
 class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """The value that the search chose for each open option, and the baselines that it compared."""
+
     mesh: list[tuple[str, int]]
     ranks: list[int]
     zero: int
@@ -33,6 +35,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def of(cls, compiled: CompiledPlan, rivals: list[Baseline]) -> "Decision":
+        """Reads the decision off a compiled plan."""
         options, mesh = compiled.options, compiled.options.mesh
         settled = {name: getattr(options, name) for name in _SETTLED}
         axes = list(zip(mesh.axes, mesh.shape))
@@ -43,6 +46,7 @@ class Decision(pydantic.BaseModel, frozen=True, extra="forbid"):
         )
 
     def compile(self, captured: Captured, options: Options) -> CompiledPlan:
+        """Compiles the step with these choices in place of the open options."""
         settled = {name: getattr(self, name) for name in _SETTLED}
         options = replace(options, mesh=Mesh(ranks=self.ranks, **dict(self.mesh)), **settled)
         if self.keeping and not options.lists(KeepGathered):
@@ -54,6 +58,7 @@ _SETTLED = ("zero", "microbatches", "schedule", "chunks", "choices")
 
 
 def cache_entry(problem: SearchProblem, options: Options, may_place: bool) -> CacheEntry:
+    """Returns the cache entry of a search. Its key covers the program, the cluster and the options."""
     captured, trace = problem.captured, problem.captured.trace
     given = {
         name: value for name, value in vars(options).items() if name not in ("cluster", "open", "time_budget")

@@ -1,4 +1,4 @@
-"""A quick estimate of a step from a profile, to rank thousands of candidates."""
+"""Estimates a step's time and memory from a profile, fast enough for thousands of candidates."""
 
 import functools
 import itertools
@@ -26,6 +26,8 @@ LAYERS = "time in the layers"  # Their compute, their launches and the collectiv
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to run the step. Its profile holds the layouts inside a layer."""
+
     profile: LayerCosts
     shape: Shape
     zero: int
@@ -38,6 +40,8 @@ class Candidate:
 
 
 class Estimate(NamedTuple):
+    """A candidate's estimated seconds for a step, and its peak memory in bytes."""
+
     candidate: Candidate
     time: float
     memory: float  # On the device that is nearest its limit, or furthest over it.
@@ -57,27 +61,33 @@ class Estimate(NamedTuple):
 
 
 def sort_key(estimate: Estimate) -> tuple[bool, float]:
-    """The fastest that fits comes first, and then the nearest to fitting."""
+    """Sorts the estimates that fit first, fastest first, and then the others by how far over they are."""
     return not estimate.fits, estimate.score if estimate.fits else estimate.memory / estimate.limit
 
 
 class _Cuts(NamedTuple):
+    """An assignment of a profile's units to pipeline stages."""
+
     starts: np.ndarray  # Each stage's first unit.
-    homes: np.ndarray  # For each unit, its stage's entries in the pattern.
+    pp_ranks: np.ndarray  # This and the next two give, for each unit, its stage's entry in the `Pattern`.
     in_flight: np.ndarray
     waiting: np.ndarray
 
     def summed(self, values: np.ndarray) -> np.ndarray:
-        """From each unit's to each sub-mesh's."""
-        return np.bincount(self.homes, values)
+        """Sums a value for each unit into one for each pp rank."""
+        return np.bincount(self.pp_ranks, values)
 
 
 class Estimator:
-    """For one profile, mesh and ZeRO stage. Arrays have an entry for each unit, or for each sub-mesh."""
+    """Estimates the candidates of one profile, mesh and ZeRO stage.
+
+    Its arrays have an entry for each unit of the profile, or for each pp rank. `rounds` is the batch size of
+    one data-parallel replica, and `count` is a number of microbatches.
+    """
 
     def __init__(self, profile: LayerCosts, shape: Shape, zero: int, rows: int, links: Links) -> None:
         self._profile, self._shape, self._zero, self._links = profile, shape, zero, links
-        self._depth, self._device, options = size_of(shape, "pp"), links.kinds[0], profile.options
+        self._pp_size, self._device, options = size_of(shape, "pp"), links.kinds[0], profile.options
         self.rounds = -(-rows // size_of(shape, *BATCH_AXES))
         self._levels, self._parameter_costs = (
             _LEVELS[options.recompute],
@@ -97,17 +107,25 @@ class Estimator:
 
     @property
     def least_memory(self) -> float:
-        """As a share of what the devices have."""
+        """A lower bound on memory, from the weights' state and gradients, as a share of what the devices
+        have.
+        """
         return float(
             (self._parameter_costs.resting + self._parameter_costs.gradients).sum() / self._limits.sum()
         )
 
     def least_time(self, count: int, slowing: float, in_flight: float) -> float:
-        """With equal stages that pool their memory, and each hold so many microbatches."""
+        """Returns a lower bound on the step's time, or infinity if it cannot fit.
+
+        It assumes equal stages that pool their memory, and that each hold `in_flight` microbatches. `slowing`
+        is the factor by which the pipeline's bubble lengthens the step.
+        """
 
         def seconds(level: int) -> float:
             times = (self._times(count, level, kind) for kind in self._links.kinds)
-            return float(min(count * each.sum() * slowing + once.sum() for each, once in times) / self._depth)
+            return float(
+                min(count * each.sum() * slowing + once.sum() for each, once in times) / self._pp_size
+            )
 
         def held(level: int) -> float:
             return in_flight * self._figures(count, level, self._device).saved.sum()
@@ -124,16 +142,19 @@ class Estimator:
         return seconds(self._levels[-1]) if held(self._levels[-1]) <= room * in_flight else math.inf
 
     def estimate(self, count: int, schedule: str, chunks: int) -> Estimate | None:
-        """Each sub-mesh's share of the units is adjusted a few times, to its speed and its memory."""
-        pattern, units = pattern_of(schedule, self._depth, chunks, count), len(self._profile)
-        if pattern is None or len(pattern.homes) > units:
+        """Returns the estimate under a schedule, or None if that schedule cannot be had.
+
+        Each pp rank's share of the units is adjusted a few times, to its speed and its memory.
+        """
+        pattern, units = pattern_of(schedule, self._pp_size, chunks, count), len(self._profile)
+        if pattern is None or len(pattern.pp_ranks) > units:
             return None
         candidate = Candidate(self._profile, self._shape, self._zero, count, schedule, chunks)
         work = np.cumsum([0, *self._times(count, self._levels[0], self._device)[0]])
-        shares, steps = np.ones(self._depth), np.arange(len(pattern.homes))
+        shares, steps = np.ones(self._pp_size), np.arange(len(pattern.pp_ranks))
         found: dict[bytes, tuple[Estimate, np.ndarray]] = {}  # By the cuts, which often do not move.
-        for _ in range(_REBALANCINGS if self._depth > 1 else 1):
-            targets = np.cumsum(shares[pattern.homes]) / shares[pattern.homes].sum() * work[-1]
+        for _ in range(_REBALANCINGS if self._pp_size > 1 else 1):
+            targets = np.cumsum(shares[pattern.pp_ranks]) / shares[pattern.pp_ranks].sum() * work[-1]
             nearest = np.abs(work[:, None] - targets).argmin(axis=0)
             # No stage may be empty.
             ends = np.maximum.accumulate((nearest - steps).clip(1, units - steps[-1])) + steps
@@ -152,25 +173,27 @@ class Estimator:
         Also returns the factor by which each pp rank's share of the units should change.
         """
         lengths = np.diff(starts, append=len(self._profile))
-        of_stages = pattern.homes, pattern.in_flight, pattern.waiting
+        of_stages = pattern.pp_ranks, pattern.in_flight, pattern.waiting
         cuts = _Cuts(starts, *(np.repeat(values, lengths) for values in of_stages))
         each, held = self._with_least_recomputation(candidate.microbatches, cuts)
         estimate = self._total(candidate, cuts, each, held, pattern.bubble)
         return estimate, np.minimum(each.mean() / each, np.inf if estimate.fits else self._limits / held)
 
     def _figures(self, count: int, level: int, device: Device) -> Figures:
-        """Microbatches are priced at the size of the largest, as in the final prediction."""
+        """Returns the units' costs for the largest microbatch, at which the final prediction prices all."""
         return self._profile.at(-(-self.rounds // count), level, device)
 
     def _time_units(self, count: int, level: int, device: Device) -> tuple[np.ndarray, np.ndarray]:
-        """Of each microbatch, and what the first and the last take beyond that."""
+        """Returns each unit's seconds for a microbatch, and its extra seconds once in a step.
+
+        The extra is what the first and the last microbatch take for ZeRO's gathers and gradients' reductions.
+        """
         figures, parameter_costs = self._figures(count, level, device), self._parameter_costs
         rate = device.memory_bandwidth * STREAM_EFFICIENCY
         forward = figures.forward + parameter_costs.casts / rate
         backward = (
             figures.backward
-            + (parameter_costs.casts + parameter_costs.widening + parameter_costs.summing * (count > 1))
-            / rate
+            + (parameter_costs.casts + parameter_costs.upcasts + parameter_costs.summing * (count > 1)) / rate
         )
 
         backward_calls = figures.backward_calls + parameter_costs.tensors * (count > 1)
@@ -190,14 +213,14 @@ class Estimator:
         each = with_traffic(parameter_costs.gathers, returned)
         ends = (
             with_traffic(
-                parameter_costs.gathers + parameter_costs.opening, returned + parameter_costs.closing
+                parameter_costs.gathers + parameter_costs.prologue, returned + parameter_costs.epilogue
             )
             - each
         )
         return each, ends + parameter_costs.unpacking / rate
 
     def _paces(self, count: int, level: int, cuts: _Cuts) -> np.ndarray:
-        """Those two times of each sub-mesh, on its slowest kind of device."""
+        """Returns the two times of `_time_units` for each pp rank, on its slowest kind of device."""
         times = {
             kind: np.array([cuts.summed(part) for part in self._times(count, level, kind)])
             for kind in self._links.kinds
@@ -205,9 +228,12 @@ class Estimator:
         if len(times) == 1:
             return times[self._device]
         kinds = enumerate(self._links.devices(self._shape))
-        return np.array([np.max([times[kind][:, home] for kind in own], axis=0) for home, own in kinds]).T
+        return np.array(
+            [np.max([times[kind][:, pp_rank] for kind in own], axis=0) for pp_rank, own in kinds]
+        ).T
 
     def _memory(self, count: int, level: int, cuts: _Cuts, overlaps: bool = True) -> np.ndarray:
+        """Returns each pp rank's peak bytes at a level of recomputation."""
         figures, parameter_costs = self._figures(count, level, self._device), self._parameter_costs
         working = (
             figures.transient
@@ -221,14 +247,17 @@ class Estimator:
             return np.array(
                 [max(parameter_costs.resting.sum() + passing.max(), parameter_costs.updating.sum())]
             )
-        np.maximum.at(most := np.zeros(self._depth), cuts.homes, passing)
+        np.maximum.at(most := np.zeros(self._pp_size), cuts.pp_ranks, passing)
         remade = self._figures(count, NONE, self._device).saved - figures.saved
         activations = cuts.in_flight * figures.saved + cuts.waiting * remade
         in_step = cuts.summed(parameter_costs.resting + parameter_costs.sums + activations) + most
         return np.maximum(in_step, cuts.summed(parameter_costs.updating))
 
     def _with_least_recomputation(self, count: int, cuts: _Cuts) -> tuple[np.ndarray, np.ndarray]:
-        """Each sub-mesh's time for a microbatch, and its memory, taking each level in turn until it fits."""
+        """Returns each pp rank's seconds for a microbatch and its peak bytes, recomputing just enough to fit.
+
+        It applies each level of recomputation in turn, to the share of the blocks that needs it.
+        """
         first, *others = self._levels
         each, held = self._paces(count, first, cuts)[0], self._memory(count, first, cuts)
         for level in others:
@@ -243,7 +272,7 @@ class Estimator:
         return each, held
 
     def _messages(self, candidate: Candidate, cuts: _Cuts, pace: float) -> float:
-        """The seconds that sends add to the step."""
+        """Returns the seconds that sends between stages add to the step."""
         count, chunks, time = candidate.microbatches, candidate.chunks, self._links.time
         crossing = self._figures(count, self._levels[0], self._device).crossing[cuts.starts[1:] - 1].max()
         one = float(
@@ -251,23 +280,24 @@ class Estimator:
             + time("all_gather", crossing, self._shape, ["tp"])
         )
         tied = float(time("send", self._parameter_costs.tied, self._shape, ["pp"])) * (
-            cuts.homes[0] != cuts.homes[-1]
+            cuts.pp_ranks[0] != cuts.pp_ranks[-1]
         )
-        return one * delays_felt(candidate.schedule, self._depth, chunks, count, one * chunks / pace) + tied
+        return one * delays_felt(candidate.schedule, self._pp_size, chunks, count, one * chunks / pace) + tied
 
     def _total(
         self, candidate: Candidate, cuts: _Cuts, each: np.ndarray, held: np.ndarray, bubble: float
     ) -> Estimate:
+        """Adds up the step's time, given each pp rank's seconds for a microbatch and its peak bytes."""
         count, parameter_costs = candidate.microbatches, self._parameter_costs
         figures = self._figures(count, self._levels[0], self._device)
-        useful = (figures.forward + figures.backward).sum() / self._depth
+        useful = (figures.forward + figures.backward).sum() / self._pp_size
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
         # Only one stage of a rank hides what it does once in a step.
         once = np.average(
-            [ends.max(), cuts.summed((parameter_costs.opening + parameter_costs.closing)[SECONDS]).max()],
+            [ends.max(), cuts.summed((parameter_costs.prologue + parameter_costs.epilogue)[SECONDS]).max()],
             weights=[1, candidate.chunks - 1],
         )
-        sends = self._messages(candidate, cuts, each.mean()) if self._depth > 1 else 0.0
+        sends = self._messages(candidate, cuts, each.mean()) if self._pp_size > 1 else 0.0
         elements, tensors = (
             int(cuts.summed(values).max()) for values in (parameter_costs.stepped, parameter_costs.tensors)
         )

@@ -1,4 +1,4 @@
-"""Searches the layouts along axes that have no role, starting from the usual recipes."""
+"""Searches the layouts along mesh axes that have no role, starting from those of DDP, FSDP and TP."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -29,40 +29,40 @@ def search_free_axes(
     go_on: Callable[[str], bool],
     recipes: int = 0,
 ) -> list[tuple[Choices, float]]:
-    """Choices that are worth compiling, each with the factor by which it is estimated to beat the best start.
+    """Returns the choices that are worth compiling, each with its estimated speed-up over the best start.
 
-    How much traffic hides in a small program turns on its order, so that is solved for several shares.
-    Up to so many `recipes`, the starts that come close, follow as they are.
+    In a small program, how much of the weights' traffic hides behind compute depends on the order of its ops,
+    so it is solved for several exposed fractions. After those results come up to `recipes` of the starts that
+    came close, unchanged.
     """
     problem, mesh = candidates.problem, options.mesh.stage(0)
-    graph, captured, count, depth = (
-        problem.graph,
-        problem.captured,
-        options.microbatches,
-        options.mesh.depth,
-    )
+    graph, captured = problem.graph, problem.captured
+    count, pp_size = options.microbatches, options.mesh.depth
     axes = sorted(
         axes, key=lambda axis: -wire_time("all_reduce", _TYPICAL_BYTES, (axis,), mesh, options.cluster)
     )
     unhinted = [axis for axis in axes if axis not in hinted_axes(captured, options) and axis != "tp"]
     starts = []
-    for split in reversed(
-        range(len(unhinted) + 1)
-    ):  # The slowest links split the batch, and the others weights.
+    # In each start, the axes with the slowest links split the batch, and the others split the weights.
+    for split in reversed(range(len(unhinted) + 1)):
         roles = Choices(tuple(a for a in mesh.axes if a in unhinted[:split]), tuple(unhinted[split:]))
         plain = lay_out(captured, graph, captured.rows, replace(options, choices=roles), {})
-        starts += [
-            (roles, plain),
-            *[(roles, _fully_sharded(candidates, plain, roles, options))] * bool(split),
-        ]
+        starts.append((roles, plain))
+        if split:
+            starts.append((roles, _fully_sharded(candidates, plain, roles, options)))
     settings = candidates.settings(
-        mesh, -(-problem.batch_size // count), count, min(count, depth), memory * depth
+        mesh, -(-problem.batch_size // count), count, min(count, pp_size), memory * pp_size
     )
     search = LayoutSearch(
         LayoutCosts(graph, settings), candidates.limits(starts[0][1]), settings.exposed_fraction
     )
     is_small = len(graph.nodes) <= SMALL_GRAPH
-    restarts = 1 if search.is_exact(axes) or not is_small else None if search.is_tiny else 2
+    if search.is_exact(axes) or not is_small:
+        restarts = 1
+    elif search.is_tiny:
+        restarts = len(starts)
+    else:
+        restarts = 2
     found: list[tuple[Choices, float]] = []
     others: list[tuple[float, Choices, Sharding]] = []
 
@@ -92,6 +92,7 @@ def search_free_axes(
 def _fully_sharded(
     candidates: CandidateSearch, plain: Sharding, roles: Choices, options: Options
 ) -> Sharding:
+    """Returns a sharding with its parameters stored in shards along the batch axes, as FSDP stores them."""
     graph, hints, mesh = (
         candidates.problem.graph,
         candidates.problem.captured.hints,

@@ -1,16 +1,19 @@
-"""Lets the search's winner keep some blocks' weights gathered, where that pays and fits."""
+"""Decides whether an FSDP plan keeps some blocks' weights gathered, like `reshard_after_forward=False`."""
 
 from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.passes.keep_gathered import KeepGathered, gathers_by_block
 from meshwright.passes.recompute import Recompute
 from meshwright.search.selection import compile_options, seconds_of
 
-_LEAST_GAIN = 0.03  # Of the step. Memory is not spent for less.
-_USABLE_ROOM = 0.9
+_LEAST_GAIN = 0.03  # As a share of the step's time. Memory is not spent for less.
+_USABLE_ROOM = 0.9  # The share of the free memory that gathered weights may take.
 
 
 def with_weights_kept(captured: Captured, compiled: CompiledPlan) -> CompiledPlan:
-    """Costs another compilation, so it first checks that the gathers could be worth so much."""
+    """Returns the plan with as many blocks kept gathered as fit, if that is enough faster, or else unchanged.
+
+    Trying costs another compilation, so it first checks that the gathers take long enough to matter.
+    """
     options, step, prediction, _ = compiled
     contexts = [context for _, context in step.stages]
     has_recomputed = any(isinstance(chosen, Recompute) for context in contexts for chosen in context.applied)

@@ -1,6 +1,8 @@
-"""What each block of a model costs under one split of its layers, however batch and depth are split.
+"""A *profile*: what each block of a model costs under one split of a layer by `ep`, `cp` and `tp`.
 
-It is read off the skeleton after the real passes, so one profile serves every mesh with the same inner axes.
+It is read off the model's skeleton after the real passes have run. It does not depend on `dp`, `fsdp` or
+`pp`, so one profile serves every mesh with the same inner axes. Costs are given for each *unit*, the smallest
+run of ops that a pipeline stage may take: half a block, or one matmul outside the blocks.
 """
 
 import functools
@@ -40,24 +42,24 @@ from meshwright.sharding.routing import Router
 
 NONE, SELECTIVE, FULL = range(3)
 _RECOMPUTE = {NONE: [], SELECTIVE: [Recompute(full=0)], FULL: [Recompute(full=None)]}
-_ROW_STEP = 4  # Rows are priced at its powers, and interpolated between them.
+_ROW_STEP = 4  # Batch sizes are priced at its powers, and interpolated between them.
 
 Group = tuple[str, bool]  # A block, and whether this is the run of ops after it.
 
 
 class Figures(NamedTuple):
-    """For each unit, and one microbatch. Weights' traffic, casts and memory are left out."""
+    """Each unit's seconds and bytes for one microbatch, without the weights' traffic, casts and memory."""
 
     forward: np.ndarray
     backward: np.ndarray
-    forward_calls: np.ndarray  # Those that the host makes.
+    forward_calls: np.ndarray  # Kernel launches and other calls by the host.
     backward_calls: np.ndarray
-    saved: np.ndarray
-    transient: np.ndarray  # Beyond what is saved, at the fullest moment.
-    crossing: np.ndarray
+    saved: np.ndarray  # Bytes saved for backward.
+    transient: np.ndarray  # Bytes beyond those, at the unit's peak.
+    crossing: np.ndarray  # Bytes of the largest activation that it passes on.
 
 
-_PEAKS = ("transient", "crossing")  # Each piece of a block has the whole of these.
+_PEAKS = ("transient", "crossing")  # These are not divided among a block's units.
 
 
 class UnitWeights(NamedTuple):
@@ -67,14 +69,14 @@ class UnitWeights(NamedTuple):
     frozen: np.ndarray
     tensors: np.ndarray  # How many are trained.
     first_use: np.ndarray  # The share of the elements that no earlier unit reads.
-    # Rows of the share that backward reads, by elements and by tensors. It needs no table and no bias.
+    # The share that backward reads, in two rows: by elements and by tensors. It reads no embedding or bias.
     read_again: np.ndarray
     largest: np.ndarray
     counts: dict[tuple[int, bool], np.ndarray]  # Of tensors, by their elements and whether they are trained.
 
 
 class _Read(NamedTuple):
-    """Of a weight, by a group of ops."""
+    """One weight that a group of ops reads."""
 
     group: Group
     elements: int
@@ -84,7 +86,10 @@ class _Read(NamedTuple):
 
 
 class LayerCosts:
-    """`options.mesh` has the inner axes alone: the others are absent or of size one."""
+    """A profile. Its length is its number of units, `at` gives their `Figures`, and `weights` their weights.
+
+    `options.mesh` has only the inner axes: the others are absent or of size one.
+    """
 
     def __init__(self, problem: SearchProblem, options: Options) -> None:
         self.options, self._problem, mesh = options, problem, options.mesh
@@ -99,16 +104,14 @@ class LayerCosts:
         ]
         self._order = [group for group in order if groups[0].get(group)]
         flow = Dataflow(self._plain)
-        products = {
+        matmuls = {
             g: sum(is_matmul(op) and bool(flow.parameters(op)) for op in groups[0][g]) for g in self._order
         }
-        # A block can be cut between its two halves, and what lies outside the blocks at each product.
-        self._pieces = np.array(
-            [max(products[g], 1) if g[1] else 1 + (products[g] >= 4) for g in self._order]
-        )
+        # A block can be cut between its two halves, and what lies outside the blocks at each matmul.
+        self._pieces = np.array([max(matmuls[g], 1) if g[1] else 1 + (matmuls[g] >= 4) for g in self._order])
         self.is_block = np.repeat([not is_after for _, is_after in self._order], self._pieces)
         self.units_in_group = np.repeat(self._pieces, self._pieces)
-        self.is_compound = self.is_block & any(products[g] > 1 for g in self._order if not g[1])
+        self.is_compound = self.is_block & any(matmuls[g] > 1 for g in self._order if not g[1])
         sizes = {port.value: math.prod(port.value.shape) for port in self._plain.ports(Role.PARAMETER)}
         self.dtype = max(sizes, key=sizes.__getitem__).dtype if sizes else torch.float32  # Of most weights.
         self._program, self._priced = functools.cache(self._with_passes), functools.cache(self._price)
@@ -119,7 +122,10 @@ class LayerCosts:
         return len(self.is_block)
 
     def _grouped(self, program: Program) -> list[dict[Group, list[Op]]]:
-        """Forward's ops and backward's. Backward meets the run after a block before the block."""
+        """Returns the ops of each group, for forward and for backward.
+
+        In backward, the ops that follow a block in forward come before that block.
+        """
         phases = []
         for ops, step in ((program.forward, 1), (program.backward, -1)):
             groups: dict[Group, list[Op]] = defaultdict(list)
@@ -131,11 +137,12 @@ class LayerCosts:
         return phases
 
     def _spread(self, values: dict[Group, float], divides: bool = True) -> np.ndarray:
+        """Turns a value for each group into one for each unit, by dividing or repeating it."""
         whole = np.array([values.get(group, 0.0) for group in self._order])
         return np.repeat(whole / self._pieces if divides else whole, self._pieces)
 
     def _weights(self, flow: Dataflow, groups: dict[Group, list[Op]]) -> dict[frozenset[str], UnitWeights]:
-        """By the axes, among those that split the data, that cut the weights in use, as `ep` may."""
+        """Returns the units' weights, by the data axes that shard them in use, as `ep` does experts."""
         mesh, trained = self.options.mesh, {port.name for port in self._plain.ports(Role.GRADIENT)}
         values = {port.name: port.value for port in self._plain.ports(Role.PARAMETER)}
         reads: dict[frozenset[str], list[_Read]] = defaultdict(list)
@@ -154,6 +161,8 @@ class LayerCosts:
         return {axes: self._tally(own) for axes, own in reads.items()}
 
     def _tally(self, reads: list[_Read]) -> UnitWeights:
+        """Adds up the weights that each unit reads."""
+
         def summed(amount: Callable[[_Read], float]) -> np.ndarray:
             sums: dict[Group, float] = defaultdict(float)
             for read in reads:
@@ -180,6 +189,7 @@ class LayerCosts:
         )
 
     def _with_passes(self, level: int) -> Program:
+        """Returns the skeleton's rank program after the built-in passes, at a level of recomputation."""
         listed = [chosen for chosen in self.options.passes.passes if chosen.name in (*STANDARD, Compile.name)]
         context = replace(
             self._problem.context, mesh=self.options.mesh, applied=[], skipped={}, memory_limit=UNLIMITED
@@ -188,7 +198,7 @@ class LayerCosts:
         return PassManager([*_RECOMPUTE[level], *listed]).run(programs, context).step
 
     def _at(self, rows: int, level: int, device: Device) -> Figures:
-        """`rows` are those of one rank."""
+        """Returns the figures for a microbatch of `rows` samples on each rank."""
         replicas = self.options.mesh.replicas
         if not isinstance(self._problem.captured.rows, sympy.Symbol):
             share = rows / -(-self._problem.batch_size // replicas)
@@ -201,6 +211,7 @@ class LayerCosts:
         return Figures(*below + (above - below) * (rows - low) / (low * _ROW_STEP - low))
 
     def _price(self, rows: int, level: int, device: Device) -> np.ndarray:
+        """Prices the skeleton at a global batch size of `rows`. Returns a row for each field of `Figures`."""
         program = replace(self._program(level), sizes=self._problem.sizes(rows))
         pricer = Pricer(program, self.options.mesh, self.options.cluster, device)
         prices = dict(zip(program.ops, pricer.prices()))

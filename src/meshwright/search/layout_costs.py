@@ -1,4 +1,4 @@
-"""What each choice of the layout search costs, for one microbatch."""
+"""The cost of each option of the layout search, for one microbatch: of ops, of reshards and of memory."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ EXPOSED_FRACTION = 0.1  # On a GPU, in a deep model.
 
 @dataclass(frozen=True)
 class CostSettings:
-    """What the outer search has settled."""
+    """What the costs depend on, beside the layouts. The search over candidates has already decided it."""
 
     mesh: Mesh  # Of one stage.
     cluster: Cluster
@@ -41,7 +41,7 @@ class CostSettings:
     sizes: Bindings  # Of one microbatch.
     microbatches: int
     is_mixed: bool  # Whether trained weights and their gradients are kept in fp32.
-    exposed_fraction: float  # The share of the shorter of compute and weights' traffic that the longer does not hide.
+    exposed_fraction: float  # Of the shorter of compute and weights' traffic: what the longer does not hide.
     optimizer: OptimizerInfo
     seconds_per_element: float  # Of a weight's shard, in a step: the optimizer's, and other axes' traffic.
     in_flight: float  # Microbatches' worth of activations at the peak.
@@ -55,6 +55,8 @@ class CostSettings:
 
 
 class LayoutCosts:
+    """Prices the options of a graph's ops and tensors. Each cost is a vector of three times."""
+
     def __init__(self, graph: ShardingGraph, settings: CostSettings) -> None:
         self.graph, self.settings = graph, settings
         self._pricer = Pricer(
@@ -80,6 +82,7 @@ class LayoutCosts:
         )
 
     def computing(self, node: Node, strategy: Strategy) -> np.ndarray:
+        """Returns the cost of running an op once under a strategy."""
         op, rule, device = node.op, node.rule, self.settings.device
         plain = tuple(repr(argument) for argument in op.args.values() if type(argument) is not Value)
         key = op.target, plain, tuple((v.shape, v.dtype) for v in op.inputs + op.outputs), strategy
@@ -100,12 +103,14 @@ class LayoutCosts:
     def moving(
         self, tensor: Value, sources: tuple[Layout, ...], targets: tuple[Layout, ...], repeats: int
     ) -> np.ndarray:
-        """For all the repeats of the tensor's block."""
+        """Returns the cost of resharding a tensor from each source to each target, in all repeats of its
+        block.
+        """
         is_gradient = tensor in self._gradients
         dtype = Precision.of(tensor.dtype, self.settings.is_mixed).stored if is_gradient else tensor.dtype
         part = TRAFFIC if is_gradient or tensor in self.weights else WAITING
-        company = repeats if part == TRAFFIC and self.settings.has_buckets else 1
-        return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, company)
+        bucket_members = repeats if part == TRAFFIC and self.settings.has_buckets else 1
+        return repeats * self._moves(tensor.shape, dtype, sources, targets, part, is_gradient, bucket_members)
 
     def _price_moves(
         self,
@@ -115,38 +120,39 @@ class LayoutCosts:
         targets: tuple[Layout, ...],
         part: int,
         is_gradient: bool,
-        company: int,
+        bucket_members: int,
     ) -> np.ndarray:
         costs = np.zeros((len(sources), len(targets), 3))
         for i, source in enumerate(sources):
             for j, target in enumerate(targets):
-                local, wire, scatters = self._move(shape, dtype, source, target, company)
+                local, wire, scatters = self._move(shape, dtype, source, target, bucket_members)
                 costs[i, j, COMPUTE] = local
                 # Microbatches' gradients are summed on each rank first, unless they are stored in shards.
                 costs[i, j, part] = wire / (self.settings.microbatches if is_gradient and not scatters else 1)
         return costs
 
     def _price_move(
-        self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout, company: int
+        self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout, bucket_members: int
     ) -> tuple[float, float, bool]:
+        """Returns one reshard's local seconds, its seconds on the wire, and whether it reduce-scatters."""
         settings, local, wire = self.settings, 0.0, 0.0
         hops = self._router(Value(shape, dtype, source), target) if source != target else []
         for hop in hops:
             before, after = (Value(shape, dtype, layout) for layout in (hop.source, hop.target))
             local += settings.device.host_overhead
             if hop.kind.communicates:
-                wire += self._wire_time(hop, before, after, company)
+                wire += self._wire_time(hop, before, after, bucket_members)
             else:  # A slice is a view, but its readers then stride.
                 local += memory_time(
                     settings.device, self._pricer.nbytes(after) * (1 if hop.kind is Reshard.SLICE else 2)
                 )
         return local, wire, any(hop.kind is Reshard.REDUCE_SCATTER for hop in hops)
 
-    def _wire_time(self, hop: Hop, before: Value, after: Value, company: int) -> float:
-        """Up to `company` like collectives share a bucket, and so its latency."""
+    def _wire_time(self, hop: Hop, before: Value, after: Value, bucket_members: int) -> float:
+        """Returns the seconds of a collective. Up to `bucket_members` small ones share a bucket."""
         mesh, cluster, sizes = self.settings.mesh, self.settings.cluster, self.settings.sizes
         alone = hop_time(hop.kind, hop.axes, before, after, mesh=mesh, cluster=cluster, sizes=sizes)
-        if company == 1 or hop.kind is Reshard.ALL_TO_ALL:
+        if bucket_members == 1 or hop.kind is Reshard.ALL_TO_ALL:
             return alone
         nbytes, (small, full) = (
             max(map(self._pricer.nbytes, (before, after))),
@@ -154,12 +160,14 @@ class LayoutCosts:
         )
         if not 0 < nbytes <= small:
             return alone
-        members = min(company, full // nbytes)
+        members = min(bucket_members, full // nbytes)
         shared = wire_time(hop.kind, nbytes * members, hop.axes, mesh, cluster) / members
         return shared + memory_time(self.settings.device, 2 * nbytes)
 
     def holding(self, tensor: Value, layout: Layout) -> tuple[np.ndarray, float, float]:
-        """The cost of keeping a tensor so, its bytes, and those of them that recomputation can drop."""
+        """Returns the cost of holding a tensor in a layout, its bytes, and the bytes that recomputation
+        frees.
+        """
         settings, elements = self.settings, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
         trained, frozen = (self._parameters[tensor, is_trained] for is_trained in (True, False))
         nbytes = elements * tensor.dtype.itemsize
@@ -170,7 +178,11 @@ class LayoutCosts:
         # What one block hands to the next is kept under any recomputation.
         is_border = self.graph.producers[tensor] != 1
         seconds = trained * elements * settings.seconds_per_element / settings.microbatches
-        return np.array([0.0, seconds, 0.0]), state + saved, saved * (settings.may_recompute and not is_border)
+        return (
+            np.array([0.0, seconds, 0.0]),
+            state + saved,
+            saved * (settings.may_recompute and not is_border),
+        )
 
 
 def _only_relabels(node: Node) -> bool:
@@ -188,7 +200,7 @@ def _weight_forms(graph: ShardingGraph) -> set[Value]:
 
 
 def _gradient_forms(graph: ShardingGraph) -> set[Value]:
-    """Terms of weights' gradients, on which the rest of the step does not wait."""
+    """Returns the terms of the weights' gradients. The rest of the step does not wait for their reshards."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
         op = node.op

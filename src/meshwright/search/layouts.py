@@ -1,4 +1,4 @@
-"""Searches every op's strategy and every tensor's layout, with a repeated block solved once."""
+"""Searches every op's strategy and every tensor's layout along some axes. A repeated block is solved once."""
 
 import functools
 import math
@@ -23,10 +23,10 @@ from meshwright.sharding.graph import EXIT, Node
 from meshwright.sharding.storage import storage_layout
 
 _MARKERS = (EXIT, store, constrain)
-_TINY_GRAPH = 48  # Ops. It is searched from every start, or has so many axes solved at once:
-_JOINT_AXES = 2
-SMALL_GRAPH = 200  # Ops. A larger one is swept once, from its best start alone.
-_MIXES = 6
+_TINY_GRAPH = 48  # Ops. Such a graph has its axes solved jointly, or else is searched from every start.
+_JOINT_AXES = 2  # The most axes that are solved jointly.
+SMALL_GRAPH = 200  # Ops. A larger graph is swept once, and only from its best start.
+_MIXES = 6  # The most mixes of the two blends that one `improve` solves.
 _SWEEPS = 3
 _GAIN = 0.998  # A sweep that gains less ends the search.
 _FORWARD_SHARE = 1 / 3
@@ -37,7 +37,7 @@ End = tuple[int, tuple[Layout, ...]]  # A site, and the layout that each of its 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the user has fixed."""
+    """What a layout search may not change."""
 
     hinted: Collection[str]  # Keys of inputs.
     rows: Size  # The batch size, which `tp` never cuts.
@@ -46,7 +46,11 @@ class Limits:
 
 @dataclass
 class Problem:
-    """A *site* is an op or a tensor, with the options that some axes give it, its present one first."""
+    """The input of the solver: sites, their options and their costs.
+
+    A *site* is an op or a tensor. Its options are the strategies or layouts that the searched axes allow,
+    with its present one first. `pairs` has the costs of resharding between two sites' options.
+    """
 
     subjects: list[Node | Value | None] = field(default_factory=list)
     options: list[list[Any]] = field(default_factory=list)
@@ -56,6 +60,7 @@ class Problem:
     droppable: dict[int, np.ndarray] = field(default_factory=dict)
 
     def add(self, subject: Node | Value | None, options: list[Any], costs: Sequence[np.ndarray] = ()) -> int:
+        """Adds a site, and returns its index."""
         self.subjects.append(subject)
         self.options.append(options)
         self.own.append(np.array(costs) if len(costs) else np.zeros((len(options), 3)))
@@ -63,6 +68,8 @@ class Problem:
 
 
 class LayoutSearch:
+    """Improves a sharding along some axes, keeping the others as they are."""
+
     def __init__(self, layout_costs: LayoutCosts, limits: Limits, exposed_fraction: float) -> None:
         self.exposed_fraction = exposed_fraction
         self._layout_costs, self._limits, self._graph = layout_costs, limits, layout_costs.graph
@@ -83,7 +90,10 @@ class LayoutSearch:
     def run(
         self, start: Sharding, axes: Sequence[str], go_on: Callable[[str], bool] = lambda doing: True
     ) -> tuple[Sharding, float]:
-        """One axis at a time, in the order given, until that gains nothing. Also returns the cost."""
+        """Returns the best sharding found and its cost.
+
+        It solves one axis at a time, in the order given, until that gains nothing.
+        """
         if self.is_exact(axes):
             return self.improve(start, axes)
         best, cost, idle = start, math.inf, 0
@@ -99,7 +109,10 @@ class LayoutSearch:
 
     @property
     def _blends(self) -> list[np.ndarray]:
-        """A step takes the greater of these weighted sums of a cost: traffic hides, or compute does."""
+        """Weights for the three parts of a cost. A step takes the greater of the weighted sums.
+
+        In the first, the weights' traffic hides behind compute. In the second, compute hides behind it.
+        """
         return [np.array([1, 1, self.exposed_fraction]), np.array([self.exposed_fraction, 1, 1])][
             : 1 + (self.exposed_fraction < 1)
         ]
@@ -116,7 +129,11 @@ class LayoutSearch:
         return self.improve(sharding, ())[1]
 
     def improve(self, sharding: Sharding, axes: Sequence[str]) -> tuple[Sharding, float]:
-        """The best for these axes together, given the others."""
+        """Returns the best sharding along these axes jointly, given the other axes, and its cost.
+
+        The cost is the greater of two sums, and the solver minimises one. So this bisects on a mix of the
+        two.
+        """
         problem = self.problem(sharding, axes)
         best, budget = [0] * len(problem.own), self.budget(problem)
         low, high, mix = 0.0, 1.0, 0.0
@@ -139,11 +156,15 @@ class LayoutSearch:
         )
 
     def value(self, problem: Problem, budget: MemoryBudget, picks: list[int]) -> float:
+        """Returns the seconds of these picks, with the charge for memory."""
         cost = total(problem.own, problem.pairs, picks)
         return max(float(cost @ blend) for blend in self._blends) + budget.cost(picks)
 
     def budget(self, problem: Problem) -> MemoryBudget:
-        """Memory is priced once, on the first sharding seen, so that all costs can be compared."""
+        """Returns the problem's memory budget.
+
+        Its prices are set once, from the first sharding seen, so that all costs can be compared.
+        """
         memory = self._layout_costs.settings.memory
         if self._prices is None:
             cost = total(problem.own, problem.pairs, [0] * len(problem.own))
@@ -155,6 +176,7 @@ class LayoutSearch:
         return MemoryBudget(problem.held, problem.droppable, memory, min(self._prices), self._prices[1])
 
     def problem(self, sharding: Sharding, axes: Sequence[str]) -> Problem:
+        """Builds the sites and costs for searching along `axes`, starting from a sharding."""
         graph, layout_costs, problem = self._graph, self._layout_costs, Problem()
         sources: dict[Value, End] = {}
 
@@ -209,7 +231,10 @@ class LayoutSearch:
         return problem
 
     def _connect(self, problem: Problem, tensor: Value, source: End, readers: list[End], count: int) -> None:
-        """Readers in one function share a reshard, so a site between them and the source holds its result."""
+        """Adds the costs of resharding a tensor from its source to its readers, `count` times in a step.
+
+        Readers in one function share a reshard, so with several an extra site holds the shared layout.
+        """
         if len(readers) > 1:
             firsts = [layouts[0] for _, layouts in (source, *readers)]
             shared = tuple(
@@ -230,6 +255,10 @@ class LayoutSearch:
             )
 
     def _strategies(self, node: Node, present: Strategy, axes: Sequence[str]) -> list[Strategy]:
+        """Returns an op's options.
+
+        They leave out those that would reshard a hinted weight, or gather a weight that `tp` must split.
+        """
         if not axes or node in self._frozen:
             return [present]
         found = [without_axes(present, axes)]
@@ -250,6 +279,7 @@ class LayoutSearch:
         return list(dict.fromkeys([present, *filter(is_allowed, found)]))
 
     def _layouts(self, tensor: Value, present: Layout, axes: Sequence[str]) -> list[Layout]:
+        """Returns a tensor's options. For a parameter, those are layouts in which it can be stored."""
         port = self._graph.ports.get(tensor)
         is_parameter = port is not None and port.role is Role.PARAMETER
         found = [present.without([*axes, "fsdp"] if is_parameter else axes)] if axes else []
@@ -261,6 +291,7 @@ class LayoutSearch:
         return list(dict.fromkeys([present, *found]))
 
     def _adopted(self, sharding: Sharding, problem: Problem, picks: list[int]) -> Sharding:
+        """Returns the sharding that the solver's picks stand for."""
         graph = self._graph
         chosen = {
             subject: options[pick] for subject, options, pick in zip(problem.subjects, problem.options, picks)

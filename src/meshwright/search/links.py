@@ -1,4 +1,7 @@
-"""Times of collectives along a mesh's axes, from a few groups, so that no mesh is ever laid out in full."""
+"""Times of collectives along a mesh's axes, for a search.
+
+They come from a few groups of ranks, so that no mesh of thousands of ranks is ever laid out in full.
+"""
 
 import functools
 import math
@@ -18,7 +21,7 @@ def size_of(shape: Shape, *axes: str) -> int:
 
 
 class Links:
-    """`ranks` are those of every mesh that is asked about, in row-major order."""
+    """Prices collectives on any mesh over `ranks`, which are in row-major order."""
 
     def __init__(self, cluster: Cluster, ranks: Sequence[int]) -> None:
         self._cluster, self._ranks = cluster, np.array(ranks)
@@ -27,7 +30,10 @@ class Links:
         self._table, self.devices = functools.cache(self._tabulate), functools.cache(self._devices)
 
     def time(self, op: str, nbytes: np.ndarray | float, shape: Shape, axes: Collection[str]) -> np.ndarray:
-        """For `send`, between the two neighbours along the axis that are furthest apart."""
+        """Returns a collective's seconds along `axes`, interpolated from a table of sizes.
+
+        A `send` is priced between the two neighbours along the axis that are furthest apart.
+        """
         steps = tuple((size, stride) for axis, size, stride in _strides(shape) if axis in axes and size > 1)
         return (
             np.asarray(np.interp(nbytes, _SIZES, self._table(op, steps)))
@@ -36,6 +42,7 @@ class Links:
         )
 
     def _tabulate(self, op: str, steps: tuple[tuple[int, int], ...]) -> list[float]:
+        """Returns a collective's seconds at each of `_SIZES`. `steps` has each axis's size and stride."""
         offsets = _offsets(steps)
         # Groups share a machine's links, so those that start on the first machine count.
         starts = [
@@ -49,7 +56,7 @@ class Links:
         return [self._cluster.collective_time(op, size, groups[-1], concurrent=groups) for size in _SIZES]
 
     def worst_group(self, shape: Shape, axes: Collection[str]) -> list[int]:
-        """The first, unless groups of consecutive ranks straddle machines."""
+        """Returns the slowest group along `axes`: the first, unless a later one straddles machines."""
         group = self._group(shape, axes, 0)
         count = len(group)
         start = self.per_machine // count * count if self.per_machine % count else 0
@@ -61,15 +68,17 @@ class Links:
         return self._ranks[start + _offsets(steps)].tolist()
 
     def _devices(self, shape: Shape) -> list[tuple[Device, ...]]:
-        """The kinds of device at each index along `pp`."""
-        depth, stride = next(
+        """Returns the kinds of device on each pp rank."""
+        pp_size, stride = next(
             ((size, stride) for axis, size, stride in _strides(shape) if axis == "pp"), (1, 0)
         )
         inner = [axis for axis, _ in shape if axis != "pp"]
         if len(self.kinds) == 1:
-            return [self.kinds] * depth
+            return [self.kinds] * pp_size
         same = {_traits(kind): kind for kind in self.kinds}
-        found = (self._cluster.kinds(self._group(shape, inner, home * stride)) for home in range(depth))
+        found = (
+            self._cluster.kinds(self._group(shape, inner, pp_rank * stride)) for pp_rank in range(pp_size)
+        )
         return [tuple(same[_traits(kind)] for kind in kinds) for kinds in found]
 
 
@@ -82,6 +91,7 @@ def _strides(shape: Shape) -> list[tuple[str, int, int]]:
 
 
 def _offsets(steps: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Returns a group's ranks relative to its first, from its axes' sizes and strides."""
     offsets = np.zeros(1, dtype=int)
     for size, stride in steps:
         offsets = (offsets[:, None] + np.arange(size) * stride).ravel()

@@ -1,4 +1,4 @@
-"""Puts the axes of a mesh whose order is free on a cluster, the heaviest traffic on the fastest links."""
+"""Orders a mesh's axes and ranks so that the heaviest traffic takes the cluster's fastest links."""
 
 import itertools
 from collections import Counter
@@ -13,7 +13,10 @@ _MAX_IRREGULAR = 64  # Devices of one machine whose links are read pair by pair.
 
 
 def place(mesh: Mesh, collectives: Iterable[Collective], cluster: Cluster) -> Mesh:
-    """The cheapest order of the axes, over devices in plain order or beside their best-linked peers."""
+    """Returns the mesh on which the collectives take least time.
+
+    It tries every order of the axes, over the devices as numbered and with each beside its best-linked peer.
+    """
     traffic: Counter[tuple[str, int, tuple[str, ...]]] = Counter()
     for collective in collectives:
         traffic[collective.op, collective.bytes, collective.axes] += collective.count
@@ -35,7 +38,7 @@ def _time(op: str, nbytes: int, axes: tuple[str, ...], mesh: Mesh, cluster: Clus
 
 
 def _neighbours_together(count: int, cluster: Cluster) -> tuple[int, ...]:
-    """Within each machine, follow each device with the one to which it has the fastest link."""
+    """Returns the ranks in an order where each is followed by its best-linked peer in the same machine."""
     order: list[int] = []
     walks: dict[tuple[str, int], list[int]] = {}  # Machines of one kind are wired alike.
     while len(order) < count:
@@ -52,6 +55,7 @@ def _neighbours_together(count: int, cluster: Cluster) -> tuple[int, ...]:
 
 
 def _walk(cluster: Cluster, first: int, members: int) -> list[int]:
+    """Orders one machine's devices greedily, always taking the fastest link to one not yet visited."""
     path, rest = [0], list(range(1, members))
     while rest:
         path.append(max(rest, key=lambda offset: cluster.link(first + path[-1], first + offset).bandwidth))

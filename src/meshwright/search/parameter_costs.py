@@ -1,4 +1,4 @@
-"""What a profile's weights cost to store, to fetch and to update, on one mesh under one ZeRO stage."""
+"""What a profile's weights cost to store, gather and update, on one mesh under one ZeRO stage."""
 
 import numpy as np
 
@@ -13,14 +13,17 @@ SECONDS, CALLS = range(2)  # On the wire, and by the host, whose calls include t
 
 
 class ParameterCosts:
-    """Each array has an entry for each unit."""
+    """The weights' traffic, casts and memory. Each array has an entry for each unit of the profile.
+
+    `low` and `high` are the bytes of an element in the precision of compute, and in that of storage.
+    """
 
     def __init__(self, profile: LayerCosts, shape: Shape, zero: int, links: Links) -> None:
         self._shape, self._zero, self._links, options = shape, zero, links, profile.options
         precision = Precision.of(profile.dtype, is_mixed=options.precision is not None)
         optimizer = OPTIMIZERS[options.optimizer]
         self.dtype = precision.stored  # Of what the optimizer steps.
-        self._narrow, self._wide = precision.compute.itemsize, precision.stored.itemsize
+        self._low_size, self._high_size = precision.compute.itemsize, precision.stored.itemsize
         self._per_element = parameter_bytes(precision, optimizer, zero, size_of(shape, "dp"))
         self._replicas = size_of(shape, "dp") if zero else 1  # Those that share one optimizer's state.
         self.is_sharded = self._replicas > 1 or size_of(shape, "fsdp", "tp", "ep") > 1
@@ -30,9 +33,11 @@ class ParameterCosts:
 
         # With the rows `SECONDS` and `CALLS`: in a microbatch (forward, then backward), and before and after
         # them all.
-        self.gathers, self.regathers, self.scatters, self.opening, self.closing = (zeros(2) for _ in range(5))
+        self.gathers, self.regathers, self.scatters, self.prologue, self.epilogue = (
+            zeros(2) for _ in range(5)
+        )
         # Bytes streamed: in each phase, in backward, and to add a microbatch's gradients to the others'.
-        self.casts, self.widening, self.summing = zeros(3)
+        self.casts, self.upcasts, self.summing = zeros(3)
         self.unpacking = np.zeros(len(profile))  # Bytes streamed once a step, out of ZeRO's buckets.
         # Bytes held: throughout (ZeRO's gathered copies among them), as gradients, and as their sums so far.
         self.resting, self.copies, self.gradients, self.sums = zeros(4)
@@ -41,7 +46,7 @@ class ParameterCosts:
         self.stepped, self.tensors = zeros(2)  # The optimizer's elements and tensors.
         self.tied = 0.0  # Bytes of the gradients that two stages exchange.
         elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
-        self._stage_bytes = elements * self._wide * size_of(shape, "tp", "ep") / size_of(shape, "pp")
+        self._stage_bytes = elements * self._high_size * size_of(shape, "tp", "ep") / size_of(shape, "pp")
         buckets = [chosen for chosen in options.passes.passes if isinstance(chosen, Bucket)]
         by_block = any(chosen.groups_blocks for chosen in buckets)
         self._has_buckets, self._units_in_block = bool(buckets), profile.units_in_group
@@ -58,40 +63,46 @@ class ParameterCosts:
                 weights, weights.trained / size_of(shape, *stored) * once, size_of(shape, *stored)
             )
         # Bytes held while the optimizer steps.
-        scratch = self.stepped * self._wide * optimizer.temporaries_of_all(links.kinds[0])
+        scratch = self.stepped * self._high_size * optimizer.temporaries_of_all(links.kinds[0])
         self.updating = self.resting - self.copies + self.gradients + scratch
 
     def _add_traffic(
         self, weights: UnitWeights, once: np.ndarray | int, stored: list[str], others: list[str]
     ) -> None:
-        """They lie in shards along `stored`. `once` is the share of a unit's weights that it updates."""
+        """Adds the collectives of weights that are sharded along the data axes `stored`, and not `others`.
+
+        `once` is the share of a unit's weights that it updates, so that a tied weight counts once.
+        """
         elements, is_trained = map(np.array, zip(*weights.counts))
         counts = np.array(list(weights.counts.values()))
         trained, shards = counts * is_trained[:, None], elements / size_of(self._shape, *stored)
         casts = np.zeros_like(self.gathers)
-        casts[CALLS] = weights.tensors * (self._wide != self._narrow)
+        casts[CALLS] = weights.tensors * (self._high_size != self._low_size)
         if stored or self._replicas > 1:
             casts[CALLS] *= ~self._is_packed
         elif self._is_fused:  # A compiled block casts them all in a few kernels.
             casts[CALLS] *= ~self._is_compound
-        gathers = self._wire("all_gather", elements * self._narrow, counts, stored) + casts * (
+        gathers = self._wire("all_gather", elements * self._low_size, counts, stored) + casts * (
             self._replicas == 1
         )
         self.gathers += gathers
         self.regathers += gathers * weights.read_again
-        self.scatters += self._wire("reduce_scatter", elements * self._wide, trained, stored) + casts
+        self.scatters += self._wire("reduce_scatter", elements * self._high_size, trained, stored) + casts
         if self._replicas == 1:
-            self.closing += self._wire("all_reduce", shards * self._wide, trained * once, others)
+            self.epilogue += self._wire("all_reduce", shards * self._high_size, trained * once, others)
             return
-        self.opening += self._wire("all_gather", shards * self._narrow, trained * once, ["dp"]) + casts
-        reductions = self.scatters if self._zero == 2 else self.closing
-        reductions += self._wire("reduce_scatter", shards * self._wide, trained * once, others)
+        self.prologue += self._wire("all_gather", shards * self._low_size, trained * once, ["dp"]) + casts
+        reductions = self.scatters if self._zero == 2 else self.epilogue
+        reductions += self._wire("reduce_scatter", shards * self._high_size, trained * once, others)
 
     def _wire(self, op: str, nbytes: np.ndarray, counts: np.ndarray, axes: list[str]) -> np.ndarray:
-        """For each unit, which has `counts` of the tensors of each size. Small ones share buckets."""
+        """Returns each unit's seconds and host calls for one collective on each of its tensors.
+
+        `counts` says how many tensors of each size in `nbytes` a unit has. Small ones share buckets.
+        """
         if not axes:
             return np.zeros((2, counts.shape[1]))
-        # On many ranks a tree that sums the whole, of which each keeps its shard, may beat the ring.
+        # On many ranks a tree all-reduce, of which each keeps its shard, may beat the ring.
         ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
 
         def time(size: np.ndarray) -> np.ndarray:
@@ -113,14 +124,17 @@ class ParameterCosts:
         return np.where(self._is_packed & (block_bytes > 0), packed, apart)
 
     def _add_bytes(self, weights: UnitWeights, own: np.ndarray, shards: int) -> None:
-        narrow, wide, replicas = self._narrow, self._wide, self._replicas
-        cast = (wide + narrow) * (wide != narrow)
+        """Adds the bytes held and streamed for weights stored in `shards` parts. A rank updates `own`
+        elements.
+        """
+        low, high, replicas = self._low_size, self._high_size, self._replicas
+        cast = (high + low) * (high != low)
         sums = own * self._per_element.accumulated_gradient
         self.casts += cast * weights.trained / shards * (replicas == 1)
-        self.widening += cast * weights.trained
+        self.upcasts += cast * weights.trained
         self.summing += 3 * sums
         self.resting += own * self._per_element.resting
-        self.resting += weights.frozen * weights.first_use * narrow / shards
+        self.resting += weights.frozen * weights.first_use * low / shards
         self.gradients += own * self._per_element.gradient
         self.sums += sums
         self.copies += own * self._per_element.compute_copy
@@ -128,14 +142,14 @@ class ParameterCosts:
         # A block's bucket holds all its weights at once, and all its gradients, then copied as they are sent.
         in_bucket = self._in_block_bucket & (shards > 1 or replicas > 1)
         block, block_trained = (self._units_in_block * x for x in (sharded, weights.trained))
-        self.fetched += np.where(in_bucket, narrow * (block + block_trained), narrow * sharded)
+        self.fetched += np.where(in_bucket, low * (block + block_trained), low * sharded)
         if shards > 1 or replicas > 1 or cast:
-            self.leaving += (narrow + wide) * np.minimum(weights.largest, weights.trained)
-            ahead = (narrow + wide) * weights.largest + wide * sharded
-            self.ahead += np.where(in_bucket, narrow * block + wide * block_trained, ahead)
-        self.casts += 2 * narrow * sharded * self._is_packed
-        self.widening += 2 * wide * weights.trained * (self._is_packed & in_bucket & (not cast))
-        self.unpacking += 2 * narrow * own * (replicas > 1) * self._is_packed
+            self.leaving += (low + high) * np.minimum(weights.largest, weights.trained)
+            ahead = (low + high) * weights.largest + high * sharded
+            self.ahead += np.where(in_bucket, low * block + high * block_trained, ahead)
+        self.casts += 2 * low * sharded * self._is_packed
+        self.upcasts += 2 * high * weights.trained * (self._is_packed & in_bucket & (not cast))
+        self.unpacking += 2 * low * own * (replicas > 1) * self._is_packed
         self.tied += (own * (1 - weights.first_use)).sum() * self._per_element.gradient
         self.stepped += own / replicas
         self.tensors += weights.tensors

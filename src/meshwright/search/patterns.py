@@ -1,4 +1,7 @@
-"""What a schedule does with equal stages, found by simulating a short one. A user's own is treated alike."""
+"""A pipeline schedule's bubble and memory with equal stages, found by simulating a few microbatches.
+
+Nothing here knows a schedule by name, so a user's own is estimated as the built-in ones are.
+"""
 
 import contextlib
 import functools
@@ -17,25 +20,33 @@ _SHALLOW = 4
 
 
 class Pattern(NamedTuple):
-    homes: np.ndarray
-    in_flight: np.ndarray
-    waiting: np.ndarray  # Those of them that wait for their weights' gradients, with all that was recomputed.
-    bubble: float  # In microbatches.
+    """What a schedule does. The arrays have an entry for each stage."""
+
+    pp_ranks: np.ndarray
+    in_flight: np.ndarray  # The most microbatches whose activations the stage holds at once.
+    waiting: np.ndarray  # Those that wait for their weights' gradients, and so hold what was recomputed too.
+    bubble: float  # Idle time, in microbatches.
 
 
 @functools.lru_cache(maxsize=1 << 8)
-def _short_schedule(name: str, depth: int, chunks: int, count: int) -> Schedule | None:
-    """None if it cannot be had. Past its warm-up a schedule only repeats, so a short one tells."""
-    for tried in (min(count, 2 * depth + 2), count):
+def _short_schedule(name: str, pp_size: int, chunks: int, count: int) -> Schedule | None:
+    """Returns the schedule for a few microbatches, or None if it cannot be had.
+
+    After its warm-up a schedule only repeats, so a short one shows all that it does.
+    """
+    for tried in (min(count, 2 * pp_size + 2), count):
         with contextlib.suppress(PlanError):
-            return make_schedule(name, depth, chunks, tried)
+            return make_schedule(name, pp_size, chunks, tried)
     return None
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _span(name: str, depth: int, chunks: int, count: int, delay: float) -> float:
-    """In units of one stage's work on one microbatch, as `delay` is."""
-    schedule = make_schedule(name, depth, chunks, count)
+def _span(name: str, pp_size: int, chunks: int, count: int, delay: float) -> float:
+    """Returns the simulated step's length, where each send takes `delay`.
+
+    Both are in units of one stage's work on one microbatch.
+    """
+    schedule = make_schedule(name, pp_size, chunks, count)
     routes = {
         route: delay
         for stage in range(1, schedule.stages)
@@ -45,15 +56,17 @@ def _span(name: str, depth: int, chunks: int, count: int, delay: float) -> float
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def pattern_of(name: str, depth: int, chunks: int, count: int) -> Pattern | None:
-    if (schedule := _short_schedule(name, depth, chunks, count)) is None:
+def pattern_of(name: str, pp_size: int, chunks: int, count: int) -> Pattern | None:
+    """Returns the pattern of a schedule for `count` microbatches, or None if it cannot be had."""
+    if (schedule := _short_schedule(name, pp_size, chunks, count)) is None:
         return None
     short, held = schedule.microbatches, np.array(list(map(schedule.in_flight, range(schedule.stages))))
-    bubble = _span(name, depth, chunks, short, 0.0) / chunks - short
+    bubble = _span(name, pp_size, chunks, short, 0.0) / chunks - short
     return Pattern(np.array(schedule.homes), np.where(held == short, count, held), _waiting(schedule), bubble)
 
 
 def _waiting(schedule: Schedule) -> np.ndarray:
+    """Returns, for each stage, the most microbatches between their inputs' and their weights' gradients."""
     now, most = [0] * schedule.stages, [0] * schedule.stages
     for phase, stage, _ in itertools.chain.from_iterable(schedule.orders):
         now[stage] += (phase is Phase.INPUTS) - (phase is Phase.WEIGHTS)
@@ -61,32 +74,38 @@ def _waiting(schedule: Schedule) -> np.ndarray:
     return np.array(most)
 
 
-def delays_felt(name: str, depth: int, chunks: int, count: int, ratio: float) -> float:
-    """How many messages' times add to the step, when one takes `ratio` of a stage's work."""
-    schedule = _short_schedule(name, depth, chunks, count)
-    if schedule is None or depth == 1:
+def delays_felt(name: str, pp_size: int, chunks: int, count: int, ratio: float) -> float:
+    """Returns how many sends' times add to the step, when one send takes `ratio` of a stage's work."""
+    schedule = _short_schedule(name, pp_size, chunks, count)
+    if schedule is None or pp_size == 1:
         return 0.0
     short, delay = schedule.microbatches, 4.0 ** round(math.log(max(ratio, _SMALL_DELAY), 4))
-    added = (_span(name, depth, chunks, short, delay) - _span(name, depth, chunks, short, 0.0)) / delay
+    added = (_span(name, pp_size, chunks, short, delay) - _span(name, pp_size, chunks, short, 0.0)) / delay
     filling = min(added, 2 * schedule.stages)
     return filling + (added - filling) * count / short
 
 
-def least_bubble(name: str, depth: int, chunks: int) -> float:
-    """In microbatches, from a shallow pipeline's, since it grows by the rank."""
-    pattern, shallow = _shallow_pattern(name, depth, chunks)
-    return pattern.bubble * (depth - 1) / (shallow - 1) if pattern else 0.0
+def least_bubble(name: str, pp_size: int, chunks: int) -> float:
+    """Returns a lower bound on the bubble, in microbatches.
+
+    The bubble grows linearly with the pp size, so it is scaled from a short pipeline's.
+    """
+    pattern, shallow = _shallow_pattern(name, pp_size, chunks)
+    return pattern.bubble * (pp_size - 1) / (shallow - 1) if pattern else 0.0
 
 
-def least_in_flight(name: str, depth: int, chunks: int, count: int) -> float:
-    """On the average stage. That too grows by the rank, while there are microbatches to be had."""
-    pattern, shallow = _shallow_pattern(name, depth, chunks)
+def least_in_flight(name: str, pp_size: int, chunks: int, count: int) -> float:
+    """Returns a lower bound on the microbatches that the average stage holds.
+
+    That too grows linearly with the pp size, until it reaches the number of microbatches.
+    """
+    pattern, shallow = _shallow_pattern(name, pp_size, chunks)
     if pattern is None:
         return 0.0
-    most = min(depth, count)
+    most = min(pp_size, count)
     return 1 + min((pattern.in_flight.mean() - 1) / (shallow - 1), 0.5) * (most - 1)
 
 
-def _shallow_pattern(name: str, depth: int, chunks: int) -> tuple[Pattern | None, int]:
-    shallow = min(depth, _SHALLOW)
-    return pattern_of(name, shallow, chunks, 2 * shallow + 2) if depth > 1 else None, shallow
+def _shallow_pattern(name: str, pp_size: int, chunks: int) -> tuple[Pattern | None, int]:
+    shallow = min(pp_size, _SHALLOW)
+    return pattern_of(name, shallow, chunks, 2 * shallow + 2) if pp_size > 1 else None, shallow

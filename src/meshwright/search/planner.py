@@ -1,4 +1,4 @@
-"""Settles what the user left open, compiles the step and places the mesh."""
+"""The search's entry point: decides what the user left open, compiles the step and places the mesh."""
 
 import contextlib
 from dataclasses import replace
@@ -24,11 +24,14 @@ _MICROBATCHES_PER_RANK = 4
 
 
 def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[CompiledPlan, Decision]:
-    """With `may_place`, the mesh gives only the axes' sizes, and their order is ours to choose."""
+    """Returns the compiled plan, and the decision from which other ranks can compile the same one.
+
+    With `may_place`, the mesh gives only the axes' sizes, and their order is chosen here. A search's decision
+    is cached, unless it ran out of time.
+    """
     if options.passes.watch is not None and (options.compile == "auto" or has_choices(options)):
-        _, decision = choose_plan(
-            captured, options.unwatched(), may_place
-        )  # A watcher is shown only the winner.
+        # A watcher of the passes is shown only the winner.
+        _, decision = choose_plan(captured, options.unwatched(), may_place)
         return decision.compile(captured, options), decision
     if options.compile == "auto":
         return plan_with_auto_compile(
@@ -39,37 +42,38 @@ def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
         compiled = with_weights_kept(captured, compiled) if options.search and not is_empty else compiled
         is_compared = _has_baselines(options) and not is_empty
-        rivals = baselines_of_given(compiled, SearchProblem.of(captured, options)) if is_compared else []
-        return compiled, Decision.of(compiled, rivals)
+        baselines = baselines_of_given(compiled, SearchProblem.of(captured, options)) if is_compared else []
+        return compiled, Decision.of(compiled, baselines)
     problem = SearchProblem.of(captured, options)
     entry = cache_entry(problem, options, may_place)
     with contextlib.suppress(pydantic.ValidationError):
         decision = Decision.model_validate_json(entry.read())
         return decision.compile(captured, options), decision
-    # It shows only on a terminal.
+    # The status line shows only on a terminal.
     with Console(stderr=True).status("Planning") as status:
         selection = Selection(problem, options, lambda text: status.update(Text(f"Planning: {text}")))
-        best, rivals = selection.run()
+        best, baselines = selection.run()
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
     )
     if not selection.ran_out_of_time:
         compiled = with_weights_kept(captured, compiled)
-    if not rivals and _has_baselines(options):
-        rivals = baselines_of_given(compiled, problem)
-    decision = Decision.of(compiled, rivals)
+    if not baselines and _has_baselines(options):
+        baselines = baselines_of_given(compiled, problem)
+    decision = Decision.of(compiled, baselines)
     if not selection.ran_out_of_time:
         entry.write(decision.model_dump_json())
     return compiled, decision
 
 
 def _has_baselines(options: Options) -> bool:
-    """A given mesh is compared with the recipes only on a given cluster. Any other's speeds are guesses."""
+    """Whether to compare a given mesh with the recipes. Without a given cluster, speeds are only guesses."""
     is_wanted = options.search and options.time_budget != 0 and "cluster" not in options.open
     return is_wanted and len(options.mesh) > 1
 
 
 def _placed(captured: Captured, compiled: CompiledPlan, may_place: bool) -> CompiledPlan:
+    """Returns the plan with its mesh's axes in their best order, unless that makes it fit worse."""
     options, before = compiled.options, compiled.prediction
     if not may_place or (mesh := place(options.mesh, before.collectives, options.cluster)) == options.mesh:
         return compiled
@@ -78,7 +82,11 @@ def _placed(captured: Captured, compiled: CompiledPlan, may_place: bool) -> Comp
 
 
 def _with_defaults(captured: Captured, options: Options) -> CompiledPlan:
-    """Unless told, a pipeline gets enough microbatches to keep its bubble small, if the model allows any."""
+    """Compiles the options with no search.
+
+    Unless the user gave their number, a pipeline gets enough microbatches to keep its bubble small. If the
+    model cannot run in microbatches it gets one, and the plan says why.
+    """
     mesh = options.mesh
     if "microbatches" not in options.open or mesh.depth == 1 or options.lists(Microbatches):
         return compile_options(captured, options)

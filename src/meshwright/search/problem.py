@@ -1,4 +1,4 @@
-"""The step that a search is about."""
+"""The input of a search: the captured step, folded so that each repeated block appears once."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -35,15 +35,17 @@ class SearchProblem:
 
     @property
     def batch_size(self) -> int:
+        """The global batch size of the example."""
         return int(evaluate(self.captured.rows, self.graph.program.sizes))
 
     @functools.cached_property
     def skeleton(self) -> tuple[Program, dict[str, str]]:
+        """The program with only the first and last of each kind of block, and which block stands for each."""
         return skeleton(self.graph.program)
 
     @functools.cached_property
     def why_not_split(self) -> str | None:
-        """Why the step cannot run in microbatches, if it cannot. The skeleton tells as well as the whole."""
+        """Why the step cannot run in microbatches, or None if it can. It is tried on the skeleton."""
         program, context = inline(self.skeleton[0]), replace(self.context, microbatch_split=None, renamed={})
         try:
             if (part := Microbatches().prepare(program, context)) is program:
@@ -54,6 +56,6 @@ class SearchProblem:
         return None
 
     def sizes(self, rows: int) -> Bindings:
-        """At another batch size, where the model allows one."""
+        """Returns the program's sizes at a batch size of `rows`, or as captured if the model fixes that."""
         is_free = isinstance(self.captured.rows, sympy.Symbol)
         return {**self.graph.program.sizes, **({self.captured.rows: rows} if is_free else {})}

@@ -1,4 +1,4 @@
-"""Compiles the most promising candidates, and keeps the one whose final program is fastest and fits."""
+"""Runs a search: compiles the most promising candidates, and keeps the fastest that fits in memory."""
 
 import math
 import time
@@ -37,6 +37,7 @@ _WORTH_NO_NAME = 1.03  # Axes give up their roles only if that is estimated this
 
 
 def has_choices(options: Options) -> bool:
+    """Whether the options leave anything for a search to decide."""
     mesh = options.mesh
     is_open = {"mesh", "microbatches", "zero"} & options.open or (
         mesh.depth > 1 and "schedule" in options.open
@@ -45,10 +46,12 @@ def has_choices(options: Options) -> bool:
 
 
 def _searched_axes(mesh: Mesh) -> list[str]:
+    """Returns the axes along which each op's strategy is searched: `tp`, and those with no role."""
     return [axis for axis in mesh.axes if mesh.size(axis) > 1 and (axis == "tp" or axis not in ROLES)]
 
 
 def compile_options(captured: Captured, options: Options) -> CompiledPlan:
+    """Compiles the step under options that are all decided, and predicts its time and memory."""
     step = shard_step(captured, options)
     assert step.prediction is not None
     return CompiledPlan(options, step, step.prediction)
@@ -85,6 +88,11 @@ class _Budget:
 
 
 class Selection:
+    """One search. It remembers what it has compiled, and the best plan so far.
+
+    `show` is given a line of progress for the user.
+    """
+
     def __init__(self, problem: SearchProblem, options: Options, show: Callable[[str], None]) -> None:
         self._problem, self._captured, self._options, self._show = problem, problem.captured, options, show
         self.ran_out_of_time = False
@@ -97,6 +105,7 @@ class Selection:
         self._has_free_axes = any(axis != "tp" for axis in _searched_axes(options.mesh))
 
     def _go_on(self, doing: str) -> bool:
+        """Shows what the search does next, and returns whether the time budget allows it."""
         best = (
             f"; the best so far takes {seconds(seconds_of(self._best))}" if self._best and self._fits else ""
         )
@@ -105,10 +114,13 @@ class Selection:
         return not self.ran_out_of_time
 
     def run(self) -> tuple[CompiledPlan | None, list[Baseline]]:
-        """With no result, the options' defaults are compiled, and say what is wrong."""
+        """Returns the best plan and its baselines. Raises if the search chose the mesh and nothing fits.
+
+        If it returns no plan, the caller compiles the options' defaults, whose error says what is wrong.
+        """
         problem, options = self._problem, self._options
-        is_named = "mesh" not in options.open and not self._has_free_axes
-        if is_named and not self._go_on("starting"):
+        has_given_roles = "mesh" not in options.open and not self._has_free_axes
+        if has_given_roles and not self._go_on("starting"):
             return None, []
         if self._needs_no_search():
             return self._best, []
@@ -116,26 +128,33 @@ class Selection:
         candidates = CandidateSearch(
             problem, options, space.on_any_mesh() if self._has_free_axes else space, self._go_on
         )
-        recipes = {} if is_named else best_recipes(candidates, options, space.on_any_mesh())
+        recipes = {} if has_given_roles else best_recipes(candidates, options, space.on_any_mesh())
         if self._has_free_axes:
             self._on_free_axes(candidates, space)
         else:
             candidates.run()
             self._compile_finalists(candidates.estimates, list(recipes.values()))
+            # Each of these costs a layout search and a compilation, so a large model needs a reason.
             if "mesh" in options.open and self._best and (self._finalists > 1 or not self._fits):
-                self._without_names(candidates, self._best.options)
-                self._along_machines(candidates)
-        if self._best and self._best.prediction.excess > 0 and not is_named:
+                self._try_without_roles(candidates, self._best.options)
+                self._try_axes_of_machines(candidates)
+        if self._best and self._best.prediction.excess > 0 and not has_given_roles:
             raise nothing_fits(self._best, problem, self.ran_out_of_time)
-        if self._best is None and not is_named and self._compiled:
+        if self._best is None and not has_given_roles and self._compiled:
             raise next(iter(self._compiled.values()))  # type: ignore[misc]
         exact = {name: self._compiled.get(estimate.candidate) for name, estimate in recipes.items()}
         if self._best and self._best.options.mesh.depth > 1 and space.why_not_split:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
-        return self._best, baselines_of(self._best, recipes, exact) if self._best and not is_named else []
+        return self._best, baselines_of(
+            self._best, recipes, exact
+        ) if self._best and not has_given_roles else []
 
     def _needs_no_search(self) -> bool:
-        """Where only microbatches are open, one is fastest if it fits with no recomputation."""
+        """Tries the options as given if only the microbatches are open, and returns whether that settles it.
+
+        One microbatch is fastest if it fits with no recomputation. A large model is too slow to compile on
+        the chance of that.
+        """
         options, mesh = self._options, self._options.mesh
         has_zero = "zero" in options.open and "fsdp" not in mesh and "dp" in mesh and mesh.size("dp") > 1
         is_fixed = (
@@ -153,6 +172,7 @@ class Selection:
         return self._fits and not (has_recomputed and options.recompute == "auto")
 
     def _compile(self, key: object, options: Options) -> CompiledPlan | None:
+        """Compiles the options once for each key, and updates the best plan. Returns None on an error."""
         if key not in self._compiled:
             self._show(f"compiling {options.mesh}")
             try:
@@ -167,6 +187,7 @@ class Selection:
         return found if isinstance(found, CompiledPlan) else None
 
     def _options_of(self, estimate: Estimate) -> Options:
+        """Returns the options with a candidate's choices filled in."""
         candidate, options = estimate.candidate, self._options
         mesh = Mesh(**dict(candidate.shape)) if "mesh" in options.open else options.mesh  # type: ignore[arg-type]
         count = candidate.microbatches if "microbatches" in options.open else options.microbatches
@@ -223,20 +244,27 @@ class Selection:
         return not self._fits or estimate.score * self._least_ratio < seconds_of(self._best) * _TIME_MARGIN
 
     def _memory(self, candidates: CandidateSearch, mesh: Mesh) -> int:
+        """Returns the bytes that tensors may take on the smallest device of a mesh."""
         buffers = communicator_bytes(mesh)
         return min(limit_of(device, self._options.memory_limit, buffers) for device in candidates.links.kinds)
 
-    def _without_names(self, candidates: CandidateSearch, best: Options) -> None:
-        """Free the winner's axes from their roles, for a mix such as split tables under a split batch."""
+    def _try_without_roles(self, candidates: CandidateSearch, best: Options) -> None:
+        """Searches the winner's mesh again, with its axes free of their roles and named `x` and `y`.
+
+        That can find a mix, such as an embedding table that is sharded along the axis that splits the batch.
+        """
         mesh = best.mesh
         named = [axis for axis in mesh.axes if axis in ("dp", "fsdp", "tp") and mesh.size(axis) > 1]
         if 0 < len(named) <= 2 and not set(mesh.axes) & {"ep", "cp"}:
             names = dict(zip(named, "xy"))
             free = Mesh(**{names.get(axis, axis): mesh.size(axis) for axis in mesh.axes})  # type: ignore[arg-type]
-            self._mixed(candidates, replace(best, mesh=free, zero=0))
+            self._try_mixed_layouts(candidates, replace(best, mesh=free, zero=0))
 
-    def _along_machines(self, candidates: CandidateSearch) -> None:
-        """Where the network sets the pace, it may pay to split little or nothing across it."""
+    def _try_axes_of_machines(self, candidates: CandidateSearch) -> None:
+        """Searches a mesh of machines by devices, if the best plan is bound by the network.
+
+        It may then pay to split little or nothing across the machines.
+        """
         assert self._best is not None
         options, time, inside = self._options, self._best.prediction.time, candidates.links.per_machine
         machines, rest = divmod(len(options.mesh), inside)
@@ -244,9 +272,10 @@ class Selection:
         may_be_flat = not options.stages and {"schedule", "chunks"} <= options.open
         if machines > 1 and not rest and may_be_flat and waits > _BOUND_BY_TRAFFIC * seconds_of(self._best):
             sizes = {"x": machines, "y": inside} if inside > 1 else {"x": machines}
-            self._mixed(candidates, replace(options, mesh=Mesh(**sizes)))  # type: ignore[arg-type]
+            self._try_mixed_layouts(candidates, replace(options, mesh=Mesh(**sizes)))  # type: ignore[arg-type]
 
-    def _mixed(self, candidates: CandidateSearch, options: Options) -> None:
+    def _try_mixed_layouts(self, candidates: CandidateSearch, options: Options) -> None:
+        """Searches the layouts on a mesh of axes with no role, and compiles those that beat the recipes."""
         key = options.mesh, options.microbatches
         is_free = "zero" in options.open and not hinted_axes(self._captured, options)
         if is_free and key not in self._searched and self._go_on("searching mixed layouts"):
@@ -260,11 +289,16 @@ class Selection:
                     self._compile((key, number), replace(options, choices=choices))
 
     def _on_free_axes(self, candidates: CandidateSearch, space: Space) -> None:
-        """With ever more microbatches, and a tighter bound on memory, until the final program fits."""
+        """Searches a given mesh that has axes with no role.
+
+        While the compiled program does not fit, it tries again with a tighter bound on memory and, from the
+        third try, more microbatches.
+        """
         options, memory = self._options, float(self._memory(candidates, self._options.mesh))
-        axes, depth = _searched_axes(options.mesh), options.mesh.depth
+        axes, pp_size = _searched_axes(options.mesh), options.mesh.depth
         counts = space.counts(-(-candidates.problem.batch_size // options.mesh.replicas))
-        counts = [count for count in counts if count >= min(4 * depth * (depth > 1), counts[-1])]
+        if pp_size > 1:  # Enough to keep the bubble small.
+            counts = [count for count in counts if count >= min(4 * pp_size, counts[-1])]
         count = counts[0]
         for attempt in range(_MOST_MISFITS):
             tried = replace(
@@ -278,14 +312,11 @@ class Selection:
                 return
             held = compiled.prediction.memory
             memory *= 0.95 * compiled.prediction.memory_limit / sum(held.values())
-            count = (
-                next((more for more in counts if more >= count * 2 ** (attempt + 1)), counts[-1])
-                if attempt
-                else count
-            )
+            if attempt:
+                count = next((more for more in counts if more >= count * 2 ** (attempt + 1)), counts[-1])
 
     def _with_other_schedules(self, space: Space) -> None:
-        """The best layouts so far, under as many more schedules as can be afforded."""
+        """Compiles the best layouts so far under as many other pipeline schedules as can be afforded."""
         if self._best is None:
             return
         best = self._best.options

@@ -1,4 +1,8 @@
-"""Picks one option at each site, for the least sum of the sites' own costs and those of their pairs."""
+"""Solves the layout problem: picks one option at each site, for the least total cost.
+
+Each option has a cost of its own, and each pair of neighbouring sites has a matrix of costs. Sites with at
+most two neighbours are eliminated exactly, and HiGHS solves the rest as an integer program.
+"""
 
 import itertools
 from collections.abc import Collection, Mapping
@@ -15,7 +19,10 @@ _MAX_NODES = 200  # Of branch and bound. A limit on time would make plans differ
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """Bytes that options hold. The droppable ones can be bought back by recomputation."""
+    """The bytes that each site's options hold, and the price of holding more than `limit`.
+
+    The `droppable` bytes are activations, which recomputation can free at a price in time.
+    """
 
     held: Mapping[int, np.ndarray]
     droppable: Mapping[int, np.ndarray]
@@ -24,6 +31,7 @@ class MemoryBudget:
     overflow_price: float  # For each byte that is still over the limit: high, so that it is a last resort.
 
     def cost(self, picks: list[int]) -> float:
+        """Returns the seconds charged to these picks for exceeding the limit."""
         held, droppable = (
             sum(n[picks[site]] for site, n in part.items()) for part in (self.held, self.droppable)
         )
@@ -32,19 +40,24 @@ class MemoryBudget:
 
 
 def solve(own: list[np.ndarray], pairs: Pairs, budget: MemoryBudget, start: list[int]) -> list[int]:
-    """The optimum, to a part in a thousand. An infinite cost bars an option or a pair; `start` has none."""
-    # Without the budget more sites fold away. That is worth a try only where memory has not been short.
+    """Returns the index of the best option at each site, to a part in a thousand of the optimum.
+
+    An infinite cost bars an option or a pair. The picks `start` must have a finite cost.
+    """
+    # Without the budget more sites are eliminated, so try that first if the start is within the limit.
     if not budget.cost(start) and not budget.cost(picks := _solve(own, pairs, None, start)):
         return picks
     return _solve(own, pairs, budget, start)
 
 
 def total(own: list[np.ndarray], pairs: Pairs, picks: list[int]) -> np.ndarray:
+    """Returns the sum of the picked options' own costs and their pairs' costs."""
     alone = sum(cost[pick] for cost, pick in zip(own, picks))
     return np.asarray(alone + sum(cost[picks[i], picks[j]] for (i, j), cost in pairs.items()))
 
 
 def _solve(own: list[np.ndarray], pairs: Pairs, budget: MemoryBudget | None, start: list[int]) -> list[int]:
+    """Eliminates what sites it can, solves the rest, and then picks for the eliminated ones."""
     graph = _ReducedProblem(own, pairs)
     graph.eliminate(kept={site for site, held in budget.held.items() if np.ptp(held)} if budget else ())
     scale = float(total(own, pairs, start)) or 1.0
@@ -55,10 +68,12 @@ def _solve(own: list[np.ndarray], pairs: Pairs, budget: MemoryBudget | None, sta
 
 
 class _ReducedProblem:
+    """The costs of the sites that remain, into which those of the eliminated sites are folded."""
+
     def __init__(self, own: list[np.ndarray], pairs: Pairs) -> None:
         self.own = dict(enumerate(own))
         self.edges: dict[int, dict[int, np.ndarray]] = {site: {} for site in self.own}
-        # Each with its best option for every choice of its neighbours'.
+        # Each eliminated site, its neighbours, and its best option for every choice of theirs.
         self.eliminated: list[tuple[int, list[int], np.ndarray]] = []
         for (i, j), cost in pairs.items():
             self._add(i, j, cost)
@@ -75,7 +90,7 @@ class _ReducedProblem:
             self.edges[j][i] = cost.T
 
     def eliminate(self, kept: Collection[int]) -> None:
-        """A site with at most two neighbours, as a view has, folds into them exactly."""
+        """Folds each site with at most two neighbours, such as a view, into them. Those in `kept` stay."""
         todo = list(self.own)
         while todo:
             site = todo.pop()
@@ -97,7 +112,11 @@ class _ReducedProblem:
 def _integer_program(
     graph: _ReducedProblem, budget: MemoryBudget | None, start: list[int], scale: float
 ) -> dict[int, int]:
-    """A binary for each option, and for each pair a joint distribution whose margins are those binaries."""
+    """Returns the best option at each remaining site.
+
+    Each option has a binary variable. Each pair of sites has a matrix of continuous variables, whose rows and
+    columns sum to those binaries. Costs are divided by `scale`, to keep them near one.
+    """
     if not graph.own:
         return {}
     model = _Model()
@@ -130,6 +149,8 @@ def _integer_program(
 
 
 class _Model:
+    """A mixed integer program in HiGHS, built column by column and row by row."""
+
     def __init__(self) -> None:
         self._highs = highspy.Highs()
         options = {"output_flag": False, "threads": 1, "mip_rel_gap": _GAP, "mip_max_nodes": _MAX_NODES}
@@ -138,6 +159,7 @@ class _Model:
         self._rows: list[tuple[np.ndarray, np.ndarray, float, float]] = []
 
     def add_columns(self, costs: np.ndarray, most: float = 1.0) -> np.ndarray:
+        """Adds a variable for each cost, and returns their indices. One of infinite cost is fixed at zero."""
         first, is_open = self._highs.getNumCol(), np.isfinite(costs).ravel()
         indices = np.arange(first, first + costs.size, dtype=np.int32)
         self._highs.addVars(costs.size, np.zeros(costs.size), np.where(is_open, most, 0.0))
@@ -148,6 +170,7 @@ class _Model:
         self._rows.append((indices, values, least, most))
 
     def solve(self, binaries: np.ndarray, start: np.ndarray) -> np.ndarray | None:
+        """Returns the solution, or None if none is found. `start` lists binaries to try first."""
         highs, (indices, values, least, most) = self._highs, zip(*self._rows)
         starts = np.cumsum([0, *map(len, indices)], dtype=np.int32)
         flat = np.concatenate(indices).astype(np.int32), np.concatenate(values)

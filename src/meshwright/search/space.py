@@ -1,4 +1,4 @@
-"""The meshes, microbatches and schedules that the search may choose among, given what the user fixed."""
+"""The meshes, ZeRO stages, microbatch counts and schedules that a search may try."""
 
 import copy
 import itertools
@@ -32,6 +32,8 @@ Inner = tuple[int, int, int]
 
 
 class Space:
+    """Lists the values that each open option may take. `given` is the mesh, if the user gave one."""
+
     def __init__(self, problem: SearchProblem, options: Options) -> None:
         self._problem, self._options, self._devices = problem, options, len(options.mesh)
         self.given: Shape | None = (
@@ -44,11 +46,13 @@ class Space:
             self._wanted.add("pp")
 
     def narrowed(self, options: Options) -> "Space":
+        """Returns this space under options that leave less open."""
         other = copy.copy(self)
         other._options = options
         return other
 
     def on_any_mesh(self) -> "Space":
+        """Returns this space with the mesh left open."""
         other = copy.copy(self)
         other.given = None
         return other
@@ -63,6 +67,7 @@ class Space:
 
     @property
     def may_stage(self) -> bool:
+        """Whether the step can be a pipeline: it needs a loss, and no other outputs to be asked for."""
         return not self._options.outputs and self._problem.captured.trace.loss is not None
 
     @property
@@ -70,7 +75,7 @@ class Space:
         return self._problem.why_not_split
 
     def inner_sizes(self) -> list[Inner]:
-        """Least split first."""
+        """Returns the possible sizes of `ep`, `cp` and `tp`, least split first."""
         if self.given is not None:
             return [tuple(dict(self.given).get(axis, 1) for axis in INNER)]  # type: ignore[list-item]
         graph, divisors = self._problem.graph, sympy.divisors(self._devices)
@@ -85,18 +90,22 @@ class Space:
         return sorted(found, key=lambda inner: (inner[1] * inner[2], inner[1], inner[0]))
 
     def _uses(self, sizes: dict[str, int], axes: tuple[str, ...]) -> bool:
+        """Whether each of `axes` that the hints or options ask for has more than one rank."""
         return all(sizes.get(axis, 1) > 1 for axis in self._wanted.intersection(axes))
 
     def shapes(self, inner: Inner) -> list[Shape]:
+        """Returns the meshes with these inner sizes, which share the other devices among `pp`, `dp` and
+        `fsdp`.
+        """
         if self.given is not None:
             return [self.given]
         rest, found = self._devices // math.prod(inner), []
         # Stages that are asked for and cannot be had are left to the compiler, which says why.
-        for depth in sympy.divisors(rest) if self.may_stage or "pp" in self._wanted else [1]:
-            for shards in sympy.divisors(rest // depth):
+        for pp_size in sympy.divisors(rest) if self.may_stage or "pp" in self._wanted else [1]:
+            for shards in sympy.divisors(rest // pp_size):
                 sizes = {
-                    "pp": depth,
-                    "dp": rest // depth // shards,
+                    "pp": pp_size,
+                    "dp": rest // pp_size // shards,
                     "fsdp": shards,
                     **dict(zip(INNER, inner)),
                 }
@@ -114,6 +123,7 @@ class Space:
         return [shape for shape in found if self._uses(dict(shape), ROLES)] or found
 
     def zeros(self, shape: Shape) -> list[int]:
+        """Returns the ZeRO stages to try on a mesh."""
         sizes = dict(shape)
         if "zero" not in self._options.open or any(
             p.name == "sharded_optimizer" for p in self._options.passes.passes
@@ -122,7 +132,7 @@ class Space:
         return [0, 1, 2] if sizes.get("dp", 1) > 1 and "fsdp" not in sizes else [0]
 
     def counts(self, rounds: int) -> list[int]:
-        """Of microbatches, fewest first, for so many rows on each replica."""
+        """Returns the microbatch counts to try, fewest first, for `rounds` samples on each replica."""
         if (
             "microbatches" not in self._options.open
             or self._options.lists(Microbatches)
@@ -136,9 +146,10 @@ class Space:
         counts = {-(-rounds // rows) for rows in sizes}
         return sorted(count for count in counts if count <= MAX_MICROBATCHES)
 
-    def schedules(self, depth: int) -> Iterator[tuple[str, int]]:
+    def schedules(self, pp_size: int) -> Iterator[tuple[str, int]]:
+        """Yields the pipeline schedules to try, each with its number of stages on a pp rank."""
         options = self._options
-        if depth == 1 or options.stages or not {"schedule", "chunks"}.intersection(options.open):
+        if pp_size == 1 or options.stages or not {"schedule", "chunks"}.intersection(options.open):
             yield options.schedule, options.chunks
         elif "schedule" not in options.open:
             yield from {
