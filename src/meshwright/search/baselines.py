@@ -15,7 +15,7 @@ from meshwright.search.estimate import LAYERS, Estimate, sort_key
 from meshwright.search.layer_costs import LayerCosts
 from meshwright.search.links import Shape
 from meshwright.search.problem import SearchProblem
-from meshwright.search.space import Space
+from meshwright.search.space import Inner, Space
 
 _MAX_TP = 8
 # Each recipe, with the verdict for when it cannot be had.
@@ -48,7 +48,7 @@ def best_recipes(candidates: CandidateSearch, options: Options, space: Space) ->
     meshes: dict[str, list[tuple[LayerCosts, Shape]]] = {}
     for name, sizes in _shapes(len(options.mesh), candidates.links.per_machine, space.may_stage):
         shape: Shape = tuple(sizes.items())
-        if space.allows(shape) and (profile := candidates.plain((1, 1, sizes.get("tp", 1)))):
+        if space.allows(shape) and (profile := candidates.plain(Inner(ep=1, cp=1, tp=sizes.get("tp", 1)))):
             meshes.setdefault(name, []).append((profile, shape))
     found = {}
     for name, own in meshes.items():

@@ -91,7 +91,7 @@ class CandidateSearch:
                 ),
                 default=splits[0],
             )
-            for axis in (0, 2)
+            for axis in map(INNER.index, ("ep", "tp"))
         ]
         queue = [((False, 0.0), position, inner) for position, inner in enumerate([splits[0], *widest])]
         seen: set[Inner] = set()
@@ -210,7 +210,7 @@ class CandidateSearch:
             return []
         choices = Choices(axes=("tp",), entries=record(self.problem.graph, sharding, ["tp"]))
         refined = LayerCosts(self.problem, replace(profile.options, choices=choices))
-        return self._sweep(refined, tuple(map(candidate.size, INNER)))  # type: ignore[arg-type]
+        return self._sweep(refined, Inner(*map(candidate.size, INNER)))
 
     def settings(self, mesh: Mesh, rows: int, count: int, in_flight: float, memory: float) -> CostSettings:
         """Returns what a layout search must know to price `count` microbatches of `rows` samples each."""
@@ -254,9 +254,10 @@ def _is_along(inner: Inner, origin: Inner, axis: int) -> bool:
 
 def _neighbours(inner: Inner, splits: list[Inner]) -> Iterator[Inner]:
     """Yields the next sizes up along each axis, the next down, and the splits that trade `tp` for `cp`."""
-    lines = [sorted(other for other in splits if _is_along(other, inner, axis)) for axis in (0, 2, 1)]
+    axes = map(INNER.index, ("ep", "tp", "cp"))
+    lines = [sorted(other for other in splits if _is_along(other, inner, axis)) for axis in axes]
     lines.append(
-        sorted(other for other in splits if other[0] == inner[0] and math.prod(other) == math.prod(inner))
+        sorted(other for other in splits if other.ep == inner.ep and math.prod(other) == math.prod(inner))
     )
     for step in (1, -1):
         for line in lines:

@@ -138,8 +138,8 @@ class LayerCosts:
 
     def _spread(self, values: dict[Group, float], divides: bool = True) -> np.ndarray:
         """Turns a value for each group into one for each unit, by dividing or repeating it."""
-        whole = np.array([values.get(group, 0.0) for group in self._order])
-        return np.repeat(whole / self._pieces if divides else whole, self._pieces)
+        totals = np.array([values.get(group, 0.0) for group in self._order])
+        return np.repeat(totals / self._pieces if divides else totals, self._pieces)
 
     def _weights(self, flow: Dataflow, groups: dict[Group, list[Op]]) -> dict[frozenset[str], UnitWeights]:
         """Returns the units' weights, by the data axes that shard them in use, as `ep` does experts."""

@@ -225,9 +225,9 @@ class LayoutSearch:
                     layout_costs.calls[nodes[0]],
                 )
         for port in graph.program.ports(Role.OUTPUT):
-            whole = (Layout.whole(port.value.ndim),)
+            replicated = (Layout.whole(port.value.ndim),)
             tensor = graph.tensor(port.value)
-            self._connect(problem, tensor, sources[tensor], [(problem.add(None, [None]), whole)], 1)
+            self._connect(problem, tensor, sources[tensor], [(problem.add(None, [None]), replicated)], 1)
         return problem
 
     def _connect(self, problem: Problem, tensor: Value, source: End, readers: list[End], count: int) -> None:

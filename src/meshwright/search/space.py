@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import sympy
 
@@ -28,7 +29,13 @@ _SCHEDULES = (
     ("gpipe", 1),
 )
 
-Inner = tuple[int, int, int]
+
+class Inner(NamedTuple):
+    """One split of a layer: the sizes of the axes in `INNER`."""
+
+    ep: int
+    cp: int
+    tp: int
 
 
 class Space:
@@ -77,7 +84,7 @@ class Space:
     def inner_sizes(self) -> list[Inner]:
         """Returns the possible sizes of `ep`, `cp` and `tp`, least split first."""
         if self.given is not None:
-            return [tuple(dict(self.given).get(axis, 1) for axis in INNER)]  # type: ignore[list-item]
+            return [Inner(*(dict(self.given).get(axis, 1) for axis in INNER))]
         graph, divisors = self._problem.graph, sympy.divisors(self._devices)
         experts, length = expert_count(graph), sequence_length(graph)
         sizes = itertools.product(
@@ -85,9 +92,9 @@ class Space:
             [n for n in divisors if n == 1 or length >= n * _MIN_TOKENS or "cp" in self._hinted],
             [n for n in divisors if n <= _MAX_TP],
         )
-        found = [inner for inner in sizes if self._devices % math.prod(inner) == 0]
+        found = [Inner(*inner) for inner in sizes if self._devices % math.prod(inner) == 0]
         found = [inner for inner in found if self._uses(dict(zip(INNER, inner)), INNER)] or found
-        return sorted(found, key=lambda inner: (inner[1] * inner[2], inner[1], inner[0]))
+        return sorted(found, key=lambda inner: (inner.cp * inner.tp, inner.cp, inner.ep))
 
     def _uses(self, sizes: dict[str, int], axes: tuple[str, ...]) -> bool:
         """Whether each of `axes` that the hints or options ask for has more than one rank."""
@@ -112,7 +119,7 @@ class Space:
                 # Beside fsdp, even of size one, ep and cp shard the weights too.
                 kept = (
                     [self._hinted, self._hinted | {"fsdp"}]
-                    if shards == 1 and inner[0] * inner[1] > 1
+                    if shards == 1 and inner.ep * inner.cp > 1
                     else [self._hinted]
                 )
                 found += [
