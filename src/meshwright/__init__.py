@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from meshwright.report.plan import Plan
     from meshwright.rules.user import register_rule
     from meshwright.schedules import register_schedule
+    from meshwright.training.full_model import clip_grad_norm_, full_state_dict
     from meshwright.training.profiling import profile
-    from meshwright.training.whole_model import clip_grad_norm_, full_state_dict
     from meshwright.verification.check_rule import check_rule
 
 __all__ = [
@@ -55,7 +55,7 @@ _HOMES = {
     "register_schedule": "schedules",
     **dict.fromkeys(("parallelize", "plan", "verify"), "api"),
     **dict.fromkeys(("local_map", "shard", "shard_call"), "capture.annotations"),
-    **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.whole_model"),
+    **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.full_model"),
     **dict.fromkeys(("load", "save", "save_in_background"), "checkpoint.save_load"),
     "export": "checkpoint.export",
 }

@@ -11,19 +11,23 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Request
 from meshwright.checkpoint.huggingface.revisions import Place, pinned
 from meshwright.checkpoint.loading import WeightLoader, check_has_values
+from meshwright.cluster import Cluster
 from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
 from meshwright.compiler.options import Options
-from meshwright.distributed.agreement import gather_or_raise, sharing_failure
-from meshwright.distributed.job import Job, checksum, job_size, local_cluster
+from meshwright.compiler.step import Captured
+from meshwright.distributed.handshakes import check_same_plan, decide_on_first_rank, plan_on_all
+from meshwright.distributed.job import Job
+from meshwright.distributed.process_group import job_size, local_cluster
 from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.plans.build import plan_of
 from meshwright.report.plan import Plan
 from meshwright.search.planner import choose_plan
 from meshwright.torch_internals import local_part
-from meshwright.training.calibration import measured_cluster
-from meshwright.training.module import ParallelModule, check_same_batch
-from meshwright.training.parameters import distribute, storage_of
+from meshwright.training.calibration import cluster_for_planning
+from meshwright.training.module import ParallelModule
+from meshwright.training.parameters import storage_of
+from meshwright.training.sharded_state import shard_module
 from meshwright.training.step_cache import StepCache
 from meshwright.verification.verify import verify_step
 
@@ -71,46 +75,60 @@ def parallelize(
     weights: Place | None = None,
     **options: Any,
 ) -> ParallelModule:
-    """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank."""
-    job = Job.join(model if isinstance(model, nn.Module) else None)
+    """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank.
+
+    It follows `plan`, or else makes a plan from `options`, which are those of `mw.plan`. `weights` names
+    safetensors, in a folder or on the hub, of which each rank reads only its shards.
+    """
+    module = model if isinstance(model, nn.Module) else None  # Anything else is refused on all ranks, below.
+    job = Job.join(module)
     weights = pinned(weights, job)
-    is_searched = plan is None and options.get("cluster") is None and _searches_mesh(options)
-    cluster = (
-        measured_cluster(job) if all(job.gather_objects(is_searched)) and job.size > 1 else job.cluster()
+    cluster = cluster_for_planning(job, module, needs_timings=plan is None and _needs_timings(options))
+
+    chosen = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
+    loader = plan_on_all(job, lambda: WeightLoader(model, weights))
+    example, captured = plan_on_all(job, lambda: _capture_for_job(job, model, batch, chosen))
+    compiled, decision = decide_on_first_rank(
+        job,
+        decide=lambda: choose_plan(captured, chosen, plan is None and _is_order_free(options)),
+        follow=lambda decision: decision.compile(captured, chosen),
     )
-    cluster = job.with_free_memory(cluster, model if isinstance(model, nn.Module) else None)
-    with sharing_failure(job):
-        _check_model(model)
-        weight_loader = WeightLoader(model, weights)
-        if plan is not None:
-            _check_plan(plan, model, options)
-        chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
-        job.check_mesh(chosen.mesh)
-        example, request = Batch.of_example(model, batch), Request(device=job.device)
-        captured = capture_step(model, example, chosen, request, is_first=True)
-        check_has_values(captured.trace.constants)
-        # Rank 0 searches, and the others compile what it has decided.
-        found = (
-            choose_plan(captured, chosen, plan is None and _is_order_free(options)) if job.rank == 0 else None
-        )
-    decision = gather_or_raise(job, found and found[1])[0]
-    with sharing_failure(job):
-        compiled = found[0] if found else decision.compile(captured, chosen)
-        made, step = Plan.from_record(plan_of(model, example, compiled, decision.rivals)), compiled.step
+    made = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
+    step = compiled.step
     if plan is not None and job.rank == 0:
         warn_of_stale_choices(step, chosen)
-    storage = storage_of(step.setup)
-    _check_ranks_agree(
+    check_same_plan(
         job,
-        (example.signature, made.subject.batch),
-        (chosen.mesh, made.subject.parameters, storage, step.homes),
+        batch=(example.signature, made.subject.batch),
+        plan=(chosen.mesh, made.subject.parameters, storage_of(step.setup), step.homes),
     )
 
     rank = job.on(made.mesh)
-    distribute(model, step.setup, step.homes, job, rank, weight_loader.shards(step.setup, step.homes, rank))
+    shards = loader.shards(step.setup, step.homes, job, rank)
+    state = shard_module(model, step, made.options, job, rank, shards)
     step_cache = StepCache(model, made.options, step.fixed_decisions, job.device)
     step_cache.add(step, example, training=True)
-    return ParallelModule(model, plan if made == plan else made, rank, storage, step.homes, step_cache)
+    return ParallelModule(state, plan if made == plan else made, step_cache)
+
+
+def _options_for_job(
+    job: Job, cluster: Cluster, model: nn.Module, plan: Plan | None, options: dict[str, Any]
+) -> Options:
+    """Check the arguments of `parallelize`, and return the options to compile with."""
+    _check_model(model)
+    if plan is not None:
+        _check_plan(plan, model, options)
+    chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
+    job.check_mesh(chosen.mesh)
+    return chosen
+
+
+def _capture_for_job(job: Job, model: nn.Module, batch: Any, options: Options) -> tuple[Batch, Captured]:
+    """Capture the step for the job's device. Unlike `plan`, it needs the values of constants."""
+    example = Batch.of_example(model, batch)
+    captured = capture_step(model, example, options, Request(device=job.device), is_first=True)
+    check_has_values(captured.trace.constants)
+    return example, captured
 
 
 def _is_order_free(options: dict[str, Any]) -> bool:
@@ -132,15 +150,10 @@ def _check_plan(plan: Any, model: nn.Module, options: Collection[str] = ()) -> N
     plan.check_model(model)
 
 
-def _searches_mesh(options: dict[str, Any]) -> bool:
-    """Whether the mesh or its axes' roles are open, so that the plan rests on the machines' speeds."""
+def _needs_timings(options: dict[str, Any]) -> bool:
+    """Whether the search will choose the mesh or its axes' roles, on a cluster that the user did not give."""
+    if options.get("cluster") is not None or options.get("search") is False:
+        return False
     mesh = options.get("mesh")
     axes = mesh.axes if isinstance(mesh, Mesh) else mesh if isinstance(mesh, Mapping) else [None]
-    return options.get("search") is not False and not set(axes) <= set(ROLES)
-
-
-def _check_ranks_agree(job: Job, batch: object, plan: object) -> None:
-    verdicts = gather_or_raise(job, (checksum(repr(batch)), checksum(repr(plan))))
-    check_same_batch([verdict[0] for verdict in verdicts])
-    if len(set(verdicts)) > 1:
-        raise UsageError("The ranks made different plans. Give every rank the same model and options.")
+    return not set(axes) <= set(ROLES)

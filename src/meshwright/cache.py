@@ -4,11 +4,12 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
 import torch
+
+from meshwright.files import write_atomically
 
 
 @functools.cache
@@ -40,6 +41,4 @@ class CacheEntry:
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                (draft := Path(folder, "draft")).write_text(text, encoding="utf-8")
-                draft.replace(self._path)
+            write_atomically(self._path, text.encode())

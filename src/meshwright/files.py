@@ -1,6 +1,8 @@
 """Writes a plan, a report or a trace."""
 
 import contextlib
+import os
+import secrets
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +11,50 @@ import torch
 from meshwright.errors import PlanError
 
 
-def write_whole(text: str, path: Path, what: str) -> None:
-    """A write that fails leaves what was there. A link stays a link, and a pipe or a device is written to."""
-    is_special = path.exists() and not path.is_file()
-    draft = path if is_special else Path(f"{path.resolve()}.partial")
+def write_atomically(
+    path: Path, contents: bytes, *, durable: bool = False, draft_folder: Path | None = None
+) -> None:
+    """Write a draft and rename it to `path`, so that a reader finds either the old file or the new one.
+
+    Several processes may write at once. With `durable`, the file is on disk when this returns. The draft
+    lies beside `path`, or else in `draft_folder`, which must be on the same file system. Raises `OSError`.
+    """
+    draft = (draft_folder or path.parent) / f".{secrets.token_hex(8)}.partial"
     try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        if not is_special:
-            draft.replace(path.resolve())
+        draft.write_bytes(contents)
+        if durable:
+            flush(draft)
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    if durable:
+        flush(path.parent)
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files and folders are on disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_whole(text: str, path: Path, what: str) -> None:
+    """Write text to a path that the user gave, or raise a `PlanError` that names `what` was being written.
+
+    A write that fails leaves the old file. A link stays a link, and a pipe or a device is written to.
+    """
+    contents = text.encode(errors="replace")
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(contents)
+        else:
+            write_atomically(path.resolve(), contents)
     except OSError as error:
-        if not is_special:
-            with contextlib.suppress(OSError):
-                draft.unlink()
         raise PlanError(f"Cannot write {what} to {path}: {error.strerror}.") from error
 
 

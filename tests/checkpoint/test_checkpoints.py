@@ -148,9 +148,9 @@ def test_the_loss_scale_is_restored(tmp_path):
     (first(**rows()) * torch.inf).backward()
     optimizer.step()
     mw.save(tmp_path, first, None)
-    assert second._loss_scale.state_dict() != first._loss_scale.state_dict()
+    assert second._meshwright_state.loss_scale.state_dict() != first._meshwright_state.loss_scale.state_dict()
     mw.load(tmp_path, second, None)
-    assert second._loss_scale.state_dict() == first._loss_scale.state_dict()
+    assert second._meshwright_state.loss_scale.state_dict() == first._meshwright_state.loss_scale.state_dict()
 
 
 class Remembering(Small):

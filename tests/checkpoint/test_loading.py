@@ -14,6 +14,7 @@ from torch import nn
 import meshwright as mw
 from meshwright.checkpoint.loading import WeightLoader
 from meshwright.checkpoint.weight_files import WeightFiles
+from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.slices import shard_of
 from meshwright.errors import CaptureError, DataError, UsageError
@@ -48,7 +49,10 @@ def filled(model, weights=None, specs=(), number=0, holders=(), **mesh):
         for name, p in model.named_parameters()
     )
     shards = WeightLoader(model, weights).shards(
-        Program((), (), (), ports, {}), dict(holders), Rank(mesh, number, torch.device("cpu"), None)
+        Program((), (), (), ports, {}),
+        dict(holders),
+        Job(0, 1, torch.device("cpu")),
+        Rank(mesh, number, torch.device("cpu"), None),
     )
     return everything(model) | shards
 

@@ -1,6 +1,6 @@
 import torch
 
-from meshwright.distributed.job import checksum
+from meshwright.distributed.checksums import checksum
 
 
 def test_a_large_tensor_shows_one_changed_element_and_swapped_rows():

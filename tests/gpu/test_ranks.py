@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 import meshwright as mw
+from meshwright.distributed.checksums import checksum
 from meshwright.distributed.collectives import COMBINE, NativeTransport
-from meshwright.distributed.job import Job, checksum
+from meshwright.distributed.job import Job
 from tests.gpu.twins import BUILDERS, Case, slope_under_local_dropout, train
 
 # A model, a mesh of two or four ranks, and options. Meshes of two axes need subgroups.

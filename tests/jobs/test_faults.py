@@ -1,7 +1,7 @@
 import pytest
 import torch.distributed as dist
 
-from meshwright.distributed import faults, job
+from meshwright.distributed import faults, process_group
 from meshwright.errors import JobError
 
 HEAD = "NCCL error in: ProcessGroupNCCL.cpp:2007"
@@ -41,7 +41,7 @@ def test_a_rank_that_has_failed_does_not_wait_to_destroy_its_group(store, monkey
     calls = []
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "destroy_process_group", lambda: calls.append("destroyed"))
-    job._leave()
+    process_group._leave()
     faults.announce(ValueError())
-    job._leave()
+    process_group._leave()
     assert calls == ["destroyed"]

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from meshwright.cli import launch
-from meshwright.distributed.job import Job, local_cluster
+from meshwright.distributed.job import Job
+from meshwright.distributed.process_group import local_cluster
 from tests.rig.ranks import RigRanks
 
 SRUN = "SLURM_JOB_ID=1 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={rank}"

@@ -162,7 +162,7 @@ def test_a_recurrent_layer_takes_any_length_with_one_capture():
     model = wrapped(nn.GRU(4, 6, batch_first=True))
     parallel = mw.parallelize(copy.deepcopy(model), (torch.randn(2, 3, 4),))
     torch.testing.assert_close(parallel(x := torch.randn(5, 9, 4)), model(x))
-    assert len(parallel._step_cache._steps) == 1
+    assert len(parallel._meshwright_runner.step_cache._steps) == 1
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru cell"])

@@ -115,4 +115,4 @@ def test_axes_are_drawn_where_their_ranks_lie(plans):
 def test_a_page_that_cannot_be_written_says_so(plans, tmp_path):
     with pytest.raises(mw.MeshwrightError, match="Cannot write the report"):
         plans("one device").report(tmp_path)
-    assert not tmp_path.with_name(f"{tmp_path.name}.partial").exists()
+    assert not list(tmp_path.parent.glob("*.partial"))

@@ -93,7 +93,7 @@ def test_a_profile_finds_the_module_that_the_prediction_missed():
     measured, predicted = profile.modules["act"]
     assert profile.step_time > measured.compute >= 0.02 > predicted.compute > 0
     assert profile.predicted_step_time == model.plan.step_time
-    assert "act " in str(profile) and not model._rank.stopwatches
+    assert "act " in str(profile) and not model._meshwright_state.rank.stopwatches
     with pytest.raises(mw.MeshwrightError, match="never called the model"):
         mw.profile(model, lambda: None)
     with pytest.raises(mw.MeshwrightError, match="takes a function"):

@@ -15,14 +15,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from meshwright.checkpoint.folder import flush
 from meshwright.checkpoint.huggingface.adapters import is_instance, saves_only_adapters
-from meshwright.distributed.agreement import everyones, own_rank, together
 from meshwright.errors import DataError, UsageError
-from meshwright.files import bytes_of
-from meshwright.training.module import ParallelModule
-from meshwright.training.parameters import gathered
-from meshwright.training.whole_model import as_parallel
+from meshwright.files import bytes_of, flush
+from meshwright.training.module import sharded_state
+from meshwright.training.sharded_state import ShardedState
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -39,9 +36,9 @@ class _Piece:
 
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Write the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
-    parallel = as_parallel(model, "export")
-    _Export(Path(path), parallel).run()
-    if clash := clash_in(Path(path), saves_only_adapters(parallel._inner)):  # Refusing might lose the run.
+    state = sharded_state(model, "export")
+    _Export(Path(path), state).run()
+    if clash := clash_in(Path(path), saves_only_adapters(state.module)):  # Refusing might lose the run.
         warnings.warn(clash, stacklevel=2)
 
 
@@ -57,34 +54,36 @@ def clash_in(folder: Path, as_adapters: bool) -> str | None:
 
 
 class _Export:
-    def __init__(self, path: Path, model: ParallelModule) -> None:
-        self._path, self._draft, self._model = path, path / ".partial", model
-        self._state = model.state_dict(keep_vars=True)
+    def __init__(self, path: Path, state: ShardedState) -> None:
+        self._path, self._draft, self._state, self._job = path, path / ".partial", state, state.job
+        model = state.module
+        self._model: Any = model
+        self._entries = model.state_dict(keep_vars=True)
         self._stored_as = {id(parameter): name for name, parameter in model.named_parameters()}
         self._outline = {
             name: torch.empty(entry.shape, dtype=self._original_dtype(entry), device="meta")
-            for name, entry in self._state.items()
+            for name, entry in self._entries.items()
             if isinstance(entry, Tensor)
         }
 
     def run(self) -> None:
         try:
             self._on_first_rank(self._begin)
-            if saves_only_adapters(self._model._inner):
+            if saves_only_adapters(self._model):
                 self._write_adapters()
             else:
                 self._write_weights()
             self._on_first_rank(self._commit)
         finally:
-            if own_rank() == 0:
+            if self._job.rank == 0:
                 shutil.rmtree(self._draft, ignore_errors=True)
 
     def _on_first_rank(self, action: Callable[..., Any], *args: Any) -> Any:
         failure = f"Cannot export to {self._path}"
-        return together(lambda: action(*args) if own_rank() == 0 else None, failure, DataError)
+        return self._job.run_on_first(lambda: action(*args), failure, DataError)
 
     def _begin(self) -> None:
-        for name in self._state.keys() - self._outline.keys():
+        for name in self._entries.keys() - self._outline.keys():
             raise UsageError(f"{name} is no tensor, so safetensors cannot hold it. Use mw.full_state_dict.")
         shutil.rmtree(self._draft, ignore_errors=True)
         self._draft.mkdir(parents=True)
@@ -101,38 +100,37 @@ class _Export:
                 (self._path / f"{_WEIGHTS}.index.json").unlink(missing_ok=True)
 
     def _original_dtype(self, tensor: Tensor) -> torch.dtype:
-        may_be_widened = self._model.plan.options.precision and id(tensor) in self._stored_as
-        loaded = self._model._step_cache._kept.dtypes
-        return loaded[self._stored_as[id(tensor)]] if may_be_widened else tensor.dtype
+        if id(tensor) not in self._stored_as:
+            return tensor.dtype
+        return self._state.loaded_dtypes.get(self._stored_as[id(tensor)], tensor.dtype)
 
     def _gather(self, names: list[str]) -> Tensors:
         """Only rank 0 keeps them."""
         wholes = {}
         for name in names:
-            whole = self._state[name].detach()
-            if stored := self._stored_as.get(id(self._state[name])):
-                whole = gathered(
-                    whole, self._model._storage[stored], self._model._rank, self._model._holders[stored]
-                )
-            if own_rank() == 0:
+            whole = self._entries[name].detach()
+            if stored := self._stored_as.get(id(self._entries[name])):
+                whole = self._state.gather(stored, whole)
+            if self._job.rank == 0:
                 wholes[name] = whole.to("cpu", self._outline[name].dtype)
         return wholes
 
     def _write_adapters(self) -> None:
-        wholes = self._gather(everyones(self._on_first_rank(self._adapter_names))[0])
+        names = self._job.all_gather_object(self._on_first_rank(self._adapter_names))[0]
+        wholes = self._gather(names)
         self._on_first_rank(lambda: self._model.save_pretrained(str(self._draft), state_dict=wholes))
 
     def _adapter_names(self) -> list[str]:
         from peft import get_peft_model_state_dict
 
-        model = self._model._inner
+        model = self._model
         chosen = {
             id(tensor)
             for adapter in self._model.peft_config
             for tensor in get_peft_model_state_dict(model, dict(self._outline), adapter).values()
         }
         names = [name for name, tensor in self._outline.items() if id(tensor) in chosen]
-        kept = {id(self._state[name]) for name in names}
+        kept = {id(self._entries[name]) for name in names}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in kept:
                 raise UsageError(
@@ -142,7 +140,7 @@ class _Export:
         return names
 
     def _write_weights(self) -> None:
-        model, outline = self._model._inner, self._outline
+        model, outline = self._model, self._outline
         if is_instance(model, "transformers", "PreTrainedModel"):
             self._on_first_rank(self._write_configs, model)
             pieces = _transformers_pieces(model, self._without_ties(model))
@@ -162,7 +160,7 @@ class _Export:
         return {
             name: tensor
             for name, tensor in self._outline.items()
-            if self._state.get(tied.get(name)) is not self._state[name]
+            if self._entries.get(tied.get(name)) is not self._entries[name]
         }
 
     def _write_configs(self, model: Any) -> None:

@@ -8,7 +8,6 @@ A new PATH is built beside its place, so a PATH that exists can be loaded.
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import shutil
@@ -19,8 +18,9 @@ from typing import Any
 import pydantic
 
 from meshwright.checkpoint.archive import Archive, Entries, files_of_rank, write_archive
-from meshwright.distributed.agreement import everyones, own_rank, together
+from meshwright.distributed.job import Job
 from meshwright.errors import CheckpointError
+from meshwright.files import flush, write_atomically
 
 FORMAT, VERSION = "meshwright-checkpoint", 1
 MANIFEST = "meshwright.json"
@@ -48,21 +48,21 @@ class _Manifest(pydantic.BaseModel):
     files: dict[pydantic.constr(pattern=r"^[\w.]+$"), _Fingerprint]  # type: ignore[valid-type]
 
 
-def write_checkpoint(path: Path, entries: Entries, group: Any = None) -> None:
+def write_checkpoint(path: Path, entries: Entries, job: Job) -> None:
     """Until it returns, and if it fails, `path` holds what it held before."""
-    is_first = own_rank() == 0
+    is_first = job.rank == 0
 
     def step(action: Any) -> Any:
-        return together(action, f"Cannot save to {path}", CheckpointError, group)
+        return job.run_on_all(action, f"Cannot save to {path}", CheckpointError)
 
     begun = step(lambda: _begin(path) if is_first else None)
-    name, is_new = everyones(begun, group)[0]
+    name, is_new = job.all_gather_object(begun)[0]
     home = _draft_of(path) if is_new else path
     try:
         step(lambda: _check_is_shared(home / name))
-        step(lambda: write_archive(home / name, entries, group))
-        own = step(lambda: {x.name: _Fingerprint.of(x) for x in files_of_rank(home / name, own_rank())})
-        files = {file: mark for part in everyones(own, group) for file, mark in part.items()}
+        step(lambda: write_archive(home / name, entries, job.group))
+        own = step(lambda: {x.name: _Fingerprint.of(x) for x in files_of_rank(home / name, job.rank)})
+        files = {file: mark for part in job.all_gather_object(own) for file, mark in part.items()}
         step(lambda: _commit(path, home, _Manifest(folder=name, files=files)) if is_first else None)
     finally:
         if is_first:
@@ -94,23 +94,15 @@ def _commit(path: Path, home: Path, manifest: _Manifest) -> None:
     if home != path and path.exists():  # The user made it while we wrote in the background.
         (home / manifest.folder).rename(path / manifest.folder)
         home = path
-    draft = home / manifest.folder / MANIFEST
-    draft.write_text(manifest.model_dump_json(indent=1))
-    flush(draft, draft.parent, home)
-    draft.replace(home / MANIFEST)
-    flush(home)
+    archive = home / manifest.folder
+    flush(archive, home)
+    # A draft that a crash leaves in the archive's folder is removed with that folder.
+    write_atomically(
+        home / MANIFEST, manifest.model_dump_json(indent=1).encode(), durable=True, draft_folder=archive
+    )
     if home != path:
         home.rename(path)
         flush(path.parent)
-
-
-def flush(*places: Path) -> None:
-    for place in places:
-        descriptor = os.open(place, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _remove_leftovers(path: Path) -> None:
@@ -123,15 +115,15 @@ def _remove_leftovers(path: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def open_checkpoint(path: Path) -> Archive:
+def open_checkpoint(path: Path, job: Job) -> Archive:
     """The ranks share out the files, and check every byte of them."""
 
     def step(action: Any) -> Any:
-        return together(action, f"Cannot load {path}", CheckpointError)
+        return job.run_on_all(action, f"Cannot load {path}", CheckpointError)
 
     manifest = step(lambda: _read_manifest(path))
-    folders, folder = everyones(manifest.folder), path / manifest.folder
-    step(lambda: _check_files(folder, manifest, folders))
+    folders, folder = job.all_gather_object(manifest.folder), path / manifest.folder
+    step(lambda: _check_files(folder, manifest, folders, job.rank))
     return step(lambda: _open(folder, manifest))
 
 
@@ -157,7 +149,7 @@ def _read_manifest(path: Path) -> _Manifest:
         raise CheckpointError(f"{MANIFEST} is damaged. {_ADVICE}") from error
 
 
-def _check_files(folder: Path, manifest: _Manifest, folders: list[str]) -> None:
+def _check_files(folder: Path, manifest: _Manifest, folders: list[str], rank: int) -> None:
     if len(set(folders)) > 1:
         raise CheckpointError("the ranks see different checkpoints. Give every rank the same path.")
     for number, (name, saved) in enumerate(manifest.files.items()):
@@ -166,7 +158,7 @@ def _check_files(folder: Path, manifest: _Manifest, folders: list[str]) -> None:
             raise CheckpointError(f"{label} is missing. {_ADVICE}")
         if (size := file.stat().st_size) != saved.bytes:
             raise CheckpointError(f"{label} is damaged: it has {size} bytes of {saved.bytes}. {_ADVICE}")
-        if number % len(folders) == own_rank() and _Fingerprint.of(file) != saved:
+        if number % len(folders) == rank and _Fingerprint.of(file) != saved:
             raise CheckpointError(f"{label} is damaged: its checksum has changed. {_ADVICE}")
 
 

@@ -1,5 +1,6 @@
 """A rank's first shards, from `weights=` or from the initialisers of a `meta` model."""
 
+import inspect
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 
@@ -12,15 +13,15 @@ from meshwright.checkpoint.huggingface.revisions import Place
 from meshwright.checkpoint.huggingface.sources import Source, find_sources, is_expected_to_be_unused, part_of
 from meshwright.checkpoint.initialiser import Initialiser
 from meshwright.checkpoint.weight_files import WeightFiles
-from meshwright.distributed.agreement import everyones, together
 from meshwright.distributed.heap import return_freed_memory
+from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.slices import Region, region
 from meshwright.errors import DataError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Program, Value
 from meshwright.runtime.setup import only_slices_and_casts, set_up
-from meshwright.training.parameters import Holders
+from meshwright.training.parameters import PpRanks
 
 _SHOWN = 3
 
@@ -71,10 +72,12 @@ class WeightLoader:
                 "model's. In a meta model, a new layer that has real values keeps them."
             )
         if unused := [n for n in sources if n not in names and not is_expected_to_be_unused(n, base)]:
-            warnings.warn(f"The model has no place for {_some(unused)} of weights=.", stacklevel=4)
+            warnings.warn(
+                f"The model has no place for {_some(unused)} of weights=.", stacklevel=_user_stacklevel()
+            )
         self._fingerprint = files.fingerprint
 
-    def shards(self, setup: Program, holders: Holders, rank: Rank) -> dict[str, Tensor]:
+    def shards(self, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank) -> dict[str, Tensor]:
         """What this rank stores of each parameter that has no values yet. Buffers are filled in place.
 
         A parameter of another stage gets an empty entry, so that no rank waits for rank 0's values of it.
@@ -82,12 +85,13 @@ class WeightLoader:
         needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._blank.values())
         with torch.random.fork_rng(devices=[], enabled=not needs_seed):
             seed = int(torch.randint(1 << 32, (), device="cpu"))
-        origins, seeds = zip(*everyones((self._fingerprint, list(self._blank)))), everyones(seed)
-        if any(each != kind[0] for kind in origins for each in kind):
+        origins = job.all_gather_object((self._fingerprint, list(self._blank)))
+        seed = job.all_gather_object(seed)[0]
+        if any(origin != origins[0] for origin in origins):
             raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
         kind = UsageError if self._fingerprint is None else DataError
-        elsewhere = {name for name, homes in holders.items() if rank.home not in homes}
-        shards = together(lambda: dict(self._shards(setup, elsewhere, rank, seeds[0])), self._failure, kind)
+        elsewhere = {name for name, holders in pp_ranks.items() if rank.home not in holders}
+        shards = job.run_on_all(lambda: dict(self._shards(setup, elsewhere, rank, seed)), self._failure, kind)
         buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
         for (container, key), tensor in tensor_places(self._model) if buffers else ():
             container[key] = buffers.get(id(tensor), tensor)
@@ -183,6 +187,14 @@ def _check_fits(name: str, stored: Tensor, tensor: Tensor) -> None:
 
 def _is_unquantised(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _user_stacklevel() -> int:
+    """Return the `stacklevel` with which the caller's warning points at the first line outside Meshwright."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("meshwright."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,5 @@
 """`mw.save` and `mw.load`: everything that a run needs to go on, under any plan."""
 
-import functools
 import hashlib
 import logging
 import os
@@ -12,7 +11,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -21,14 +19,12 @@ from meshwright.checkpoint.folder import open_checkpoint, write_checkpoint
 from meshwright.checkpoint.optimizer_state import OptimizerState
 from meshwright.checkpoint.shards import StoredShard
 from meshwright.checkpoint.values import packed, unpacked
-from meshwright.distributed.agreement import everyones, own_rank, together
-from meshwright.distributed.collectives import time_limit
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.torch_internals import pytree
-from meshwright.training.module import ParallelModule
+from meshwright.training.module import sharded_state
 from meshwright.training.remote import is_absent
-from meshwright.training.whole_model import as_parallel
+from meshwright.training.sharded_state import ShardedState
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
@@ -40,47 +36,50 @@ _under_way: list[Future[None]] = []
 
 def save(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> None:
     """Write a checkpoint that does not depend on the plan. Call it on every rank, between steps."""
-    write_checkpoint(Path(path).resolve(), _collect(path, as_parallel(model, "save"), optimizer, extra))
+    state = sharded_state(model, "save")
+    write_checkpoint(Path(path).resolve(), _collect(path, state, optimizer, extra), state.job)
 
 
 def save_in_background(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> Future[None]:
     """As `save`, but return once the state is copied to the host's memory. The next save or load waits."""
-    entries = _collect(path, as_parallel(model, "save_in_background"), optimizer, extra)
-    copies = together(lambda: _copied(entries), f"Cannot save to {path}", CheckpointError)
-    group = _side_group(dist.group.WORLD) if dist.is_initialized() else None
-    future = _writer.submit(write_checkpoint, Path(path).resolve(), copies, group)
-    future.add_done_callback(_report_failure)
+    state = sharded_state(model, "save_in_background")
+    entries = _collect(path, state, optimizer, extra)
+    copies = state.job.run_on_all(lambda: _copied(entries), f"Cannot save to {path}", CheckpointError)
+    future = _writer.submit(write_checkpoint, Path(path).resolve(), copies, state.job.for_background_thread())
+    if state.job.rank == 0:
+        future.add_done_callback(_report_failure)
     _under_way.append(future)
     return future
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
     """Restore a checkpoint in place, and return its extras. Call it on every rank."""
-    parallel = as_parallel(model, "load")
+    state = sharded_state(model, "load")
     _wait_for_background()
-    archive = open_checkpoint(Path(path))
-    restore = together(
-        lambda: _TrainingState(parallel, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
+    archive = open_checkpoint(Path(path), state.job)
+    restore = state.job.run_on_all(
+        lambda: _TrainingState(state, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
     )
-    return together(restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError)
+    return state.job.run_on_all(
+        restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError
+    )
 
 
-def _collect(path: PathLike, model: ParallelModule, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
+def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
     _wait_for_background()
-    entries, own = together(
-        lambda: (_TrainingState(model, optimizer).entries(), _own_values(model, extra)),
+    entries, own = state.job.run_on_all(
+        lambda: (_TrainingState(state, optimizer).entries(), _own_values(state.rank.device, extra)),
         f"Cannot save to {path}",
         CheckpointError,
     )
     # Named by their contents, so that what is equal on all ranks is written once.
     keys = {name: f"value.{hashlib.sha256(contents).hexdigest()}" for name, contents in own.items()}
     entries |= {keys[name]: contents for name, contents in own.items()}
-    return entries | {"ranks": packed(everyones(keys), "The extras' names")}
+    return entries | {"ranks": packed(state.job.all_gather_object(keys), "The extras' names")}
 
 
-def _own_values(model: ParallelModule, extra: Mapping[str, Any]) -> dict[str, bytes]:
+def _own_values(device: torch.device, extra: Mapping[str, Any]) -> dict[str, bytes]:
     """What may differ from rank to rank."""
-    device = model._rank.device
     generators = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(device)
@@ -102,15 +101,15 @@ def _set_generators(generators: Mapping[str, Any], device: torch.device) -> None
 class _TrainingState:
     """A model and its optimizers, as this rank holds them."""
 
-    def __init__(self, model: ParallelModule, optimizer: Optimizers) -> None:
-        self._model, rank = model, model._rank
+    def __init__(self, state: ShardedState, optimizer: Optimizers) -> None:
+        self._state, model, rank = state, state.module, state.rank
         persistent = {id(entry) for entry in model.state_dict(keep_vars=True).values()}
         tensors = dict(model.named_parameters()) | {
             name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent
         }
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._shards = {
-            name: StoredShard.of(tensor, model._storage.get(name) or Layout.whole(tensor.ndim), rank)
+            name: StoredShard.of(tensor, state.layouts.get(name) or Layout.whole(tensor.ndim), rank)
             for name, tensor in tensors.items()
             if not is_absent(tensor)
         }
@@ -121,12 +120,12 @@ class _TrainingState:
         ]
         self._stateful = {
             path: module
-            for path, module in model._inner.named_modules()
+            for path, module in model.named_modules()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
 
     def entries(self) -> dict[str, StoredShard | bytes]:
-        scale = self._model._loss_scale
+        scale = self._state.loss_scale
         summary = {
             "optimizers": len(self._optimizers),
             "loss scale": scale and scale.state_dict(),
@@ -140,23 +139,23 @@ class _TrainingState:
 
     def restorer(self, archive: Archive) -> Callable[[], dict[str, Any]]:
         """Checks the archive, and changes nothing until the result is called."""
-        model, summary = self._model, unpacked(archive.read_bytes("run"))
+        state, summary = self._state, unpacked(archive.read_bytes("run"))
         self._check(archive, summary)
         restorers = [optimizer.restorer(archive) for optimizer in self._optimizers]
         ranks = unpacked(archive.read_bytes("ranks"))
-        keys = ranks[own_rank() if len(ranks) == len(model._rank.mesh) else 0]
+        keys = ranks[state.job.rank if len(ranks) == len(state.rank.mesh) else 0]
         own = {name: unpacked(archive.read_bytes(key)) for name, key in keys.items()}
 
         def restore() -> dict[str, Any]:
-            model.zero_grad()
+            nn.Module.zero_grad(state.module)
             archive.fill({_MODEL + name: shard for name, shard in self._shards.items()})
             for path, module in self._stateful.items():
                 module.set_extra_state(summary["modules"][path])
             for restore_optimizer in restorers:
                 restore_optimizer()
-            if model._loss_scale and summary["loss scale"]:
-                model._loss_scale.load_state_dict(summary["loss scale"])
-            _set_generators(own.pop("random"), model._rank.device)
+            if state.loss_scale and summary["loss scale"]:
+                state.loss_scale.load_state_dict(summary["loss scale"])
+            _set_generators(own.pop("random"), state.rank.device)
             return {name.removeprefix("extra."): value for name, value in own.items()}
 
         return restore
@@ -201,12 +200,6 @@ def _copied(entries: Entries) -> Entries:
     }
 
 
-@functools.cache
-def _side_group(world: object) -> Any:
-    """A thread's collectives must not mix with those of the steps that run meanwhile."""
-    return dist.new_group(backend="gloo", timeout=time_limit())
-
-
 def _wait_for_background() -> None:
     while _under_way:
         _under_way.pop().result()
@@ -214,5 +207,5 @@ def _wait_for_background() -> None:
 
 def _report_failure(future: Future[None]) -> None:
     """After the last save of a run, nothing may be left to raise it."""
-    if future.exception() and own_rank() == 0:
+    if future.exception():
         logging.getLogger("meshwright").error("A save in the background failed. %s", future.exception())

@@ -22,6 +22,7 @@ from meshwright.cli.output import chatter_to_stderr
 from meshwright.distributed.faults import announce
 from meshwright.distributed.launchers import current_launch
 from meshwright.errors import MeshwrightError, UsageError
+from meshwright.files import write_atomically
 
 Result = TypeVar("Result")
 
@@ -131,9 +132,8 @@ def _fail(error: BaseException, folder: Path) -> NoReturn:
     try:
         ErrorHandler().record_exception(error)
         if isinstance(error, MeshwrightError):
-            draft = folder / os.environ["RANK"]
-            draft.write_text(str(error), encoding="utf-8", errors="backslashreplace")
-            draft.rename(draft.with_suffix(_MISTAKE))
+            message = str(error).encode(errors="backslashreplace")
+            write_atomically(folder / f"{os.environ['RANK']}{_MISTAKE}", message)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +10,7 @@ import pydantic
 from meshwright.checkpoint.huggingface.revisions import HubModel
 from meshwright.compiler.options import Options
 from meshwright.errors import CheckpointError
-from meshwright.files import write_whole
+from meshwright.files import write_atomically, write_whole
 from meshwright.passes.keep_gathered import KeepGathered
 from meshwright.plans.file import as_released, pass_entry
 
@@ -42,14 +41,9 @@ class RunRecord(pydantic.BaseModel):
             ) from error
 
     def write(self, folder: Path) -> None:
-        draft = folder / f".{_RECORD}.partial"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(self.model_dump_json(indent=1))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(folder / _RECORD)
+            write_atomically(folder / _RECORD, self.model_dump_json(indent=1).encode(), durable=True)
         except OSError as error:
             raise CheckpointError(f"Cannot write to {folder}: {error.strerror}.") from error
 

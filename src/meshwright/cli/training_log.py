@@ -11,7 +11,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from meshwright.distributed.job import Job, gather_on_hosts
+from meshwright.distributed.job import Job
 from meshwright.formatting import size
 from meshwright.report.plan import Plan
 
@@ -26,6 +26,7 @@ class Log:
     """Every rank makes each call, and rank 0 prints."""
 
     def __init__(self, job: Job, plan: Plan, steps: int, tokens: int, idle_bytes: int) -> None:
+        self._job = job
         self._device, self._plan, self._steps, self._tokens = job.device, plan, steps, tokens
         self._console = Console(
             stderr=True, quiet=job.rank != 0, markup=False, emoji=False, highlight=False, soft_wrap=True
@@ -60,7 +61,8 @@ class Log:
         if self._shown and step != self._steps and step % gap:
             return
         speed = self._tokens / statistics.fmean(self._seconds[self._shown :])
-        self._shown, self._peak = len(self._seconds), max(self._peak, *gather_on_hosts(self._memory()))
+        self._shown = len(self._seconds)
+        self._peak = max(self._peak, *self._job.all_gather_object(self._memory()))
         self.say(
             f"{self._label(step)}  loss {loss:.4f}  lr {rate:.2e}  "
             f"{speed:,.0f} tokens/s (predicted {self._tokens / self._plan.step_time:,.0f})  "

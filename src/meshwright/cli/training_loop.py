@@ -18,7 +18,6 @@ from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, keep_hub_model, state_in
 from meshwright.cli.training_log import Log, resident_bytes
-from meshwright.distributed.agreement import together
 from meshwright.distributed.host_copies import start_to_host
 from meshwright.distributed.job import Job
 from meshwright.errors import DataError, UsageError
@@ -144,7 +143,7 @@ class _Training:
 
     def _resume(self, folder: Path) -> int:
         """Returns how many steps are done."""
-        if self._job.gather_objects(has_state(folder))[0]:
+        if self._job.all_gather_object(has_state(folder))[0]:
             history = mw.load(state_in(folder), self._model, self._optimizer)
             self._losses, self._evaluations = history["losses"], history["evaluations"]
             if (done := len(self._losses)) > self._recipe.steps:
@@ -201,7 +200,7 @@ class _Training:
         return {name: torch.tensor(rows, device="cpu") for name in ("input_ids", "labels")}
 
     def _on_first_rank(self, action: Any, failure: str) -> None:
-        together(lambda: action() if self._job.rank == 0 else None, failure, DataError)
+        self._job.run_on_first(action, failure, DataError)
 
 
 def _seconds_between(start: Any, end: Any) -> float:

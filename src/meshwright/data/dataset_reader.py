@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from meshwright.data.lazy_batch import LazyBatchTensor, Reading
 from meshwright.data.rng import borrowed, reseed
-from meshwright.distributed.job import checksum
+from meshwright.distributed.checksums import checksum
 from meshwright.errors import BatchError
 from meshwright.trees import map_nested, named_tensors
 

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from meshwright.data.dataset_reader import DatasetReader, Order, assemble
 from meshwright.data.lazy_batch import Demand
 from meshwright.data.rng import are_same, borrowed, generators_of, global_states
-from meshwright.distributed.job import checksum, gather_on_hosts
+from meshwright.distributed.checksums import checksum
+from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
 from meshwright.errors import BatchError, CheckpointError, UsageError
 from meshwright.trees import named_tensors
@@ -42,11 +43,13 @@ class _Epoch:
 class Loader:
     """Each pass over it is an epoch. All ranks iterate together."""
 
-    def __init__(self, source: Iterable[Any], rank: Rank, demand: Callable[[int], Demand | None]) -> None:
+    def __init__(
+        self, source: Iterable[Any], job: Job, rank: Rank, demand: Callable[[int], Demand | None]
+    ) -> None:
         if not isinstance(source, Iterable) or isinstance(source, Loader):
             raise UsageError(f"model.loader takes a DataLoader, not a {type(source).__name__}.")
         self._source: Any = source
-        self._rank, self._demand = rank, demand
+        self._job, self._rank, self._demand = job, rank, demand
         self._epochs = 0  # Begun.
         self._epoch: _Epoch | None = None
         self._resumes = False
@@ -87,7 +90,7 @@ class Loader:
         if not resumes:
             generators = [generator.get_state() for generator in generators_of(self._source)]
             first = _Epoch(own, generators) if self._rank.number == 0 else None
-            self._epoch, self._epochs = gather_on_hosts(first)[0], self._epochs + 1
+            self._epoch, self._epochs = self._job.all_gather_object(first)[0], self._epochs + 1
         epoch = self._epoch
         assert epoch is not None
         self._set_generators(epoch.generators)
@@ -148,9 +151,9 @@ class Loader:
         reader: Any = self._workers.dataset
         for order, report, large in self._workers:
             mark = self._mark(order.indices)
-            reports = _agreed(mark, report)
+            reports = _agreed(self._job, mark, report)
             yield assemble(order, reports, large, reader, self._source.collate_fn), mark
-        _agreed(None, None)
+        _agreed(self._job, None, None)
 
     def _own_rows(self, count: int) -> list[int]:
         """A collator of the user's may pad, pack or mix, so it gets every item, and each is read once."""
@@ -182,8 +185,8 @@ def _unchanged(fetched: Any) -> Any:
     return fetched
 
 
-def _agreed(mark: int | None, report: Any) -> list[Any]:
-    marks, reports = zip(*gather_on_hosts((mark, report)))
+def _agreed(job: Job, mark: int | None, report: Any) -> list[Any]:
+    marks, reports = zip(*job.all_gather_object((mark, report)))
     for rank in (rank for rank, other in enumerate(marks) if other != marks[0]):
         raise BatchError(
             f"The loaders of ranks 0 and {rank} have come to different batches. Give model.loader the "

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshwright.cache import CacheEntry
 from meshwright.cluster import Cluster, Timing
@@ -83,11 +83,21 @@ _Setup = Callable[[], Callable[[], Any]]
 _HOST = _Kernel("host", "", ())
 
 
+def cluster_for_planning(job: Job, model: nn.Module | None, needs_timings: bool) -> Cluster:
+    """Return the job's cluster, alike on all ranks, with the memory that is free on its fullest GPU.
+
+    If every rank `needs_timings`, its speeds are measured, or read from an earlier job's measurements.
+    """
+    is_timed = all(job.all_gather_object(needs_timings)) and job.size > 1
+    return job.with_free_memory(measured_cluster(job) if is_timed else job.cluster(), model)
+
+
 def measured_cluster(job: Job) -> Cluster:
     """A short calibration, which is kept for the next job of this size on machines like these."""
     entry = CacheEntry("clusters", json.dumps(job.cluster().to_dict()))
     with contextlib.suppress(ValueError, ClusterError):
-        return Cluster.from_dict(json.loads(job.gather_objects(entry.read() if job.rank == 0 else None)[0]))
+        cached = job.all_gather_object(entry.read() if job.rank == 0 else b"")[0]
+        return Cluster.from_dict(json.loads(cached))
     with torch.random.fork_rng(devices=[job.device] if job.device.type == "cuda" else []):
         cluster = calibrate(job, _SHORT_SECONDS)
     if job.rank == 0:
@@ -108,7 +118,7 @@ def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
         samples = _sample(job, replace(rank, transport=transport), _GPU_SIZES, deadline)
         transport.close()
         torch.cuda.empty_cache()  # NCCL cannot use what the allocator has kept of the operands.
-    return _fitted(cluster, job.gather_objects(samples))
+    return _fitted(cluster, job.all_gather_object(samples))
 
 
 def _sample(job: Job, rank: Rank, sizes: _Sizes, deadline: float) -> dict[Any, list[float]]:
@@ -126,7 +136,7 @@ def _sample(job: Job, rank: Rank, sizes: _Sizes, deadline: float) -> dict[Any, l
         for collective, setup in collectives:
             samples[collective].append(_time_collective(setup, collective.nbytes, rank))
         now = time.perf_counter()
-        is_over = any(job.gather_objects(now + (now - began) / 2 > deadline))
+        is_over = any(job.all_gather_object(now + (now - began) / 2 > deadline))
     return dict(samples)
 
 

@@ -4,7 +4,9 @@ import collections
 import copy
 import inspect
 import warnings
+import weakref
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,13 +15,40 @@ from torch.optim import Optimizer
 
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
+from meshwright.training.optimizer_hook import before_each_step
+from meshwright.training.remote import without_absent_gradients
+from meshwright.training.sharded_state import ShardedState
 
 # On shards Muon rounds each rank's part of a product to bf16, which changes its step by several percent.
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _TRIAL_STEPS, _TRIAL_SIDE, _TRIAL_RATE = 4, 3, 0.1
 
 
-def check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_stages: bool) -> None:
+class OptimizerChecks:
+    """Runs before the step of every optimizer in the process, for as long as this object lives.
+
+    It refuses an optimizer that does not suit the plan, skips a step whose fp16 gradients overflowed, and
+    hides the placeholders of other stages' gradients.
+    """
+
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self._has_stages = state, state.rank.mesh.depth > 1
+        self._accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        before_each_step(self, self._before_step)
+
+    def _before_step(self, optimizer: Optimizer, afterwards: ExitStack) -> None:
+        if optimizer not in self._accepted:
+            own = set(map(id, self._state.module.parameters()))
+            if held := [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]:
+                _check_optimizer(optimizer, held, self._has_stages)
+                self._accepted.add(optimizer)
+        if self._state.loss_scale is not None:
+            self._state.loss_scale.check(optimizer)
+        if self._has_stages:
+            afterwards.enter_context(without_absent_gradients(optimizer))
+
+
+def _check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_stages: bool) -> None:
     """`parameters` are those of the parallel model that it trains."""
     name, is_sharded = type(optimizer).__name__, any(local_part(p) is not p for p in parameters)
     if is_sharded and isinstance(optimizer, _NEED_WHOLE_TENSORS):

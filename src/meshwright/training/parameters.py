@@ -1,7 +1,7 @@
 """Parameters as shards. Outside the step they are DTensors, so stock optimizers take them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,15 +11,13 @@ from meshwright import torch_internals as internals
 from meshwright.capture.guards.attributes import tensor_places
 from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
-from meshwright.distributed.reshard import Move, Transfer
-from meshwright.distributed.slices import shard_of
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
-from meshwright.ir.program import Program, Reshard
+from meshwright.ir.program import Program
 from meshwright.runtime.setup import set_up
 from meshwright.training.remote import absent_parameter, is_absent
 
-Holders = Mapping[str, tuple[int, ...]]  # For each parameter, the indices along `pp` that hold it.
+PpRanks = Mapping[str, tuple[int, ...]]  # For each parameter, the pp ranks that hold it.
 
 
 class _Replaced(nn.Parameter):
@@ -38,7 +36,7 @@ def storage_of(setup: Program) -> dict[str, Layout]:
 
 
 def distribute(
-    model: nn.Module, setup: Program, holders: Holders, job: Job, rank: Rank, shards: dict[str, Tensor]
+    model: nn.Module, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank, shards: dict[str, Tensor]
 ) -> None:
     """Give every rank its share of rank 0's weights, in place, but for the `shards` that it already has."""
     _check_memory_is_apart(model)
@@ -50,7 +48,7 @@ def distribute(
     successors, places = {}, tensor_places(model)
     for name, parameter in dict(model.named_parameters()).items():
         whole = parameter if name in shards else job.from_first_rank(parameter)
-        if rank.home not in holders[name]:
+        if rank.home not in pp_ranks[name]:
             shard: Tensor = absent_parameter(name, parameter, stored[name].dtype, rank.device)
         else:
             shard = shards[name] if name in shards else set_up(setup, name, whole, rank)
@@ -119,31 +117,3 @@ def _as_dtensor(shard: Tensor, whole: Tensor, layout: Layout, device_mesh: Any) 
     return DTensor.from_local(
         shard, device_mesh, by_axis, run_check=False, shape=whole.shape, stride=whole.stride()
     )
-
-
-def sharded_like(parameter: Tensor, tensor: Tensor, layout: Layout, rank: Rank) -> Tensor:
-    """This rank's part of a whole tensor, placed as `parameter` is. Anything else comes back as it is."""
-    if internals.local_part(tensor) is not tensor or tensor.shape != parameter.shape:
-        return tensor
-    if is_absent(parameter) or is_absent(tensor):
-        return tensor
-    shard = shard_of(tensor.detach(), layout, rank.mesh, rank.number, {})
-    return internals.wrap_like(shard.to(rank.device, parameter.dtype).contiguous(), parameter)
-
-
-def gathered(tensor: Tensor, layout: Layout, rank: Rank, holders: Sequence[int]) -> Tensor:
-    """The whole of a parameter or its gradient, as a new tensor. Call it on every rank."""
-    if rank.home not in holders:
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
-        return rank.transport.receive(whole, rank.peers[holders[0]])()
-    local = internals.local_part(tensor).detach()
-    if layout.cut_axes:
-        axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
-        move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.whole(tensor.ndim))
-        whole = Transfer(move, rank.mesh, rank.number, rank.device, {}).start(local, rank.transport, False)()
-    else:
-        whole = local.clone(memory_format=torch.contiguous_format)
-    others = [peer for home, peer in enumerate(rank.peers) if home not in holders and rank.home == holders[0]]
-    for wait in [rank.transport.send(whole, peer) for peer in others]:
-        wait()
-    return whole

@@ -14,7 +14,7 @@ from meshwright.distributed.rank import Activity
 from meshwright.errors import UsageError
 from meshwright.formatting import by_fold, seconds, table
 from meshwright.plans.details import ModuleFigures
-from meshwright.training.whole_model import as_parallel
+from meshwright.training.module import as_parallel, sharded_state
 
 _ROWS_SHOWN = 25
 
@@ -103,7 +103,7 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
         raise UsageError("mw.profile takes a function that runs one training step, and steps from 1 up.")
     if (details := model.plan.details) is None:
         raise UsageError("The plan's file is of version 1, which kept no figures by module. Plan again.")
-    rank = model._rank
+    rank = sharded_state(model, "profile").rank
     for count in (1, steps):
         rank.stopwatches.append(stopwatch := _Stopwatch(rank.device))
         try:

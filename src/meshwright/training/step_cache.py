@@ -18,7 +18,7 @@ from meshwright.compiler.compile import compile_step
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import FixedDecisions, Step
 from meshwright.data.lazy_batch import Demand
-from meshwright.distributed.job import checksum
+from meshwright.distributed.checksums import checksum
 from meshwright.errors import MeshwrightError, UsageError
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Reshard, Role

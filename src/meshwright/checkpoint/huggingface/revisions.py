@@ -54,7 +54,7 @@ def pinned(place: Place | None, job: Job) -> Place | None:
             found = HubModel.latest(str(place))
         except DataError as error:
             found = error
-    first = job.gather_objects(found)[0]
+    first = job.all_gather_object(found)[0]
     if isinstance(first, DataError):
         raise found if isinstance(found, DataError) else first  # Rank 0's own has its cause.
     return first if isinstance(first, HubModel) and first.repo == place else place

@@ -7,17 +7,8 @@ from torch import Tensor, nn
 
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part, multiply_each, norm_of_each
-from meshwright.training.module import ParallelModule
-from meshwright.training.parameters import gathered
+from meshwright.training.module import sharded_state
 from meshwright.training.remote import is_absent
-
-
-def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
-    if not isinstance(model, ParallelModule):
-        raise UsageError(
-            f"mw.{caller} takes the module that mw.parallelize returned, not a {type(model).__name__}."
-        )
-    return model
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,41 +16,28 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     They pass through the GPU one at a time, since a sharded model seldom fits there whole.
     """
-    model = as_parallel(model, "full_state_dict")
-    wholes = {
-        id(p): gathered(p, model._storage[name], model._rank, model._holders[name]).cpu()
-        for name, p in model.named_parameters()
-    }
-    return {
-        name: wholes[id(entry)]
-        if id(entry) in wholes
-        else entry.detach().to("cpu", copy=True)
-        if isinstance(entry, Tensor)
-        else entry
-        for name, entry in model.state_dict(keep_vars=True).items()
-    }
+    state = sharded_state(model, "full_state_dict")
+    parameters = {id(p): state.gather(name, p).cpu() for name, p in model.named_parameters()}
+
+    def copy_of(entry: Any) -> Any:
+        if id(entry) in parameters:
+            return parameters[id(entry)]
+        return entry.detach().to("cpu", copy=True) if isinstance(entry, Tensor) else entry
+
+    return {name: copy_of(entry) for name, entry in model.state_dict(keep_vars=True).items()}
 
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale the gradients so that their global norm is at most `max_norm`, and return that norm before."""
-    model, order = as_parallel(model, "clip_grad_norm_"), float(norm_type)
+    state, order = sharded_state(model, "clip_grad_norm_"), float(norm_type)
     if not order > 0:
         raise UsageError(f"norm_type={norm_type!r} must be positive, or inf.")
-    rank = model._rank
+    rank = state.rank
     held = {name: p for name, p in model.named_parameters() if not is_absent(p)}
     grads = {name: local_part(p.grad) for name, p in held.items() if p.grad is not None}
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-    counted = []
-    for name, grad in grads.items():
-        # Of the ranks that hold the same shard, only the first counts it.
-        is_first = rank.home == model._holders[name][0] and not any(
-            index
-            for axis, index in rank.coordinates.items()
-            if axis not in {"pp", *model._storage[name].axes}
-        )
-        if is_first and grad.numel():
-            counted.append(grad)
+    counted = [grad for name, grad in grads.items() if state.is_first_replica(name) and grad.numel()]
     norms = [torch.zeros((), dtype=dtype, device=rank.device), *norm_of_each(counted, order, dtype)]
     own = torch.linalg.vector_norm(torch.stack(norms), order).view(1)
     count = len(rank.mesh)

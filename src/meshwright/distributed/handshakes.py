@@ -1,0 +1,49 @@
+"""How the ranks of a job come to the same plan, and check that they make the same calls."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from meshwright.distributed.checksums import checksum
+from meshwright.distributed.job import Job
+from meshwright.errors import BatchError, UsageError
+
+Result = TypeVar("Result")
+Shared = TypeVar("Shared")
+
+
+def plan_on_all(job: Job, action: Callable[[], Result]) -> Result:
+    """Run a step of planning on every rank. A rank that fails raises its error, and the others quote it."""
+    return job.run_on_all(action, "could not plan", UsageError, reraise=True)
+
+
+def decide_on_first_rank(
+    job: Job, decide: Callable[[], tuple[Result, Shared]], follow: Callable[[Shared], Result]
+) -> tuple[Result, Shared]:
+    """Return this rank's result and rank 0's decision.
+
+    Rank 0 gets both from `decide`. The others receive the decision, and get their result from `follow`.
+    """
+    found = plan_on_all(job, lambda: decide() if job.rank == 0 else None)
+    decision = job.all_gather_object(found[1] if found else None)[0]
+    assert decision is not None
+    return plan_on_all(job, lambda: found[0] if found else follow(decision)), decision
+
+
+def check_same_plan(job: Job, batch: object, plan: object) -> None:
+    """Raise on all ranks unless their descriptions of the batch and of the plan have the same `repr`."""
+    batches, plans = zip(*job.all_gather_object((checksum(repr(batch)), checksum(repr(plan)))))
+    check_same_batch(list(batches))
+    if differing_ranks(list(plans)):
+        raise UsageError("The ranks made different plans. Give every rank the same model and options.")
+
+
+def check_same_batch(checksums: list[int]) -> None:
+    if odd := differing_ranks(checksums):
+        raise BatchError(
+            f"Ranks 0 and {odd[0]} passed different batches. Every rank must pass the whole batch, and "
+            "takes its own rows from it: drop any DistributedSampler, and seed shuffling alike on all ranks."
+        )
+
+
+def differing_ranks(numbers: list[int]) -> list[int]:
+    return [rank for rank, number in enumerate(numbers) if number != numbers[0]]
