@@ -9,11 +9,11 @@ import time
 
 import click
 import torch.distributed as dist
-from benchmarks.selection import adamw, on_gloo_ranks
 
 from benchmarks import flags
 from benchmarks.modes import ddp, ours
 from benchmarks.tables import markdown
+from benchmarks.timing import adamw, on_gloo_ranks
 from benchmarks.tuned_peers import compiled
 from benchmarks.workload import Shape
 

@@ -9,7 +9,6 @@ import click
 import torch
 import torch.distributed as dist
 import transformers
-from benchmarks.selection import Result
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -28,6 +27,7 @@ from benchmarks.gpu_timing import (
 )
 from benchmarks.modes import fsdp2, ours
 from benchmarks.ratios import show
+from benchmarks.timing import Result
 from benchmarks.workload import TINY, Batch
 from meshwright.cli.launch import run_on_ranks
 from meshwright.cli.shapes import SHAPES

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import click
 import torch
 import transformers
-from benchmarks.selection import Result
 
 import meshwright as mw
 from benchmarks import flags
@@ -21,6 +20,7 @@ from benchmarks.gpu_timing import (
     step_of,
 )
 from benchmarks.tables import markdown
+from benchmarks.timing import Result
 from benchmarks.workload import Batch
 from meshwright.cli.shapes import SHAPES
 

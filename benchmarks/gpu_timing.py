@@ -13,10 +13,10 @@ from typing import Any
 import click
 import psutil
 import torch
-from benchmarks.selection import WARM_UP_STEPS, Result
 from torch import nn
 
 from benchmarks.ratios import Ratio
+from benchmarks.timing import WARM_UP_STEPS, Result
 from benchmarks.workload import Batch
 from tests import rig
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import click
-from benchmarks.selection import Effort, Trainer, check_losses, on_gloo_ranks, race
 
 from benchmarks import flags
 from benchmarks.modes import LAYOUTS, fsdp2, ours
 from benchmarks.ratios import MIB, Ratio, show
+from benchmarks.timing import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.workload import SHAPES, TINY, Shape
 from meshwright.passes import STANDARD
 

@@ -6,7 +6,6 @@ from typing import Any
 import click
 import torch
 import torch.distributed as dist
-from benchmarks.selection import Effort, Trainer, check_losses, on_gloo_ranks, race
 from torch import nn
 from torch.distributed import pipelining
 
@@ -14,6 +13,7 @@ import meshwright as mw
 from benchmarks import flags
 from benchmarks.modes import RANKS, Mode, ours
 from benchmarks.ratios import Ratio, show
+from benchmarks.timing import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.workload import TINY, Batch, Shape
 from meshwright.schedules import default_chunks, make_schedule
 

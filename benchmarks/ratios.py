@@ -3,9 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
-from benchmarks.selection import Result
-
 from benchmarks.tables import markdown
+from benchmarks.timing import Result
 
 MIB = 2**20
 

@@ -9,11 +9,11 @@ import time
 import click
 import torch
 import torch.distributed as dist
-from benchmarks.selection import Effort, Trainer, check_losses, on_gloo_ranks, race
 
 from benchmarks import flags
 from benchmarks.modes import RANKS, ours
 from benchmarks.ratios import Ratio, show
+from benchmarks.timing import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.tuned_peers import tuned_peers
 from benchmarks.workload import TINY, Shape
 

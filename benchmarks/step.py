@@ -1,11 +1,11 @@
 """Our training step beside DDP, FSDP2 and DTensor tensor parallelism."""
 
 import click
-from benchmarks.selection import Effort, Result, Trainer, check_losses, on_gloo_ranks, race
 
 from benchmarks import flags
 from benchmarks.modes import OURS, PEERS, ours, peer_of
 from benchmarks.ratios import Ratio, show
+from benchmarks.timing import Effort, Result, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.workload import TINY, Shape
 
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from benchmarks.selection import Effort, Trainer, check_losses, medians, on_gloo_ranks
-
 from benchmarks.modes import LAYOUTS, ours
 from benchmarks.ratios import MIB
 from benchmarks.tables import by_cause, markdown
+from benchmarks.timing import Effort, Trainer, check_losses, medians, on_gloo_ranks
 from benchmarks.workload import STEP_SHAPES, TINY, Shape
 from meshwright.cluster import Cluster
 from meshwright.distributed.job import Job
