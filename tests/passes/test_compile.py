@@ -76,9 +76,68 @@ def test_inductor_gives_the_results_of_one_device_for_a_split_loss():
     assert max(mw.verify(model, batch, plan).values()) < 1e-5
 
 
-def test_more_layers_compile_nothing_more(compilations):
+class Blocks(nn.Module):
+    """Three blocks of two layers, with `between` applied between the two."""
+
+    def __init__(self, between, layer=lambda: nn.Linear(8, 8)):
+        super().__init__()
+        self.blocks = nn.Sequential(*[Block(between, layer) for _ in range(3)])
+
+    def forward(self, x):
+        return self.blocks(x).square().mean()
+
+
+class Block(nn.Module):
+    def __init__(self, between, layer):
+        super().__init__()
+        self.up, self.down, self.between = layer(), layer(), between
+        self.scale = nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        return self.down(self.between(self, self.up(x)).tanh() * 2)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda block, x: (x - x.half().float()) * 1000,
+        lambda block, x: (x.bfloat16() * block.scale.bfloat16()).T.float().T - x * block.scale,
+    ],
+    ids=["round trip", "product"],
+)
+@pytest.mark.sampled(1)
+def test_inductor_keeps_a_models_own_rounding(between):
+    model, batch = Blocks(between), (torch.randn(4, 8),)
+    assert max(mw.verify(model, batch, mw.plan(model, batch, compile=True)).values()) < 1e-5
+
+
+def test_a_fused_backward_reads_no_weight_that_one_device_would_not():
+    """So a loop may update such a weight between forward and backward."""
+    model = Blocks(lambda block, x: x * (block.scale + 1))
+    program = step_of(model, (torch.randn(4, 8),), cluster="1x1xH100").program
+    scales = {port.value for port in program.inputs if port.name.endswith("scale")}
+    assert len(scales) == 3 and scales.isdisjoint(saved_values(program))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest"])
+@pytest.mark.sampled(1)
+def test_inductor_compiles_a_block_that_resizes_images(mode):
+    def resized(block, x):
+        return nn.functional.interpolate(x.relu(), scale_factor=2, mode=mode)
+
+    model, batch = Blocks(resized, lambda: nn.Conv2d(2, 2, 1)), (torch.randn(3, 2, 4, 5),)
+    assert max(mw.verify(model, batch, mw.plan(model, batch, compile=True)).values()) < 1e-5
+
+
+def gpt2(layers):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=layers, n_head=4, use_cache=False)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_more_layers_compile_nothing_more(make, compilations):
     counts = []
-    for model in llama(layers=3), llama(layers=6):
+    for model in make(layers=3), make(layers=6):
         mw.verify(model, tokens(), mw.plan(model, tokens(), mesh=mw.Mesh(dp=2), search=False, passes=TRACED))
         counts.append(len(compilations))
     assert counts[0] == counts[1] > 0

@@ -143,7 +143,7 @@ def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Price
     needed = set(saved_values(step))
     costs = {port.value: 0 for port in step.ports(Role.PARAMETER, Role.CONSTANT)}
     # The caller may write to these before backward, if one device's backward does not read them.
-    costs |= {p.value: PROHIBITIVE for p in step.ports(Role.BATCH, Role.BUFFER) if p.value not in needed}
+    costs |= {port.value: PROHIBITIVE for port in step.inputs if port.value not in needed}
 
     def cost(value: Value) -> int:
         return costs[value] if value in costs else pricer.nbytes(value)

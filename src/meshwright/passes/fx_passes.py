@@ -32,7 +32,7 @@ def _with_regions(programs: Programs, context: Context, transform: Transform) ->
 
     def group(op: Op) -> object:
         info = op_info(op.target)
-        stays_out = isinstance(op.target, Reshard | Control | Region) or op.draws
+        stays_out = isinstance(op.target, Reshard | Control | Region) or bool(op.draws)
         stays_out = stays_out or info.is_hidden_from_fx or info.has_host_results
         return (
             None

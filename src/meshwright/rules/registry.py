@@ -14,7 +14,7 @@ from meshwright.rules.op_info import OpInfo, RuleMaker, Treatment
 from meshwright.rules.rule import Rule, RuleKind, factors, numbered
 from meshwright.rules.strides import Extent, ResultStrides, Strided, strides_like_operand, view_of_operand
 from meshwright.rules.work import LocalShape, LocalShapes, Work, look_up_work, streaming_work
-from meshwright.torch_internals import OpOverload, schema
+from meshwright.torch_internals import OpOverload, schema, takes_symbolic_sizes
 
 Facts = dict[str, Any]  # Values for some fields of `OpInfo`.
 
@@ -110,12 +110,14 @@ def op_info(target: Any) -> OpInfo:
 
 
 def _default_treatment(target: OpOverload) -> Treatment | None:
-    """Returns how an op is compiled, or None for users' own ops and for ops that index."""
+    """Returns how an op is compiled, or None for users' own ops, ops that index and those not traceable."""
     if target.namespace != "aten":
         return None
     if may_alias(target):
         return Treatment.VIEW
     if not _INDEX_ARGUMENTS.isdisjoint(schema(target).types) or any(t in target.tags for t in _UNTRACEABLE):
+        return None
+    if not takes_symbolic_sizes(target):
         return None
     return Treatment.ELEMENTWISE if torch.Tag.pointwise in target.tags else Treatment.LIBRARY
 

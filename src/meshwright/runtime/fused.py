@@ -106,7 +106,7 @@ class FusedCall:
     def _compile(
         self, device: torch.device, signature: _Signature, numbers: list[int], tensors: list[Tensor]
     ) -> _Version:
-        compilation = Compilation()
+        compilation = Compilation(self._graph.rounds_on_purpose())
         symbols = [compilation.size(number) for number in numbers]
 
         def bound(symbols: Sequence[Any]) -> dict[Size, Any]:

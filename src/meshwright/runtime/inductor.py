@@ -27,13 +27,15 @@ _SETTINGS = {
 class Compilation:
     """The making of one compiled function, for all the sizes that its guards allow."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_rounding: bool) -> None:
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self._env = ShapeEnv(duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._env)
         self._symbols: list[Any] = []
+        # Not the default, since it also costs a GPU its fused multiply-adds.
+        self._settings = _SETTINGS | {"emulate_precision_casts": keeps_rounding}
 
     def size(self, example: int) -> Any:
         """Returns a new symbolic size, of at least 2."""
@@ -60,7 +62,7 @@ class Compilation:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         arguments = [*self._symbols, *tensors]
-        settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+        settings = {name: value for name, value in self._settings.items() if hasattr(config, name)}
         with tracing(TracingContext(self._mode)), config.patch(settings), _own_cache():
             table = select_decomp_table() if backend == "inductor" else None
             module = make_fx(function, table, tracing_mode="symbolic")(*arguments)

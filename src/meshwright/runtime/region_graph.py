@@ -84,6 +84,30 @@ class RegionGraph:
         sizes = dict.fromkeys(size for size in found if isinstance(size, sympy.Basic))
         return list(dict.fromkeys(variable for size in sizes for variable in _variables(size)))
 
+    def rounds_on_purpose(self) -> bool:
+        """Whether a cast is there for its rounding, as in `x.half().float()`, which Inductor would skip.
+
+        Casts to the low precision in which the operands come are only how mixed precision stores values.
+        """
+        types = [*self.operands, *(result for node in self.nodes for result in node.results)]
+        stored = {operand.dtype for operand in self.operands}
+        rounded: set[int] = set()
+        number = len(self.operands)
+        for node in self.nodes:
+            read = [x.number for x in leaves(given for _, given in node.args) if type(x) is _ValueNumber]
+            if node.target is cast:
+                before, after = types[read[0]].dtype, types[number].dtype
+                if read[0] in rounded:
+                    return True
+                if before.is_floating_point and after.is_floating_point and after.itemsize <= before.itemsize:
+                    if after not in stored:
+                        return True
+                    rounded.add(number)
+            elif treatment_of(node.target) is Treatment.VIEW and read[0] in rounded:
+                rounded.update(range(number, number + len(node.results)))
+            number += len(node.results)
+        return False
+
     def run(self, tensors: Sequence[Tensor], sizes: dict[Size, Any], device: torch.device) -> list[Tensor]:
         """Calls the ops in turn, for a tracer to record. `sizes` has the value of each variable."""
         held = list(tensors)

@@ -37,6 +37,7 @@ from meshwright.torch_internals.dispatch import (
     overridden,
     schema,
     stock_decomposition,
+    takes_symbolic_sizes,
 )
 from meshwright.torch_internals.distributed import (
     default_store,
@@ -119,6 +120,7 @@ __all__ = [
     "stand_in",
     "stock_decomposition",
     "strided_shard",
+    "takes_symbolic_sizes",
     "tensor_tables",
     "with_autograd",
     "without_modes",

@@ -85,6 +85,13 @@ def has_fake_kernel(op: OpOverload) -> bool:
     return op.namespace in BUILT_IN_NAMESPACES or torch._library.utils.has_fake_kernel(op)
 
 
+def takes_symbolic_sizes(op: OpOverload) -> bool:
+    """Whether an ATen op can be traced at symbolic sizes. Shape functions written in C++ need numbers."""
+    from torch._decomp import global_decomposition_table
+
+    return any(op in table for table in global_decomposition_table.values())
+
+
 def has_backward(op: OpOverload) -> bool:
     """Whether a library op has an autograd formula."""
     if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
