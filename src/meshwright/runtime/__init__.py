@@ -1,1 +1,1 @@
-"""Runs rank programs: on `torch.distributed`, or all ranks at once in the simulator."""
+"""Turns rank programs into Python functions and runs them, in a real job or in the simulator."""

@@ -1,6 +1,8 @@
-"""Writes a flat rank program as Python functions on plain tensors.
+"""Generates Python functions on plain tensors from a flat rank program.
 
-The text holds only our own names and integers. Whatever came from the user is looked up, never spelled.
+The generated source holds only our own names and integers, so nothing from the user's model is ever pasted
+into code. In it, `v0, v1, ...` are tensors, `n0, n1, ...` are symbolic sizes, and `k0, k1, ...` are globals
+that hold any other object, such as an op or a float.
 """
 
 import functools
@@ -31,13 +33,14 @@ from meshwright.runtime.region_graph import RegionGraph
 from meshwright.runtime.row_loop import run_row_loop
 from meshwright.torch_internals import OpOverload, schema
 
-_LAP = "# lap: "  # Starts a line that only timed code runs.
+_PROFILE_ONLY = "# profile: "  # Comments out a line. The code for profiling has this prefix removed.
 
 
 def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
-    """`forward` takes the inputs, and returns the outputs and updates, and what backward needs.
+    """Returns the functions `forward` and `backward` of a step with one stage and one microbatch.
 
-    `backward` takes that and the cotangents, and returns the gradients.
+    `forward` takes the inputs and returns two lists: the outputs and updates, and the `saved` values.
+    `backward` takes the saved values and the cotangents, and returns the gradients.
     """
     writer = _CodeWriter(mesh)
     inputs = [port.value for port in program.inputs if port.role is not Role.COTANGENT]
@@ -45,7 +48,7 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
     cotangents = [port.value for port in program.ports(Role.COTANGENT)]
     gradients = [port.value for port in program.ports(Role.GRADIENT)]
     roots = memory_roots(program.ops)
-    # By phase, since backward may run twice on what forward saved.
+    # Each phase overwrites only its own results, since backward may run twice on the saved values.
     free = dict(zip(program.forward, overwritable(program.forward, [*results, *saved])))
     free.update(zip(program.backward, overwritable(program.backward, gradients)))
 
@@ -57,17 +60,22 @@ def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
 
 
 def generate_task(task: StageTask, mesh: Mesh) -> Code:
-    """Its one function, `run`, returns the task's results and its outputs."""
+    """Returns one function, `run`, for a task of a pipeline stage.
+
+    It returns two lists: the step's results that the task finishes, and the values that later tasks or other
+    stages read.
+    """
     writer, results = _CodeWriter(mesh), [port.value for port in task.results]
     kept = [*results, *task.outputs]
-    body = writer.body(
-        task.inputs, task.ops, kept, dict(zip(task.ops, overwritable(task.ops, kept, task.totals)))
-    )
+    free = dict(zip(task.ops, overwritable(task.ops, kept, task.totals)))
+    body = writer.body(task.inputs, task.ops, kept, free)
     owned = writer.owned(results, [*set(task.inputs) - task.totals, *task.outputs], memory_roots(task.ops))
     return writer.code(run=[*body, f"return {owned}, [{writer.names(task.outputs)}]"])
 
 
 class _CodeWriter:
+    """Writes lines of source, and collects the sizes, reshards and objects that those lines refer to."""
+
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.sizes: dict[Size, int] = {}
@@ -77,13 +85,18 @@ class _CodeWriter:
         self._objects: dict[int, tuple[str, Any]] = {}
 
     def code(self, **bodies: list[str]) -> Code:
+        """Defines one function for each named list of lines, and returns them as `Code`."""
         source = "".join(self._function(name, body) for name, body in bodies.items())
-        define = functools.partial(_defined, list(bodies), self._scope())
-        timed = functools.cache(lambda: define(source.replace(_LAP, "")))
+        define = functools.partial(_define_functions, list(bodies), self._scope())
+        timed = functools.cache(lambda: define(source.replace(_PROFILE_ONLY, "")))
         return Code(define(source), list(self.sizes), list(self.moves), timed)
 
     def owned(self, values: list[Value], taken: Iterable[Value], roots: Mapping[Value, Value]) -> str:
-        """The caller may write to what it gets, so no result shares memory with anything."""
+        """Returns source for a list of `values` in which each is contiguous and has memory of its own.
+
+        The caller may write to a result. So a value is cloned if it may share memory with an earlier one, or
+        with one in `taken`.
+        """
         used = {roots.get(value, value) for value in taken}
         texts = []
         for value in values:
@@ -94,6 +107,7 @@ class _CodeWriter:
         return f"[{', '.join(texts)}]"
 
     def _scope(self) -> dict[str, Any]:
+        """Returns the globals of the generated functions."""
         return {
             "seeded": seeded,
             "activities": list(self._activities),
@@ -111,20 +125,27 @@ class _CodeWriter:
         )
 
     def body(self, inputs: Sequence[Value], ops: Sequence[Op], kept: Sequence[Value], free: Any) -> list[str]:
+        """Returns the lines that unpack `inputs`, run `ops`, and delete each value after its last use.
+
+        Values in `kept` are not deleted. `free` maps each op to the operands that it may overwrite.
+        """
         lines = [f"[{self.names(inputs)}] = tensors", "tensors.clear()"]
         read = {value for op in ops for value in op.inputs}.union(kept)
         if unread := [value for value in inputs if value not in read]:
             lines.append(f"del {self.names(unread)}")
-        doing = None
+        activity = None
         steps = zip(ops, last_reads(ops, kept))
         for region, run in itertools.groupby(steps, lambda step: step[0].fusion and step[0].fusion.region):
-            for group in [list(run)] if region else ([step] for step in run):
+            members = list(run)
+            groups = [members] if region else [[step] for step in members]
+            for group in groups:
                 first = group[0][0]
                 module = common_module([op for op, _ in group]) if region else first.module
-                talks = first.target is Control.WAIT or is_collective(first)
-                if doing != (doing := (module, talks)):
-                    number = self._activities.setdefault(doing, len(self._activities))
-                    lines.append(f"{_LAP}rank.stopwatches[-1](activities[{number}])")
+                communicates = first.target is Control.WAIT or is_collective(first)
+                if activity != (module, communicates):
+                    activity = (module, communicates)
+                    number = self._activities.setdefault(activity, len(self._activities))
+                    lines.append(f"{_PROFILE_ONLY}rank.stopwatches[-1](activities[{number}])")
                 unfused = [
                     line for op, dying in group for line in self._lines(op, free[op]) + self._del(dying)
                 ]
@@ -137,10 +158,14 @@ class _CodeWriter:
     def _fused(
         self, region: FusedRegion, steps: Sequence[tuple[Op, list[Value]]], module: str, unfused: list[str]
     ) -> list[str]:
-        """Calls the region's compiled code where there is some, and else runs its ops one by one."""
+        """Returns lines that call a region's compiled code, and fall back to the `unfused` lines.
+
+        `steps` pairs each op with the values that are last used by it. The fallback runs on an empty shard,
+        and where there is no compiled code.
+        """
         ops, dying = [op for op, _ in steps], {value for _, values in steps for value in values}
         leaving = {value for op in ops for value in op.outputs} - dying
-        # Views that leave are made outside, where the program knows whose memory they share.
+        # Views that are read after the region are made outside it, so that their base is known.
         views = live_ops([op for op in ops if may_alias(op.target)], leaving)
         results = [v for op in ops if not may_alias(op.target) for v in op.outputs if v in leaving]
         body = live_ops(ops, set(results))
@@ -175,13 +200,18 @@ class _CodeWriter:
         return ", ".join(map(self.name, values))
 
     def _lines(self, op: Op, free: list[Value]) -> list[str]:
+        """Returns the lines for one op, which may overwrite the operands in `free`."""
         if op.target is Control.WAIT:
             return [f"{self.names(op.outputs)} = {self.name(op.inputs[0])}()"]
-        return (
-            self._reshard(op, free) if isinstance(op.target, Reshard) else self._compute(in_place(op, free))
-        )
+        if isinstance(op.target, Reshard):
+            return self._reshard(op, free)
+        return self._compute(in_place(op, free))
 
     def _reshard(self, op: Op, free: list[Value]) -> list[str]:
+        """Returns the line for a reshard, or for a bucket of them.
+
+        Until its wait, the outputs of an async collective all hold the function that waits for it.
+        """
         moves = [Move.of(op, member) for member in range(len(op.inputs))]
         transfers = ", ".join(f"transfers[{self.moves.setdefault(move, len(self.moves))}]" for move in moves)
         operands, results = self.names(op.inputs), self.names(op.outputs)
@@ -191,11 +221,16 @@ class _CodeWriter:
             start = f"start_bucket([{transfers}], [{operands}], {self._text(op.output.dtype)}, transport)"
         else:
             start = f"{transfers}.start({operands}, transport, {bool(free)})"
-        return [
-            f"{' = '.join(map(self.name, op.outputs))} = {start}" if op.is_async else f"{results} = {start}()"
-        ]
+        if op.is_async:
+            return [f"{' = '.join(map(self.name, op.outputs))} = {start}"]
+        return [f"{results} = {start}()"]
 
     def _compute(self, op: Op) -> list[str]:
+        """Returns the lines that call an op's kernel.
+
+        A random op is seeded by its id and its shard. On an empty shard the kernel is skipped, unless it
+        communicates.
+        """
         args, kwargs = (
             schema(op.target).unbind(op.args) if isinstance(op.target, OpOverload) else ([], op.args)
         )
@@ -230,6 +265,7 @@ class _CodeWriter:
         return lines
 
     def _loop(self, loop: RowLoop) -> Callable[..., Any]:
+        """Generates the body of a chunked loss, and returns a kernel that runs the loop."""
         body, writer = loop.body, _CodeWriter(self.mesh)
         inputs, results = ([port.value for port in ports] for ports in (body.inputs, body.outputs))
         free = dict(zip(body.forward, overwritable(body.forward, results)))
@@ -239,11 +275,13 @@ class _CodeWriter:
         return functools.partial(run_row_loop, loop, GeneratedFunctions(code, body.sizes, self.mesh))
 
     def _neutral(self, value: Value) -> str:
+        """Returns source for a result on an empty shard: the identity of its reduction, such as zeros."""
         reduction = next((kind for _, kind in value.layout.partial), "sum")
         shape = value.layout.local_shape(value.shape, self.mesh)
         return f"neutral({', '.join(map(self._text, (shape, value.dtype, reduction)))}, device)"
 
     def _text(self, argument: Any) -> str:
+        """Returns source for an argument. A size or an object that is new is given a name."""
         if type(argument) is Value:
             return self.name(argument)
         if type(argument) in (tuple, list):
@@ -257,7 +295,8 @@ class _CodeWriter:
         return self._objects.setdefault(id(argument), (f"k{len(self._objects)}", argument))[0]
 
 
-def _defined(names: list[str], scope: dict[str, Any], source: str) -> dict[str, Callable[..., Any]]:
+def _define_functions(names: list[str], scope: dict[str, Any], source: str) -> dict[str, Callable[..., Any]]:
+    """Executes `source` and returns the named functions. Tracebacks can show its lines."""
     filename, scope = f"<meshwright program {hash(source) & 0xFFFFFF:06x}>", dict(scope)
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), scope)

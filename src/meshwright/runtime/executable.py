@@ -1,4 +1,4 @@
-"""A rank program, ready to run at any sizes and on any rank of its mesh."""
+"""Runs a step that has one stage and one microbatch, at any sizes and on any rank of its mesh."""
 
 import functools
 from collections.abc import Mapping
@@ -20,18 +20,22 @@ from meshwright.runtime.compiled import GeneratedFunctions, as_compiled, given_i
 
 @dataclass
 class ForwardRun:
-    """One forward call, and what its backward needs."""
+    """The results of one forward call, and what its backward needs."""
 
     rank: Rank
     sizes: Bindings
     seed: int
     outputs: dict[str, Tensor]
-    updates: dict[str, Tensor]
-    saved: Any
+    updates: dict[str, Tensor]  # New contents for the inputs that forward writes to, by key.
+    saved: Any  # A list of saved tensors or, after a schedule, the finished gradients by key.
 
 
 class Executable:
-    """A step of one stage and one microbatch, whose backward runs when the caller's does."""
+    """Runs a step of one stage and one microbatch, as a forward call and a later backward call.
+
+    `differentiable` names the outputs that take a gradient. `read_by_backward` has the keys of the inputs
+    that backward reads, which must not change in between.
+    """
 
     def __init__(self, program: Program, mesh: Mesh) -> None:
         self._program, self._mesh = program, mesh
@@ -45,32 +49,36 @@ class Executable:
         self.read_by_backward, self._copied = read_keys - updated, read_keys & updated
         self.differentiable = frozenset(port.name for port in program.ports(Role.COTANGENT))
         self._pruned = functools.cache(self._compiled)
-        self._whole = self._pruned(self.differentiable)[1]
+        self._unpruned = self._pruned(self.differentiable)[1]
 
     def _compiled(self, used: frozenset[str]) -> tuple[Program, GeneratedFunctions]:
+        """Returns the program and its code for a backward in which only the `used` outputs have gradients."""
         program = self._program
-        program = program if used == self.differentiable else with_only_cotangents(program, used, self._mesh)
-        return program, GeneratedFunctions(
-            generate(program, self._mesh, self._saved), program.sizes, self._mesh
-        )
+        if used != self.differentiable:
+            program = with_only_cotangents(program, used, self._mesh)
+        code = generate(program, self._mesh, self._saved)
+        return program, GeneratedFunctions(code, program.sizes, self._mesh)
 
     def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> ForwardRun:
-        """`inputs` go by key: the rank's own shard of each parameter, and all else whole."""
+        """Runs forward on `inputs`, by key: this rank's shard of each parameter, and the rest in full."""
         with as_compiled(rank):
             tensors = [own_input(port, given_input(port, inputs), rank, sizes) for port in self._inputs]
             # Backward may read the old contents of what the caller is about to overwrite.
             tensors = [x.clone() if port.key in self._copied else x for port, x in zip(self._inputs, tensors)]
-            results, saved = self._whole.call("forward", rank, sizes, seed, tensors)
-        named = [
+            results, saved = self._unpruned.call("forward", rank, sizes, seed, tensors)
+        outputs, updates = [
             {p.name: x for p, x in zip(self._results, results) if p.role is role}
             for role in (Role.OUTPUT, Role.UPDATE)
         ]
-        return ForwardRun(rank, sizes, seed, named[0], named[1], saved)
+        return ForwardRun(rank, sizes, seed, outputs, updates, saved)
 
     def backward(
         self, run: ForwardRun, cotangents: Mapping[str, Tensor], keep: bool = False
     ) -> dict[str, Tensor]:
-        """Gradients by their inputs' keys, from the whole cotangents of some outputs."""
+        """Runs backward from the full gradients of some outputs, and returns gradients by their inputs' keys.
+
+        `keep` is like `retain_graph`. Without it, the saved tensors are freed as backward goes.
+        """
         program, compiled = self._pruned(frozenset(cotangents))
         with as_compiled(run.rank):
             tensors = list(run.saved) if keep else run.saved

@@ -1,4 +1,4 @@
-"""Runs a fused region: finds compiled code that suits the operands, or compiles it."""
+"""Finds the compiled version of a fused region that suits a call's operands, or compiles one."""
 
 import functools
 import sys
@@ -17,17 +17,17 @@ from meshwright.ir.sizes import Size
 from meshwright.runtime.inductor import Boxed, Compilation
 from meshwright.runtime.region_graph import RegionGraph, substitute
 
-MAX_VERSIONS = 16  # Of one region. Sizes that would need more run unfused.
+MAX_VERSIONS = 16  # For one region. Calls that would need another version run unfused.
 _CALLS_KEPT = 256
 _REGIONS_KEPT = 1024
 
-# How the stride of a dim follows from the next smaller one.
+# Kinds of stride: packed against the next inner dim, zero, or any other, which becomes a symbol.
 _DENSE, _BROADCAST, _FREE = "dense", "broadcast", "free"
 Strides = tuple[tuple[int, str], ...]  # Each dim with its kind of stride, innermost first.
 
 
 class _Signature(NamedTuple):
-    """What a version of the compiled code takes as fixed."""
+    """What a compiled version is specialised to."""
 
     sizes: tuple[int | None, ...]  # None for a size that may vary.
     strides: tuple[Strides, ...]
@@ -37,7 +37,7 @@ class _Signature(NamedTuple):
 class _Version(NamedTuple):
     signature: _Signature
     function: Boxed
-    suits: Callable[[Sequence[int]], bool]
+    suits: Callable[[Sequence[int]], bool]  # Checks Inductor's guards on the symbolic sizes and strides.
 
 
 class FusedCall:
@@ -53,7 +53,10 @@ class FusedCall:
         self._has_failed = False
 
     def find(self, rank: Rank, sizes: list[int], tensors: list[Tensor], label: str) -> Boxed | None:
-        """Returns a function that takes `tensors` and empties it, or None if the ops must run unfused."""
+        """Returns a function that takes `tensors` and empties it, or None if the ops must run unfused.
+
+        `sizes` has the value of each of `self.variables`. `label` names the region in messages.
+        """
         if self._only_on_gpu and rank.device.type == "cpu":
             return None
         key = (rank.device, torch.get_num_threads(), *sizes, *[x.stride() for x in tensors])
@@ -64,9 +67,10 @@ class FusedCall:
         return self._calls[key]
 
     def _choose(self, rank: Rank, sizes: list[int], tensors: list[Tensor], label: str) -> Boxed | None:
+        """Does the work of `find` for sizes and strides that are not cached, and compiles if it must."""
         if self._has_failed or any(x.numel() == 0 for x in tensors):
             return None
-        # Tracing takes a symbolic size to be at least 2.
+        # Tracing assumes that a symbolic size is at least 2, so smaller ones are specialised.
         fixed = tuple(
             size if size < 2 or _is_constant(variable) else None
             for variable, size in zip(self.variables, sizes)
@@ -94,18 +98,19 @@ class FusedCall:
     def _compile_with_progress(
         self, rank: Rank, signature: _Signature, numbers: list[int], tensors: list[Tensor], label: str
     ) -> _Version:
-        shows = self._backend == "inductor" and rank.number == rank.mesh.stage(rank.home).ranks[0]
-        if shows:
+        prints_progress = self._backend == "inductor" and rank.number == rank.mesh.stage(rank.home).ranks[0]
+        if prints_progress:
             print(f"Compiling {label} ...", file=sys.stderr, flush=True)
         start = time.monotonic()
         version = self._compile(rank.device, signature, numbers, tensors)
-        if shows:
+        if prints_progress:
             print(f"Compiled {label} in {time.monotonic() - start:.1f} s.", file=sys.stderr, flush=True)
         return version
 
     def _compile(
         self, device: torch.device, signature: _Signature, numbers: list[int], tensors: list[Tensor]
     ) -> _Version:
+        """Compiles a new version. `numbers` are example values of its symbolic sizes and then strides."""
         compilation = Compilation(self._graph.rounds_on_purpose())
         symbols = [compilation.size(number) for number in numbers]
 
@@ -134,6 +139,7 @@ class FusedCall:
         )
 
     def _warn(self, label: str, reason: str) -> None:
+        """Warns that a region runs unfused, at most once in a process."""
         if not FusedCall._has_warned:
             warnings.warn(
                 f"Could not compile {label} ({reason}). It runs unfused, which is slower "
@@ -151,7 +157,7 @@ def _shared_call(graph: RegionGraph, backend: str, only_on_gpu: bool) -> FusedCa
 
 
 def fused_call(graph: RegionGraph, region: FusedRegion) -> FusedCall:
-    """Returns the same call for equal regions, in whichever block, microbatch or program they lie."""
+    """Returns the `FusedCall` of a region. Equal regions share one, across blocks, tasks and programs."""
     return _shared_call(graph, region.backend, region.only_on_gpu)
 
 
@@ -166,7 +172,11 @@ def _is_constant(variable: Size) -> bool:
 
 
 def _strides_of(x: Tensor) -> Strides:
-    """Describes strides in a way that holds at other sizes too. That of a dim of size 1 means nothing."""
+    """Returns a tensor's dims, innermost first, each with its kind of stride.
+
+    Unlike the strides themselves, this stays the same when the sizes change. The stride of a dim of size 1 is
+    arbitrary, so it is ignored.
+    """
     kinds, step = [], 1
     spanned = [dim for dim in reversed(range(x.ndim)) if x.shape[dim] > 1]
     order = sorted(spanned, key=x.stride)

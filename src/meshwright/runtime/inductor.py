@@ -1,7 +1,7 @@
 """Calls Inductor on a traced function, through its private API.
 
-`torch.compile` would first read Python that we generated, and then check on every call what a program already
-guarantees. Calling Inductor directly also lets compiled code free each operand after its last use.
+`torch.compile` would first trace the Python that we generated, and then check on every call what a program
+already guarantees. Calling Inductor directly also lets compiled code free each operand after its last use.
 """
 
 import contextlib
@@ -25,7 +25,11 @@ _SETTINGS = {
 
 
 class Compilation:
-    """The making of one compiled function, for all the sizes that its guards allow."""
+    """Compiles one function with symbolic sizes.
+
+    Make its example arguments with `size` and `tensor`, then call `compile`, and then `guard`. With
+    `keeps_rounding`, the compiled code rounds after every op, as eager PyTorch does.
+    """
 
     def __init__(self, keeps_rounding: bool) -> None:
         from torch._subclasses.fake_tensor import FakeTensorMode
@@ -34,7 +38,7 @@ class Compilation:
         self._env = ShapeEnv(duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._env)
         self._symbols: list[Any] = []
-        # Not the default, since it also costs a GPU its fused multiply-adds.
+        # Off by default, since it also disables fused multiply-adds on a GPU.
         self._settings = _SETTINGS | {"emulate_precision_casts": keeps_rounding}
 
     def size(self, example: int) -> Any:
@@ -48,6 +52,7 @@ class Compilation:
         return self._symbols[-1]
 
     def tensor(self, shape: Sequence[Any], strides: Sequence[Any], like: Tensor) -> Tensor:
+        """Returns a fake tensor with this shape and these strides, and the dtype and device of `like`."""
         with self._mode:
             return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
 

@@ -1,6 +1,7 @@
-"""Our attention kernels as `torch.library` ops, which compiled code calls without looking inside.
+"""Wraps our attention kernels as `torch.library` ops, which Inductor calls without tracing them.
 
-They choose among torch's kernels by the device, the mask and the sizes, which cannot be traced once for all.
+Each kernel chooses among PyTorch's by the device, the mask and the sizes, so no one trace would be right for
+every call.
 """
 
 import functools
@@ -15,6 +16,8 @@ _LIBRARY = torch.library.Library("meshwright", "FRAGMENT")
 
 
 class Result(NamedTuple):
+    """The dtype and the memory order that an op declares for one of its results."""
+
     dtype: torch.dtype
     order: tuple[int, ...]  # Its dims as they lie in memory, outermost first.
 
@@ -34,10 +37,11 @@ def library_op(
     kernel: Callable[[Sequence[Tensor], Sequence[int]], Sequence[Tensor]],
     results: tuple[Result, ...],
 ) -> Callable[[list[Tensor], list[Any], list[Any]], list[Tensor]]:
-    """Returns `kernel(tensors, sizes)` as an op that also takes its results' shapes, in one flat list.
+    """Registers `kernel(tensors, sizes)`, and returns it as an op `(tensors, sizes, shapes)`.
 
-    Kernels of equal `identity` do the same. Compiled code names one by a key that is the same in every
-    process, so that it can be cached on disk.
+    `shapes` has the shapes of all results in one flat list, from which the op makes fake results during
+    tracing. Kernels of equal `identity` must do the same, and are registered once. Compiled code refers to a
+    kernel by a key that is the same in every process, so that the code can be cached on disk.
     """
     if (identity, results) not in _KEYS:
         key = hashlib.sha256(repr((name, results)).encode()).hexdigest()[:12]
@@ -49,6 +53,7 @@ def library_op(
 
 @functools.cache
 def _defined(name: str) -> Any:
+    """Defines and returns the op `meshwright::<name>`, whose first argument selects a registered kernel."""
     _LIBRARY.define(f"{name}(str key, Tensor[] tensors, SymInt[] sizes, SymInt[] shapes) -> Tensor[]")
     _LIBRARY.impl(name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"meshwright::{name}", _empty_results, lib=_LIBRARY)
@@ -61,7 +66,10 @@ def _run(key: str, tensors: list[Tensor], sizes: list[int], shapes: list[int]) -
 
 
 def _laid_out(x: Tensor, result: Result) -> Tensor:
-    """Compiled code relies on the declared strides, and on a result that starts its own memory."""
+    """Returns `x` with the declared dtype and strides and no storage offset, copying it only if needed.
+
+    Inductor's code relies on all three.
+    """
     strides, step = [0] * x.ndim, 1
     for dim in reversed(result.order):
         strides[dim] = step
@@ -73,6 +81,7 @@ def _laid_out(x: Tensor, result: Result) -> Tensor:
 
 
 def _empty_results(key: str, tensors: list[Tensor], sizes: list[Any], shapes: list[Any]) -> list[Tensor]:
+    """The fake implementation: returns empty tensors of the declared shapes, dtypes and memory orders."""
     device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
     rest = iter(shapes)
     return [

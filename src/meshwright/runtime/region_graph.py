@@ -1,4 +1,4 @@
-"""A fused region apart from its place in a program, so that equal blocks share their compiled code."""
+"""Describes a fused region without its place in a program, so that equal blocks share compiled code."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,14 +22,14 @@ from meshwright.torch_internals import OpOverload, same_storage, schema
 
 @dataclass(frozen=True)
 class _ValueNumber:
-    """An operand of the region, or a result of one of its ops, in the order in which they come."""
+    """Refers to a tensor by position: the region's operands come first, and then each op's results."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class _Number:
-    """A scalar argument. As keys, 1, 1.0 and True would be equal, and so would the two zeros."""
+    """A bool or float argument, with its `repr` to tell 1.0 from 1 and True, and 0.0 from -0.0."""
 
     text: str
     value: Any
@@ -49,6 +49,8 @@ class _RegionOp(NamedTuple):
 
 @dataclass(frozen=True)
 class RegionGraph:
+    """The ops of a fused region, with numbers in place of values. It is hashable, and compares by content."""
+
     operands: tuple[_Type, ...]
     nodes: tuple[_RegionOp, ...]
     results: tuple[int, ...]
@@ -57,6 +59,7 @@ class RegionGraph:
     def of(
         cls, operands: Sequence[Value], ops: Sequence[Op], results: Sequence[Value], mesh: Mesh
     ) -> "RegionGraph":
+        """Returns the graph of `ops`, which compute `results` from `operands`, on a rank's local shapes."""
         values = [*operands, *(value for op in ops for value in op.outputs)]
         numbers = {value: number for number, value in enumerate(values)}
 
@@ -75,7 +78,11 @@ class RegionGraph:
         return cls(types(operands), tuple(map(node, ops)), tuple(numbers[value] for value in results))
 
     def variables(self) -> list[Size]:
-        """Returns the sizes of which all the region's other sizes are polynomials."""
+        """Returns the size expressions that compiled code takes as arguments.
+
+        Every other size in the region is a polynomial in these, so the compiler can derive it. A size that is
+        no polynomial, such as the length of an uneven shard, is itself a variable.
+        """
         found = [size for operand in self.operands for size in operand.shape]
         for node in self.nodes:
             found += leaves(given for _, given in node.args)
@@ -85,9 +92,10 @@ class RegionGraph:
         return list(dict.fromkeys(variable for size in sizes for variable in _variables(size)))
 
     def rounds_on_purpose(self) -> bool:
-        """Whether a cast is there for its rounding, as in `x.half().float()`, which Inductor would skip.
+        """Whether the model casts in order to round, as in `x.half().float()`. Inductor would skip that.
 
-        Casts to the low precision in which the operands come are only how mixed precision stores values.
+        A single downcast to the dtype of one of the operands does not count, since that is only how mixed
+        precision stores values.
         """
         types = [*self.operands, *(result for node in self.nodes for result in node.results)]
         stored = {operand.dtype for operand in self.operands}
@@ -121,7 +129,7 @@ class RegionGraph:
             call = _call_opaque if treatment_of(node.target) is Treatment.OPAQUE else _call_traced
             held += call(node, argument)
         results: list[Tensor] = []
-        for number in self.results:  # The program takes each result for new memory.
+        for number in self.results:  # The program assumes that each result has memory of its own.
             is_shared = any(same_storage(held[number], other) for other in (*tensors, *results))
             results.append(held[number].clone() if is_shared else held[number])
         return results
@@ -133,13 +141,14 @@ def _is_polynomial(size: sympy.Basic) -> bool:
 
 
 def _variables(size: sympy.Basic) -> list[Size]:
+    """Returns the subexpressions of which `size` is a polynomial."""
     if _is_polynomial(size):
         return [variable for part in size.args for variable in _variables(part)]
     return [] if size.is_Integer else [size]
 
 
 def substitute(size: Any, variables: dict[Size, Any]) -> Any:
-    """Returns a size in terms of the variables' values, which may be symbolic. Others pass through."""
+    """Evaluates a size at the variables' values, which may be `SymInt`s. A non-size is returned as it is."""
     if not isinstance(size, sympy.Basic):
         return size
     if not _is_polynomial(size):
@@ -155,6 +164,7 @@ def _literal(leaf: Any) -> Any:
 
 
 def _call(node: _RegionOp, target: Any, argument: Callable[[Any], Any]) -> list[Tensor]:
+    """Calls `target` with the node's arguments, each mapped by `argument`, and returns a list of results."""
     named = {name: map_leaves(argument, given) for name, given in node.args}
     args, kwargs = schema(target).unbind(named) if isinstance(target, OpOverload) else ([], named)
     result = target(*args, **kwargs)
@@ -162,7 +172,10 @@ def _call(node: _RegionOp, target: Any, argument: Callable[[Any], Any]) -> list[
 
 
 def _call_traced(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor]:
-    """Some kernels of ours write to their own temporaries, and Inductor takes only pure graphs."""
+    """Calls an op for the tracer to record, in a form with no in-place writes.
+
+    Inductor takes only functional graphs, and some of our kernels write to their own temporaries.
+    """
     if node.target is softmax_loss_backward:
         return _call(node, elementwise_softmax_loss_backward, argument)
     is_pure = isinstance(node.target, OpOverload) or node.target is cast
@@ -171,6 +184,7 @@ def _call_traced(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor
 
 
 def _call_opaque(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor]:
+    """Calls an op through `torch.library`, so that the tracer records one node and not its insides."""
     given = list(dict.fromkeys(leaves(argument for _, argument in node.args)))
     slots = [leaf for leaf in given if type(leaf) is _ValueNumber]
     symbolic = [leaf for leaf in given if isinstance(leaf, sympy.Basic)]
@@ -179,7 +193,7 @@ def _call_opaque(node: _RegionOp, argument: Callable[[Any], Any]) -> list[Tensor
         known = {**dict(zip(slots, tensors)), **dict(zip(symbolic, sizes))}
         return _call(node, node.target, lambda leaf: known[leaf] if leaf in known else _literal(leaf))
 
-    # Attention kernels keep the heads of one position together.
+    # Attention kernels return `[batch, heads, length, dim]`, stored as `[batch, length, heads, dim]`.
     results = tuple(
         Result(dtype, (0, 2, 1, 3) if len(shape) == 4 else tuple(range(len(shape))))
         for shape, dtype in node.results

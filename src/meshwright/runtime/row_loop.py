@@ -1,4 +1,4 @@
-"""Runs a `RowLoop` on one rank."""
+"""Runs a chunked loss, a `RowLoop`, on one rank. A row is one row of the logits, such as a token's."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,12 @@ def run_row_loop(
     sizes: Sequence[int],
     rank: Rank,
 ) -> list[Tensor]:
-    """Ranks that share the classes hold the same rows, so they meet in the collectives of each chunk."""
+    """Computes `linear(x, weight)` one chunk of rows at a time, and runs `body` on each chunk's logits.
+
+    Returns the body's outputs, concatenated or summed over the chunks, and then the gradients of `x` and
+    `weight` that the loop wants. The body may hold collectives: ranks that split the classes have the same
+    rows, so they run the same number of chunks.
+    """
     projection, rows = Projection(x, weight, None, loop.wanted), _Rows(x, loop.window)
     given = iter(operands)
     inputs = [
@@ -55,23 +60,27 @@ def run_row_loop(
         pieces = body.call("run", rank, bound | {CHUNK: len(tensors[0])}, 0, tensors)
         if any(loop.wanted):
             projection.backward(chunk, pieces.pop())
-        for port, whole, piece in zip(ports, results, pieces):
+        for port, result, piece in zip(ports, results, pieces):
             if port.name == SUM:
-                whole += piece.reshape(-1)
+                result += piece.reshape(-1)
             else:
-                whole[chunk] = piece
-    shaped = [rows.shaped(whole, port.name, shape) for port, whole, shape in zip(ports, results, shapes)]
+                result[chunk] = piece
+    shaped = [rows.shaped(result, port.name, shape) for port, result, shape in zip(ports, results, shapes)]
     return shaped + [gradient for gradient in projection.gradients() if gradient is not None]
 
 
 class _Rows:
-    """Takes tensors with a number for each row, or for each in the window, to one column and back."""
+    """Converts tensors that have one number per row between their own shapes and a `[rows, 1]` column.
+
+    A tensor that covers only the loop's window, such as all tokens but the last, is padded with zeros.
+    """
 
     def __init__(self, x: Tensor, window: RowWindow | None) -> None:
         self._x, self._shape, self.count = x, x.shape[:-1], math.prod(x.shape[:-1])
         self._window = (*[slice(None)] * window.dim, slice(window.start, window.end)) if window else ()
 
     def flat(self, tensor: Tensor, kind: str) -> Tensor:
+        """Returns an operand as the body takes it: a column, or at most one dim if all rows share it."""
         if kind != WINDOW_ROWS:
             return tensor.reshape(self.count, 1) if kind == ROWS else tensor.reshape(tensor.shape[-1:])
         padded = tensor.new_zeros(self._shape)
@@ -79,9 +88,11 @@ class _Rows:
         return padded.view(self.count, 1)
 
     def outside(self) -> Tensor:
+        """Returns a column that is true for the rows outside the window."""
         mask = self._x.new_ones(self._shape, dtype=torch.bool)
         mask[self._window].fill_(False)
         return mask.view(self.count, 1)
 
     def shaped(self, column: Tensor, kind: str, shape: Sequence[int]) -> Tensor:
+        """Returns a result of the loop in its own shape, without the padding."""
         return (column.view(self._shape)[self._window] if kind == WINDOW_ROWS else column).reshape(shape)

@@ -1,4 +1,8 @@
-"""Runs a pipeline's whole schedule in the forward call. Backward then only scales the waiting gradients."""
+"""Runs a step that has microbatches or pipeline stages.
+
+The forward call runs the entire schedule, including every microbatch's backward, as if the loss's gradient
+were one. The backward call then only multiplies the finished gradients by the true one.
+"""
 
 import functools
 from collections import defaultdict
@@ -28,6 +32,7 @@ from meshwright.torch_internals import multiply_each
 
 
 def executable_for(step: Step, mesh: Mesh) -> "Executable | ScheduledExecutable":
+    """Returns the executable for a compiled step, which is scheduled if it has microbatches or stages."""
     if step.pipeline is None:
         return Executable(step.program, mesh)
     differentiable = frozenset(port.name for port in step.prepared.ports(Role.COTANGENT))
@@ -35,6 +40,12 @@ def executable_for(step: Step, mesh: Mesh) -> "Executable | ScheduledExecutable"
 
 
 class ScheduledExecutable:
+    """Runs a step by its schedule, with the interface of `Executable`.
+
+    It caches what does not change between steps: each task's code (`compiled`), each pp rank's instructions
+    for a count of microbatches (`orders`), and how each message is resharded (`crossings`).
+    """
+
     read_by_backward: frozenset[str] = frozenset()
 
     def __init__(
@@ -51,6 +62,7 @@ class ScheduledExecutable:
         self.crossings = functools.lru_cache(SHAPES_KEPT * len(pipeline.messages))(self._crossings)
 
     def _crossings(self, route: tuple[int, int], rank: Rank, sizes: tuple[Any, ...]) -> list[Crossing]:
+        """Returns how to send each value of the message between the source and target stages in `route`."""
         source, target = (rank.mesh.stage(self.pipeline.schedule.homes[stage]) for stage in route)
         return [
             Crossing(
@@ -65,6 +77,7 @@ class ScheduledExecutable:
         ]
 
     def forward(self, rank: Rank, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> ForwardRun:
+        """Runs this rank's part of the schedule. The result's `saved` holds the finished gradients."""
         with as_compiled(rank):
             results = _ScheduleRun(self, rank, inputs, sizes, seed).run()
         return ForwardRun(
@@ -74,23 +87,29 @@ class ScheduledExecutable:
     def backward(
         self, run: ForwardRun, cotangents: Mapping[str, Tensor], keep: bool = False
     ) -> dict[str, Tensor]:
+        """Returns the gradients that forward computed, multiplied by the gradient of the loss.
+
+        `keep` is like `retain_graph`. Without it, they are scaled in place.
+        """
         for name in cotangents.keys() - {self._loss}:
             raise UsageError(
                 "Under microbatches or stages only the loss has a gradient, and backward came through "
                 f"{name!r}. Add it to the loss inside the model, detach it, or use microbatches=1 and no pp."
             )
-        gradients, run.saved = run.saved, run.saved if keep else {}
+        gradients = run.saved
+        if not keep:
+            run.saved = {}
         scale = next(iter(cotangents.values())).reshape(())
         if keep:
             return {key: gradient * scale for key, gradient in gradients.items()}
-        # A GPU would have to be waited for to learn that the scale is one.
+        # On a GPU, checking whether the scale is one would need a sync.
         if gradients and not (scale.is_cpu and scale == 1):
             multiply_each(list(gradients.values()), scale)
         return gradients
 
 
 class _ScheduleRun:
-    """One rank's run of the schedule."""
+    """The state of one rank during one step of a schedule."""
 
     def __init__(
         self,
@@ -102,26 +121,34 @@ class _ScheduleRun:
     ) -> None:
         self._executable, self._rank, self._inputs, self._seed = executable, rank, inputs, seed
         self._pipeline = pipeline = executable.pipeline
-        self._home = rank.home
-        self._stages = [stage for stage, home in enumerate(pipeline.schedule.homes) if home == self._home]
+        self._pp_rank = rank.home
+        self._stages = [s for s, pp_rank in enumerate(pipeline.schedule.homes) if pp_rank == self._pp_rank]
         self._sizes = pipeline.microbatches(sizes)
         self._last = len(self._sizes) - 1
         self._ports = {port.value: port for s in self._stages for port in pipeline.programs[s].inputs}
+        # By stage: values that outlive a microbatch, such as running sums and kept weights.
         self._lasting: dict[int, dict[Value, Tensor]] = {stage: {} for stage in self._stages}
-        self._saved: dict[tuple[int, int], dict[Value, Tensor]] = defaultdict(
-            dict
-        )  # By stage and microbatch.
-        self._mail: dict[tuple[str, int], Any] = {}  # By port and microbatch: a tensor, or the wait for one.
+        # By stage and microbatch: values for that microbatch's later tasks.
+        self._saved: dict[tuple[int, int], dict[Value, Tensor]] = defaultdict(dict)
+        # By port name and microbatch: a tensor that crosses stages, or a function that waits for it.
+        self._mailbox: dict[tuple[str, int], Any] = {}
+        # By source stage, target stage and microbatch: sends that have not been waited for.
         self._in_flight: dict[tuple[int, int, int], list[Pending]] = {}
+        # By role, name and stage: that stage's term of a result of the step.
         self._terms: dict[tuple[Role, str, int], Tensor] = {}
 
     def run(self) -> dict[Role, dict[str, Tensor]]:
+        """Runs the step, and returns this rank's outputs, updates and gradients, by role and name.
+
+        First come the sums that need no weights, such as the count of labels, and each stage's prologue. Then
+        come the schedule's instructions, and last the epilogues.
+        """
         for stage in self._stages:
             for first, later in zip(*map(self._pipeline.tasks[stage].of_rounds, (True, False))):
                 for microbatch in range(len(self._sizes)):
                     self._run(later if microbatch else first, stage, microbatch, is_early=True)
             self._run(self._pipeline.tasks[stage].prologue, stage, 0)
-        for instruction in self._executable.orders(len(self._sizes))[self._home]:
+        for instruction in self._executable.orders(len(self._sizes))[self._pp_rank]:
             match instruction:
                 case Action(phase, stage, microbatch):
                     tasks = self._pipeline.tasks[stage].of_microbatch(
@@ -133,12 +160,12 @@ class _ScheduleRun:
                         pending
                         for port, crossing in self._message(source, target, microbatch)
                         for pending in crossing.send(
-                            self._mail.pop((port.name, microbatch)), self._rank.transport
+                            self._mailbox.pop((port.name, microbatch)), self._rank.transport
                         )
                     ]
                 case Receive(source, target, microbatch):
                     for port, crossing in self._message(source, target, microbatch):
-                        self._mail[port.name, microbatch] = crossing.receive(
+                        self._mailbox[port.name, microbatch] = crossing.receive(
                             port.value.dtype, self._rank.transport
                         )
                 case Release(source, target, microbatch):
@@ -150,6 +177,7 @@ class _ScheduleRun:
         return self._deliver()
 
     def _message(self, source: int, target: int, microbatch: int) -> list[tuple[Port, Crossing]]:
+        """Returns the values that one stage sends to another for a microbatch, and how each is sent."""
         sizes = tuple(size for size in self._sizes[microbatch].items() if size[0] != FIRST_ROW)
         crossings = self._executable.crossings((source, target), self._rank, sizes)
         return [
@@ -159,13 +187,17 @@ class _ScheduleRun:
         ]
 
     def _run(self, task: StageTask, stage: int, microbatch: int, is_early: bool = False) -> None:
-        """What an early task reads of the batch stays on the device for the microbatch's other tasks."""
+        """Runs one task for one microbatch, and stores its results for whatever reads them.
+
+        An early task runs before the schedule. The part of the batch that it reads stays on the device for
+        the microbatch's other tasks.
+        """
         spent = frozenset() if is_early else task.spent
         saved, lasting, sizes = self._saved[stage, microbatch], self._lasting[stage], self._sizes[microbatch]
         for port in task.received:
-            letter = self._mail.pop((port.name, microbatch))
-            saved[port.value] = letter() if callable(letter) else letter
-            del letter
+            message = self._mailbox.pop((port.name, microbatch))
+            saved[port.value] = message() if callable(message) else message
+            del message
         tensors = []
         for value in task.inputs:
             if value in saved:
@@ -180,38 +212,43 @@ class _ScheduleRun:
         made = dict(zip(task.outputs, outputs))
         saved.update((value, made[value]) for value in task.saved)
         lasting.update((name, made[value]) for name, value in task.lasting.items())
-        self._mail.update(((port.name, microbatch), made[port.value]) for port in task.sent)
+        self._mailbox.update(((port.name, microbatch), made[port.value]) for port in task.sent)
         self._terms.update(((port.role, port.name, stage), x) for port, x in zip(task.results, results))
 
     def _input(self, port: Port, sizes: Bindings, lasting: dict[Value, Tensor]) -> Tensor:
+        """Returns this rank's shard of an input for one microbatch. The loss's cotangent is one."""
         value = port.value
         if port.role is Role.COTANGENT:
             return torch.ones(value.shape, dtype=value.dtype, device=self._rank.device)
-        whole = given_input(port, self._inputs)
+        full = given_input(port, self._inputs)
         if ROWS in value.shape:
-            return own_input(port, whole.narrow(0, sizes[FIRST_ROW], sizes[ROWS]), self._rank, sizes)
-        return lasting.setdefault(value, own_input(port, whole, self._rank, sizes))
+            return own_input(port, full.narrow(0, sizes[FIRST_ROW], sizes[ROWS]), self._rank, sizes)
+        return lasting.setdefault(value, own_input(port, full, self._rank, sizes))
 
     def _deliver(self) -> dict[Role, dict[str, Tensor]]:
-        """All ranks post these in one order, and add terms in one order, so tied weights stay identical."""
-        rank, homes = self._rank, self._pipeline.schedule.homes
+        """Sends each result to the pp ranks that need it, and returns those that this rank needs.
+
+        A result may be the sum of terms from several stages, as a tied weight's gradient is. All ranks post
+        the messages in one order and add the terms in one order, so tied weights stay identical.
+        """
+        rank, pp_ranks = self._rank, self._pipeline.schedule.homes
         peers = rank.peers
         sends: list[Pending] = []
         arrivals: dict[Port, list[Callable[[], Tensor]]] = defaultdict(list)
         for port, sources, targets in self._pipeline.deliveries:
             for stage in sources:
-                sender, receivers = _delivery_route(homes[stage], targets, self._home, len(peers))
-                if homes[stage] == self._home:
+                sender, receivers = _delivery_route(pp_ranks[stage], targets, self._pp_rank, len(peers))
+                if pp_ranks[stage] == self._pp_rank:
                     term = self._terms.pop((port.role, port.name, stage))
                     arrival: Pending = term.detach
-                elif self._home in targets:
-                    term = self._blank(port.value)
+                elif self._pp_rank in targets:
+                    term = self._receive_buffer(port.value)
                     arrival = rank.transport.receive(term, peers[sender]) if term.numel() else term.detach
                     arrival = arrival().detach if receivers else arrival
                 else:
                     continue
-                sends += [rank.transport.send(term, peers[home]) for home in receivers if term.numel()]
-                if self._home in targets:
+                sends += [rank.transport.send(term, peers[pp_rank]) for pp_rank in receivers if term.numel()]
+                if self._pp_rank in targets:
                     arrivals[port].append(arrival)
         results: dict[Role, dict[str, Tensor]] = defaultdict(dict)
         for port, terms in arrivals.items():
@@ -220,22 +257,25 @@ class _ScheduleRun:
         _wait(sends)
         return results
 
-    def _blank(self, value: Value) -> Tensor:
+    def _receive_buffer(self, value: Value) -> Tensor:
+        """Returns an uninitialised tensor for this rank's shard of a value."""
         rank = self._rank
         held = region(value.shape, value.layout, rank.mesh, rank.coordinates, self._sizes[-1])
         return torch.empty(tuple(map(len, held)), dtype=value.dtype, device=rank.device)
 
 
-def _delivery_route(source: int, targets: Sequence[int], own: int, depth: int) -> tuple[int, list[int]]:
-    """Returns the pp rank from which this one gets a result, and those to which it sends it.
+def _delivery_route(source: int, targets: Sequence[int], own: int, pp_size: int) -> tuple[int, list[int]]:
+    """Returns the pp rank from which pp rank `own` receives a result, and those to which it sends it.
 
-    What all ranks need is passed from neighbour to neighbour. Under NCCL, each new pair of ranks would cost a
-    communicator's memory, and the stage that has the loss would pair with every other.
+    A result that all pp ranks need is passed from neighbour to neighbour. Otherwise the stage that has the
+    loss would pair with every other, and under NCCL each new pair takes a communicator's memory.
     """
-    if len(targets) < depth:
+    if len(targets) < pp_size:
         return source, [target for target in targets if own == source != target]
     onward = [
-        home for home in (own - 1, own + 1) if 0 <= home < depth and abs(home - source) > abs(own - source)
+        neighbour
+        for neighbour in (own - 1, own + 1)
+        if 0 <= neighbour < pp_size and abs(neighbour - source) > abs(own - source)
     ]
     return own + 1 if own < source else own - 1, onward
 

@@ -1,4 +1,4 @@
-"""Runs the program that turns whole parameters into what a rank stores."""
+"""Runs the setup program, which turns full parameters into the shards that a rank stores."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from meshwright.ir.program import Program, Reshard, Symbolic, Value, live_ops
 
 
 def set_up(setup: Program, name: str, whole: Tensor, rank: Rank) -> Tensor:
-    """One parameter at a time, so that only one is ever whole on the device."""
+    """Returns this rank's stored form of the parameter `name`, given its full tensor.
+
+    It takes one parameter at a time, so that at most one full parameter is on the device.
+    """
     source, result = (
         next(port.value for port in ports if port.name == name) for ports in (setup.inputs, setup.outputs)
     )
@@ -27,4 +30,5 @@ def set_up(setup: Program, name: str, whole: Tensor, rank: Rank) -> Tensor:
 
 
 def only_slices_and_casts(setup: Program) -> bool:
+    """Whether the setup program does nothing to parameters but take shards of them and cast them."""
     return all(op.target in (Reshard.SLICE, cast) for op in setup.forward)
