@@ -1,4 +1,4 @@
-"""Program to program. This package's own names are public, as `mw.passes`."""
+"""Passes, which rewrite the program that each rank runs. The names here are public, as `mw.passes`."""
 
 from meshwright.passes import (  # noqa: F401  Importing a pass registers it.
     bucketing,

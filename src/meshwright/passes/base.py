@@ -1,4 +1,4 @@
-"""What a pass is, what it works on, and what passes tell one another."""
+"""The base class of passes, the programs and the context that a pass is given, and the registry."""
 
 import difflib
 import enum
@@ -21,10 +21,12 @@ UNLIMITED = 1 << 60  # As a memory limit.
 
 
 class NotApplicable(Exception):
-    """Raised with the reason by a pass that learns only while it runs that it has nothing to do."""
+    """Raised from `Pass.run` to skip the pass, with the reason. Use it where `why_not` cannot tell."""
 
 
 class Kind(enum.StrEnum):
+    """What a pass optimises. It affects the order only in that fusions come last."""
+
     COMMUNICATION = "communication"
     COMPUTATION = "computation"
     PARALLELISM = "parallelism"
@@ -33,7 +35,11 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Programs:
-    """What each rank runs. `setup` turns each whole parameter, as it was loaded, into what `step` reads."""
+    """The programs that each rank runs.
+
+    `step` is forward and backward. `setup` runs once, and turns each full parameter, as it was loaded, into
+    the form in which `step` reads it.
+    """
 
     step: Program
     setup: Program
@@ -44,32 +50,39 @@ class Programs:
 
 @dataclass
 class Context:
-    """Give one context to several managers, and each knows what the others did."""
+    """What passes know of the job, and what they record for later passes and for the plan.
+
+    Managers that are given the same context each take account of the passes that the others have applied.
+    """
 
     mesh: Mesh
     cluster: Cluster
     memory_limit: int
     optimizer: str = "adamw"
-    whole_draws: bool = False  # Whether random ops draw the whole tensor.
+    whole_draws: bool = False  # With rng="global": a random op generates the full tensor, not a shard.
     loss: str | None = None  # The name of the output that is the loss.
-    rows: Any = 1  # The batch size, as the program has it.
-    block_of: Callable[[Op], str] = lambda op: ""  # The repeated block in which an op lies, if any.
-    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # The step's, by name.
-    renamed: dict[Value, Value] = field(default_factory=dict)  # What `prepare` has made of captured values.
+    rows: Any = 1  # The batch size in the program, which is usually a symbol.
+    block_of: Callable[[Op], str] = lambda op: ""  # Names the repeated block that holds an op, or gives "".
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # The step's constants, by name.
+    renamed: dict[Value, Value] = field(default_factory=dict)  # Captured values that `prepare` replaced.
     applied: list["Pass"] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # Reasons, by name.
+    skipped: dict[str, str] = field(default_factory=dict)  # Why each was skipped, by the pass's name.
     facts: dict[str, Any] = field(default_factory=dict)  # For users' passes to tell one another things.
-    chosen: Sequence["Pass"] = ()  # Those that the running manager has put in order.
+    chosen: Sequence["Pass"] = ()  # All the passes that the running manager will try, in order.
     trained: frozenset[str] | None = None  # The parameters that were trainable when the model was set up.
     microbatch_split: MicrobatchSplit | None = None
     sharded_gradient_axes: tuple[str, ...] = ()  # ZeRO-2 scatters each microbatch's gradients over these.
 
     def pricer(self, program: Program) -> Pricer:
+        """Returns the cost model for a program on this mesh and cluster."""
         return Pricer(program, self.mesh, self.cluster, self.cluster.device(self.mesh.ranks[0]))
 
 
 class Pass(pydantic.BaseModel):
-    """Subclass it: set `name` and `kind`, declare options as typed fields, and write `run`."""
+    """A rewrite of the ranks' programs.
+
+    To write one, subclass it: set `name` and `kind`, declare options as typed fields, and write `run`.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -82,15 +95,15 @@ class Pass(pydantic.BaseModel):
     fusion_order: ClassVar[int] = 100  # Fusions come last, the lowest of these first.
 
     def prepare(self, captured: Program, context: Context) -> Program:
-        """Rewrite the one-device program, before any layout is chosen."""
+        """Returns the captured one-device program, rewritten before any layout is chosen."""
         return captured
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        """The reason for which the pass does not apply, if there is one."""
+        """Returns a reason to skip the pass, or None to run it."""
         return None
 
     def run(self, programs: Programs, context: Context) -> Programs:
-        """Rewrite the ranks' programs. A pass that only prepares leaves them as they are."""
+        """Returns the rewritten programs. A pass that only prepares need not override it."""
         return programs
 
 
@@ -99,7 +112,7 @@ _REGISTERED: dict[str, type[Pass]] = {}
 
 
 def register(cls: PassType) -> PassType:
-    """Make a pass known by its name, to `passes=[...]`, `create` and saved plans."""
+    """Registers a pass class under its name, so that `passes=[...]`, `create` and saved plans find it."""
     if not (
         isinstance(cls, type) and issubclass(cls, Pass) and hasattr(cls, "name") and hasattr(cls, "kind")
     ):
@@ -112,6 +125,7 @@ def register(cls: PassType) -> PassType:
 
 
 def create(name: str, /, **options: Any) -> Pass:
+    """Returns the registered pass of this name, with these options. Raises `PassError` if either is wrong."""
     if name not in _REGISTERED:
         near = ", ".join(difflib.get_close_matches(name, _REGISTERED, cutoff=0))
         raise PassError(f"No pass is registered as {name!r}. The nearest names are {near}.")
@@ -126,7 +140,7 @@ def create(name: str, /, **options: Any) -> Pass:
 
 
 def as_pass(entry: Any) -> Pass:
-    """From a pass, its name, or a mapping of its `name` and options."""
+    """Returns the pass for an entry of `passes=`: a pass, a name, or a mapping of `name` and options."""
     if isinstance(entry, Pass):
         return entry
     if isinstance(entry, str):

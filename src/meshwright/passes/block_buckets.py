@@ -1,4 +1,4 @@
-"""Gathers a block's weights in one collective, and scatters its gradients in another."""
+"""Joins a block's weight all-gathers into one collective, and its gradient reduce-scatters into another."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,12 +11,12 @@ from meshwright.ir.program import Op, Program, Reshard, Value
 from meshwright.ir.rewrite import in_dependency_order, map_phases
 from meshwright.passes.blocks import BlockOf
 
-# A larger tensor travels alone: latency is nothing to it, and its copy would take much memory.
+# A larger tensor is not bucketed: its latency is negligible, and a copy of it would take much memory.
 MAX_MEMBER_BYTES = 1 << 30
 
 
 def bucket_of(members: Sequence[Op]) -> Op:
-    """Returns one collective that does the work of several of a kind."""
+    """Returns one collective that does the work of `members`, which have the same kind and axes."""
     if len(members) == 1:
         return members[0]
     args = {**members[0].args, "x": tuple(op["x"] for op in members)}
@@ -24,6 +24,11 @@ def bucket_of(members: Sequence[Op]) -> Op:
 
 
 def with_block_buckets(step: Program, block_of: BlockOf, pricer: Pricer) -> Program:
+    """Returns the step with each block's weight all-gathers joined, and its gradient reduce-scatters.
+
+    Collectives share a bucket only if they have the same axes, dtype and reduction, run for the same
+    microbatches, and do not depend on one another.
+    """
     weights, tails, accumulation = weight_ops(step), gradient_tails(step), AccumulationPhases(step)
 
     def groups(ops: Sequence[Op], kind: Reshard, movable: set[Op]) -> list[list[Op]]:
@@ -49,8 +54,13 @@ def with_block_buckets(step: Program, block_of: BlockOf, pricer: Pricer) -> Prog
 
 
 def _at_first_member(ops: Sequence[Op], groups: Sequence[list[Op]], weights: set[Op]) -> Iterator[Op]:
-    """Each bucket takes the place of its first member, and what prepares the others moves up with it."""
-    buckets = {op: bucket for members in groups for bucket in [bucket_of(members)] for op in members}
+    """Yields the ops with each group's bucket in place of its first member.
+
+    The casts and views that the other members read move up with it.
+    """
+    buckets: dict[Op, Op] = {}
+    for members in groups:
+        buckets.update(dict.fromkeys(members, bucket_of(members)))
     maker = {value: op for op in ops if op in weights for value in op.outputs}
     done: set[Op] = set()
 
@@ -66,14 +76,20 @@ def _at_first_member(ops: Sequence[Op], groups: Sequence[list[Op]], weights: set
 
 
 def _at_last_member(ops: Sequence[Op], groups: Sequence[list[Op]]) -> list[Op]:
-    """Each bucket takes the place of its last member, and the ops that read the others wait for it."""
+    """Returns the ops with each group's bucket in place of its last member.
+
+    The ops that read the earlier members move down behind it.
+    """
     buckets = {members[-1]: bucket_of(members) for members in groups}
     earlier = {op for members in groups for op in members[:-1]}
     return in_dependency_order([buckets.get(op, op) for op in ops if op not in earlier])
 
 
 def with_casts_in_buckets(step: Program) -> Program:
-    """A bucket copies its members into one buffer, so that copy does the casts which only it reads."""
+    """Returns the step without the float casts that only a bucket reads.
+
+    A bucket copies its members into one buffer anyway, and that copy can cast them.
+    """
     kinds = (Reshard.ALL_GATHER, Reshard.REDUCE_SCATTER)
     buckets = [op for op in step.ops if op.target in kinds and len(op.inputs) > 1]
     if not buckets or not (casts := [op for op in step.ops if op.target is cast]):

@@ -1,4 +1,4 @@
-"""The repeated blocks of a model, as passes group ops by them."""
+"""Tells passes which repeated block, such as a transformer layer, holds an op."""
 
 import itertools
 from collections.abc import Callable
@@ -13,7 +13,8 @@ BlockOf = Callable[[Op], str]
 def compound_blocks(step: Program, context: Context) -> BlockOf:
     """Returns a function that names the block of an op, or gives "" for an op in none.
 
-    The entries of a list of single layers do not count as blocks: one layer is too little to group by.
+    If no block has more than one matmul, as in a list of linear layers, it gives "" for every op. Such blocks
+    are too small to be worth a bucket or a compiled region each.
     """
     for block, ops in itertools.groupby(filter(is_matmul, step.forward), context.block_of):
         if block and len(list(ops)) > 1:

@@ -1,4 +1,4 @@
-"""Fuses collectives: those of one block's weights, and any so small that latency is most of their time."""
+"""The `bucket` pass, which joins collectives so that their latency is paid once."""
 
 import functools
 import math
@@ -20,22 +20,26 @@ from meshwright.passes.block_buckets import bucket_of, with_block_buckets, with_
 from meshwright.passes.blocks import compound_blocks
 
 _LATENCY_SHARE = 0.05  # A bucket is full once latency is this share of its time.
-# A bucket holds its members whole, and a copy of them, so it is at most this share of the weights.
+# A bucket holds its members unsharded, and a copy of them, so it is at most this share of the weights.
 _MEMORY_SHARE = 1 / 16
-_NEGLIGIBLE_BYTES = 1 << 22
-SIZES = [1 << power for power in range(10, 29)]
+_NEGLIGIBLE_BYTES = 1 << 22  # That share never limits a bucket to less than this.
+SIZES = [1 << power for power in range(10, 29)]  # The sizes in bytes at which collectives are priced.
 
 
 @register
 class Bucket(Pass):
+    """Joins collectives: first those of each block's weights and gradients, and then other small ones.
+
+    A collective is small if copying it into a bucket takes less time than its own latency. With
+    `by_block=False`, which older saved plans get, or with `max_bytes`, all buckets are made by size alone.
+    """
+
     name = "bucket"
     kind = Kind.COMMUNICATION
     runs_before = frozenset({"overlap"})
 
     max_bytes: pydantic.PositiveInt | None = None  # By default the cost model sizes each kind of bucket.
-    by_block: bool = (
-        True  # Unless `max_bytes` is given: one all-gather and one reduce-scatter for each block.
-    )
+    by_block: bool = True  # Whether each block gets one all-gather and one reduce-scatter.
 
     @property
     def groups_blocks(self) -> bool:
@@ -49,11 +53,12 @@ class Bucket(Pass):
         if self.groups_blocks:
             step = with_block_buckets(step, compound_blocks(step, context), context.pricer(step))
         packer = _Packer(context.pricer(step), self.max_bytes)
-        step = map_phases(step, lambda ops: packer.delayed(list(packer.advanced(ops))))
+        step = map_phases(step, packer.pack)
         return replace(programs, step=with_casts_in_buckets(step) if self.groups_blocks else step)
 
 
 def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple[int, int]:
+    """Returns the limits of `limits_for`, for one kind of collective over these axes."""
     weights = sum(
         math.prod(port.value.shape) * port.value.dtype.itemsize
         for port in pricer.program.ports(Role.PARAMETER)
@@ -63,7 +68,11 @@ def bucket_limits(pricer: Pricer, kind: Reshard, axes: tuple[str, ...]) -> tuple
 
 
 def limits_for(times: Sequence[float], device: Device, weights: float) -> tuple[int, int]:
-    """The largest collective that is worth copying, and the largest bucket. `times` are for `SIZES`."""
+    """Returns the bytes of the largest collective that is worth bucketing, and of the largest bucket.
+
+    `times` has the collective's time at each of `SIZES`, of which the first is taken as its latency.
+    `weights` is the bytes of all parameters.
+    """
     full = next((size for size, time in zip(SIZES, times) if time * _LATENCY_SHARE >= times[0]), SIZES[-1])
     full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
     small = max((size for size in SIZES if memory_time(device, 2 * size) <= times[0]), default=0)
@@ -71,12 +80,16 @@ def limits_for(times: Sequence[float], device: Device, weights: float) -> tuple[
 
 
 @dataclass
-class _Open:
+class _OpenBucket:
+    """A bucket that may still gain members."""
+
     members: list[Op] = field(default_factory=list)
     nbytes: int = 0
 
 
 class _Packer:
+    """Packs small collectives into buckets by size."""
+
     def __init__(self, pricer: Pricer, max_bytes: int | None) -> None:
         step = pricer.program
         self._pricer, self._accumulation = pricer, AccumulationPhases(step)
@@ -85,11 +98,15 @@ class _Packer:
             lambda kind, axes: (max_bytes, max_bytes) if max_bytes else bucket_limits(pricer, kind, axes)
         )
 
+    def pack(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Yields one phase's ops, with the small collectives in buckets."""
+        return self._bucket_others(list(self._bucket_weights(ops)))
+
     def _size(self, op: Op) -> int:
         return max(map(self._pricer.nbytes, op.inputs + op.outputs))
 
     def _key(self, op: Op) -> Hashable:
-        """What members of one bucket share, or None for an op that travels alone."""
+        """Returns what the members of one bucket must share, or None if the op is not to be bucketed."""
         if not is_collective(op) or op.target is Reshard.ALL_TO_ALL or len(op.inputs) > 1:
             return None
         if self._size(op) > self._limits(op.target, op["axes"])[0]:
@@ -97,14 +114,17 @@ class _Packer:
         reduction = dict(op["x"].layout.partial).get(op["axes"][0])
         return op.target, op["axes"], op.output.dtype, reduction, self._accumulation.of(op)
 
-    def _has_room(self, bucket: _Open, op: Op) -> bool:
+    def _has_room(self, bucket: _OpenBucket, op: Op) -> bool:
         return bucket.nbytes + self._size(op) <= self._limits(op.target, op["axes"])[1]
 
-    def advanced(self, ops: Sequence[Op]) -> Iterator[Op]:
-        """Weights are ready from the start, so later ones join the gather of the first."""
+    def _bucket_weights(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Yields the ops, with weights' collectives moved up into a bucket at the first one's place.
+
+        They can move up because weights are ready from the start of the step.
+        """
         maker = {value: op for op in ops for value in op.outputs}
-        buckets: dict[Op, _Open] = {}
-        filling: dict[Hashable, _Open] = {}
+        buckets: dict[Op, _OpenBucket] = {}
+        filling: dict[Hashable, _OpenBucket] = {}
         casts: dict[Op, list[Op]] = {}
         for op in ops:
             if op not in self._weights or (key := self._key(op)) is None:
@@ -113,7 +133,7 @@ class _Packer:
             if any(map(is_collective, casts[op])):
                 continue
             if key not in filling or not self._has_room(filling[key], op):
-                filling[key] = _Open()
+                filling[key] = _OpenBucket()
             buckets[op] = filling[key]
             filling[key].members.append(op)
             filling[key].nbytes += self._size(op)
@@ -130,9 +150,13 @@ class _Packer:
             yield bucket_of(members)
             done.update(members, *(casts[member] for member in members))
 
-    def delayed(self, ops: Sequence[Op]) -> Iterator[Op]:
-        """Any other collective waits for company until its result is needed."""
-        filling: dict[Hashable, _Open] = {}
+    def _bucket_others(self, ops: Sequence[Op]) -> Iterator[Op]:
+        """Yields the ops, with other collectives delayed so that later ones can join their bucket.
+
+        A bucket runs when it is full, or when an op needs one of its results. Ops that only finish a gradient
+        do not force that, and are delayed with it.
+        """
+        filling: dict[Hashable, _OpenBucket] = {}
         unmade: dict[Value, Hashable] = {}  # The bucket on which each delayed value waits.
         followers: dict[Hashable, list[Op]] = {}
 
@@ -159,7 +183,7 @@ class _Packer:
                 continue
             if key in filling and not self._has_room(filling[key], op):
                 yield from flush(key)
-            bucket = filling.setdefault(key, _Open())
+            bucket = filling.setdefault(key, _OpenBucket())
             bucket.members.append(op)
             bucket.nbytes += self._size(op)
             followers.setdefault(key, [])
@@ -169,7 +193,7 @@ class _Packer:
 
 
 def lineage(op: Op, maker: dict[Value, Op]) -> Iterator[Op]:
-    """The ops that an op depends on, earliest first."""
+    """Yields the ops that `op` depends on, each after its own sources. One may come more than once."""
     for source in filter(None, map(maker.get, op.inputs)):
         yield from lineage(source, maker)
         yield source

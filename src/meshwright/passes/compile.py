@@ -1,4 +1,4 @@
-"""Marks each block's compute as a region for Inductor, and moves the weights' collectives out of its way."""
+"""The `compile` pass, which marks the ops that Inductor compiles together."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from meshwright.passes.recompute import recomputed_in_backward
 from meshwright.rules.op_info import Treatment
 from meshwright.rules.registry import is_matmul
 
-# Compiling takes seconds, so a region outside the blocks must have this share of the bytes that can be fused.
+# Compiling takes seconds, so a region outside the blocks needs at least this share of all fusable bytes.
 _WORTHWHILE_SHARE = 0.05
 _CHEAP = (Treatment.VIEW, Treatment.ELEMENTWISE)
 _MEMORY_BOUND = (Treatment.ELEMENTWISE, Treatment.REDUCTION)
@@ -26,7 +26,11 @@ _MEMORY_BOUND = (Treatment.ELEMENTWISE, Treatment.REDUCTION)
 
 @register
 class Compile(Pass):
-    """Compiles whole blocks with Inductor. Equal blocks are compiled once, for all sizes of batch."""
+    """Marks each block's compute as a region for Inductor. The runtime compiles a region when it first runs.
+
+    It moves the weights' collectives before the block and the gradients' after it, so that they do not split
+    the region. It also makes backward recompute elementwise ops where forward then saves fewer bytes.
+    """
 
     name = "compile"
     kind = Kind.FUSION
@@ -47,12 +51,14 @@ class Compile(Pass):
 
         outside = set(step.ops) - fusable
         step = recomputed_in_backward(step, _not_saved(step, block_of, fusable, pricer))
-        # That rebuilds some of backward's ops, so those that stay outside are known by their results.
-        apart = {op.output for op in outside}
+        # Recomputing has replaced some of backward's ops, so unfusable ones are now found by their results.
+        unfused_results = {op.output for op in outside}
         runs = [
             list(run)
             for ops in (step.forward, step.backward)
-            for block, run in itertools.groupby(ops, lambda op: None if op.output in apart else block_of(op))
+            for block, run in itertools.groupby(
+                ops, lambda op: None if op.output in unfused_results else block_of(op)
+            )
             if block is not None
         ]
         marked = self._marked(step, _worth_compiling(runs, block_of, pricer))
@@ -60,15 +66,17 @@ class Compile(Pass):
         return replace(programs, step=map_phases(step, lambda ops: map(marked.get, ops, ops)))
 
     def _with_fused_body(self, loop: Op, is_fusable: Fusable) -> Op:
+        """Returns the op of a chunked loss, with regions marked in the body of its loop."""
         body = loop.target.body
         runs = [list(run) for fuses, run in itertools.groupby(body.forward, is_fusable) if fuses]
-        # A run with only a number for each row has nothing to gain.
+        # Skip runs that read only scalars and `[rows, 1]` columns: they are too small to gain.
         runs = [run for run in runs if any(v.shape[-1:] not in ((), (1,)) for op in run for v in op.inputs)]
         marked = self._marked(body, runs)
         body = map_phases(body, lambda ops: map(marked.get, ops, ops))
         return replace(loop, target=replace(loop.target, body=body))
 
     def _marked(self, step: Program, runs: Sequence[list[Op]]) -> dict[Op, Op]:
+        """Maps each op in `runs` to a copy that is marked with its run's region and its memory traffic."""
         last_reader = {value: op for op in step.ops for value in op.inputs}
         for port in step.outputs:
             last_reader.pop(port.value, None)
@@ -82,7 +90,11 @@ class Compile(Pass):
 
 
 def _around_blocks(step: Program, fusable: set[Op]) -> tuple[set[Op], set[Op]]:
-    """Returns the ops that fetch weights, to go before a block, and those that reduce gradients, after it."""
+    """Returns the ops to move before their block, and those to move after it.
+
+    The first are the weights' unfusable ops, such as gathers, and all that they read. The second are the
+    unfusable ops that finish gradients, such as reductions, and all that reads them.
+    """
     weights, tails = weight_ops(step), gradient_tails(step)
     hoisted, fetched = set[Op](), set[Value]()
     for op in filter(weights.__contains__, reversed(step.ops)):
@@ -100,7 +112,7 @@ def _around_blocks(step: Program, fusable: set[Op]) -> tuple[set[Op], set[Op]]:
 def _grouped(
     ops: Sequence[Op], block_of: BlockOf, fusable: set[Op], hoisted: set[Op], sunk: set[Op]
 ) -> Iterator[Op]:
-    """Reorders the ops from each block's first fusable one to its last: fetch, compute, reduce."""
+    """Yields the ops, with each block's in three groups: `hoisted`, then its compute, then `sunk`."""
     done = 0
     positions = (position for position, op in enumerate(ops) if op in fusable)
     for block, run in itertools.groupby(positions, lambda position: block_of(ops[position])):
@@ -116,7 +128,10 @@ def _grouped(
 
 
 def _with_waits_behind_compute(ops: Sequence[Op], fusable: set[Op], sunk: set[Op]) -> Iterator[Op]:
-    """A block's reductions now start together, so the waits for them move behind the next block's compute."""
+    """Yields backward's ops, with the waits for a block's reductions moved behind the next block's compute.
+
+    After `_grouped`, a reduction's start and its wait may have no compute left between them.
+    """
     delayed: list[Op] = []
     for is_sunk, run in itertools.groupby(ops, sunk.__contains__):
         if not is_sunk:
@@ -140,9 +155,10 @@ def _with_waits_behind_compute(ops: Sequence[Op], fusable: set[Op], sunk: set[Op
 
 
 def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Pricer) -> dict[Value, Op]:
+    """Returns the values that backward should recompute, each with the op that makes it."""
     needed = set(saved_values(step))
     costs = {port.value: 0 for port in step.ports(Role.PARAMETER, Role.CONSTANT)}
-    # The caller may write to these before backward, if one device's backward does not read them.
+    # An input that backward did not read must stay unread: the caller may overwrite it before backward.
     costs |= {port.value: PROHIBITIVE for port in step.inputs if port.value not in needed}
 
     def cost(value: Value) -> int:
@@ -160,6 +176,7 @@ def _not_saved(step: Program, block_of: BlockOf, fusable: set[Op], pricer: Price
 
 
 def _worth_compiling(runs: Sequence[list[Op]], block_of: BlockOf, pricer: Pricer) -> list[list[Op]]:
+    """Returns the runs that have at least two ops to fuse, and that are in a block or move enough bytes."""
     fused = [[op.output for op in run if treatment_of(op.target) in _MEMORY_BOUND] for run in runs]
     sizes = [sum(map(pricer.nbytes, values)) for values in fused]
     least = _WORTHWHILE_SHARE * sum(sizes)
@@ -171,7 +188,11 @@ def _worth_compiling(runs: Sequence[list[Op]], block_of: BlockOf, pricer: Pricer
 
 
 def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterator[tuple[Op, KernelTraffic]]:
-    """Takes the memory-bound ops between two library calls as one kernel, which moves each tensor once."""
+    """Yields what each op of a region is expected to load and store, for the cost model.
+
+    It assumes that the memory-bound ops between two library calls, such as matmuls, become one kernel, which
+    moves each tensor once.
+    """
     for is_fused, group in itertools.groupby(
         run, lambda op: treatment_of(op.target) in _CHEAP + _MEMORY_BOUND
     ):

@@ -13,7 +13,10 @@ from meshwright.rules.registry import op_info
 
 
 def treatment_of(target: Any) -> Treatment | None:
-    """Returns None for what stays outside compiled code: collectives, users' own ops, and look-ups."""
+    """Returns what Inductor does with an op, or None if the op stays outside compiled code.
+
+    Collectives, users' own ops and look-ups by index are among those that stay outside.
+    """
     return op_info(target).treatment
 
 
@@ -29,10 +32,13 @@ class Fusable:
             return False
         if any(value.dtype.is_complex for value in op.inputs + op.outputs):
             return False
-        # A float that follows the sizes would be a constant of the compiled code.
+        # A float computed from symbolic sizes would be baked into the compiled code as a constant.
         return all(leaf.is_integer for leaf in leaves(op.args.values()) if isinstance(leaf, sympy.Basic))
 
     def _is_empty(self, extent: Size) -> bool:
-        """A rank with an empty shard runs unfused, so all must, or their replicas would round differently."""
+        """Whether a local size is zero on the last rank, whatever the batch.
+
+        That rank would run the op unfused. Then all ranks must, or replicas would round differently.
+        """
         is_fixed = isinstance(extent, int) or extent.free_symbols <= self._last_rank.keys()
         return is_fixed and evaluate(extent, self._last_rank) == 0

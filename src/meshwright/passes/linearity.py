@@ -1,6 +1,7 @@
-"""Finds a hand-written backward that is not linear in its cotangent, as one that clips gradients is not.
+"""Detects a custom backward that is not linear in its cotangent, such as one that clips gradients.
 
-Microbatches, the loss scale and the fused loss all run backward at one scale, and correct it afterwards.
+Microbatches, the loss scale and the fused loss all run backward at one scale and correct it afterwards, which
+is right only if backward is linear.
 """
 
 from collections.abc import Iterable
@@ -34,6 +35,7 @@ def first_nonlinear(ops: Iterable[Op], cotangents: Iterable[Value]) -> Op | None
 
 
 def check_linear(step: Program, feature: str, remedy: str, error: type[PlanError] = PlanError) -> None:
+    """Raises `error` if backward is not linear. The message names the `feature` and the `remedy`."""
     if op := first_nonlinear(step.ops, (port.value for port in step.ports(Role.COTANGENT))):
         raise error(
             f"{feature} would change the gradients: {op.name} in the backward of {op.module or 'the model'} "

@@ -1,4 +1,4 @@
-"""Puts a set of passes in an order that obeys their rules, and runs them."""
+"""Puts passes in an order that obeys their ordering rules, and runs them."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Watcher = Callable[[str, Programs, Programs], None]
 
 
 def obstacle(earlier: Pass, later: Pass) -> str | None:
-    """The rule that forbids this order of two passes, if any."""
+    """Returns the rule that forbids running these two passes in this order, or None."""
     first, second = earlier.name, later.name
     if first == second:
         return f"{first} would run twice"
@@ -33,10 +33,12 @@ def obstacle(earlier: Pass, later: Pass) -> str | None:
 
 
 class PassManager:
-    """With `solve`, runs the largest subset that can be ordered. Without, the given order, or raises.
+    """Orders a list of passes, and runs them. Each entry is a pass, a name, or a mapping of name and options.
 
-    The subset keeps the passes named in `required` before any other.
-    `watch(name, before, after)` sees the programs around each pass, and they print well.
+    With `solve`, it runs the largest subset that has a valid order, and keeps the passes named in `required`
+    before any other. Without, it runs them as listed, and raises `PassError` if that breaks a rule.
+
+    `watch(name, before, after)` is called after each pass that runs, with the printable `Programs` around it.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class PassManager:
         self.solve, self.watch, self.required = solve, watch, required
 
     def order(self, done: Sequence[Pass] = ()) -> tuple[list[Pass], dict[str, str]]:
-        """The passes to run after those `done`, and why each of the others is left out."""
+        """Returns the passes to run after those `done`, in order, and why each other one is left out."""
         if not self.solve:
             everything = [*done, *self.passes]
             for position, later in enumerate(self.passes, len(done)):
@@ -60,16 +62,19 @@ class PassManager:
                         f"These passes cannot run as listed: {reason}. Reorder them, or drop one."
                     )
             return list(self.passes), {}
-        open_ = [later for later in self.passes if not any(obstacle(earlier, later) for earlier in done)]
-        pinned = [position for position, later in enumerate(open_) if later.name in self.required]
-        positions = best_order(len(open_), lambda i, j: not obstacle(open_[i], open_[j]), pinned)
-        chosen = [open_[position] for position in positions]
+        candidates = [later for later in self.passes if not any(obstacle(earlier, later) for earlier in done)]
+        pinned = [position for position, later in enumerate(candidates) if later.name in self.required]
+        positions = best_order(
+            len(candidates), lambda i, j: not obstacle(candidates[i], candidates[j]), pinned
+        )
+        chosen = [candidates[position] for position in positions]
         dropped = list(self.passes)
         for kept in chosen:
             dropped.remove(kept)
         return chosen, {left.name: _why_left_out(left, done, chosen) for left in dropped}
 
     def prepare(self, captured: Program, context: Context) -> Program:
+        """Returns the captured one-device program after each pass's `prepare`."""
         for chosen in self.order(context.applied)[0]:
             before, captured = captured, chosen.prepare(captured, context)
             if captured is not before:
@@ -77,6 +82,7 @@ class PassManager:
         return captured
 
     def run(self, programs: Programs, context: Context) -> Programs:
+        """Returns the programs after all passes, and records in `context` which ran and which did not."""
         order, left_out = self.order(context.applied)
         context.skipped.update(left_out)
         context.chosen, checked = order, programs
@@ -89,9 +95,10 @@ class PassManager:
             except NotApplicable as why:
                 context.skipped[chosen.name] = str(why)
                 continue
-            # Checking costs as much as a pass does, so ours are checked together.
-            if programs is not before and not _is_ours(chosen):
-                check_programs(checked, checked := programs, context, chosen.name)
+            # A check takes as long as a pass, so built-in passes are not checked one by one.
+            if programs is not before and not _is_built_in(chosen):
+                check_programs(checked, programs, context, chosen.name)
+                checked = programs
             context.applied.append(chosen)
             if self.watch is not None:
                 self.watch(chosen.name, before, programs)
@@ -106,13 +113,15 @@ class PassManager:
         return f"PassManager({[chosen.name for chosen in self.passes]})"
 
 
-def _is_ours(chosen: Pass) -> bool:
+def _is_built_in(chosen: Pass) -> bool:
+    """Whether the pass is one of this package's. The local class with which `from_fx` wraps one is not."""
     return (
         type(chosen).__module__.startswith(f"{__package__}.") and "<locals>" not in type(chosen).__qualname__
     )
 
 
 def _why_left_out(left: Pass, done: Sequence[Pass], chosen: Sequence[Pass]) -> str:
+    """Returns the rules that keep the pass `left` from running with those `done` and `chosen`."""
     for earlier in done:
         if reason := obstacle(earlier, left):
             return f"{reason}, and {earlier.name} has run"

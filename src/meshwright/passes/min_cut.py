@@ -1,7 +1,7 @@
-"""Chooses what a fused forward saves for backward.
+"""Chooses which values a fused forward saves for backward, as AOTAutograd's min-cut partitioner does.
 
-An elementwise op costs almost nothing inside a kernel that runs anyway. So backward computes such ops again,
-and forward saves the fewest bytes from which it can: a minimum cut of the graph of those ops.
+An elementwise op costs almost nothing inside a kernel that runs anyway, so backward can recompute it. A
+minimum cut through the graph of those ops gives the fewest bytes that forward must save.
 """
 
 import functools
@@ -12,12 +12,12 @@ import networkx as nx
 
 from meshwright.ir.program import Op, Value
 
-PROHIBITIVE = 1 << 60  # As the cost of saving a value.
+PROHIBITIVE = 1 << 60  # The cost of a value that must not be saved.
 
 
 class _CutNode(NamedTuple):
     cost: int
-    operands: tuple[int, ...] | None  # None if backward cannot compute it.
+    operands: tuple[int, ...] | None  # None if backward cannot recompute it.
     is_needed: bool
 
 
@@ -45,7 +45,10 @@ def values_to_recompute(
 
 @functools.lru_cache(maxsize=1 << 10)
 def _after_the_cut(nodes: tuple[_CutNode, ...]) -> frozenset[int]:
-    """Equal blocks have equal graphs, so each is solved once. Of equal cuts, the latest is taken."""
+    """Returns the positions of the nodes on backward's side of the minimum cut, which it recomputes.
+
+    Of equally cheap cuts it takes the latest, which recomputes least. The cache solves equal blocks once.
+    """
     graph = nx.DiGraph()
     graph.add_nodes_from(["forward", "backward"])
     for number, node in enumerate(nodes):

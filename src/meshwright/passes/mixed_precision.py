@@ -1,4 +1,4 @@
-"""Wide weights under a step that was captured in a narrow type."""
+"""The `mixed_precision` pass: fp32 master weights for a step that was captured in bf16 or fp16."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +33,11 @@ FIRST_LOSS_SCALE = 2.0**10
 
 @register
 class MixedPrecision(Pass):
-    """Each shard is narrowed before it is gathered. Gradients are reduced in fp32, or in `precision`."""
+    """Stores trainable weights in fp32, and casts each shard to `precision` before it is gathered.
+
+    Gradients are returned in fp32. They are cast before they are reduced, or with `reduce_in_fp32=False`
+    after. Under fp16 it also adds the loss scale.
+    """
 
     name = "mixed_precision"
     kind = Kind.COMPUTATION
@@ -44,25 +48,27 @@ class MixedPrecision(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         loaded = {port.name: port.value.dtype for port in programs.setup.outputs}
-        widened = {
+        upcast = {
             name
             for name, dtype in loaded.items()
             if name in (context.trained or ()) and dtype.is_floating_point and dtype != torch.float32
         }
-        stored = loaded | dict.fromkeys(widened, torch.float32)
-        step = _with_narrowed_weights(programs.step, stored)
-        step = _with_widened_gradients(step, stored, self.reduce_in_fp32)
-        step = _with_wide_batch_sums(step) if self.reduce_in_fp32 else step
+        stored = loaded | dict.fromkeys(upcast, torch.float32)
+        step = _with_weights_downcast(programs.step, stored)
+        step = _with_gradients_upcast(step, stored, self.reduce_in_fp32)
+        if self.reduce_in_fp32:
+            step = _with_fp32_batch_sums(step)
         if self.precision == "fp16" and step.backward:
             check_linear(step, "The loss scale of fp16", "Use precision='bf16'.")
             context.constants[LOSS_SCALE] = torch.tensor(FIRST_LOSS_SCALE, dtype=torch.float32, device="cpu")
             step = _with_loss_scale(step)
-        casts = {name: partial(cast_op, dtype=torch.float32, module=owner(name)) for name in widened}
+        casts = {name: partial(cast_op, dtype=torch.float32, module=owner(name)) for name in upcast}
         return Programs(step, with_setup_step(programs.setup, casts))
 
 
-def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Program:
-    wide = {
+def _with_weights_downcast(step: Program, stored: dict[str, torch.dtype]) -> Program:
+    """Returns a step that takes parameters in their `stored` dtypes, and casts them for its ops."""
+    masters = {
         p.value: replace(p.value, dtype=stored[p.name])
         for p in step.ports(Role.PARAMETER)
         if stored[p.name] != p.value.dtype
@@ -74,22 +80,26 @@ def _with_narrowed_weights(step: Program, stored: dict[str, torch.dtype]) -> Pro
             )
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
-        narrow: dict[Value, Value] = {}  # Each phase casts anew, so that no narrow copy is saved.
+        downcast: dict[Value, Value] = {}  # Each phase casts again, so that forward saves no copy.
         for op in ops:
             for value in op.inputs:
-                if value in wide and value not in narrow:
-                    yield (made := cast_op(wide[value], value.dtype, op.module))
-                    narrow[value] = made.output
-            yield substituted(op, narrow)
+                if value in masters and value not in downcast:
+                    yield (made := cast_op(masters[value], value.dtype, op.module))
+                    downcast[value] = made.output
+            yield substituted(op, downcast)
 
-    inputs = tuple(replace(port, value=wide.get(port.value, port.value)) for port in step.inputs)
-    returned = dict.fromkeys(port.value for port in step.outputs if port.value in wide)
-    casts = (cast_op(wide[value], value.dtype, "", value) for value in returned)
+    inputs = tuple(replace(port, value=masters.get(port.value, port.value)) for port in step.inputs)
+    returned = dict.fromkeys(port.value for port in step.outputs if port.value in masters)
+    casts = (cast_op(masters[value], value.dtype, "", value) for value in returned)
     step = map_phases(step, rewrite)
     return replace(step, inputs=inputs, forward=(*step.forward, *casts))
 
 
-def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:
+def _with_gradients_upcast(step: Program, stored: dict[str, torch.dtype], before_reducing: bool) -> Program:
+    """Returns a step that gives each gradient in its parameter's `stored` dtype.
+
+    With `before_reducing`, the cast goes before the reshards that finish the gradient.
+    """
     gradients = {port.value for port in step.ports(Role.GRADIENT)}
     about = [op for op in step.ops if type(op.target) is Reshard or not gradients.isdisjoint(op.outputs)]
     flow, results = Flow(step, about), {}
@@ -105,7 +115,8 @@ def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], befor
         source = port.value
         moves: list[Op] = []
         while before_reducing and (op := flow.maker.get(source)) and isinstance(op.target, Reshard):
-            if len(flow.readers[source]) > bool(moves):
+            readers_in_chain = 1 if moves else 0
+            if len(flow.readers[source]) > readers_in_chain:
                 break
             moves.insert(0, op)
             source = op["x"]
@@ -119,35 +130,39 @@ def _with_widened_gradients(step: Program, stored: dict[str, torch.dtype], befor
     return with_ops_replaced(with_outputs(step, results), new)
 
 
-def _with_wide_batch_sums(step: Program) -> Program:
-    """Some gradients are summed over replicas before their last op, as that of a table of positions is."""
+def _with_fp32_batch_sums(step: Program) -> Program:
+    """Returns the step with backward's remaining low-precision reductions over data axes done in fp32.
+
+    Some gradients, such as that of a position embedding, are summed over replicas before their last op, so
+    `_with_gradients_upcast` does not reach that sum.
+    """
     new = {}
     for op in step.backward:
         is_sum = op.target in (Reshard.ALL_REDUCE, Reshard.REDUCE_SCATTER)
         if is_sum and op.output.dtype in DTYPES.values() and not set(op["axes"]).isdisjoint(DATA_AXES):
-            wide = cast_op(op["x"], torch.float32, op.module)
-            total = op.with_inputs(wide.outputs, outputs=(replace(op.output, dtype=torch.float32),))
-            new[op] = [wide, total, cast_op(total.output, op.output.dtype, op.module, op.output)]
+            to_fp32 = cast_op(op["x"], torch.float32, op.module)
+            total = op.with_inputs(to_fp32.outputs, outputs=(replace(op.output, dtype=torch.float32),))
+            new[op] = [to_fp32, total, cast_op(total.output, op.output.dtype, op.module, op.output)]
     return with_ops_replaced(step, new) if new else step
 
 
 def _with_loss_scale(step: Program) -> Program:
+    """Returns a step whose backward multiplies cotangents by the loss scale, and divides gradients by it."""
     scale = Value((), torch.float32, Layout.whole(0))
-    raised = {
+    scaled = {
         port.value: scaled_op(aten.mul.Tensor, port.value, scale, "") for port in step.ports(Role.COTANGENT)
     }
     ops = []
-    for op in raised.values():  # Two scalars promote to the wider type.
-        wide = replace(op.output, dtype=torch.promote_types(op.output.dtype, scale.dtype))
-        is_promoted = not wide.ndim and wide.dtype != op.output.dtype
-        ops += (
-            [replace(op, outputs=(wide,)), cast_op(wide, op.output.dtype, "", op.output)]
-            if is_promoted
-            else [op]
-        )
-    cotangents = {value: op.output for value, op in raised.items()}
+    for op in scaled.values():  # A scalar times the fp32 scale is promoted, and must be cast back.
+        promoted = replace(op.output, dtype=torch.promote_types(op.output.dtype, scale.dtype))
+        is_promoted = not promoted.ndim and promoted.dtype != op.output.dtype
+        if is_promoted:
+            ops += [replace(op, outputs=(promoted,)), cast_op(promoted, op.output.dtype, "", op.output)]
+        else:
+            ops.append(op)
+    cotangents = {value: op.output for value, op in scaled.items()}
     gradients = {port.value: cotangents.get(port.value, port.value) for port in step.ports(Role.GRADIENT)}
-    lowered = {value: scaled_op(aten.div.Tensor, source, scale, "") for value, source in gradients.items()}
-    ops += [*(substituted(op, cotangents) for op in step.backward), *lowered.values()]
+    unscaled = {value: scaled_op(aten.div.Tensor, source, scale, "") for value, source in gradients.items()}
+    ops += [*(substituted(op, cotangents) for op in step.backward), *unscaled.values()]
     step = replace(step, inputs=(*step.inputs, Port(Role.CONSTANT, LOSS_SCALE, scale)), backward=tuple(ops))
-    return with_outputs(step, {value: op.output for value, op in lowered.items()})
+    return with_outputs(step, {value: op.output for value, op in unscaled.items()})

@@ -1,7 +1,7 @@
-"""The largest set of items that has an order in which every pair is allowed.
+"""Finds the largest subset of items, such as passes, that has an order in which every pair is allowed.
 
-Draw an arrow from `a` to `b` when `b` may not precede `a`. A set has a valid order exactly when its arrows
-form no cycle, so this is the minimum feedback vertex set, which we solve by branch and reduce.
+Draw an arrow from `a` to `b` when `b` may not precede `a`. A subset has a valid order exactly when its arrows
+form no cycle. So the items to drop are a minimum feedback vertex set, which we find by branch and reduce.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +12,10 @@ Arrows = dict[int, int]
 
 
 def best_order(count: int, may_precede: Callable[[int, int], bool], pinned: Iterable[int] = ()) -> list[int]:
-    """The largest subset of `range(count)`, ordered so that every earlier item may precede every later one.
+    """Returns the largest subset of `range(count)` in an order where each item may precede all later ones.
 
-    Among largest subsets, the one that keeps earlier items wins; among its orders, the lexicographically
-    smallest. Items that are `pinned` are kept at any price, as far as they agree with one another.
+    Of equally large subsets, it takes the one that keeps earlier items, and of that subset's orders, the
+    lexicographically smallest. Items in `pinned` are kept first, as far as they agree with one another.
     """
     items = range(count)
     arrows = {a: sum(1 << b for b in items if b != a and not may_precede(b, a)) for a in items}
@@ -28,8 +28,11 @@ def best_order(count: int, may_precede: Callable[[int, int], bool], pinned: Iter
 
 
 def _largest_subset(arrows: Arrows) -> list[int]:
+    """Returns the largest set of items whose arrows form no cycle, preferring earlier items."""
+
     @cache
     def can_keep(wanted: int, frozen: tuple[tuple[int, int], ...]) -> bool:
+        """Whether `wanted` more items can be kept. `frozen` is the arrows in hashable form."""
         rest, harmless = _keep_harmless(dict(frozen))
         wanted -= harmless
         if wanted <= 0 or _upper_bound(rest) < wanted:
@@ -55,11 +58,15 @@ def _largest_subset(arrows: Arrows) -> list[int]:
 
 
 def _drop(arrows: Arrows, dropped: int) -> Arrows:
+    """Returns the arrows without the items in the bit mask `dropped`."""
     return {item: later & ~dropped for item, later in arrows.items() if not dropped >> item & 1}
 
 
 def _keep(arrows: Arrows, kept: int) -> Arrows:
-    """Paths through the kept item become arrows, and the items that would close a cycle with it go."""
+    """Returns the arrows among the items that are still undecided once the item `kept` is kept.
+
+    Paths through it become arrows, and the items that would close a cycle with it are dropped.
+    """
     after = arrows[kept]
     joined = {item: later | after if later >> kept & 1 else later for item, later in arrows.items()}
     cyclic = sum(later & 1 << item for item, later in joined.items())
@@ -67,7 +74,10 @@ def _keep(arrows: Arrows, kept: int) -> Arrows:
 
 
 def _keep_harmless(arrows: Arrows) -> tuple[Arrows, int]:
-    """Keeps and counts items with at most one arrow in or out: dropping that neighbour is never worse."""
+    """Keeps each item with at most one arrow in or at most one out. Returns the rest, and how many it kept.
+
+    Any cycle through such an item also passes its one neighbour, so dropping the neighbour is never worse.
+    """
     kept = 0
     while True:
         entered = entered_twice = 0
@@ -84,7 +94,10 @@ def _keep_harmless(arrows: Arrows) -> tuple[Arrows, int]:
 
 
 def _upper_bound(arrows: Arrows) -> int:
-    """Splits the items into groups that conflict pairwise, each of which gives one item at most."""
+    """Returns an upper bound on how many items can be kept.
+
+    It splits the items into groups that conflict pairwise. At most one of each group can be kept.
+    """
     left, groups = sum(1 << item for item in arrows), 0
     while left:
         group = 0
@@ -97,12 +110,14 @@ def _upper_bound(arrows: Arrows) -> int:
 
 
 def _members(mask: int) -> Iterator[int]:
+    """Yields the positions of the set bits, lowest first."""
     while mask:
         yield (mask & -mask).bit_length() - 1
         mask &= mask - 1
 
 
 def _smallest_order(items: list[int], arrows: Arrows) -> list[int]:
+    """Returns the lexicographically smallest order of `items` in which every arrow points forward."""
     order, left = [], list(items)
     while left:
         first = next(item for item in left if not any(arrows[other] >> item & 1 for other in left))

@@ -1,4 +1,4 @@
-"""Starts collectives early and waits late, within a bound on the bytes that this keeps alive."""
+"""The `overlap` pass, which hides collectives behind compute."""
 
 import math
 from collections import defaultdict, deque
@@ -18,10 +18,10 @@ from meshwright.rules.registry import is_matmul
 
 
 class _InFlightLimit(NamedTuple):
-    """Bytes in flight."""
+    """How many bytes of async collectives may be in flight."""
 
-    together: float
-    alone: float  # A bucket or a head may be larger than a block, and must still travel beside compute.
+    together: float  # For several collectives at once.
+    alone: float  # For just one. It may be higher, so that a large bucket or output layer still overlaps.
 
     def holds(self, sizes: Sequence[int]) -> bool:
         return sum(sizes) <= (self.together if len(sizes) > 1 else self.alone)
@@ -29,10 +29,17 @@ class _InFlightLimit(NamedTuple):
 
 @register
 class Overlap(Pass):
+    """Splits each collective into an early start and a late wait.
+
+    It prefetches weights, lets gradients reduce while backward goes on, and runs the matmuls for weight
+    gradients during the collectives on activations. A collective in flight holds memory, so their bytes are
+    limited.
+    """
+
     name = "overlap"
     kind = Kind.COMMUNICATION
 
-    # For prefetched weights, and again for gradients in flight. By default half a block's, or one collective.
+    # The limit for prefetched weights, and separately for gradients. By default `_usual_budget` sets it.
     max_bytes: pydantic.NonNegativeInt | None = None
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
@@ -52,21 +59,24 @@ class Overlap(Pass):
             room = context.memory_limit
             if room < UNLIMITED:
                 room -= sum(peak_memory(pricer, list(pricer.prices()), context.optimizer).values())
-            most = room // 2 if room >= 0 else math.inf  # Past the limit, show the usual step.
+            most = room // 2 if room >= 0 else math.inf  # A step that cannot fit anyway is not slowed down.
             usual = min(_usual_budget(step, context, weights | tails, size), most)
-            # A CPU rank hides too little to be worth more memory.
+            # On a CPU, overlap gains too little to be worth more memory.
             budget = _InFlightLimit(usual, usual if pricer.device.type == "cpu" else most)
 
         def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
             ops = list(_with_weight_gradients_delayed(ops, flow, weights, tails, context))
-            unhurried = tails | _only_for_later(ops, flow) - weights
-            return _with_late_waits(list(_prefetched(ops, weights, size, budget)), unhurried, size, budget)
+            delayable = tails | _read_only_by_backward(ops, flow) - weights
+            return _with_late_waits(list(_prefetched(ops, weights, size, budget)), delayable, size, budget)
 
         return replace(programs, step=map_phases(step, rewrite))
 
 
-def _only_for_later(ops: Sequence[Op], flow: Flow) -> set[Op]:
-    """Collectives that only backward reads. Left to its start, each would hold its operand until then."""
+def _read_only_by_backward(ops: Sequence[Op], flow: Flow) -> set[Op]:
+    """Returns the collectives among `ops` whose results are read only in the other phase, by backward.
+
+    They count against the limit as gradients do. Otherwise each would hold its operand until forward ends.
+    """
     own = set(ops)
     readers = {
         op: [r for value in op.outputs for r in flow.readers[value]] for op in ops if is_collective(op)
@@ -75,30 +85,40 @@ def _only_for_later(ops: Sequence[Op], flow: Flow) -> set[Op]:
 
 
 def _usual_budget(step: Program, context: Context, movable: set[Op], size: Callable[[Op], int]) -> int:
+    """Returns the default limit on bytes in flight: half of the largest block's collectives of one kind.
+
+    If one collective is over half of its block, as a block's bucket or its experts are, the limit is all of
+    that block's. In a model with no blocks, it is the largest collective.
+    """
     by_block: dict[tuple[str, object], list[int]] = defaultdict(list)
     for op in step.backward or step.forward:
         if op in movable and is_collective(op):
             by_block[context.block_of(op), op.target].append(size(op))
-    # Half would not hold a weight that is most of its block, as experts are.
-    budgets = [
-        sum(own) // (1 if 2 * max(own) > sum(own) else 2) for (block, _), own in by_block.items() if block
-    ]
+    budgets = []
+    for (block, _), sizes in by_block.items():
+        if block:
+            total = sum(sizes)
+            budgets.append(total if 2 * max(sizes) > total else total // 2)
     return max(budgets or map(max, by_block.values()), default=0)
 
 
 def _with_weight_gradients_delayed(
     ops: Sequence[Op], flow: Flow, weights: set[Op], tails: set[Op], context: Context
 ) -> Iterator[Op]:
-    """A product that only a weight's gradient needs moves behind the block's next blocking collective."""
+    """Yields the ops, with each weight-gradient matmul moved behind its block's next blocking collective.
+
+    A blocking collective is one on activations, as under `tp`. The matmul can then run while it is in flight.
+    """
     blocking = {op for op in ops if is_collective(op)} - weights - tails
-    early: set[Op] = set()  # Those with a blocking collective ahead of them in their block.
+    early: set[Op] = set()  # The ops that a blocking collective follows in the same block.
     block = None
     for op in reversed(ops):
         if block is not None and block == context.block_of(op):
             early.add(op)
         else:
             block = None
-        block = context.block_of(op) if op in blocking else block
+        if op in blocking:
+            block = context.block_of(op)
     held: list[Op] = []
     unmade: set[Value] = set()
     for op in ops:
@@ -124,11 +144,14 @@ def _with_weight_gradients_delayed(
 def _prefetched(
     ops: Sequence[Op], weights: set[Op], size: Callable[[Op], int], budget: _InFlightLimit
 ) -> Iterator[Op]:
-    """When the step comes to one weight's collective, it starts those of the next ones too."""
+    """Yields the ops, with weights' collectives moved earlier.
+
+    On reaching the place of one such collective, it also issues as many of the next as fit the budget.
+    """
     maker = {value: op for op in ops for value in op.outputs}
     gathers = [op for op in ops if op in weights and is_collective(op)]
     upcoming = deque(op for op in gathers if not any(map(is_collective, lineage(op, maker))))
-    early: dict[Op, int] = {}
+    early: dict[Op, int] = {}  # The bytes of each prefetched collective whose own place is still to come.
     done: set[Op] = set()
     for op in ops:
         if op not in done:
@@ -148,6 +171,11 @@ def _prefetched(
 def _with_late_waits(
     ops: Sequence[Op], tails: set[Op], size: Callable[[Op], int], budget: _InFlightLimit
 ) -> Iterator[Op]:
+    """Yields the ops, with each collective split into an async start, and a wait before its first reader.
+
+    Readers in `tails` do not force the wait, and are delayed with it. When the collectives in `tails` exceed
+    the budget, the oldest are waited for.
+    """
     pending: dict[Op, list[Op]] = {}  # For each collective in flight, its wait and the ops behind that.
     unmade: dict[Value, Op] = {}
 
@@ -172,14 +200,14 @@ def _with_late_waits(
             yield op
             continue
         start = op.with_inputs(op.inputs, args={**op.args, "later": True}).copy({}, op.module)
-        # An all-reduce works on its own copy, or on memory that nothing else needs. A cast makes a copy too.
+        # The wait keeps operands alive, except those that were copied: by an all-reduce, or by a cast.
         uncast = tuple(value for value in op.inputs if value.dtype == op.output.dtype)
         held = () if op.target is Reshard.ALL_REDUCE else uncast
         pending[op] = [Op(Control.WAIT, {"x": start.outputs, "held": held}, op.outputs, op.module)]
         unmade.update(dict.fromkeys(op.outputs, op))
         yield start
-        flying = [collective for collective in pending if collective in tails] if op in tails else []
-        while not budget.holds(list(map(size, flying))):
-            yield from finish(flying.pop(0))
+        in_flight = [collective for collective in pending if collective in tails] if op in tails else []
+        while not budget.holds(list(map(size, in_flight))):
+            yield from finish(in_flight.pop(0))
     for collective in list(pending):
         yield from finish(collective)

@@ -1,4 +1,4 @@
-"""Backward for a caller who used only some of the outputs."""
+"""Prunes backward for a call in which only some of the outputs were used."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -11,9 +11,10 @@ from meshwright.ir.region import Region
 
 
 def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:
-    """Gradients are linear in the cotangents, so whatever depends on unused ones alone is zero.
+    """Returns the program with a backward that takes only the cotangents of the outputs named in `used`.
 
-    A gradient that is zero for that reason is left out, as autograd leaves it `None`.
+    Gradients are linear in the cotangents, so a value that depends only on unused ones is zero, and is not
+    computed. A gradient that is zero for this reason is left out, as autograd leaves it `None`.
     """
     live = {port.value for port in program.ports(Role.COTANGENT) if port.name in used}
     zero = {port.value for port in program.ports(Role.COTANGENT)} - live
@@ -38,7 +39,10 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
 
 
 def _dependencies(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
-    """The members of a bucket, or of a region, may have nothing to do with one another."""
+    """Yields pairs of operands and the results that depend on them.
+
+    A bucket or an fx region gives one pair for each member, since its members may be independent.
+    """
     if isinstance(op.target, Reshard | Control):
         yield from zip(zip(op.inputs), zip(op.outputs))
     else:
@@ -47,6 +51,7 @@ def _dependencies(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
 
 
 def _zeros(like: Value, mesh: Mesh, ops: list[Op]) -> Value:
+    """Appends to `ops` an op that makes zeros like this value, and returns its result."""
     size = like.layout.local_shape(like.shape, mesh) if like.layout else like.shape
     args = {"size": size, "fill_value": 0, "dtype": like.dtype}
     ops.append(Op(torch.ops.aten.full.default, {**args, "device": Symbolic.DEVICE}, (like.twin(),)))

@@ -1,4 +1,4 @@
-"""Trades time for memory: backward makes again what forward need then not save."""
+"""The `recompute` pass: activation checkpointing, done by rewriting the program."""
 
 import itertools
 import math
@@ -18,10 +18,13 @@ from meshwright.rules.registry import is_matmul
 
 @register
 class Recompute(Pass):
-    """The first `full` segments keep only their inputs. Of the first `selective`, the others also keep what
-    is dear to make: products, attention and collectives. `None` stands for every segment.
+    """Makes backward recompute activations, so that forward need not save them.
 
-    A random op keeps its id, so it replays. A buffer's update is a result of forward, so it happens once.
+    The first `full` segments save only their inputs. The others among the first `selective` also save what is
+    expensive to compute: the results of matmuls, attention and collectives. `None` means every segment.
+
+    A recomputed random op keeps its id, and so gives the same numbers. A buffer's update is a result of
+    forward only, so it happens once.
     """
 
     name = "recompute"
@@ -47,7 +50,7 @@ def _weights(step: Program) -> set[Op]:
 
 
 def _passed_on(step: Program, parts: list[list[Op]]) -> set[Value]:
-    """What forward reads outside the segment that makes it."""
+    """Returns the values that forward reads outside the segment that makes them."""
     inside = set[Op]().union(*parts)
     passed = {value for op in step.forward if op not in inside for value in op.inputs}
     for ops in parts:
@@ -56,12 +59,15 @@ def _passed_on(step: Program, parts: list[list[Op]]) -> set[Value]:
 
 
 def _dropped(parts: list[list[Op]], full: int, weights: set[Op], passed_on: set[Value]) -> dict[Value, Op]:
-    """The values that forward does not save, and the op that makes each."""
+    """Returns the values that forward does not save, each with the op that makes it.
+
+    The first `full` of the segments in `parts` are recomputed fully, and the rest selectively.
+    """
     dropped = {v: op for op in weights if not op.is_kept for v in op.outputs}
     for position, ops in enumerate(parts):
         for op in ops:
-            is_dear = position >= full and (is_matmul(op) or (is_collective(op) and op not in weights))
-            if is_dear or op.is_kept or op.target is over_microbatches:
+            is_expensive = position >= full and (is_matmul(op) or (is_collective(op) and op not in weights))
+            if is_expensive or op.is_kept or op.target is over_microbatches:
                 continue
             for value in op.outputs:
                 if value not in passed_on:  # That is a later segment's input.
@@ -70,7 +76,10 @@ def _dropped(parts: list[list[Op]], full: int, weights: set[Op], passed_on: set[
 
 
 def saved_bytes(step: Program, context: Context) -> np.ndarray:
-    """About what each segment saves of a microbatch: with no recomputation, with selective and with full."""
+    """Estimates the bytes of activations that each segment saves for one microbatch.
+
+    The result has a column for each segment, and three rows: no recomputation, selective and full.
+    """
     parts, pricer, roots = segments(step, context), context.pricer(step), memory_roots(step.forward)
     weights, passed_on = _weights(step), _passed_on(step, parts)
     saved = saved_values(step)
@@ -107,6 +116,7 @@ def recomputed_in_backward(step: Program, dropped: dict[Value, Op]) -> Program:
 
 
 def _sources(op: Op, dropped: dict[Value, Op], remade: dict[Value, Value]) -> set[Op]:
+    """Returns the forward ops that must be recomputed before `op` can run, and have not been yet."""
     found: set[Op] = set()
     todo = [op]
     while todo:
@@ -119,12 +129,14 @@ def _sources(op: Op, dropped: dict[Value, Op], remade: dict[Value, Value]) -> se
 
 
 def segments(step: Program, context: Context) -> list[list[Op]]:
-    """The repeated blocks; in a model with none, runs of about the square root of its number of products.
+    """Returns the runs of forward's ops that are recomputed as units.
 
-    What follows the last is needed again at once, so it is no segment.
+    These are the repeated blocks. A model with none is cut into runs of about `sqrt(n)` of its `n` matmuls.
+    The last run is left out, since backward needs its activations at once.
     """
     blocks = [list(ops) for block, ops in itertools.groupby(step.forward, context.block_of) if block]
-    if any(sum(map(is_matmul, ops)) > 1 for ops in blocks):  # A list of single layers would save every input.
+    # Blocks of one layer each would gain nothing, since each segment saves its input.
+    if any(sum(map(is_matmul, ops)) > 1 for ops in blocks):
         return blocks
     starts = [position for position, op in enumerate(step.forward) if is_matmul(op)]
     edges = [0, *starts[:: math.isqrt(len(starts)) or 1][1:]]

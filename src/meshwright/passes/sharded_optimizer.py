@@ -1,4 +1,4 @@
-"""ZeRO with the user's own optimizer: it is handed shards, and the step gathers each weight once."""
+"""The `sharded_optimizer` pass: ZeRO stages 1 and 2, with the user's own optimizer."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,12 @@ from meshwright.sharding.storage import sharded_further
 
 @register
 class ShardedOptimizer(Pass):
-    """The stages differ under microbatches: 1 sums whole gradients and scatters once, 2 sums shards."""
+    """Stores trainable parameters sharded over `dp`, so that the optimizer's state is sharded too.
+
+    The step gathers each weight once, and returns a shard of its gradient. The stages differ only under
+    microbatches: 1 accumulates full gradients and reduce-scatters once, and 2 reduce-scatters each
+    microbatch's.
+    """
 
     name = "sharded_optimizer"
     kind = Kind.PARALLELISM
@@ -24,33 +29,31 @@ class ShardedOptimizer(Pass):
     stage: Literal[1, 2] = 1
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        return (
-            None
-            if "dp" in context.mesh and context.mesh.size("dp") > 1
-            else "the mesh has no dp axis to shard over"
-        )
+        if "dp" in context.mesh and context.mesh.size("dp") > 1:
+            return None
+        return "the mesh has no dp axis to shard over"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         context.sharded_gradient_axes = ("dp",) if self.stage == 2 else ()
-        # A frozen weight has no state to shard, and its shard would only add to its gathered copy.
-        trained = context.trained
-        homes = {
-            port.name: home
-            for port in programs.step.ports(Role.PARAMETER)
-            if trained is None or port.name in trained
-            if (home := sharded_further(port.value.layout, port.value.shape, "dp", context.mesh))
-            != port.value.layout
-        }
-        step = _with_results_sliced(_with_weights_gathered(programs.step, homes), homes)
-        slices = {name: partial(_slice, home, owner(name)) for name, home in homes.items()}
+        layouts: dict[str, Layout] = {}
+        for port in programs.step.ports(Role.PARAMETER):
+            # A frozen weight has no optimizer state, and its shard would only add to its gathered copy.
+            if context.trained is not None and port.name not in context.trained:
+                continue
+            sharded = sharded_further(port.value.layout, port.value.shape, "dp", context.mesh)
+            if sharded != port.value.layout:
+                layouts[port.name] = sharded
+        step = _with_results_sliced(_with_weights_gathered(programs.step, layouts), layouts)
+        slices = {name: partial(_slice, sharded, owner(name)) for name, sharded in layouts.items()}
         return Programs(step, with_setup_step(programs.setup, slices))
 
 
-def _with_weights_gathered(step: Program, homes: dict[str, Layout]) -> Program:
+def _with_weights_gathered(step: Program, layouts: dict[str, Layout]) -> Program:
+    """Returns a step that takes these parameters in `layouts`, and gathers each before its first use."""
     shards = {
-        port.value: replace(port.value, layout=homes[port.name])
+        port.value: replace(port.value, layout=layouts[port.name])
         for port in step.ports(Role.PARAMETER)
-        if port.name in homes
+        if port.name in layouts
     }
     waiting = dict(shards)
 
@@ -67,10 +70,14 @@ def _with_weights_gathered(step: Program, homes: dict[str, Layout]) -> Program:
     return replace(step, inputs=inputs, forward=forward, backward=tuple(rewrite(step.backward)))
 
 
-def _with_results_sliced(step: Program, homes: dict[str, Layout]) -> Program:
-    """By port, since a weight's new contents may be a buffer's too, which stays whole."""
-    ports = [port for port in step.ports(Role.GRADIENT, Role.UPDATE) if port.name in homes]
-    slices = {port.value: _slice(homes[port.name], owner(port.name), port.value) for port in ports}
+def _with_results_sliced(step: Program, layouts: dict[str, Layout]) -> Program:
+    """Returns a step that gives the gradients and updates of these parameters in `layouts`.
+
+    It replaces ports and not values, since one value may also be the update of a buffer, which is not
+    sharded.
+    """
+    ports = [port for port in step.ports(Role.GRADIENT, Role.UPDATE) if port.name in layouts]
+    slices = {port.value: _slice(layouts[port.name], owner(port.name), port.value) for port in ports}
     results = {port: slices[port.value].output for port in ports}
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
@@ -80,7 +87,7 @@ def _with_results_sliced(step: Program, homes: dict[str, Layout]) -> Program:
 
     step = map_phases(step, rewrite)
     updates = {port.value for port in step.ports(Role.UPDATE)}
-    return replace(  # The slices that are left read an input of the step.
+    return replace(  # The slices that are left read a step input, so no op has placed them.
         step,
         forward=(*step.forward, *(op for value, op in slices.items() if value in updates)),
         backward=(*step.backward, *(op for value, op in slices.items() if value not in updates)),

@@ -1,4 +1,4 @@
-"""Removes collectives that other passes, or the borders between blocks, have made needless."""
+"""The `simplify` pass, which removes needless collectives."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +20,11 @@ _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)
 
 @register
 class Simplify(Pass):
+    """Drops repeated reshards and casts, adds partials before reducing them, and shortens chains of reshards.
+
+    Such waste is left by earlier passes, and at the borders of blocks, which are partitioned separately.
+    """
+
     name = "simplify"
     kind = Kind.COMMUNICATION
     runs_before = frozenset({"microbatches", "keep_gathered", "bucket", "overlap"})
@@ -30,7 +35,11 @@ class Simplify(Pass):
 
 
 def _router_choice(step: Program, context: Context) -> Callable[[Op], Router]:
-    """Alone, a small weight's gradient is best all-reduced and sliced. In its block's bucket it is not."""
+    """Returns a function that gives the router for a reshard, which depends on whether it will be bucketed.
+
+    On its own, a small gradient is cheapest to all-reduce and slice. If its block has a bucket, it is cheaper
+    to join that bucket's reduce-scatter.
+    """
     alone, in_bucket = (kind(context.mesh, context.cluster, step.sizes) for kind in (Router, BucketRouter))
     if not any(isinstance(chosen, Bucket) and chosen.groups_blocks for chosen in context.chosen):
         return lambda op: alone
@@ -39,14 +48,18 @@ def _router_choice(step: Program, context: Context) -> Callable[[Op], Router]:
 
 
 def _without_repeats(step: Program, context: Context) -> Program:
-    """Within one block and one phase only: across them, a repeat is what lets the first copy be freed."""
+    """Returns the step without reshards and casts that repeat an earlier one in the same block and phase.
+
+    Repeats in another block or phase stay, since they let the first copy be freed in between.
+    """
     same: dict[Value, Value] = {}
 
     def rewrite(ops: Any) -> Any:
         seen: dict[object, Value] = {}
         block = None
         for op in ops:
-            if block != (block := context.block_of(op)):
+            if (current := context.block_of(op)) != block:
+                block = current
                 seen.clear()
             op = substituted(op, same)
             if type(op.target) is Reshard or op.target is cast:
@@ -60,7 +73,7 @@ def _without_repeats(step: Program, context: Context) -> Program:
 
 
 def _with_partials_summed_first(step: Program) -> Program:
-    """`reduce(a) + reduce(b)` becomes `reduce(a + b)`."""
+    """Returns the step with `reduce(a) + reduce(b)` rewritten as `reduce(a + b)`, and likewise for `-`."""
     sums = [op for op in step.ops if len(op.inputs) == 2 and op.target in _SUMS]
     flow, new = Flow(step, [*reshards(step), *sums]), {}
     for op in sums:
@@ -83,7 +96,10 @@ def _with_partials_summed_first(step: Program) -> Program:
 
 
 def _with_chains_rerouted(step: Program, router_for: Callable[[Op], Router]) -> Program:
-    """A run of reshards takes the cheapest route between its ends, as all-reduce and slice do not."""
+    """Returns the step with each chain of reshards replaced by the cheapest route between its ends.
+
+    For example, an all-reduce and then a slice become one reduce-scatter.
+    """
     moves, forward = reshards(step), set(step.forward)
     flow = Flow(step, moves)
     new: dict[Op, list[Op]] = {}
