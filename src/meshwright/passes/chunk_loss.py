@@ -1,7 +1,9 @@
-"""Runs any loss that treats rows apart on a chunk of the logits at a time.
+"""Rewrites a softmax loss to run on one chunk of the logits' rows at a time.
 
-Where backward is linear in one scalar, a single loop in forward also makes the projection's gradients, for a
-scalar of one. Otherwise backward has a loop of its own, which computes each chunk's logits again.
+This works for any loss whose ops on the logits are row-wise. If backward is linear in one scalar, such as the
+gradient of the summed loss, one loop in forward also computes the projection's gradients as if that scalar
+were one, and backward scales them. Otherwise backward has a second loop, which recomputes each chunk's
+logits.
 """
 
 import contextlib
@@ -31,7 +33,10 @@ aten = torch.ops.aten
 
 
 def with_chunked_losses(step: Program, mesh: Mesh, block_of: BlockOf) -> Program:
-    """Returns the same object if no loss can be chunked. A block's softmax, as a router's, is no loss."""
+    """Returns the step with every loss chunked that can be, or the same object if none can.
+
+    A softmax inside a block, such as a router's, is not taken for a loss.
+    """
     softmaxes = [op for op in step.forward if op.target in SOFTMAXES and not block_of(op)]
     flow = Flow(step, step.forward)
     projections = dict.fromkeys(projection_before(op, flow) for op in softmaxes)
@@ -42,6 +47,7 @@ def with_chunked_losses(step: Program, mesh: Mesh, block_of: BlockOf) -> Program
 
 
 def _chunked(step: Program, projection: Op, mesh: Mesh) -> Program:
+    """Returns the step with the loss on one projection chunked. Raises `NotRowwise` if it cannot be."""
     has_scale = any(port.name == LOSS_SCALE for port in step.ports(Role.CONSTANT))
     if projection.output.dtype == torch.float16 and step.backward and not has_scale:
         raise NotRowwise  # The caller's own GradScaler would come too late for a single loop.
@@ -61,7 +67,7 @@ def _chunked(step: Program, projection: Op, mesh: Mesh) -> Program:
 
 
 def _with_plain_collectives(step: Program, projection: Op) -> Program:
-    """Takes the collectives that may belong in the loop out of their buckets, and makes them block."""
+    """Returns the step with the collectives that may belong in the loop unbucketed and made synchronous."""
     weights, classes = weight_ops(step), projection.output.shape[-1:]
     after = step.forward[step.forward.index(projection) :]
     suspects = [op for op in after if is_collective(op) and any(value.ndim for value in op.inputs)]
@@ -84,7 +90,11 @@ def _with_plain_collectives(step: Program, projection: Op) -> Program:
 
 
 def _without_undone_permutes(step: Program, projection: Op) -> Program:
-    """`cross_entropy` wants the classes second, and puts them last again."""
+    """Returns the step without pairs of permutes of the logits that cancel.
+
+    A model permutes its logits because `cross_entropy` takes the classes as dim 1, and the decomposition of
+    `cross_entropy` moves them back to the end.
+    """
     classes = projection.output.shape[-1]
     permutes = {
         op.output: op for op in step.ops if op.target is aten.permute.default and classes in op.output.shape
@@ -104,6 +114,7 @@ def _without_undone_permutes(step: Program, projection: Op) -> Program:
 
 
 def _downstream(ops: Sequence[Op], sources: set[Value]) -> list[Op]:
+    """Returns those of `ops` that depend on `sources`."""
     found, reached = [], set(sources)
     for op in ops:
         if not reached.isdisjoint(op.inputs):
@@ -123,12 +134,18 @@ def _scalars(head: Head, step: Program) -> list[Value]:
 
 
 def _leaving(ops: Sequence[Op], flow: Flow, head: Head) -> list[Value]:
-    inside = {*ops, *head.products.values()}
+    """Returns the results of `ops`, other than logits, that are needed outside the loop."""
+    inside = {*ops, *head.matmuls.values()}
     made = (value for op in ops for value in op.outputs if value not in head.logits)
     return [value for value in made if value in flow.returned or not inside.issuperset(flow.readers[value])]
 
 
 def _one_loop(head: Head, scalar: Value, step: Program, flow: Flow, mesh: Mesh) -> dict[Op, list[Op]]:
+    """Returns the replacements that run the head's forward and backward in one loop, in forward.
+
+    The loop takes `scalar` to be one, and backward multiplies its results by the true value. Raises
+    `NotRowwise` if backward is not linear in `scalar`, or also depends on a cotangent in another way.
+    """
     projection, forward, own = head.projection, set(step.forward), set(head.ops)
     sources = live_ops(
         [op for op in step.ops if scalar not in op.outputs], needed := {op.output for op in own}
@@ -152,30 +169,32 @@ def _one_loop(head: Head, scalar: Value, step: Program, flow: Flow, mesh: Mesh) 
     ops = [op for op in sources if op in inside]
     scaled = {value for op in _downstream(backward, {scalar}) for value in op.outputs}
     leaving = _leaving(ops, flow, head)
-    products = {kind: op.output.twin() for kind, op in head.products.items()}
-    loop, *casts = loop_ops(head, ops, leaving, products, step.sizes, mesh)
-    # Backward's results come out for a scalar of one, and are scaled where they were made.
+    gradients = {kind: op.output.twin() for kind, op in head.matmuls.items()}
+    loop, *casts = loop_ops(head, ops, leaving, gradients, step.sizes, mesh)
+    # The loop gives backward's results for a scalar of one. Each is scaled where its op used to be.
     unscaled = {value: value.twin() for value in leaving if value in scaled}
     made = [
         replace(substituted(op, copies), outputs=tuple(unscaled.get(value, value) for value in op.outputs))
         for op in (loop, *casts)
     ]
     new: dict[Op, list[Op]] = {op: [] for op in ops} | {projection: [*early, *made]}
-    for value, term in (*unscaled.items(), *((op.output, products[k]) for k, op in head.products.items())):
+    projection_gradients = [(op.output, gradients[kind]) for kind, op in head.matmuls.items()]
+    for value, term in (*unscaled.items(), *projection_gradients):
         maker = flow.maker[value]
         new.setdefault(maker, []).append(scaled_op(aten.mul.Tensor, term, scalar, maker.module, value))
     return new
 
 
 def _two_loops(head: Head, step: Program, flow: Flow, mesh: Mesh) -> dict[Op, list[Op]]:
+    """Returns the replacements that run the head as one loop in forward, and another in backward."""
     projection, own = head.projection, set(head.ops)
     sources = live_ops(step.forward, {op.output for op in head.ops})
     inside = own.union(_downstream(sources, {projection.output}))
     ops = [op for op in sources if op in inside]
-    # The second loop makes the logits again, and reads what the first has found for each row.
-    again = [op for op in ops if op.output in head.logits]
+    # The second loop recomputes the logits, and reads the first loop's per-row results.
+    recomputed = [op for op in ops if op.output in head.logits]
     later = [op for op in step.backward if op in own]
-    found = {value for op in (*again, *later) for value in op.inputs} - head.logits
+    found = {value for op in (*recomputed, *later) for value in op.inputs} - head.logits
     leaving = [*_leaving(ops, flow, head), *(v for op in ops for v in op.outputs if v in found)]
     new: dict[Op, list[Op]] = {op: [] for op in ops}
     new[projection] = loop_ops(head, ops, dict.fromkeys(leaving), {}, step.sizes, mesh)
@@ -184,7 +203,9 @@ def _two_loops(head: Head, step: Program, flow: Flow, mesh: Mesh) -> dict[Op, li
     sources = live_ops(step.backward, {op.output for op in later})
     inside = own.union(_downstream(sources, {value for op in later for value in op.outputs}))
     later = [op for op in sources if op in inside]
-    products = {kind: op.output for kind, op in head.products.items()}
-    new |= {op: [] for op in (*later, *head.products.values())}
-    new[later[0]] = loop_ops(head, [*again, *later], _leaving(later, flow, head), products, step.sizes, mesh)
+    gradients = {kind: op.output for kind, op in head.matmuls.items()}
+    new |= {op: [] for op in (*later, *head.matmuls.values())}
+    new[later[0]] = loop_ops(
+        head, [*recomputed, *later], _leaving(later, flow, head), gradients, step.sizes, mesh
+    )
     return new

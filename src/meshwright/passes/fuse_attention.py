@@ -1,4 +1,4 @@
-"""Gives attention its fastest kernel: grouped heads without copies, and no mask where causal will do."""
+"""The `fuse_attention` pass, which lets attention use its fastest kernels."""
 
 from dataclasses import replace
 
@@ -18,7 +18,11 @@ aten = torch.ops.aten
 
 @register
 class FuseAttention(Pass):
-    """A boolean mask is looked at once in each step, since most batches then need none."""
+    """Passes grouped KV heads without copies, moves dropout into the kernel, and drops needless masks.
+
+    Each boolean mask is classified once in a step, for all layers. One that turns out to be causal, packed or
+    all true need not be given to the kernel.
+    """
 
     name = "fuse_attention"
     kind = Kind.FUSION
@@ -38,14 +42,18 @@ class FuseAttention(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        # A CPU has no kernel with dropout, and would only draw twice.
+        # A CPU has no attention kernel with dropout, and would only generate the mask twice.
         if not context.whole_draws and context.cluster.device(context.mesh.ranks[0]).type != "cpu":
             step = with_dropout_in_kernels(step)
         return replace(programs, step=with_mask_forms(step, context.mesh))
 
 
 def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:
-    """Undo the copying of each KV head for its group of queries, and the sum that follows in backward."""
+    """Returns the replacements that give an attention op its KV heads unrepeated, as `enable_gqa` does.
+
+    They undo the model's `repeat_kv`, and the sum over the copies in backward. There are none if the pattern
+    does not match.
+    """
     sources = [_unrepeated(op[name], flow) for name in "kv"]
     if not sources[0] or not sources[1] or sources[0].shape[1] != sources[1].shape[1]:
         return {}
@@ -69,19 +77,16 @@ def _with_grouped_heads(op: Op, flow: Flow) -> dict[Op, list[Op]]:
 
 
 def _unrepeated(heads: Value, flow: Flow) -> Value | None:
-    """The `[batch, kv, 1, length, dim]` tensor of which `heads` is copies."""
+    """Returns the `[batch, kv, 1, length, dim]` tensor that was expanded into `heads`, or None."""
     view = flow.made_by(heads, aten.reshape.default)
     copy = view and flow.made_by(view["self"], aten.contiguous.default)
     expand = view and flow.made_by((copy or view)["self"], aten.expand.default)
     if not expand or expand["self"].ndim != 5:
         return None
     batch, kv, _, length, dim = expand.output.shape
-    fits = expand["self"].shape == (batch, kv, 1, length, dim) and (heads.shape[0], *heads.shape[2:]) == (
-        batch,
-        length,
-        dim,
-    )
-    return expand["self"] if fits else None
+    expands_only_heads = expand["self"].shape == (batch, kv, 1, length, dim)
+    merges_only_heads = (heads.shape[0], *heads.shape[2:]) == (batch, length, dim)
+    return expand["self"] if expands_only_heads and merges_only_heads else None
 
 
 def _reshape(x: Value, result: Value, near: Op) -> Op:

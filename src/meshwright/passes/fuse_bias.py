@@ -1,4 +1,4 @@
-"""Puts a bias back into its product, where no collective lies between them."""
+"""The `fuse_bias` pass, which joins a matmul and the addition of its bias."""
 
 from dataclasses import replace
 
@@ -15,6 +15,11 @@ aten = torch.ops.aten
 
 @register
 class FuseBias(Pass):
+    """Joins a matmul and its bias into one kernel, where no collective has come between them.
+
+    Capture splits the two, since a partial result must be reduced before the bias is added.
+    """
+
     name = "fuse_bias"
     kind = Kind.FUSION
     fusion_order = 20
@@ -27,6 +32,7 @@ class FuseBias(Pass):
 
 
 def _fusions(step: Program) -> dict[Op, list[Op]]:
+    """Maps each addition of a bias that can be fused to the op that replaces it."""
     adds = [
         op
         for op in step.ops
@@ -36,19 +42,19 @@ def _fusions(step: Program) -> dict[Op, list[Op]]:
     new = {}
     for add in adds:
         result, bias = add.inputs
-        product = flow and flow.only_reader(result) and flow.made_by(result, linear, aten.mm.default)
+        matmul = flow and flow.only_reader(result) and flow.made_by(result, linear, aten.mm.default)
         fits = add["alpha"] == 1 and (bias.shape, bias.dtype) == (result.shape[-1:], result.dtype)
         if (
-            not product
+            not matmul
             or not fits
             or add.output.layout != result.layout
-            or (product in forward) != (add in forward)
+            or (matmul in forward) != (add in forward)
         ):
             continue
-        if any(extent not in add.extents for extent in product.extents):
+        if any(extent not in add.extents for extent in matmul.extents):
             continue
-        x, weight = product.inputs
-        if product.target is linear:
+        x, weight = matmul.inputs
+        if matmul.target is linear:
             new[add] = [add.with_args(linear_with_bias, x=x, weight=weight, bias=bias)]
         else:
             new[add] = [add.with_args(aten.addmm.default, self=bias, mat1=x, mat2=weight)]

@@ -1,4 +1,8 @@
-"""Fuses the output projection with its softmax loss, so that the logits of all rows never exist together."""
+"""The `fuse_loss` pass, which runs the output projection and its softmax loss in chunks of rows.
+
+The full logits then never exist. This file matches a plain cross-entropy, which has a kernel of its own.
+`chunk_loss.py` handles other losses.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -21,25 +25,27 @@ aten = torch.ops.aten
 
 _NEUTRAL = (cast, aten.reshape.default, aten.contiguous.default)
 _STATISTICS = (aten.amax.default, sum_exp, aten.gather.default)
-_PRODUCTS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight,
-_GRADIENTS = (*_PRODUCTS, aten.sum.dim_IntList)  # and this one that of its bias.
+_GRADIENT_MATMULS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight,
+_GRADIENTS = (*_GRADIENT_MATMULS, aten.sum.dim_IntList)  # and this one that of its bias.
 
 
 @register
 class FuseLoss(Pass):
-    """Forward makes the projection's gradients for a cotangent of one, and backward scales them."""
+    """Fuses an output projection with its softmax loss, so that only a chunk of the logits exists at a time.
+
+    Where it can, forward also computes the projection's gradients for a cotangent of one, and backward only
+    scales them. Older saved plans get `plain_only=True`.
+    """
 
     name = "fuse_loss"
     kind = Kind.FUSION
     fusion_order = 0
 
-    plain_only: bool = (
-        False  # Whether to fuse only a plain cross-entropy over a vocabulary that is not split.
-    )
+    plain_only: bool = False  # Whether to fuse only a plain cross-entropy over an unsharded vocabulary.
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        # The plain loss has a kernel of its own, which works in place. Only a GPU's compiled loop is faster.
+        # The plain loss's kernel works in place. The general loop is faster only when compiled for a GPU.
         is_compiled = any(isinstance(chosen, Compile) for chosen in context.chosen)
         prefers_loop = is_compiled and context.pricer(step).device.type != "cpu"
         if (self.plain_only or not prefers_loop) and (new := _fusions(step)):
@@ -54,18 +60,21 @@ class FuseLoss(Pass):
 
 @dataclass(frozen=True)
 class _PlainHead:
-    """The ops that touch one loss's logits or their gradient."""
+    """The ops on the logits of a plain cross-entropy, and on their gradient."""
 
     projection: Op
     bias: Value | None
-    statistics: list[Op]
-    backward: Op
-    products: dict[object, Op]
+    statistics: list[Op]  # They give each row's largest logit, sum of exponentials and target logit.
+    backward: Op  # It gives the gradient of the logits.
+    gradient_ops: dict[object, Op]  # The projection's backward, by kernel.
 
 
 @dataclass(frozen=True)
-class _Shares:
-    """Forward ops that give each row's share of the loss, but for a scalar that only backward knows."""
+class _RowWeights:
+    """Forward ops that compute each row's weight in the loss, which is the gradient of that row's loss.
+
+    The true weights are `value` times `scalar`, which only backward knows.
+    """
 
     ops: list[Op]
     value: Value
@@ -73,18 +82,20 @@ class _Shares:
 
 
 def _fusions(step: Program) -> dict[Op, list[Op]]:
+    """Returns the replacements that fuse each plain cross-entropy with its projection."""
     losses = [op for op in step.ops if op.target is softmax_loss_backward]
     if all(op["logits"].layout.dims[-1] for op in losses):
         return {}
     flow, logits = Flow(step), {op["logits"] for op in losses}
     new: dict[Op, list[Op]] = {}
     for head in filter(None, (_head(loss, flow) for loss in losses)):
-        if shares := _shares(head, step, logits):
-            new |= _fused(head, shares)
+        if row_weights := _row_weights(head, step, logits):
+            new |= _fused(head, row_weights)
     return new
 
 
 def _head(backward: Op, flow: Flow) -> _PlainHead | None:
+    """Returns the head around a `softmax_loss_backward`, or None if it is not a plain cross-entropy's."""
     logits = source = backward["logits"]
     while (op := flow.made_by(source, *_NEUTRAL)) and flow.only_reader(op.inputs[0]):
         source = op.inputs[0]
@@ -96,8 +107,8 @@ def _head(backward: Op, flow: Flow) -> _PlainHead | None:
     if projection is None or flow.returned & {logits, grad}:
         return None
     readers = {op.target: op for op in flow.readers[logits]}
-    products = {op.target: op for op in flow.readers[grad] if op.inputs[0] is grad}
-    has_whole_rows = source.shape[-1] == logits.shape[-1] and not (
+    gradient_ops = {op.target: op for op in flow.readers[grad] if op.inputs[0] is grad}
+    has_full_rows = source.shape[-1] == logits.shape[-1] and not (
         source.layout.dims[-1] or source.layout.partial
     )
     feeds_only_the_loss = (
@@ -105,39 +116,49 @@ def _head(backward: Op, flow: Flow) -> _PlainHead | None:
         and readers.keys() == {*_STATISTICS, softmax_loss_backward}
         and readers[aten.gather.default]["index"] is backward["target"]
     )
-    layouts = dict(zip(_PRODUCTS, (projection["weight"].layout, projection["x"].layout)))
-    feeds_only_the_products = (
-        len(products) == len(flow.readers[grad])
+    layouts = dict(zip(_GRADIENT_MATMULS, (projection["weight"].layout, projection["x"].layout)))
+    feeds_only_gradient_ops = (
+        len(gradient_ops) == len(flow.readers[grad])
         and (grad.shape, grad.layout) == (source.shape, source.layout)
         and all(
             op.inputs[1].layout == layouts[kind] if kind in layouts else biased and _sums_rows(op)
-            for kind, op in products.items()
+            for kind, op in gradient_ops.items()
         )
     )
-    if not (has_whole_rows and feeds_only_the_loss and feeds_only_the_products):
+    if not (has_full_rows and feeds_only_the_loss and feeds_only_gradient_ops):
         return None
-    in_order: dict[object, Op] = {kind: products[kind] for kind in _GRADIENTS if kind in products}
+    in_order: dict[object, Op] = {kind: gradient_ops[kind] for kind in _GRADIENTS if kind in gradient_ops}
     bias = biased["other"] if biased else None
     return _PlainHead(projection, bias, [readers[target] for target in _STATISTICS], backward, in_order)
 
 
 def _bias_add(logits: Value, flow: Flow) -> Op | None:
+    """Returns the op that makes `logits` by adding a bias, or None."""
     add = flow.made_by(logits, aten.add.Tensor)
     if add is None or len(add.inputs) != 2 or add["alpha"] != 1 or not flow.only_reader(add["self"]):
         return None
-    product, bias = add.inputs
-    is_same = (product.shape, product.dtype, product.layout) == (logits.shape, logits.dtype, logits.layout)
+    projected, bias = add.inputs
+    is_same = (projected.shape, projected.dtype, projected.layout) == (
+        logits.shape,
+        logits.dtype,
+        logits.layout,
+    )
     return add if is_same and (bias.shape, bias.dtype) == (logits.shape[-1:], logits.dtype) else None
 
 
 def _sums_rows(op: Op) -> bool:
+    """Whether the op sums the logits' gradient over all rows, which gives the gradient of the bias."""
     grad = op.inputs[0]
     shape = (*[1] * (grad.ndim - 1), grad.shape[-1])
     return op.target is aten.sum.dim_IntList and (op.output.shape, op.output.dtype) == (shape, grad.dtype)
 
 
-def _shares(head: _PlainHead, step: Program, logits: set[Value]) -> _Shares | None:
-    """Leave out the first scalar after which the shares follow linearly from values that need no logits."""
+def _row_weights(head: _PlainHead, step: Program, logits: set[Value]) -> _RowWeights | None:
+    """Returns ops that compute the row weights in forward, or None if that is not possible.
+
+    It looks for the first scalar in backward in which the weights are linear. Apart from that scalar, they
+    must depend on no cotangent and on no logits.
+    """
     grad = head.backward["grad"]
     early = live_ops(step.backward, reached := {grad})
     cotangents = [port.value for port in step.inputs if port.is_backward and port.value in reached]
@@ -162,27 +183,31 @@ def _shares(head: _PlainHead, step: Program, logits: set[Value]) -> _Shares | No
     return None
 
 
-def _hoisted(ops: tuple[Op, ...], grad: Value, scalar: Value | None) -> _Shares:
+def _hoisted(ops: tuple[Op, ...], grad: Value, scalar: Value | None) -> _RowWeights:
+    """Returns copies of backward's `ops` that can run in forward, with one in place of `scalar`."""
     made = [ones_op(scalar)] if scalar else []
     copies = {scalar: made[0].output} if scalar else {}
     for op in ops:
         made.append(copied(op, copies))
         copies.update(zip(op.outputs, made[-1].outputs))
-    return _Shares(made, copies.get(grad, grad), scalar)
+    return _RowWeights(made, copies.get(grad, grad), scalar)
 
 
-def _fused(head: _PlainHead, shares: _Shares) -> dict[Op, list[Op]]:
-    projection, scalar = head.projection, shares.scalar
-    wide = [replace(op.output, dtype=shares.value.dtype) for op in head.statistics]
-    unscaled = [op.output.twin() if scalar else op.output for op in head.products.values()]
-    wanted = tuple(kind in head.products for kind in _GRADIENTS)
-    args = {**projection.args, "target": head.backward["target"], "grad": shares.value}
+def _fused(head: _PlainHead, row_weights: _RowWeights) -> dict[Op, list[Op]]:
+    """Returns the replacements that compute the head's statistics and gradients in one `projected_loss`."""
+    projection, scalar = head.projection, row_weights.scalar
+    upcast = [replace(op.output, dtype=row_weights.value.dtype) for op in head.statistics]
+    unscaled = [op.output.twin() if scalar else op.output for op in head.gradient_ops.values()]
+    wanted = tuple(kind in head.gradient_ops for kind in _GRADIENTS)
+    args = {**projection.args, "target": head.backward["target"], "grad": row_weights.value}
     args |= {"bias": head.bias, "wanted": wanted}
     slots = (0, 1, 2, *(slot for slot, is_wanted in zip((3, 4, 5), wanted) if is_wanted))
-    fused = Op(projected_loss, args, (*wide, *unscaled), projection.module, slots, extents=projection.extents)
-    new = {projection: [projection, *shares.ops, fused]}
-    for op, value in zip(head.statistics, wide):
+    fused = Op(
+        projected_loss, args, (*upcast, *unscaled), projection.module, slots, extents=projection.extents
+    )
+    new = {projection: [projection, *row_weights.ops, fused]}
+    for op, value in zip(head.statistics, upcast):
         new[op] = [Op(cast, {"x": value, "dtype": op.output.dtype}, op.outputs, op.module)]
-    for op, value in zip(head.products.values(), unscaled):
+    for op, value in zip(head.gradient_ops.values(), unscaled):
         new[op] = [scaled_op(aten.mul.Tensor, value, scalar, op.module, op.output)] if scalar else []
     return new

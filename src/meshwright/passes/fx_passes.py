@@ -1,4 +1,4 @@
-"""Hands each rank's runs of compute ops to `torch.fx` passes."""
+"""Runs `torch.fx` passes on the runs of compute ops in a rank's program."""
 
 import itertools
 import operator
@@ -20,25 +20,28 @@ from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.rules.registry import op_info
 from meshwright.torch_internals import OpOverload, schema
 
-# What a graph's source code can spell. Any other argument is passed in.
+# Types that fx can write as literals. Any other argument becomes a placeholder.
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 
-# It is given a region and its operands. None leaves the ops as they are.
+# Takes a run of ops as a module, and its operands. Returns a function to call instead, or None for no change.
 Transform = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any] | None]
 
 
 def _with_regions(programs: Programs, context: Context, transform: Transform) -> Programs:
+    """Returns the programs with `transform` applied to each run of compute ops.
+
+    A run ends at a reshard, a random op or a kernel that communicates. Its ops are in one block, are skipped
+    on the same empty shards, and run for the same microbatches.
+    """
     flow, accumulation = Flow(programs.step), AccumulationPhases(programs.step)
 
     def group(op: Op) -> object:
         info = op_info(op.target)
         stays_out = isinstance(op.target, Reshard | Control | Region) or bool(op.draws)
         stays_out = stays_out or info.is_hidden_from_fx or info.has_host_results
-        return (
-            None
-            if stays_out or op.talks
-            else (context.block_of(op), frozenset(op.extents), accumulation.of(op))
-        )
+        if stays_out or op.talks:
+            return None
+        return context.block_of(op), frozenset(op.extents), accumulation.of(op)
 
     def rewrite(ops: Sequence[Op]) -> Iterator[Op]:
         for key, run in itertools.groupby(ops, group):
@@ -49,11 +52,12 @@ def _with_regions(programs: Programs, context: Context, transform: Transform) ->
 
 
 def _region(ops: list[Op], flow: Flow, transform: Transform) -> list[Op]:
+    """Returns the ops that replace one run: a call of the transformed module, or else the same ops."""
     inside = set(ops)
     leaving = {
         v for op in ops for v in op.outputs if v in flow.returned or not inside.issuperset(flow.readers[v])
     }
-    # Views that leave are made outside, where the program knows whose memory they share.
+    # Views that are read after the region are made outside it, so that their base is known.
     views = live_ops([op for op in ops if may_alias(op.target)], leaving)
     results = [value for op in ops if not may_alias(op.target) for value in op.outputs if value in leaving]
     body = live_ops(ops, set(results))
@@ -74,6 +78,7 @@ def _region(ops: list[Op], flow: Flow, transform: Transform) -> list[Op]:
 
 
 def _graph_module(ops: Sequence[Op], results: Sequence[Value]) -> tuple[fx.GraphModule, tuple[Any, ...]]:
+    """Returns the ops as a `GraphModule`, and what to pass for each of its placeholders."""
     graph = fx.Graph()
     nodes: dict[Any, fx.Node] = {}
     operands: list[Any] = []
@@ -102,9 +107,10 @@ def _graph_module(ops: Sequence[Op], results: Sequence[Value]) -> tuple[fx.Graph
 
 
 def from_fx(name: str, transform: Callable[[fx.GraphModule], Any], kind: Kind = Kind.FUSION) -> Pass:
-    """Wrap and register a `torch.fx` pass. It sees each run of compute ops, on a rank's own shards.
+    """Wraps a `torch.fx` pass as a `Pass`, registers it under `name`, and returns an instance.
 
-    It may change the module in place, or return a new one, or a `PassResult`.
+    `transform` is called on each run of compute ops, as a `GraphModule` on a rank's own shards. It may change
+    the module in place, or return a new one or a `PassResult`.
     """
 
     def apply(module: fx.GraphModule, operands: Sequence[Any]) -> Callable[..., Any] | None:

@@ -1,4 +1,4 @@
-"""Makes small values of the batch a second time on the host, so that reading them waits for no GPU."""
+"""Recomputes small values of the batch on the host, so that Python can read them with no GPU sync."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class HostProgram:
-    """Some ops of a rank program that need no other rank."""
+    """Ops of a rank program that run on the host, on its copies of the inputs. None of them communicates."""
 
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -38,6 +38,7 @@ class HostProgram:
         return f"<{len(self.ops)} ops>"
 
     def run(self, operands: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        """Returns the outputs for these operands. `sizes` has the value of each of `symbols`."""
         known, bound = dict(zip(self.inputs, operands)), dict(zip(self.symbols, sizes))
         for op in self.ops:
             if op.target is Reshard.SLICE:
@@ -59,7 +60,10 @@ class HostProgram:
 def on_host(
     operands: Sequence[Tensor], program: HostProgram | None = None, sizes: Sequence[int] = ()
 ) -> list[Tensor]:
-    """The program's results, or else the operands, on the host. It waits only for operands on a GPU."""
+    """Returns the program's results on the host or, with no program, the operands themselves.
+
+    It syncs only if an operand is on a GPU.
+    """
     operands = to_host(operands)
     return program.run(operands, sizes) if program else operands
 
@@ -68,7 +72,10 @@ register(on_host, has_host_results=True)
 
 
 class HostValues:
-    """Finds the values that follow from the batch alone, and gives the program the ports that they need."""
+    """Finds the values that the host can compute from the batch and constants, and builds ops to do so.
+
+    `ports` collects the inputs that the program must gain for those ops.
+    """
 
     def __init__(self, step: Program, makers: Mapping[Value, Op], mesh: Mesh) -> None:
         self._makers, self._mesh = makers, mesh
@@ -78,18 +85,22 @@ class HostValues:
             for port in step.ports(Role.BATCH, Role.CONSTANT)
             if port.value.ndim <= 2 or not port.value.dtype.is_floating_point
         }
-        self.ports: dict[Value, Port] = {}  # The host's, by the value of the device's.
+        self.ports: dict[Value, Port] = {}  # The port for the host's copy of each input.
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[Value, int | None] = {}
 
     def number(self, value: Value) -> int | None:
-        """Equal for values that are made alike, as recomputed ones are. None if the host cannot make it."""
+        """Returns a value number, or None if the host cannot compute the value.
+
+        Values that the same ops compute from the same inputs, as recomputed ones are, get the same number.
+        """
         if value not in self._known:
             how = value if value in self._sources else self._how_made(value)
             self._known[value] = None if how is None else self._numbers.setdefault(how, len(self._numbers))
         return self._known[value]
 
     def _how_made(self, value: Value) -> Hashable:
+        """Returns a key for the op and the operands that make a value, or None if the host cannot."""
         op = self._makers.get(value)
         if op is None or not _suits_host(op) or any(self.number(x) is None for x in op.inputs):
             return None
@@ -99,7 +110,7 @@ class HostValues:
         return op.target, args, op.slots, op.outputs.index(value), value.token
 
     def op_for(self, values: Sequence[Value], module: str) -> Op:
-        """It makes these values, which all have a `number`, and reads nothing but ports."""
+        """Returns an op that computes these values on the host, from ports alone. Each needs a `number`."""
         inputs: dict[Value, None] = {}
         ops: dict[Op, None] = {}
 
@@ -124,13 +135,13 @@ class HostValues:
 
 
 def copy_to_host(values: Sequence[Value], module: str) -> Op:
-    """For values that only the device has."""
+    """Returns an op that copies these values from the device. It syncs, so `HostValues.op_for` is better."""
     twins = tuple(Value(x.shape, x.dtype, x.layout or Layout.whole(x.ndim)) for x in values)
     return Op(on_host, {"operands": tuple(values)}, twins, module, tuple(range(len(twins))))
 
 
 def _suits_host(op: Op) -> bool:
-    """Arithmetic on floats may round otherwise than on the device, so it is left out."""
+    """Whether the host gets exactly the device's result. Float arithmetic may round differently."""
     is_aten = isinstance(op.target, OpOverload) and op.target.namespace == "aten"
     if op.draws or not (is_aten or op.target in (Reshard.SLICE, cast, index, index_put)):
         return False

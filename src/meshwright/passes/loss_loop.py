@@ -1,4 +1,4 @@
-"""Builds the loop that runs a head's ops on a chunk of rows at a time."""
+"""Builds the `RowLoop` op that runs a loss's head on one chunk of rows at a time."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -27,13 +27,14 @@ def loop_ops(
     head: Head,
     ops: Sequence[Op],
     results: Collection[Value],
-    products: dict[object, Value],
+    gradients: dict[object, Value],
     sizes: Bindings,
     mesh: Mesh,
 ) -> list[Op]:
-    """Returns ops that compute `results`, and the projection's gradients into the values in `products`.
+    """Returns the loop op, and any casts after it, that compute `results` and the projection's gradients.
 
-    `ops` are those of the head, and any between them that have a number for each row.
+    `ops` are the head's ops, and the per-row ops between them. `gradients` maps the kernel of each wanted
+    gradient to the value that the loop is to make for it.
     """
     body, projection = _Body(head, mesh), head.projection
     for op in ops:
@@ -44,10 +45,10 @@ def loop_ops(
         cast_op(new, v.dtype, projection.module, v) for v, new in zip(results, made) if new.dtype != v.dtype
     ]
     made = [value if new.dtype == value.dtype else new for value, new in zip(results, made)]
-    if products:
+    if gradients:
         outputs.append(Port(Role.OUTPUT, row_loop.GRADIENT, body.inner[head.gradient]))  # type: ignore[index]
     live = live_ops(body.ops, {port.value for port in outputs})
-    # Look-ups are never compiled, so they go first, where they do not divide the rest.
+    # Look-ups are never compiled, so they go first, where they do not split the fused region.
     ordered = in_dependency_order(sorted(live, key=lambda op: op.target not in _LOOK_UPS))
     program = Program(tuple(body.inputs), tuple(ordered), (), tuple(outputs), {**sizes, CHUNK: 1})
     args = {
@@ -58,15 +59,17 @@ def loop_ops(
         "sizes": tuple(sizes),
         "rank": Symbolic.RANK,
     }
-    made += [products[kind] for kind in (matmul, outer_sum) if kind in products]
-    loop = RowLoop(program, head.window, (matmul in products, outer_sum in products))
+    made += [gradients[kind] for kind in (matmul, outer_sum) if kind in gradients]
+    loop = RowLoop(program, head.window, (matmul in gradients, outer_sum in gradients))
     return [Op(loop, args, tuple(made), projection.module, tuple(range(len(made)))), *casts]
 
 
 class _Body:
-    """Rewrites ops for one chunk, on tensors of `[CHUNK, classes]`, `[CHUNK, 1]` or `[classes]`, and scalars.
+    """Builds the loop's body, by rewriting ops to work on one chunk.
 
-    The loop covers all rows. Those outside the window are computed too, and their gradient is then zeroed.
+    Its tensors are `[CHUNK, classes]`, `[CHUNK, 1]`, `[classes]` or scalars, and `inner` maps the step's
+    values to them. The loop covers all rows: those outside the window are computed too, and their gradient is
+    then zeroed.
     """
 
     def __init__(self, head: Head, mesh: Mesh) -> None:
@@ -80,13 +83,15 @@ class _Body:
         self._maker: dict[Value, Op] = {}
 
     def kind(self, value: Value) -> str:
+        """Returns what a per-row value or a sum is called as a port of the body: see `ir/row_loop.py`."""
         if value in self._sums:
             return row_loop.SUM
-        is_whole = product(value.shape) == product(self._head.projection.output.shape[:-1])
-        return row_loop.ROWS if is_whole else row_loop.WINDOW_ROWS
+        has_all_rows = product(value.shape) == product(self._head.projection.output.shape[:-1])
+        return row_loop.ROWS if has_all_rows else row_loop.WINDOW_ROWS
 
     def add(self, op: Op) -> None:
-        if not self._sums.isdisjoint(op.inputs) or not (op in self._own or self._treats_rows_apart(op)):
+        """Adds an op's form for one chunk. Raises `NotRowwise` if it has none."""
+        if not self._sums.isdisjoint(op.inputs) or not (op in self._own or self._is_rowwise(op)):
             raise NotRowwise
         inputs = [self._read(value) for value in op.inputs]
         results = [self._like(value) for value in op.outputs]
@@ -105,7 +110,8 @@ class _Body:
             self._append(new.with_args(**{name: x for name, x in changes.items() if name in op.args}))
         self.inner.update(zip(op.outputs, results))
 
-    def _treats_rows_apart(self, op: Op) -> bool:
+    def _is_rowwise(self, op: Op) -> bool:
+        """Whether an op that is not the head's own works on one number per row, and mixes no rows."""
         shape = op.output.shape
         if product(shape) not in self._head.rows():
             return False
@@ -119,6 +125,7 @@ class _Body:
         return is_elementwise(op) and all(v.shape == shape or product(v.shape) == 1 for v in op.inputs)
 
     def _like(self, value: Value) -> Value:
+        """Returns a new value for one chunk of this one."""
         if value in self._head.logits:
             return Value(
                 (CHUNK, value.shape[-1]), value.dtype, replace(value.layout, dims=((), value.layout.dims[-1]))
@@ -126,11 +133,12 @@ class _Body:
         return Value((CHUNK, 1), value.dtype, replace(value.layout, dims=((), ())))
 
     def _read(self, value: Value) -> Value:
+        """Returns the body's value for an operand. One from outside the loop becomes an input of the body."""
         if value not in self.inner:
             assert value not in self._head.logits
             has_classes = value.shape[-1:] == self._head.projection.output.shape[-1:]
             is_shared = product(value.shape) == 1 or (has_classes and product(value.shape[:-1]) == 1)
-            if is_shared and product(value.shape) in self._head.rows():  # It might be either.
+            if is_shared and product(value.shape) in self._head.rows():  # It could be shared or per row.
                 raise NotRowwise
             shared = Value(value.shape[-1:], value.dtype, replace(value.layout, dims=value.layout.dims[-1:]))
             self.inner[value] = shared if is_shared else self._like(value)
@@ -153,7 +161,7 @@ class _Body:
         return op if op is not None and op.target is target else None
 
     def _sum(self, op: Op, x: Value) -> Value:
-        """A sum over rows, of which each chunk gives a term in at least fp32."""
+        """Adds one chunk's term of a sum over rows, and returns it. A float sum is in at least fp32."""
         self._sums.add(op.output)
         kept = slice(1, 2) if product(op.output.shape) != 1 else slice(0)
         dtype = (
@@ -166,17 +174,22 @@ class _Body:
         return self._emit(aten.sum.dim_IntList, total, self=x, dim=dims, keepdim=False, dtype=dtype)
 
     def _add_cheaper(self, op: Op, inputs: list[Value], result: Value) -> bool:
-        """Adds a form of the op that builds or gathers less, if there is one."""
-        if op.target in _LOOK_UPS and (widening := self._made_by(inputs[0], cast)):
-            picked = replace(result, dtype=widening["x"].dtype)
-            self._append(op.with_inputs([widening["x"], *inputs[1:]], outputs=(picked,)).with_args(dim=-1))
+        """Adds a cheaper form of the op if there is one, and returns whether it did.
+
+        - A look-up in a cast tensor looks up first, and casts only what it picked.
+        - A `logsumexp` of gathered logits works on the shards instead.
+        - A shard of a scatter into zeros is computed without the full tensor.
+        """
+        if op.target in _LOOK_UPS and (cast_before := self._made_by(inputs[0], cast)):
+            picked = replace(result, dtype=cast_before["x"].dtype)
+            self._append(op.with_inputs([cast_before["x"], *inputs[1:]], outputs=(picked,)).with_args(dim=-1))
             self._emit(cast, result, x=picked, dtype=result.dtype)
             return True
         if op.target is aten.logsumexp.default and (gather := self._made_by(inputs[0], Reshard.ALL_GATHER)):
             self._split_logsumexp(gather, result)
             return True
-        whole = inputs[0] if op.target is Reshard.SLICE else None
-        scatter = self._made_by(whole, aten.scatter_add.default) if whole else None
+        full = inputs[0] if op.target is Reshard.SLICE else None
+        scatter = self._made_by(full, aten.scatter_add.default) if full else None
         zeros = scatter and self._made_by(scatter["self"], aten.full.default)
         cuts = result.layout.dims[-1]
         if scatter and zeros and zeros["fill_value"] == 0 and is_one_range(cuts, self._mesh):
@@ -194,9 +207,9 @@ class _Body:
         return False
 
     def _split_logsumexp(self, gather: Op, result: Value) -> None:
-        """Reduces two numbers for each row over the ranks, in place of gathering the classes."""
+        """Adds a `logsumexp` that all-reduces each row's max and sum, in place of gathering the classes."""
         shard, axes = gather["x"], gather["axes"]
-        wide = replace(result, dtype=torch.promote_types(result.dtype, torch.float32))
+        upcast = replace(result, dtype=torch.promote_types(result.dtype, torch.float32))
         held = (shard.layout.local_shape(shard.shape, self._mesh)[-1],)
 
         def reduced(target: object, like: Value, reduction: str, /, **args: object) -> Value:
@@ -208,13 +221,13 @@ class _Body:
 
         top = reduced(aten.amax.default, result, "max", self=shard, dim=(-1,), keepdim=True)
         top = self._emit(aten.nan_to_num.default, result.twin(), self=top, nan=0.0, posinf=0.0, neginf=0.0)
-        if wide.dtype != top.dtype:
-            top = self._emit(cast, wide.twin(), x=top, dtype=wide.dtype)
+        if upcast.dtype != top.dtype:
+            top = self._emit(cast, upcast.twin(), x=top, dtype=upcast.dtype)
         log = self._emit(
-            aten.log.default, wide.twin(), self=reduced(sum_exp, wide, "sum", logits=shard, top=top)
+            aten.log.default, upcast.twin(), self=reduced(sum_exp, upcast, "sum", logits=shard, top=top)
         )
         total = self._emit(
-            aten.add.Tensor, result if wide.dtype == result.dtype else wide, self=log, other=top, alpha=1
+            aten.add.Tensor, result if upcast.dtype == result.dtype else upcast, self=log, other=top, alpha=1
         )
         if total is not result:
             self._emit(cast, result, x=total, dtype=result.dtype)

@@ -1,7 +1,8 @@
-"""Rewrites a one-device step into that of one microbatch, with each sum over the batch marked.
+"""Rewrites a one-device step into the step of one microbatch, with each sum over the batch marked.
 
-Microbatches are one more axis on the batch dim, run in time. A sum that it leaves pending accumulates. Any
-other collective that it would need means that examples are coupled.
+It treats microbatches as one more mesh axis that shards the batch dim, and propagates layouts along it. A
+result that is partial over that axis is accumulated over the microbatches. Any other collective that the axis
+would need means that examples depend on one another, so the step cannot be split.
 """
 
 import functools
@@ -26,10 +27,11 @@ from meshwright.sharding.propagation import Propagation
 
 aten = torch.ops.aten
 
-_TIME = Mesh(dp=2)  # Its size does not matter, since the shard's bounds become symbols.
+_MICROBATCH_MESH = Mesh(dp=2)  # Any size will do, since a shard's bounds become symbols.
 
 
 def coupled(op: str, module: str) -> MicrobatchError:
+    """Returns the error for an op that makes examples depend on one another."""
     return MicrobatchError(
         f"The step cannot run in microbatches: {op} in {module or 'the model'} makes each example depend "
         "on the others. Use microbatches=1, and recompute to save memory."
@@ -37,6 +39,11 @@ def coupled(op: str, module: str) -> MicrobatchError:
 
 
 def one_microbatch(program: Program, context: Context, example_rows: int) -> Program:
+    """Returns the program for one microbatch, whose size is the symbol `ROWS` and whose start is `FIRST_ROW`.
+
+    `example_rows` is the microbatch size at which it is priced. Raises `MicrobatchError` if the step cannot
+    be split.
+    """
     splitter = _Splitter(program, context)
     inputs = tuple(replace(port, value=splitter.take(port.value, port.role)) for port in program.inputs)
     forward, backward = (
@@ -54,7 +61,7 @@ def one_microbatch(program: Program, context: Context, example_rows: int) -> Pro
 
 
 class _SplitOp(NamedTuple):
-    """What becomes of an op, and of its like in every repeat of the block."""
+    """An op on one microbatch's shapes, with its layouts. The same op in every equal block shares it."""
 
     op: Op
     inputs: Sequence[Layout]
@@ -62,52 +69,55 @@ class _SplitOp(NamedTuple):
 
 
 class _Splitter:
+    """Rewrites ops for one microbatch, in program order.
+
+    For each of the original values, `values` has its replacement, and `layouts` how microbatches split it.
+    """
+
     def __init__(self, program: Program, context: Context) -> None:
-        self._rows = context.rows
-        self._cuts = cuts_over(["dp"], 1, context.rows, _TIME)
+        self._batch_size = context.rows
+        self._cuts = cuts_over(["dp"], 1, context.rows, _MICROBATCH_MESH)
         roles = {port.value: port.role for port in program.inputs}
-        network = ShardingGraph(fold(program, context.block_of, roles), context.whole_draws)
-        flow = Propagation(network, _TIME)
+        graph = ShardingGraph(fold(program, context.block_of, roles), context.whole_draws)
+        propagation = Propagation(graph, _MICROBATCH_MESH)
         for port in program.inputs:
-            flow.offer(port.value, self._input_layout(port.value, port.role))
-        flow.run()
+            propagation.offer(port.value, self._input_layout(port.value, port.role))
+        propagation.run()
         nodes = (
-            node
-            for call in network.program.ops
-            for node in network.bodies[call.target][: len(call.target.ops)]
+            node for call in graph.program.ops for node in graph.bodies[call.target][: len(call.target.ops)]
         )
-        self._nodes, self._strategies = dict(zip(program.ops, nodes)), flow.strategies
-        self._forms: dict[Node, _SplitOp] = {}
+        self._nodes, self._strategies = dict(zip(program.ops, nodes)), propagation.strategies
+        self._split_ops: dict[Node, _SplitOp] = {}
         bounds = dict(zip(chunk(context.rows, 2, coordinate_symbol("dp")), (FIRST_ROW, ROWS)))
         self._size = functools.cache(lambda size: normal(size.xreplace(bounds)))
         self.values: dict[Value, Value] = {}
         self.layouts: dict[Value, Layout] = {}
 
     def _input_layout(self, value: Value, role: Role) -> Layout:
-        whole = Layout.whole(value.ndim)
-        return (
-            Layout((self._cuts, *whole.dims[1:]))
-            if role is Role.BATCH and value.shape[:1] == (self._rows,)
-            else whole
-        )
+        replicated = Layout.whole(value.ndim)
+        if role is Role.BATCH and value.shape[:1] == (self._batch_size,):
+            return Layout((self._cuts, *replicated.dims[1:]))
+        return replicated
 
     def _leaf(self, leaf: Any) -> Any:
         return self._size(leaf) if isinstance(leaf, sympy.Basic) else leaf
 
     def _local(self, value: Value, layout: Layout) -> Value:
-        return Value(tuple(map(self._leaf, layout.local_shape(value.shape, _TIME))), value.dtype)
+        return Value(tuple(map(self._leaf, layout.local_shape(value.shape, _MICROBATCH_MESH))), value.dtype)
 
     def take(self, value: Value, role: Role) -> Value:
+        """Returns the replacement for an input of the program."""
         self.layouts[value] = self._input_layout(value, role)
         self.values[value] = self._local(value, self.layouts[value])
         return self.values[value]
 
-    def _form(self, op: Op) -> _SplitOp:
-        if (node := self._nodes[op]) not in self._forms:
+    def _split_op(self, op: Op) -> _SplitOp:
+        """Returns an op's form for one microbatch. Raises if it would need more than a sum over them."""
+        if (node := self._nodes[op]) not in self._split_ops:
             rule, strategy = node.rule, self._strategies[node]
             layouts = output_layouts(rule, strategy)
-            # The op must keep its rule, so a lowering to another kernel is left to partitioning.
-            lowered = local_op(op, strategy, _TIME) if strategy.cuts else op
+            # The op still needs its rule to be partitioned, so it is not lowered to another kernel here.
+            lowered = local_op(op, strategy, _MICROBATCH_MESH) if strategy.cuts else op
             needs_offset = lowered.target is not op.target and any(map(strategy.cuts_of, rule.ranged))
             if needs_offset or (rule.reduction != "sum" and any(layout.partial for layout in layouts)):
                 raise coupled(op.name, op.module)
@@ -117,11 +127,12 @@ class _Splitter:
                 args={name: map_leaves(self._leaf, given) for name, given in args.items()},
                 outputs=tuple(map(self._local, op.outputs, layouts)),
             )
-            self._forms[node] = _SplitOp(local, input_layouts(rule, strategy), layouts)
-        return self._forms[node]
+            self._split_ops[node] = _SplitOp(local, input_layouts(rule, strategy), layouts)
+        return self._split_ops[node]
 
     def split(self, op: Op) -> list[Op]:
-        form = self._form(op)
+        """Returns the ops that replace one op: slices of its operands, itself, and sums of its results."""
+        form = self._split_op(op)
         ops: list[Op] = []
         operands = []
         for value, layout in zip(op.inputs, form.inputs):
@@ -129,7 +140,9 @@ class _Splitter:
             if not is_ready and self.layouts[value].cut_axes:
                 raise coupled(op.name, op.module)
             operands.append(
-                self.values[value] if is_ready else self._own_rows(self.values[value], layout, op.module, ops)
+                self.values[value]
+                if is_ready
+                else self._own_slice(self.values[value], layout, op.module, ops)
             )
         results = tuple([value.twin() for value in form.op.outputs])
         ops.append(form.op.with_inputs(operands, outputs=results, module=op.module, draws=op.draws))
@@ -142,19 +155,19 @@ class _Splitter:
                 self.values[value], self.layouts[value] = ops[-1].output, layout.with_partial(())
         return ops
 
-    def _own_rows(self, value: Value, layout: Layout, module: str, ops: list[Op]) -> Value:
-        """This microbatch's part of a value that was made for the whole batch."""
+    def _own_slice(self, value: Value, layout: Layout, module: str, ops: list[Op]) -> Value:
+        """Returns this microbatch's slice of a value made for the full batch, and adds its ops to `ops`."""
         dim, (cut,) = next((dim, cuts) for dim, cuts in enumerate(layout.dims) if cuts)
         unit = quotient(value.shape[dim], product(cut.subdim))
-        whole, part = (
+        full, part = (
             Value((*value.shape[:dim], cut.blocks, n, unit, *value.shape[dim + 1 :]), value.dtype)
             for n in (cut.extent, ROWS)
         )
         result = self._local(value, layout)
         bounds: dict[str, Size] = {"dim": dim + 1, "start": FIRST_ROW, "end": FIRST_ROW + ROWS, "step": 1}
         ops += [
-            Op(aten.reshape.default, {"self": value, "shape": whole.shape}, (whole,), module),
-            Op(aten.slice.Tensor, {"self": whole, **bounds}, (part,), module),
+            Op(aten.reshape.default, {"self": value, "shape": full.shape}, (full,), module),
+            Op(aten.slice.Tensor, {"self": full, **bounds}, (part,), module),
             Op(aten.reshape.default, {"self": part, "shape": result.shape}, (result,), module),
         ]
         return result

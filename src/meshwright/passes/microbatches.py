@@ -1,4 +1,4 @@
-"""Makes the step that of one microbatch. A schedule then runs it for each part of the batch's rows."""
+"""The `microbatches` pass: gradient accumulation within one step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,11 @@ WITHOUT_GRADIENTS = "If this call needs no gradients, make it under torch.no_gra
 
 @register
 class Microbatches(Pass):
-    """The forward call runs every part. Backward then only scales the waiting gradients."""
+    """Rewrites the step into that of one microbatch. A schedule then runs it `count` times.
+
+    `prepare` splits the one-device program, and marks each sum over the batch. After partitioning, `run`
+    moves those sums to where gradients are best accumulated.
+    """
 
     name = "microbatches"
     kind = Kind.PARALLELISM
@@ -63,7 +67,11 @@ class Microbatches(Pass):
 
 
 def _commutes_with_sum(op: Op, scattered: set[str]) -> bool:
-    if mentions_rows(op):  # It spreads the finished sum over a part's rows.
+    """Whether the op should run on each microbatch's term, before the sum over microbatches.
+
+    `scattered` has the axes over which gradients are accumulated as shards.
+    """
+    if mentions_rows(op):  # It broadcasts the finished sum over a microbatch.
         return False
     if isinstance(op.target, Reshard):
         return op.target is Reshard.SLICE or (
@@ -75,7 +83,11 @@ def _commutes_with_sum(op: Op, scattered: set[str]) -> bool:
 
 
 def _with_late_sums(ops: Sequence[Op], flow: Flow, scattered: set[str]) -> Iterator[Op]:
-    """Sum after a gradient is widened and, where memory is sharded, after it is scattered."""
+    """Yields the ops, with each sum over microbatches moved past the ops that commute with it.
+
+    A gradient is then accumulated after its cast to fp32 and, under `fsdp` or `zero=2`, after its
+    reduce-scatter.
+    """
     marks: dict[Value, Op] = {}  # The sums that are being moved, by the value that they gave.
 
     def goes_on(value: Value) -> bool:

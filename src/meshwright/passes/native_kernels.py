@@ -1,4 +1,4 @@
-"""Gives norms, dropout and recurrent layers the kernels that PyTorch has for them, where layouts allow."""
+"""The `native_kernels` pass, which uses PyTorch's own kernels for norms, dropout and recurrent layers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,9 +29,10 @@ _SUBJECTS = {
 
 @register
 class NativeKernels(Pass):
-    """Listing it also makes capture keep recurrent layers whole, and cut each norm into a few steps.
+    """Joins the ops of a batch norm, an RMS norm or a dropout into one kernel, where layouts allow.
 
-    Where no collective has come between a norm's steps, they become one kernel here.
+    Listing the pass also changes capture, which then keeps each recurrent layer as one op, and splits each
+    norm into only a few steps. A norm's steps are joined here if no collective has come between them.
     """
 
     name = "native_kernels"
@@ -60,13 +61,16 @@ def _fused(op: Op, kernel: Any, outputs: Sequence[Value], **args: Any) -> Op:
 
 
 def _share_operands(first: Op, second: Op) -> bool:
-    """Whether two steps of one norm work on the same shard. Each may have its own copy of an operand."""
+    """Whether two steps of one norm take their common operands in the same layouts.
+
+    The values themselves may differ, since each step may have its own copy.
+    """
     shared = [name for name, x in first.args.items() if isinstance(x, Value) and name in second.args]
     return all(first[name].layout == second[name].layout for name in shared)
 
 
 def _steps_before(last: Op, statistic: str, flow: Flow, summing: Any, finishing: Any) -> tuple[Op, Op] | None:
-    """The two ops that sum a norm's input and make statistics of the sums, if they can move into `last`."""
+    """Returns the ops that sum a norm's input and make statistics of the sums, if they can join `last`."""
     statistics = flow.made_by(last[statistic], finishing)
     sums = statistics and flow.made_by(statistics.inputs[0], summing)
     if not statistics or not sums or not _share_operands(sums, last):
@@ -107,7 +111,7 @@ def _rms_norm_backward(last: Op, flow: Flow) -> Replacements:
     return {sums: [fused], last: []}
 
 
-# By the last of the steps that they join.
+# For the kernel of each norm's last step, a function that returns the replacements that fuse the norm.
 _NORM_FUSIONS = {
     bn.batch_normalize: _batch_norm,
     bn.batch_norm_input_backward: _batch_norm_backward,
@@ -117,9 +121,10 @@ _NORM_FUSIONS = {
 
 
 def _joined_updates(step: Program, flow: Flow) -> Iterator[tuple[Op, list[Op]]]:
-    """One op for all the running statistics that the step only returns, and one for the counts of batches.
+    """Yields one op that updates all batch norms' running statistics, and one for their batch counters.
 
-    Each comes with the ops that it replaces. It goes at the end of forward, where it cuts no block in two.
+    Each comes with the ops that it replaces. Only updates that no op reads are joined, so the new ops can go
+    at the end of forward, where they split no block.
     """
     unread = [
         op
@@ -134,6 +139,7 @@ def _joined_updates(step: Program, flow: Flow) -> Iterator[tuple[Op, list[Op]]]:
         yield Op(bn.all_running_statistics, args, outputs, slots=tuple(range(len(outputs)))), ops
     counters = {p.value for p in step.ports(Role.BUFFER) if p.value.dtype == torch.int64 and not p.value.ndim}
     ops = [op for op in unread if op.args.get("self") in counters and op.output.dtype == torch.int64]
-    if len(ops := [op for op in ops if op["other"] == op["alpha"] == 1]) > 1:
+    ops = [op for op in ops if op["other"] == op["alpha"] == 1]
+    if len(ops) > 1:
         args, outputs = {"counters": tuple(op["self"] for op in ops)}, tuple(op.output for op in ops)
         yield Op(bn.incremented, args, outputs, slots=tuple(range(len(outputs)))), ops
