@@ -5,9 +5,10 @@ from torch import Tensor
 
 
 def dropout(x: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-    """The result, and which elements survived.
+    """Returns the result of dropout, and a boolean mask of the elements that were kept.
 
-    CUDA's draws depend on the input's strides and alignment, which a recomputed input need not share.
+    The input is first made contiguous and aligned. On CUDA the random mask depends on its strides and
+    alignment, and those may differ when the input is recomputed.
     """
     if x.storage_offset() or not x.is_contiguous():
         x = x.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Calls of `torch.library` ops, whose code a program cannot see."""
+"""Helpers for calling users' `torch.library` ops, whose code the compiler cannot see."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,17 +16,21 @@ def tensors_of(tree: Any) -> list[Tensor]:
 
 
 def is_library_op(target: Any) -> bool:
+    """Whether `target` is an op that a user or another library defined with `torch.library`."""
     return isinstance(target, OpOverload) and target.namespace not in BUILT_IN_NAMESPACES
 
 
 def without_draws(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that the program takes to be pure. Its replicas and its recomputation must agree."""
+    """Calls `function`, and raises `UsageError` if it used the random number generator.
+
+    The program treats the function as pure, so its replicas and its recomputation must give the same result.
+    """
     gpu = next((x.device for x in tensors_of((args, kwargs)) if x.is_cuda), None)
 
     def state() -> Tensor:
         return torch.cuda.get_rng_state(gpu) if gpu else torch.get_rng_state()
 
-    for _ in range(3):  # Another thread may have drawn meanwhile.
+    for _ in range(3):  # Retry, in case it was another thread that used the generator.
         before, result = state(), function(*args, **kwargs)
         if torch.equal(before, state()):
             return result
@@ -38,7 +42,10 @@ def without_draws(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 @dataclass(frozen=True)
 class OnCopies:
-    """An op that writes to its arguments, as one that returns their new contents after its own results."""
+    """The functional form of an op that mutates its arguments.
+
+    It runs the op on copies of those arguments, and returns the op's own results followed by the copies.
+    """
 
     op: OpOverload
 

@@ -1,4 +1,4 @@
-"""Matmuls that keep their batch and length dims apart."""
+"""N-dimensional matmuls. The program never merges their batch and length dims, so each can be sharded."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """The sum over rows of outer products, which is the gradient of a weight."""
+    """Returns `left.T @ right`, with all leading dims flattened. It is the gradient of a weight."""
     return left.flatten(0, -2).T @ right.flatten(0, -2)
 
 

@@ -1,4 +1,7 @@
-"""Kernels that fusion passes put into rank programs. They come after sharding, so they have no rules."""
+"""Kernels for cross-entropy, alone or fused with the projection before it, and for the CTC loss.
+
+A *row* is one token's logits. `top` is its largest logit, and `total` its sum of `exp(logits - top)`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +13,24 @@ from torch.nn.functional import pad
 
 
 def loss_chunk_rows(features: int) -> int:
-    """Enough rows for an efficient product, and so few that their logits are about the size of the weight."""
+    """Returns how many rows the chunked loss takes at a time.
+
+    That is enough for an efficient matmul, and few enough that a chunk's logits are about the size of the
+    weight.
+    """
     return min(max(features, 512), 2048)
 
 
 class Projection:
-    """`linear(x, weight, bias)` and its gradients, some rows at a time, so that no whole logits exist."""
+    """Computes `linear(x, weight, bias)` and its gradients in chunks, so that the full logits never exist.
+
+    For each of `chunks`, call `logits` and then `backward`. Call `gradients` at the end. `wanted` says
+    whether `x` and `weight` need gradients.
+    """
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool]) -> None:
         self._shape, self._rows, self.classes = x.shape, x.flatten(0, -2), len(weight)
-        if x.dtype.itemsize == 2 and self.classes % 8:  # Tensor cores run several times slower on such rows.
+        if x.dtype.itemsize == 2 and self.classes % 8:  # Tensor cores are several times slower if unaligned.
             weight = pad(weight, (0, 0, 0, -self.classes % 64))
             bias = None if bias is None else pad(bias, (0, -self.classes % 64))
         self._weight, self._bias, self._wants_weight_grad = weight, bias, wanted[1]
@@ -29,11 +40,11 @@ class Projection:
         self.chunks = [slice(start, start + step) for start in range(0, len(self._rows), step)]
 
     def logits(self, chunk: slice) -> Tensor:
-        """Returns them with any padding, whose columns come after the `classes`."""
+        """Returns one chunk's logits. Any columns after the first `classes` are padding."""
         return F.linear(self._rows[chunk], self._weight, self._bias)
 
     def backward(self, chunk: slice, grad: Tensor) -> None:
-        """Takes the gradient of a chunk's logits, with or without zeros for the padding."""
+        """Accumulates the gradients for one chunk, given that of its logits, with or without the padding."""
         if missing := len(self._weight) - grad.shape[1]:
             grad = pad(grad, (0, missing))
         if self._x_grad is not None:
@@ -41,10 +52,10 @@ class Projection:
         if self._wants_weight_grad and len(self.chunks) == 1:
             self._weight_grad = grad.T @ self._rows[chunk]
         elif self._wants_weight_grad:
-            self._weight_grad = _add_product(self._weight_grad, grad.T, self._rows[chunk])
+            self._weight_grad = _add_matmul(self._weight_grad, grad.T, self._rows[chunk])
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
-        """Returns those of `x` and `weight`, or None for one that is not wanted."""
+        """Returns the gradients of `x` and `weight`, or None for one that is not wanted."""
         if self._wants_weight_grad and self._weight_grad is None:
             self._weight_grad = torch.zeros_like(self._weight)
         return (
@@ -53,8 +64,8 @@ class Projection:
         )
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Adds `left @ right` to a sum in at least fp32. One in 16 bits would lose the later chunks' terms."""
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Returns `total + left @ right` in at least fp32. A 16-bit sum would lose the later chunks' terms."""
     if left.dtype.itemsize > 2:
         return left @ right if total is None else total.addmm_(left, right)
     if not left.is_cuda or torch.version.hip:  # Only cuBLAS multiplies 16-bit operands into an fp32 result.
@@ -67,10 +78,11 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 def projected_loss(
     x: Tensor, weight: Tensor, target: Tensor, grad: Tensor, bias: Tensor | None, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """The plain softmax loss of `linear(x, weight, bias)`, computed in place on each chunk's logits.
+    """Computes the cross-entropy of `linear(x, weight, bias)` and its gradients, one chunk of rows at a time.
 
-    Gives each row's largest logit, sum of exponentials and target logit. Since `grad` is each row's share of
-    the loss, it also gives the gradients of `x`, `weight` and `bias`, as `wanted`, with no second product.
+    Returns each row's `top`, `total` and target logit, and then the gradients of `x`, `weight` and `bias`, or
+    None for those not `wanted`. `grad` is the gradient of each row's loss. It is known in advance, so the
+    logits need not be computed again in backward.
     """
     projection = Projection(x, weight, bias, wanted)
     targets, grads, classes = target.reshape(-1, 1), grad.reshape(-1, 1), len(weight)
@@ -80,8 +92,10 @@ def projected_loss(
         logits = projection.logits(chunk)
         if logits.shape[1] > classes:
             logits[:, classes:].fill_(-torch.inf)
-        for whole, piece in zip(statistics, _into_gradient(logits, targets[chunk], grads[chunk], classes)):
-            whole[chunk] = piece
+        for full, piece in zip(
+            statistics, _overwrite_with_gradient(logits, targets[chunk], grads[chunk], classes)
+        ):
+            full[chunk] = piece
         projection.backward(chunk, logits)
         if bias_grad is not None:
             bias_grad += logits[:, :classes].sum(0, dtype=bias_grad.dtype)
@@ -93,40 +107,44 @@ def projected_loss(
     )
 
 
-def _into_gradient(
+def _overwrite_with_gradient(
     logits: Tensor, targets: Tensor, grads: Tensor, classes: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrites the logits with their gradient, which is rounded once, and returns the rows' statistics."""
+    """Overwrites the logits with their gradient, and returns each row's `top`, `total` and target logit.
+
+    The gradient is computed in the dtype of `grads`, and rounded only once.
+    """
     top, picked = logits.amax(-1, keepdim=True).to(grads.dtype), logits[:, :classes].gather(-1, targets)
-    wide = (logits.sub_(top) if logits.dtype == top.dtype else logits - top).exp_()
-    total = wide.sum(-1, keepdim=True)
-    torch.mul(wide.scatter_add_(-1, targets, -total), grads / total, out=logits)
+    exps = (logits.sub_(top) if logits.dtype == top.dtype else logits - top).exp_()
+    total = exps.sum(-1, keepdim=True)
+    torch.mul(exps.scatter_add_(-1, targets, -total), grads / total, out=logits)
     return top, total, picked
 
 
 def sum_exp(logits: Tensor, top: Tensor) -> Tensor:
+    """Returns each row's sum of `exp(logits - top)`."""
     return (logits - top).exp_().sum(-1, keepdim=True)
 
 
 def softmax_loss_backward(
     grad: Tensor, logits: Tensor, top: Tensor, total: Tensor, target: Tensor, start: int
 ) -> Tensor:
-    """`grad * (softmax - one_hot(target))`, for the classes from `start` on."""
+    """Returns `grad * (softmax - one_hot(target))`, for a shard that holds the classes from `start` on."""
     result = (logits - top).exp_().mul_(grad / total)
     local = target - start
-    held = local.clamp(0, logits.shape[-1] - 1)
-    return result.scatter_add_(-1, held, torch.where(held == local, -grad, 0)).to(logits.dtype)
+    clamped = local.clamp(0, logits.shape[-1] - 1)
+    return result.scatter_add_(-1, clamped, torch.where(clamped == local, -grad, 0)).to(logits.dtype)
 
 
 def at_target(values: Tensor, target: Tensor, start: int, classes: int) -> Tensor:
-    """Each row's value at its target and zero elsewhere, for so many `classes` from `start` on."""
+    """Returns `values * one_hot(target)`, for a shard that holds so many `classes` from `start` on."""
     return torch.where(torch.arange(classes, device=target.device) == target - start, values, 0)
 
 
 def elementwise_softmax_loss_backward(
     grad: Tensor, logits: Tensor, top: Tensor, total: Tensor, target: Tensor, start: int
 ) -> Tensor:
-    """`softmax_loss_backward` with no scatter, so that a compiler makes one kernel of it."""
+    """Computes `softmax_loss_backward` with no scatter, so that Inductor can fuse it into one kernel."""
     softmax_term = (logits - top).exp() * (grad / total)
     return (softmax_term - at_target(grad, target, start, logits.shape[-1])).to(logits.dtype)
 
@@ -134,7 +152,10 @@ def elementwise_softmax_loss_backward(
 def ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient. PyTorch's own op saves a tensor whose shape depends on the data."""
+    """Returns each example's CTC loss, and its gradient.
+
+    Both come from one kernel because PyTorch's own op saves a tensor whose shape depends on the data.
+    """
     with torch.enable_grad():
         source = log_probs.detach().requires_grad_()
         losses = F.ctc_loss(source, targets, input_lengths, target_lengths, reduction="none", **options)

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Layer norm's backward on shards. Batch norm and RMS norm have modules of their own."""
 
 import torch
 from torch import Tensor
@@ -7,4 +7,5 @@ aten = torch.ops.aten
 
 
 def layer_norm_backward(mean: Tensor, rstd: Tensor, **rest: object) -> tuple[Tensor, ...]:
+    """Calls ATen's kernel with contiguous statistics, because it ignores their strides."""
     return aten.native_layer_norm_backward(mean=mean.contiguous(), rstd=rstd.contiguous(), **rest)

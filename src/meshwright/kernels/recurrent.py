@@ -1,4 +1,4 @@
-"""Recurrent layers over a whole sequence, and the gates of one step of a cell."""
+"""Kernels for a recurrent layer over a full sequence, and for one step of an LSTM or GRU cell."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ aten = torch.ops.aten
 def recurrent_layer(
     kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> list[Tensor]:
-    """One layer of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`. Returns the outputs and the last states.
+    """Runs one layer of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, as `kind` says.
 
-    `x` is `[time, batch, features]`, and each state `[directions, batch, features]`.
+    Returns the outputs and the last states. `x` is `[time, batch, features]`, and each state is
+    `[directions, batch, features]`.
     """
     return _layer_op(kind, x, states, weights)
 
@@ -29,9 +30,9 @@ def recurrent_layer_backward(
     weights: Sequence[Tensor],
     wanted: Sequence[int],
 ) -> list[Tensor]:
-    """The gradients of the `wanted` among `x`, the states and the weights.
+    """Returns the gradients of the tensors at the positions `wanted` in `[x, *states, *weights]`.
 
-    It runs forward again, since what cuDNN and oneDNN keep for their backward has no known size.
+    It runs forward again, since the size of what cuDNN and oneDNN save for their backward is not known.
     """
     return _layer_backward_op(kind, grads, x, states, weights, wanted)
 
@@ -39,7 +40,7 @@ def recurrent_layer_backward(
 def _run_layer(
     kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], train: bool
 ) -> list[Tensor]:
-    # A CPU's narrow kernels would round the state at every step.
+    # A CPU's low-precision kernels would round the state at every step.
     dtype = x.dtype if x.is_cuda else torch.promote_types(x.dtype, torch.float32)
     states, weights = ([each.to(dtype).contiguous() for each in group] for group in (states, weights))
     options = {"num_layers": 1, "dropout": 0.0, "train": train, "batch_first": False}
@@ -52,16 +53,16 @@ def _run_layer(
     return [result.to(x.dtype) for result in results]
 
 
-def _owned(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """cuDNN gives all the weights' gradients as views of one buffer."""
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns contiguous copies. cuDNN gives the weights' gradients as views of one buffer."""
     return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-# As library ops, these stay whole under a compiler, which would otherwise unroll them for each length.
+# These are library ops so that a compiler keeps each as one call, and does not unroll it for each length.
 @torch.library.custom_op("meshwright::recurrent_layer", mutates_args=())
 def _layer_op(kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
     outputs, *last = _run_layer(kind, x, states, weights, train=False)
-    return [outputs.contiguous(), *_owned(last)]
+    return [outputs.contiguous(), *_copies(last)]
 
 
 @_layer_op.register_fake
@@ -85,7 +86,7 @@ def _layer_backward_op(
         first_weight = 1 + len(states)
         results = _run_layer(kind, leaves[0], leaves[1:first_weight], leaves[first_weight:], train=True)
         roots, seeds = zip(*((out, grad) for out, grad in zip(results, grads) if out.requires_grad))
-        return _owned(torch.autograd.grad(roots, sources, seeds))
+        return _copies(torch.autograd.grad(roots, sources, seeds))
 
 
 @_layer_backward_op.register_fake
@@ -102,7 +103,7 @@ def _gradient_shapes(
 
 
 def lstm_gates(input_gates: Tensor, hidden_gates: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
-    """The new hidden and cell states, and the four gates after their activations."""
+    """Returns an LSTM cell's new hidden and cell states, and its four activated gates for backward."""
     if runs_on_cuda(cell):
         return aten._thnn_fused_lstm_cell(input_gates, hidden_gates, cell.contiguous())
     write, forget, candidate, read = (input_gates + hidden_gates).chunk(4, 1)
@@ -114,7 +115,7 @@ def lstm_gates(input_gates: Tensor, hidden_gates: Tensor, cell: Tensor) -> tuple
 def lstm_gates_backward(
     hidden_grad: Tensor, cell_grad: Tensor, cell: Tensor, new_cell: Tensor, saved: Tensor
 ) -> tuple[Tensor, ...]:
-    """The gradient that both sets of gates share, and the old cell state's."""
+    """Returns the gradient that the input and hidden gates share, and that of the old cell state."""
     if runs_on_cuda(cell):
         operands = (x.contiguous() for x in (hidden_grad, cell_grad, cell, new_cell, saved))
         return aten._thnn_fused_lstm_cell_backward_impl(*operands, False)[:2]
@@ -131,7 +132,10 @@ def lstm_gates_backward(
 
 
 def gru_gates(input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor) -> tuple[Tensor, ...]:
-    """The new state, and five tensors of its size for backward, side by side as CUDA's kernel has them."""
+    """Returns a GRU cell's new state, and what backward needs.
+
+    The latter is five tensors of the state's size, concatenated as CUDA's fused kernel does it.
+    """
     if runs_on_cuda(hidden):
         return aten._thnn_fused_gru_cell(input_gates, hidden_gates, hidden.contiguous())
     of_input, of_hidden = input_gates.chunk(3, 1), hidden_gates.chunk(3, 1)
@@ -142,7 +146,7 @@ def gru_gates(input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor) -> tupl
 
 
 def gru_gates_backward(grad: Tensor, saved: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of the input's gates, of the state's gates, and of the old state."""
+    """Returns the gradients of the input gates, of the hidden gates, and of the old state."""
     if runs_on_cuda(grad):
         return aten._thnn_fused_gru_cell_backward(grad.contiguous(), saved.contiguous(), False)[:3]
     reset, keep, candidate, hidden, recurrent_part = saved.chunk(5, 1)

@@ -14,14 +14,15 @@ from meshwright.torch_internals import OpOverload, pytree
 
 
 def name_of(function: Any) -> str:
+    """Returns the name by which messages refer to a user's op or function."""
     return str(function) if isinstance(function, OpOverload | OnCopies) else function.__name__
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """The target of an op that runs a user's function, or its backward, without looking inside.
+    """The target of an op that runs a user's function, or its backward, without tracing it.
 
-    Backward runs forward again, since nothing says how the tensors that it saves are sharded.
+    Backward runs forward again, because no rule says how the tensors that forward saves are sharded.
     """
 
     function: Any
@@ -43,7 +44,12 @@ class Opaque:
         wanted: Sequence[int] = (),
         shapes: Sequence[Shape] | None = None,
     ) -> list[Any]:
-        """`wanted` has the positions, among the tensors in `leaves`, of those that get a gradient."""
+        """Returns the function's results or, in backward, its gradients, as new contiguous tensors.
+
+        `leaves` and `structure` are the function's flattened `(args, kwargs)`. `wanted` has the positions,
+        among the tensors in `leaves`, of those that get a gradient. If `shapes` is given, the results must
+        have them.
+        """
         if self.is_backward:
             tensors, found = self.gradients(leaves, structure, autocast, grads, wanted)
             results = [torch.zeros_like(x) if grad is None else grad for x, grad in zip(tensors, found)]
@@ -54,8 +60,9 @@ class Opaque:
                 f"{self.label} returned shapes {[list(x.shape) for x in results]}, where the program needs "
                 f"{list(map(list, shapes))}. They must follow from its operands' shapes, not their values."
             )
-        # A program may write over a result, so none shares memory with another tensor.
-        taken, owned = {x.untyped_storage().data_ptr() for x in tensors_of([*leaves, *grads])}, []
+        # The program may overwrite a result in place, so copy any that shares memory with another tensor.
+        taken = {x.untyped_storage().data_ptr() for x in tensors_of([*leaves, *grads])}
+        owned = []
         for result in results:
             address = result.untyped_storage().data_ptr()
             owned.append((result.clone() if address in taken else result).detach().contiguous())
@@ -63,6 +70,7 @@ class Opaque:
         return owned
 
     def forward(self, leaves: Sequence[Any], structure: Any, autocast: torch.dtype | None) -> Any:
+        """Calls the function, under autocast to the dtype `autocast` if there is one."""
         args, kwargs = pytree.tree_unflatten(list(leaves), structure)
         call = getattr(self.function, "apply", self.function)
         with torch.autocast(tensors_of(leaves)[0].device.type, autocast, enabled=autocast is not None):
@@ -76,6 +84,7 @@ class Opaque:
         grads: Sequence[Tensor],
         wanted: Sequence[int],
     ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """Runs forward and backward. Returns the `wanted` operands, and their gradients (None if unused)."""
         # Copies, because hand-written backward kernels often write over what they are given.
         own = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         sources = [tensors_of(own)[position].requires_grad_() for position in wanted]

@@ -1,7 +1,7 @@
-"""PyTorch's fused attention kernel for CPUs.
+"""Calls PyTorch's fused attention kernel for CPUs.
 
-It scores keys 512 at a time, and so skips nothing of a short causal mask. Causal attention is therefore cut
-into blocks here, and the blocks above the diagonal are left out.
+That kernel scores 512 keys at a time, so a causal mask saves it no work on a short sequence. We therefore
+split causal attention into blocks, and leave out those above the diagonal.
 """
 
 import torch
@@ -12,48 +12,51 @@ from meshwright.torch_internals import cpu_has_arithmetic
 
 aten = torch.ops.aten
 
-_SMALLEST_BLOCK, _MOST_BLOCKS = 64, 8
-_LONGEST_BLOCKED = 2048  # From here on the kernel's own skipping does as well.
+_MIN_BLOCK, _MAX_BLOCKS = 64, 8
+_MAX_BLOCKED_LENGTH = 2048  # Beyond this length, the kernel's own skipping is as good as ours.
 
 
 def takes(q: Tensor, v: Tensor) -> bool:
+    """Whether the CPU kernel supports these operands."""
     return q.is_cpu and q.shape[-1] == v.shape[-1]
 
 
-def _dense_rows(*tensors: Tensor) -> list[Tensor]:
+def _with_contiguous_features(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def _blocks(q: Tensor, k: Tensor, causal: bool) -> list[slice]:
-    """Empty where one call is as fast."""
+    """Returns the blocks to split the sequence into, or none if a single call is as fast."""
     length = q.shape[2]
-    if not causal or k.shape[2] != length or not 2 * _SMALLEST_BLOCK <= length <= _LONGEST_BLOCKED:
+    if not causal or k.shape[2] != length or not 2 * _MIN_BLOCK <= length <= _MAX_BLOCKED_LENGTH:
         return []
-    size = _SMALLEST_BLOCK * -(-length // (_SMALLEST_BLOCK * _MOST_BLOCKS))
+    size = _MIN_BLOCK * -(-length // (_MIN_BLOCK * _MAX_BLOCKS))
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def joined(pieces: list[Tensor]) -> Tensor:
-    """Along the length, with the heads of one position together, as the kernel lays out its results."""
+    """Concatenates along the length. As in the kernel's own results, memory is `[batch, length, heads]`."""
     return torch.cat([x.transpose(1, 2) for x in pieces], 1).transpose(1, 2)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The result and each row's log-sum-exp. Each block of queries sees the keys up to its own last."""
+    """Returns the result and `lse`. Each block of queries is run against the keys up to its own end."""
     kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
-    (q, k, v), bias = _dense_rows(q, k, v), additive(mask, q.dtype)
+    (q, k, v), bias = _with_contiguous_features(q, k, v), additive(mask, q.dtype)
     if not (blocks := _blocks(q, k, causal)):
         return kernel(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
     length, results = q.shape[2], []
     for block in blocks:
         seen = slice(block.stop)
         # The kernel's own causal mask starts at the first key, and this block's diagonal starts later.
-        own = q.new_full((block.stop - block.start, block.stop), -torch.inf).triu_(block.start + 1)
+        block_bias = q.new_full((block.stop - block.start, block.stop), -torch.inf).triu_(block.start + 1)
         if bias is not None:
-            own = own + bias.expand(-1, -1, length, length)[:, :, block, seen]
-        results.append(kernel(q[:, :, block], k[:, :, seen], v[:, :, seen], attn_mask=own, scale=scale))
+            block_bias = block_bias + bias.expand(-1, -1, length, length)[:, :, block, seen]
+        results.append(
+            kernel(q[:, :, block], k[:, :, seen], v[:, :, seen], attn_mask=block_bias, scale=scale)
+        )
     outs, lses = zip(*results)
     return joined(list(outs)), joined(list(lses))
 
@@ -69,21 +72,24 @@ def backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `q`, `k` and `v`. Each block of keys is seen by the queries from its own first on."""
+    """Returns the gradients of `q`, `k` and `v`.
+
+    Each block of keys is run against the queries from its own start on.
+    """
     if not cpu_has_arithmetic(dtype := q.dtype):  # The kernel would take ten times as long as in fp32.
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         grads = backward(grad.float(), q.float(), k.float(), v.float(), mask, out.float(), lse, causal, scale)
         return tuple(x.to(dtype) for x in grads)
     kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    (grad, q, k, v, out), bias = _dense_rows(grad, q, k, v, out), additive(mask, dtype)
+    (grad, q, k, v, out), bias = _with_contiguous_features(grad, q, k, v, out), additive(mask, dtype)
     if not (blocks := _blocks(q, k, causal)):
         return kernel(grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
     length, k_grads, v_grads = q.shape[2], [], []
     for block in blocks:
         later = (slice(None), slice(None), slice(block.start, None))
-        own = None if bias is None else bias.expand(-1, -1, length, length)[later][..., block]
+        block_bias = None if bias is None else bias.expand(-1, -1, length, length)[later][..., block]
         operands = grad[later], q[later], k[:, :, block], v[:, :, block], out[later], lse[later]
-        q_term, k_grad, v_grad = kernel(*operands, 0.0, True, attn_mask=own, scale=scale)
+        q_term, k_grad, v_grad = kernel(*operands, 0.0, True, attn_mask=block_bias, scale=scale)
         if block.start == 0:
             q_grad = q_term.to(lse.dtype)
         else:

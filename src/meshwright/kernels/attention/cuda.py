@@ -1,6 +1,6 @@
-"""PyTorch's three fused attention kernels for CUDA, called one direction at a time.
+"""Calls PyTorch's three fused attention kernels for CUDA, with forward and backward as separate calls.
 
-Each gives the same log-sum-exp, so without dropout one kernel's backward may follow another's forward.
+All three give the same log-sum-exp, so without dropout one kernel's backward may follow another's forward.
 """
 
 from typing import Any, NamedTuple
@@ -21,12 +21,12 @@ CUDNN, FLASH, EFFICIENT = (
     SDPBackend.EFFICIENT_ATTENTION.value,
 )
 _ALIGNMENT = 8  # Of a head's features and a mask's rows, in elements.
-_EFFICIENT_ROWS = 32  # That kernel keeps its log-sum-exp in blocks of so many.
+_EFFICIENT_ROWS = 32  # The memory-efficient kernel pads its log-sum-exp to a multiple of this.
 _CUDNN_TILE = 128
 
 
 class KernelOperands(NamedTuple):
-    """Operands in the form that a kernel takes."""
+    """The chosen `kernel`, with the operands padded and aligned as it needs them."""
 
     kernel: int
     q: Tensor
@@ -39,7 +39,10 @@ class KernelOperands(NamedTuple):
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Kernels load 16 bytes at a time, which a slice of a wider tensor may not allow."""
+    """Returns `x` with its last dim zero-padded to a multiple of 8, and copied if its memory is unaligned.
+
+    The kernels load 16 bytes at a time, which a slice of a larger tensor may not allow.
+    """
     if missing := -x.shape[-1] % _ALIGNMENT:
         x = pad(x, (0, missing))
     is_aligned = x.stride(-1) == 1 and not any(n % _ALIGNMENT for n in (x.storage_offset(), *x.stride()[:-1]))
@@ -47,14 +50,15 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def cut(x: Tensor, size: int) -> Tensor:
+    """Returns the first `size` elements of the last dim, which undoes any padding."""
     return x if x.shape[-1] == size else x[..., :size].contiguous()
 
 
 def _suits_cudnn(q: Tensor, k: Tensor, bias: Tensor | None) -> bool:
-    """cuDNN gets only whole tiles, and no mask.
+    """Whether cuDNN may be used: only with no mask, and with lengths that are multiples of its tile.
 
-    Its backward has given NaN for a last tile that is partly filled, and for a row that sees no key.
-    It also takes about a second to plan for each new shape, and lengths that vary seldom fill whole tiles.
+    Its backward has given NaN for a last tile that is partly filled, and for a query that sees no key. It
+    also takes about a second to plan for each new shape, and lengths that vary are seldom such multiples.
     """
     return bias is None and q.shape[2] % _CUDNN_TILE == 0 and k.shape[2] % _CUDNN_TILE == 0
 
@@ -70,7 +74,10 @@ def prepare(
     dropout: float = 0.0,
     kernel: int | None = None,
 ) -> KernelOperands | None:
-    """For `kernel`, or else for PyTorch's pick among the safe ones. None if there is no fused one."""
+    """Picks a fused kernel and prepares its operands. Returns None if no fused CUDA kernel supports the call.
+
+    Unless `kernel` is given, PyTorch picks among those that are safe to use.
+    """
     if q.is_cpu:
         return None
     q, k, v = map(aligned, (q, k, v))
@@ -79,11 +86,11 @@ def prepare(
         bias = aligned(bias.to(q.dtype).expand(*bias.shape[:3], keys))[..., :keys]
         bias = bias.expand(q.shape[0], -1, q.shape[2], -1)
     if kernel is None:
-        how = bias, causal, dropout, mask_grad, _suits_cudnn(q, k, bias)
-        kernel = attention_backend(q, k, v, *how)
+        options = bias, causal, dropout, mask_grad, _suits_cudnn(q, k, bias)
+        kernel = attention_backend(q, k, v, *options)
         if kernel not in (CUDNN, FLASH, EFFICIENT) and k.shape[1] != heads:
             like_k, like_v = (x[:, :1].expand(-1, heads, -1, -1) for x in (k, v))
-            kernel = attention_backend(q, like_k, like_v, *how)
+            kernel = attention_backend(q, like_k, like_v, *options)
     if kernel == EFFICIENT:
         k, v = repeated_heads(k, heads), repeated_heads(v, heads)
         bias = None if bias is None else bias.expand(-1, heads, -1, -1)
@@ -92,50 +99,55 @@ def prepare(
 
 
 def forward(call: KernelOperands, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, its log-sum-exp, and the seed and offset from which backward draws the same dropout."""
+    """Returns the result, `lse`, and the RNG seed and offset with which backward repeats the dropout."""
     kernel, q, k, v, bias, causal, scale, dropout = call
     if kernel == FLASH:
-        made = aten._scaled_dot_product_flash_attention.default(q, k, v, dropout, causal, scale=scale)
+        returned = aten._scaled_dot_product_flash_attention.default(q, k, v, dropout, causal, scale=scale)
     elif kernel == CUDNN:
-        made = aten._scaled_dot_product_cudnn_attention.default(
+        returned = aten._scaled_dot_product_cudnn_attention.default(
             q, k, v, bias, True, dropout, causal, scale=scale
         )
     else:
-        made = aten._scaled_dot_product_efficient_attention.default(
+        returned = aten._scaled_dot_product_efficient_attention.default(
             q, k, v, bias, True, dropout, causal, scale=scale
         )
-    seed, offset = made[2:] if kernel == EFFICIENT else made[6:8]
-    return cut(made[0], value_dim), cut(made[1].flatten(2), q.shape[2]), seed, offset
+    seed, offset = returned[2:] if kernel == EFFICIENT else returned[6:8]
+    return cut(returned[0], value_dim), cut(returned[1].flatten(2), q.shape[2]), seed, offset
 
 
 def backward(
-    call: KernelOperands, grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor], drawn: Any = None
+    call: KernelOperands, grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor], rng_state: Any = None
 ) -> tuple[Tensor, ...]:
-    """The gradients of `inputs`: `q`, `k`, `v` as they were given, and perhaps the mask."""
+    """Returns the gradients of `inputs`, which are the unpadded `q`, `k` and `v`, and optionally the mask.
+
+    With dropout, `rng_state` is the seed and offset that `forward` returned.
+    """
     kernel, q, k, v, bias, causal, scale, dropout = call
     grad, out, lse = aligned(grad), aligned(out), lse.contiguous()
-    seed, offset = drawn or [q.new_empty(2 if kernel == FLASH else (), dtype=torch.int64)] * 2
+    seed, offset = rng_state or [q.new_empty(2 if kernel == FLASH else (), dtype=torch.int64)] * 2
     lengths = None, None, q.shape[2], k.shape[2]
     if kernel == FLASH:
         grads = aten._scaled_dot_product_flash_attention_backward.default(
             grad, q, k, v, out, lse, *lengths, dropout, causal, seed.view(torch.uint64), offset, scale=scale
         )
     elif kernel == CUDNN:
-        # Its plans are remembered by the strides of q, k and v alone, so these two must follow from them.
-        grad, out = (_laid_out_as(q, x) for x in (grad, out))
+        # cuDNN caches its plans by the strides of q, k and v alone, so these two must follow from them.
+        grad, out = (_with_dim_order_of(q, x) for x in (grad, out))
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
             grad, q, k, v, out, lse.unsqueeze(-1), seed, offset, bias, *lengths, dropout, causal, scale=scale
         )
     else:
-        out, wanted = out.transpose(1, 2).contiguous().transpose(1, 2), [True, True, True, len(inputs) > 3]
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
+        wanted = [True, True, True, len(inputs) > 3]
         lse = pad(lse, (0, -lse.shape[-1] % _EFFICIENT_ROWS), value=torch.inf)
         grads = aten._scaled_dot_product_efficient_attention_backward.default(
             grad, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal, scale=scale
         )
-    results = [summed_heads(cut(made, x.shape[-1]), x.shape[1]) for made, x in zip(grads, inputs[:3])]
+    results = [summed_heads(cut(returned, x.shape[-1]), x.shape[1]) for returned, x in zip(grads, inputs[:3])]
     return *results, *(grads[3].sum_to_size(mask.shape).to(mask.dtype) for mask in inputs[3:])
 
 
-def _laid_out_as(q: Tensor, x: Tensor) -> Tensor:
+def _with_dim_order_of(q: Tensor, x: Tensor) -> Tensor:
+    """Returns `x` with its dims in the same order in memory as those of `q`, and with no gaps."""
     order = [*sorted(range(3), key=q.stride, reverse=True), 3]
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

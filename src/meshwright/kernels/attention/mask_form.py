@@ -1,6 +1,8 @@
-"""Attention that knows the form of its boolean mask, since most forms have a faster kernel than any mask.
+"""Classifies a boolean mask at run time, so that attention can use a faster kernel that needs no mask.
 
-`mask_form` finds the form once for all the layers. The `BY_FORM` kernels take its two results as operands.
+A mask's *form* says whether it hides nothing, is causal, or describes packed documents or a sliding window.
+`mask_form` finds it once for all the layers. `BY_FORM` maps each attention kernel to a variant that takes the
+two results of `mask_form` as extra operands. A *row* is one sequence of the batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,19 +24,22 @@ _FEW_DOCUMENTS, _SHORTEST_MEAN_LENGTH = 64, 32
 
 
 class MaskForm(NamedTuple):
+    """What a mask hides. It passes between ops as a tensor of integers on the host."""
+
     is_causal: bool = False  # Whether no query sees a later key.
     is_masked: bool = True  # Whether the mask hides more than that.
-    documents: int = 0  # If not zero, a `Packing` of so many says what it hides.
-    longest: int = 0
+    documents: int = 0  # If not zero, the mask is equivalent to a `Packing` of this many documents.
+    longest: int = 0  # These two are as in `Packing`.
     window: int = 0
 
     @classmethod
     def of(cls, form: Tensor) -> "MaskForm":
+        """Reads the form back from the first result of `mask_form`."""
         is_causal, is_masked, *counts = form.tolist()
         return cls(bool(is_causal), bool(is_masked), *counts)
 
     def packing(self, edges: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Packing | None:
-        """None unless the mask is one, and a kernel takes it for these operands."""
+        """Returns the equivalent `Packing`, or None if there is none or no kernel supports it here."""
         packing = Packing(edges.flatten()[: self.documents + 1], self.longest, self.is_causal, self.window)
         return packing if self.documents and q.numel() and packed.takes(q, k, v, packing) else None
 
@@ -49,9 +54,11 @@ def mask_form(
     recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """A `MaskForm` on the host, and a device tensor `[rows, keys + 1]` that starts with a packing's edges.
+    """Classifies a mask, which is given either as `mask` or as a `recipe` over `parts`.
 
-    With a `recipe`, whose `parts` are on the host, it does not wait for the device. With a `mask` it does.
+    Returns a `MaskForm` as a host tensor, and a device tensor `[rows, keys + 1]` whose first elements are the
+    `Packing.edges`, if any. The `parts` are on the host, so with a recipe the host need not wait for the
+    device. With a `mask` it must.
     """
     spans = None
     if rows and queries and keys and all(x.numel() for x in (parts if mask is None else [mask])):
@@ -64,38 +71,44 @@ def mask_form(
 
 
 def form_tensors(spans: KeySpans | None, rows: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The results of `mask_form`. An empty shard has no `spans`."""
+    """Returns the two results of `mask_form`, given the mask's `spans`. Those are None for an empty shard."""
     form, edges = (MaskForm(), torch.empty(0, device="cpu")) if spans is None else _form_of(spans, rows, keys)
-    room = torch.empty(rows * (keys + 1), dtype=torch.int32, device=device)
+    padded_edges = torch.empty(rows * (keys + 1), dtype=torch.int32, device=device)
     if form.documents:
-        room[: len(edges)] = to_device(edges, device)
-    return torch.tensor(form, dtype=torch.int64, device="cpu"), room.view(rows, keys + 1)
+        padded_edges[: len(edges)] = to_device(edges, device)
+    return torch.tensor(form, dtype=torch.int64, device="cpu"), padded_edges.view(rows, keys + 1)
 
 
 def _form_of(spans: KeySpans, rows: int, keys: int) -> tuple[MaskForm, Tensor]:
+    """Returns the mask's form, and the edges of its documents, which are empty unless it is a packing."""
     first, end, is_exact = torch.broadcast_tensors(*spans)
-    steps, no_edges = torch.arange(first.shape[2], device="cpu"), first.new_empty(0)
-    is_whole = bool(is_exact.all())
-    if is_whole and not first.any() and (end == keys).all():
+    positions, no_edges = torch.arange(first.shape[2], device="cpu"), first.new_empty(0)
+    has_no_gaps = bool(is_exact.all())
+    if has_no_gaps and not first.any() and (end == keys).all():
         return MaskForm(is_masked=False), no_edges
-    is_causal = len(steps) == keys and bool((end <= steps + 1).all())
-    if not is_whole or len(steps) != keys or first.shape[1] > 1 or (is_causal and (end != steps + 1).any()):
+    is_causal = len(positions) == keys and bool((end <= positions + 1).all())
+    if (
+        not has_no_gaps
+        or len(positions) != keys
+        or first.shape[1] > 1
+        or (is_causal and (end != positions + 1).any())
+    ):
         return MaskForm(is_causal), no_edges
     if is_causal and not first.any():
         return MaskForm(is_causal, is_masked=False), no_edges
 
     # Each document's first query sees no earlier key. What follows checks that nothing else is hidden.
     first, end = (x[:, 0].expand(rows, -1) for x in (first, end))
-    is_start = first == steps
+    is_start = first == positions
     if not is_start[:, 0].all():
         return MaskForm(is_causal), no_edges
     edges = torch.cat([is_start.flatten().nonzero().flatten(), first.new_full((1,), rows * keys)])
     document = is_start.flatten().cumsum(0).view(rows, keys) - 1
     row_starts = torch.arange(rows, device="cpu").unsqueeze(1) * keys
     own_start, own_end = edges[document] - row_starts, edges[document + 1] - row_starts
-    count, longest, window = len(edges) - 1, int(edges.diff().max()), int((steps - first).max()) + 1
+    count, longest, window = len(edges) - 1, int(edges.diff().max()), int((positions - first).max()) + 1
     if is_causal:
-        is_packed = torch.equal(first, torch.maximum(own_start, steps + 1 - window))
+        is_packed = torch.equal(first, torch.maximum(own_start, positions + 1 - window))
     else:
         is_packed = torch.equal(first, own_start) and torch.equal(end, own_end)
     if not is_packed or count > max(_FEW_DOCUMENTS, rows, rows * keys // _SHORTEST_MEAN_LENGTH):
@@ -104,6 +117,8 @@ def _form_of(spans: KeySpans, rows: int, keys: int) -> tuple[MaskForm, Tensor]:
 
 
 def _by_form(kernel: Callable[..., Any], if_packed: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Returns a variant of `kernel` that drops a needless mask, and calls `if_packed` for a packing."""
+
     def call(form: Tensor, edges: Tensor, **operands: Any) -> Any:
         known = MaskForm.of(form)
         if if_packed and (packing := known.packing(edges, *(operands[name] for name in "qkv"))):

@@ -1,4 +1,4 @@
-"""An attention mask as a recipe, from which any tile of it can be built."""
+"""`MaskRecipe`: how to compute an attention mask, so that any tile of it can be built without the rest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,16 +13,21 @@ Places = tuple[int | None, ...]  # For each dim of a tensor, the dim of the scor
 
 @dataclass(frozen=True)
 class MaskRecipe:
-    """A formula over *parts*, such as positions and padding, none of which has both queries and keys."""
+    """An element-wise formula that computes a mask from its *parts*.
+
+    The parts are small tensors, such as positions and padding. None varies along both queries and keys.
+    `places` says how each part broadcasts against the scores, which are `[batch, heads, queries, keys]`.
+    """
 
     formula: Formula
     places: tuple[Places, ...]
 
     def varies_along(self, dim: int) -> bool:
+        """Whether some part varies along this dim of the scores."""
         return any(dim in places for places in self.places)
 
     def operands(self, parts: Sequence[Tensor], queries: slice, keys: slice) -> list[Tensor]:
-        """Those of the formula, for one tile. Each has the four dims of the scores, or none."""
+        """Returns the parts, sliced to one tile. Each has the four dims of the scores, or is a scalar."""
         operands = []
         for part, places in zip(parts, self.places):
             sizes = dict(zip(places, part.shape))
@@ -32,11 +37,11 @@ class MaskRecipe:
         return operands
 
     def tile(self, parts: Sequence[Tensor], queries: slice, keys: slice) -> Tensor:
-        """It has four dims, of size 1 where it does not vary."""
+        """Builds one tile of the mask. It has four dims, of size 1 where it does not vary."""
         (mask,) = self.formula(*self.operands(parts, queries, keys))
         return mask if mask.ndim else mask.view(1, 1, 1, 1)
 
 
 def built_mask(parts: Sequence[Tensor], recipe: MaskRecipe, first_query: int, queries: int) -> Tensor:
-    """The mask of a run of queries against all keys."""
+    """Builds the mask for so many `queries` from `first_query` on, against all the keys."""
     return recipe.tile(parts, slice(first_query, first_query + queries), slice(None))

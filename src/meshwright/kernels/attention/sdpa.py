@@ -1,4 +1,4 @@
-"""Attention as one op on every device: `[batch, heads, length, dim]`, with grouped KV heads."""
+"""Scaled dot-product attention as one op on every device. It picks a CUDA, CPU or unfused kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,11 @@ def attention(
     recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> Any:
-    """The result, and each row's log-sum-exp. A `recipe` over `parts` may stand for the mask."""
+    """Returns the result of attention, and `lse`.
+
+    The mask may instead be given as a `recipe` over `parts`. `first_query` is then the position of this
+    shard's first query in the full sequence.
+    """
     mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
         return attention_cuda.forward(call, v.shape[-1])[:2]
@@ -45,7 +49,7 @@ def attention_backward(
     recipe: MaskRecipe | None = None,
     first_query: int = 0,
 ) -> Any:
-    """The gradients of `q`, `k`, `v` and, if asked, `mask`."""
+    """Returns the gradients of `q`, `k`, `v` and, if `mask_grad` is set, `mask`."""
     mask = built_mask(parts, recipe, first_query, q.shape[2]) if recipe else mask
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale, mask_grad):
         inputs = [q, k, v, mask] if mask is not None and mask_grad else [q, k, v]
@@ -66,7 +70,10 @@ def attention_backward_in_part(
     causal: bool,
     scale: float,
 ) -> Any:
-    """The terms of the gradients that come from some of the keys, given `out` and `lse` for all of them."""
+    """Returns one tile's contribution to the gradients of `q`, `k` and `v`.
+
+    `k` and `v` hold only some of the keys, while `out` and `lse` are those of attention over all of them.
+    """
     if call := attention_cuda.prepare(q, k, v, mask, causal, scale):
         return attention_cuda.backward(call, grad, out, lse, [q, k, v])
     if attention_cpu.takes(q, v):

@@ -1,7 +1,8 @@
-"""Attention over a sequence that several ranks share, one tile of queries and keys at a time.
+"""Ring attention: attention over a sharded sequence, one tile of queries and keys at a time.
 
-Keys and values go round the ring while each rank computes. The tiles of a query are merged by their
-log-sum-exps. A tile that the mask hides is skipped, and one that it leaves whole needs no mask.
+Keys and values go round the ring while each rank computes. A query's results from different tiles are merged
+by their log-sum-exps. A tile that is fully masked is skipped, and one that is fully visible needs no mask.
+With no ring, the same code saves a rank that holds the full sequence from building the full mask.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,8 +22,10 @@ from meshwright.kernels.attention.tiles import Shown, all_tile_runs, is_balanced
 
 
 class _Tile(NamedTuple):
+    """One call of an attention kernel, on some of this rank's queries and some keys."""
+
     queries: tuple[Any, ...]  # An index into this rank's queries.
-    keys: tuple[Any, ...]
+    keys: tuple[Any, ...]  # An index into the current step's keys and values.
     mask: Tensor | None = None
     causal: bool = False
     packing: Packing | None = None
@@ -44,7 +47,11 @@ class _Tile(NamedTuple):
 
 
 class _Tiling:
-    """The tiles that one call computes. Without the `forms` of `tile_forms`, it waits to make them."""
+    """Decides which tiles one attention call computes, and how each is masked.
+
+    `forms` are the results of `tile_forms`. If they are not given, they are computed here, and the host waits
+    for the device.
+    """
 
     def __init__(
         self,
@@ -59,7 +66,7 @@ class _Tiling:
     ) -> None:
         self._causal, self._length, self._parts, self._recipe = causal, length, parts, recipe
         self._rows, self._device = len(qkv[0]), qkv[0].device
-        self.whole: _Tile | None = None  # One tile for everything, if the rank has that and needs no mask.
+        self.single_tile: _Tile | None = None  # Set if there is no ring, and no mask has to be built.
         if recipe is None:
             return
         table, numbers, edges = forms or tile_forms(
@@ -70,19 +77,24 @@ class _Tiling:
         form = MaskForm.of(numbers)
         self._packing = form.packing(edges, *qkv)
         if not is_ring and qkv[0].numel() and (self._packing or not form.is_masked):
-            self.whole = _Tile((), (), None, form.is_causal, self._packing)
+            self.single_tile = _Tile((), (), None, form.is_causal, self._packing)
 
     def tiles(self, ring: Ring, step: int) -> Iterator[_Tile]:
+        """Yields the tiles of this rank's queries against the keys that it holds at `step`."""
         for queries, rows in self._runs(ring.pieces()):
             for keys, columns in self._runs(ring.pieces(step)):
                 shown = self._shown(queries, keys)
                 if shown == Shown.SOME:
-                    yield from self._in_part(queries, keys, _Tile(rows, columns))
+                    yield from self._partly_masked(queries, keys, _Tile(rows, columns))
                 elif shown != Shown.NOTHING:
                     yield _Tile(rows, columns, causal=shown == Shown.CAUSAL)
 
-    def _in_part(self, queries: range, keys: range, tile: _Tile) -> Iterator[_Tile]:
-        """Off the diagonal, at most one document of each row has both queries and keys: a smaller tile."""
+    def _partly_masked(self, queries: range, keys: range, tile: _Tile) -> Iterator[_Tile]:
+        """Yields the calls that compute a partly masked tile, with no mask if the batch is a packing.
+
+        Off the diagonal, at most one document of each sequence has both queries and keys in the tile. That
+        document's part is a smaller tile, which is fully visible.
+        """
         assert self._recipe is not None
         if self._packing and queries == keys:
             yield tile._replace(packing=self._packing.within(queries, self._length, self._device))
@@ -100,6 +112,7 @@ class _Tiling:
             yield tile._replace(mask=self._recipe.tile(self._parts, *sides))
 
     def _runs(self, pieces: Pieces) -> list[tuple[range, tuple[Any, ...]]]:
+        """Returns each side of a tile in `pieces`: its positions, and its index into the local tensor."""
         runs = tile_runs(pieces) if self._recipe else filter(None, pieces)
         return [(run, (slice(None), slice(None), within(run, pieces))) for run in runs]
 
@@ -112,7 +125,7 @@ class _Tiling:
 
 
 def _narrowed(index: tuple[Any, ...], run: range, row: int, document: range) -> tuple[Any, ...]:
-    """From the index of a run of positions to that of one document's part in it."""
+    """Narrows `index`, which selects the positions `run`, to one document of the sequence `row`."""
     shift = index[2].start - run.start
     start, stop = max(run.start, document.start), min(run.stop, document.stop)
     return slice(row, row + 1), slice(None), slice(start + shift, stop + shift)
@@ -132,17 +145,22 @@ def tiled_attention(
     rank: Any = None,
     forms: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """The result and each row's log-sum-exp. Both are zero for a row that sees no key."""
+    """Returns this rank's shard of the result and of `lse`. Both are zero for a query that sees no key.
+
+    The full sequence has `length` positions, and is split into `pieces`. `axes` has the mesh axis of the
+    ring, or is empty if this rank holds the full sequence.
+    """
     tiling = _Tiling((q, k, v), causal, length, pieces, bool(axes), parts, recipe, forms)
-    if tiling.whole:
-        out, lse = tiling.whole.forward(q, k, v, scale)
+    if tiling.single_tile:
+        out, lse = tiling.single_tile.forward(q, k, v, scale)
         return _by_position(out), lse.contiguous()
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
-    (queries,), block = as_heads(ring.to_work(as_rows(q)), q), ring.to_work(as_rows(k, v))
-    wide = torch.promote_types(q.dtype, torch.float32)
-    lowest = torch.finfo(wide).min  # Stands for no keys yet, and unlike -inf never gives NaN.
-    out = q.new_zeros(*queries.shape[:3], v.shape[3], dtype=wide)
-    lse = q.new_full((*queries.shape[:3], 1), lowest, dtype=wide)
+    (queries,) = as_heads(ring.to_work(as_rows(q)), q)
+    block = ring.to_work(as_rows(k, v))
+    sum_dtype = torch.promote_types(q.dtype, torch.float32)
+    lowest = torch.finfo(sum_dtype).min  # Stands for no keys yet, and unlike -inf never gives NaN.
+    out = q.new_zeros(*queries.shape[:3], v.shape[3], dtype=sum_dtype)
+    lse = q.new_full((*queries.shape[:3], 1), lowest, dtype=sum_dtype)
     for step in range(ring.size):
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         keys, values = as_heads(block, k, v)
@@ -151,20 +169,24 @@ def tiled_attention(
             part, part_lse = tile.forward(queries, keys, values, scale)
             part_lse = part_lse.unsqueeze(-1)
             if mask is not None:
-                is_blind = ~mask.any(-1, keepdim=True)
-                part, part_lse = part.masked_fill(is_blind, 0), part_lse.masked_fill(is_blind, lowest)
+                sees_no_key = ~mask.any(-1, keepdim=True)
+                part, part_lse = part.masked_fill(sees_no_key, 0), part_lse.masked_fill(sees_no_key, lowest)
             total = torch.logaddexp(lse[rows], part_lse)
             out[rows].mul_((lse[rows] - total).exp()).addcmul_(part, (part_lse - total).exp())
             lse[rows] = total
         block = next_block() if next_block else block
     out, lse = (
-        as_heads(ring.to_home(as_rows(x)), x)[0] for x in (out.to(q.dtype), lse.masked_fill(lse == lowest, 0))
+        as_heads(ring.to_shard(as_rows(x)), x)[0]
+        for x in (out.to(q.dtype), lse.masked_fill(lse == lowest, 0))
     )
     return _by_position(out), lse.squeeze(-1).contiguous()
 
 
 def _by_position(x: Tensor) -> Tensor:
-    """As the fused kernels lay out their results, so that joining the heads copies nothing."""
+    """Returns `x` with memory order `[batch, length, heads]`, so that merging the heads copies nothing.
+
+    The fused kernels return the same order.
+    """
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -185,30 +207,38 @@ def tiled_attention_backward(
     rank: Any = None,
     forms: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """The gradient of each block of keys and values follows it round the ring, and then home."""
+    """Returns this rank's shards of the gradients of `q`, `k` and `v`.
+
+    The gradient of each block of keys and values follows that block round the ring. Each rank adds its term,
+    and one more step returns the sum to the block's owner.
+    """
     tiling = _Tiling((q, k, v), causal, length, pieces, bool(axes), parts, recipe, forms)
-    if tiling.whole:
-        terms = tiling.whole.backward(grad, q, k, v, out, lse, scale)
+    if tiling.single_tile:
+        terms = tiling.single_tile.backward(grad, q, k, v, out, lse, scale)
         return [_by_position(term.to(q.dtype)) for term in terms]
     ring = Ring(length, pieces, is_balanced(causal, recipe), axes, rank)
     grad, queries, out = as_heads(ring.to_work(as_rows(grad, q, out)), grad, q, out)
     lse = lse.unsqueeze(-1)
-    lse, block = as_heads(ring.to_work(as_rows(lse)), lse)[0].squeeze(-1), ring.to_work(as_rows(k, v))
-    q_grad, earlier = torch.zeros_like(queries, dtype=lse.dtype), None
+    lse = as_heads(ring.to_work(as_rows(lse)), lse)[0].squeeze(-1)
+    block = ring.to_work(as_rows(k, v))
+    q_grad, arriving_grad = torch.zeros_like(queries, dtype=lse.dtype), None
     for step in range(ring.size):
         next_block = ring.passed_on(block, step) if step + 1 < ring.size else None
         block_grad = torch.zeros_like(block, dtype=lse.dtype)
-        (keys, values), (k_grad, v_grad) = as_heads(block, k, v), as_heads(block_grad, k, v)
+        keys, values = as_heads(block, k, v)
+        k_grad, v_grad = as_heads(block_grad, k, v)
         for tile in tiling.tiles(ring, step) if out.numel() else ():
             terms = tile.backward(grad, queries, keys, values, out, lse, scale)
             for total, term in zip((q_grad[tile.queries], k_grad[tile.keys], v_grad[tile.keys]), terms):
                 total.add_(term)
-        earlier = ring.passed_on(block_grad.add_(earlier()) if earlier else block_grad, step)
+        if arriving_grad:
+            block_grad.add_(arriving_grad())
+        arriving_grad = ring.passed_on(block_grad, step)
         block = next_block() if next_block else block
-    assert earlier
+    assert arriving_grad
     del grad, queries, out, block, keys, values
-    grads = as_heads(ring.to_home(as_rows(q_grad.to(q.dtype))), q)
-    grads += as_heads(ring.to_home(earlier().to(k.dtype)), k, v)
+    grads = as_heads(ring.to_shard(as_rows(q_grad.to(q.dtype))), q)
+    grads += as_heads(ring.to_shard(arriving_grad().to(k.dtype)), k, v)
     return list(map(_by_position, grads))
 
 

@@ -1,10 +1,10 @@
-"""Takes a copy of each token to each of its experts, on whichever rank they are, and brings the results back.
+"""Sends a copy of each token to each expert that it chose, on any rank, and brings the results back.
 
-The copies are *rows*, sorted by expert. Only a running rank knows how many it has.
+The copies are called *rows*, and are sorted by expert. Their number on a rank is known only at run time.
 
-Rows travel in two *waves*, each for half of a rank's experts, so that one wave's matmul runs while the other
-is under way. Each expert has a *slot* for each half of a rank's tokens, and a wave takes half of a rank's
-slots. An odd number of experts, or just one, therefore splits as evenly as any other.
+Rows travel in two *waves*, each for half of a rank's experts, so that one wave's matmul overlaps with the
+other's all-to-all. To make the halves equal, each expert has two *slots*, one for each half of the sender's
+tokens, and a wave takes half of the receiver's slots. That also splits an odd number of experts, or just one.
 """
 
 import functools
@@ -27,9 +27,11 @@ WAVES = 2
 
 @dataclass(frozen=True)
 class ExpertPlacement:
-    """How experts are cut. Along `axes` the tokens are cut too, and travel among `peers` ranks.
+    """How the `total` experts of a layer are sharded: by `cuts`.
 
-    Along the other axes of `cuts` every rank has the tokens, and leaves out those of the others' experts.
+    `axes` are those axes of `cuts` that shard the tokens too. Along them, tokens are exchanged among `peers`
+    ranks. Along the other axes of `cuts` every rank has the same tokens, and skips those for experts that it
+    does not hold.
     """
 
     total: int
@@ -40,7 +42,7 @@ class ExpertPlacement:
 
 @functools.lru_cache(maxsize=1 << 10)
 def _ranges(placement: ExpertPlacement, mesh: Mesh, number: int) -> list[tuple[int, ...]]:
-    """The first expert, and the number of experts, of each rank that this one trades tokens with."""
+    """Returns the first expert and the number of experts of each rank in the group of rank `number`."""
     bounds = tuple(measure(placement.total, placement.cuts, mesh) for measure in (local_start, local_size))
     return [
         evaluate_shape(bounds, {coordinate_symbol(axis): i for axis, i in mesh.coordinates(peer).items()})
@@ -49,22 +51,24 @@ def _ranges(placement: ExpertPlacement, mesh: Mesh, number: int) -> list[tuple[i
 
 
 class Routes(NamedTuple):
-    """Where the rows go. All are tensors, so that forward can save them for backward."""
+    """Where the rows go. Every field is a tensor, so that forward can save them for backward."""
 
-    order: Tensor  # For each row that this rank sends, by wave and peer: its place among the tokens' choices.
-    regroup: Tensor  # Sorts the rows that it receives by expert, within each wave.
-    traffic: Tensor  # On the host, `[2, waves, peers]`: the rows that it sends, and those that it receives.
-    ends: Tensor  # Where the rows of each of its experts end. On the host if the host loops over them.
+    order: Tensor  # For each sent row, by wave and peer: its position in the flattened `[tokens, choices]`.
+    regroup: Tensor  # The permutation that sorts each wave's received rows by expert.
+    traffic: Tensor  # `[2, waves, peers]` on the host: the numbers of rows sent, and of rows received.
+    ends: Tensor  # Where each local expert's rows end. It is on the host if the host loops over experts.
 
 
 def find_routes(
     index: Tensor, experts: int, is_looped: bool, placement: ExpertPlacement | None, rank: Any
 ) -> Routes:
-    """For a rank that holds so many `experts`, and whose tokens chose those in `index`.
+    """Returns the routes for a rank that holds so many `experts`, and whose tokens chose those in `index`.
 
-    The host waits for the device here, once, if rows travel or it is to loop over the experts.
+    `is_looped` says that there is no grouped matmul, so the host will loop over the experts. The host waits
+    for the device here, once, in that case or if the experts are sharded.
     """
-    waves, slots = WAVES if placement and placement.axes else 1, index.flatten().long()
+    waves = WAVES if placement and placement.axes else 1
+    slots = index.flatten().long()
     if waves > 1:
         slots = slots * waves + torch.arange(len(slots), device=slots.device) * waves // max(len(slots), 1)
     order = slots.argsort(stable=True)
@@ -74,6 +78,7 @@ def find_routes(
         ends = (counts.cpu() if is_looped else counts).cumsum(0, dtype=torch.int32)
         return Routes(order, order.new_empty(0), order.new_empty(0), ends)
 
+    # Each peer's first slot, and its number of slots in one wave.
     ranges = [(first * waves, length) for first, length in _ranges(placement, rank.mesh, rank.number)]
     arriving = torch.cat([counts[first : first + length * waves] for first, length in ranges])
     if placement.axes:
@@ -101,16 +106,22 @@ def find_routes(
 
 
 class _Wave(NamedTuple):
-    sent: list[int]  # Rows, by peer.
+    """One wave's part of the `Routes`."""
+
+    sent: list[int]  # The number of rows for each peer.
     received: list[int]
     order: Tensor
     regroup: Tensor
-    rows: slice  # Among all that this rank receives.
-    experts: slice
+    rows: slice  # Where its rows lie among all that this rank receives.
+    experts: slice  # The local experts that get its rows.
 
 
 class TokenDispatcher:
-    """Carries rows along some routes. `choices` is the shape of the index: tokens, and experts for each."""
+    """Moves rows along `routes`, and overlaps that with the experts' matmuls.
+
+    `choices` is the shape of the router's index: `[tokens, experts per token]`. A row's *share* is its
+    routing weight.
+    """
 
     def __init__(
         self, routes: Routes, choices: torch.Size, placement: ExpertPlacement | None, rank: Any
@@ -118,18 +129,21 @@ class TokenDispatcher:
         self._routes, self._choices, self._rank = routes, choices, rank
         self._axes = placement.axes if placement else ()
         self._waves: list[_Wave] = []  # Empty if no row travels.
+        if not self._axes:
+            return
         experts, first_sent, first = len(routes.ends), 0, 0
-        for number, (sent, received) in enumerate(zip(*routes.traffic.tolist()) if self._axes else ()):
-            order, rows = (
-                routes.order[first_sent : first_sent + sum(sent)],
-                slice(first, first + sum(received)),
-            )
+        for number, (sent, received) in enumerate(zip(*routes.traffic.tolist())):
+            order = routes.order[first_sent : first_sent + sum(sent)]
+            rows = slice(first, first + sum(received))
             own = slice(number * experts // WAVES, -(-(number + 1) * experts // WAVES))
             self._waves.append(_Wave(sent, received, order, routes.regroup[rows], rows, own))
             first_sent, first = first_sent + sum(sent), rows.stop
 
-    def product_of_copies(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows from `x`, which is `[tokens, width]`, and each times its expert's weight."""
+    def dispatch_and_matmul(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Sends the tokens `x`, which are `[tokens, width]`, to their experts.
+
+        Returns the rows that this rank receives, and each of them times its expert's weight.
+        """
         if not self._axes:
             rows = x.index_select(0, self._routes.order // self._choices[1])
             return rows, grouped_product(rows, weights, self._routes.ends)
@@ -137,28 +151,34 @@ class TokenDispatcher:
             self._start(x.index_select(0, wave.order // self._choices[1]), wave.sent, wave.received)
             for wave in self._waves
         ]
-        rows, product = (x.new_empty(len(self._routes.regroup), width) for width in weights.shape[1:])
+        rows, output = (x.new_empty(len(self._routes.regroup), width) for width in weights.shape[1:])
         for wave in self._waves:
             torch.index_select(arrivals.pop(0)(), 0, wave.regroup, out=rows[wave.rows])
-            grouped_product(rows[wave.rows], weights[wave.experts], self._ends(wave), out=product[wave.rows])
-        return rows, product
+            grouped_product(rows[wave.rows], weights[wave.experts], self._ends(wave), out=output[wave.rows])
+        return rows, output
 
-    def sum_of_products(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """`[tokens, width]`: each row times its expert's weight, brought home and added to its token's."""
+    def matmul_and_combine(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Multiplies each row by its expert's weight, and sends it back to its token's rank.
+
+        Returns `[tokens, width]`: the sum of each token's rows.
+        """
         if not self._axes:
             return self._by_choice(grouped_product(rows, weights, self._routes.ends)).sum(1)
         arrivals = []
         for wave in self._waves:
-            product = grouped_product(rows[wave.rows], weights[wave.experts], self._ends(wave))
-            arrivals.append(self._start(_unsorted(product, wave.regroup), wave.received, wave.sent))
-            del product
+            output = grouped_product(rows[wave.rows], weights[wave.experts], self._ends(wave))
+            arrivals.append(self._start(_unsorted(output, wave.regroup), wave.received, wave.sent))
+            del output
         result = self._blank(rows, weights.shape[2])
         for wave in self._waves:
             result.index_copy_(0, wave.order, arrivals.pop(0)())
         return result.view(*self._choices, weights.shape[2]).sum(1)
 
     def start_shares(self, weights: Tensor) -> Pending:
-        """Rows of one element from `[tokens, choices]`. They are small, so all waves go together."""
+        """Starts sending the routing weights `[tokens, choices]` to the experts, to arrive as `[rows, 1]`.
+
+        They are small, so all waves go in one all-to-all.
+        """
         shares = weights.reshape(-1, 1).index_select(0, self._routes.order)
         if not self._axes:
             return lambda: shares
@@ -167,8 +187,8 @@ class TokenDispatcher:
             [x.index_select(0, wave.regroup) for wave, x in zip(self._waves, self._by_wave(arrival()))]
         )
 
-    def start_shares_home(self, shares: Tensor) -> Pending:
-        """`[tokens, choices]` from rows of one element."""
+    def start_returning_shares(self, shares: Tensor) -> Pending:
+        """Starts the reverse of `start_shares`, which takes `[rows, 1]` back to `[tokens, choices]`."""
         if not self._axes:
             return lambda: self._by_choice(shares).squeeze(2)
         shares = torch.cat([_unsorted(shares[wave.rows], wave.regroup) for wave in self._waves])
@@ -176,13 +196,14 @@ class TokenDispatcher:
         return lambda: self._by_choice(arrival()).squeeze(2)
 
     def _start(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
+        """Starts an all-to-all. `sent` and `received` count the rows for each peer."""
         width = rows.shape[1]
         counts = ([count * width for count in side] for side in (sent, received))
         arrival = self._rank.transport.all_to_all(rows.view(-1), *counts, self._axes)
         return lambda: arrival().view(sum(received), width)
 
     def _start_together(self, rows: Tensor, sent: Tensor, received: Tensor) -> Pending:
-        """One exchange for rows that lie by wave and then by peer, as both counts do."""
+        """Starts one all-to-all for all waves. The rows and both counts are ordered by wave, then by peer."""
         arrival = self._start(_transposed(rows, sent), sent.sum(0).tolist(), received.sum(0).tolist())
         return lambda: _transposed(arrival(), received.T)
 
@@ -190,23 +211,26 @@ class TokenDispatcher:
         return [rows[wave.rows] for wave in self._waves]
 
     def _ends(self, wave: _Wave) -> Tensor:
+        """Returns where each expert's rows end, counted within one wave."""
         return (self._routes.ends[wave.experts] - wave.rows.start).clamp_(0, len(wave.regroup))
 
     def _blank(self, like: Tensor, width: int) -> Tensor:
-        """A row for each choice, which is zero for those that no peer holds."""
+        """Returns a buffer with a row for each choice. It is zeroed if some choices have no route."""
         count = self._choices.numel()
         return (like.new_empty if len(self._routes.order) == count else like.new_zeros)(count, width)
 
     def _by_choice(self, rows: Tensor) -> Tensor:
+        """Rearranges rows from the order in which they were sent to `[tokens, choices, width]`."""
         width = rows.shape[1]
         return self._blank(rows, width).index_copy_(0, self._routes.order, rows).view(*self._choices, width)
 
 
 def _unsorted(rows: Tensor, regroup: Tensor) -> Tensor:
+    """Undoes `rows.index_select(0, regroup)`."""
     return torch.empty_like(rows).index_copy_(0, regroup, rows)
 
 
 def _transposed(rows: Tensor, counts: Tensor) -> Tensor:
-    """Runs of rows that lie as the matrix of their `counts` does, in the order of its transpose."""
+    """Reorders groups of rows, whose sizes are the matrix `counts`, from row-major to column-major order."""
     runs, columns = rows.split(counts.flatten().tolist()), counts.shape[1]
     return torch.cat([run for column in range(columns) for run in runs[column::columns]])

@@ -1,7 +1,9 @@
-"""A layer of experts: each token's result is a weighted sum over the feed-forward blocks that it chose.
+"""The four kernels of a layer of experts. A token's result is a weighted sum over the experts that it chose.
 
-The kernels hand each other rows, which the program sees as `[tokens, choices, width]`. That is their size
-when routing is balanced, and their true number stays inside the kernels.
+`index` and `weights` are the router's choices and their weights, both `[tokens, choices]`. The kernels pass
+each other *rows*, one for each token that a local expert received. The program sees those as
+`[tokens, choices, width]`, which is their size when routing is balanced. Only the kernels know their true
+number.
 """
 
 from collections.abc import Sequence
@@ -19,12 +21,16 @@ from meshwright.kernels.moe.grouped import ALIGNMENT, grouped_outer_sum, may_hav
 
 @dataclass(frozen=True)
 class Gate:
-    """What lies between the two products. Each feature comes from one of each of the first's `parts`."""
+    """The activation between an expert's two matmuls, such as SwiGLU.
+
+    The first matmul's output has `parts` parts, either concatenated or interleaved. The activation combines
+    them element-wise.
+    """
 
     parts: int
     is_interleaved: bool
-    forward: Formula  # From the parts.
-    backward: Formula  # From the parts and the result's gradient, to the result and the parts' gradients.
+    forward: Formula  # Takes the parts, and returns the result.
+    backward: Formula  # Takes the parts and the result's gradient. Returns the result and their gradients.
 
     def split(self, hidden: Tensor) -> Sequence[Tensor]:
         if self.is_interleaved:
@@ -38,7 +44,7 @@ class Gate:
 
 
 def _scaled(rows: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded once, and with no wide copy of the rows."""
+    """Returns `rows * shares` in `dtype`, rounded once and with no high-precision copy of the rows."""
     return torch.mul(rows, shares, out=rows.new_empty(rows.shape, dtype=dtype))
 
 
@@ -52,12 +58,15 @@ def experts_up(
     placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
-    """The first product, its input, each row's share of its token, and the routes."""
+    """Sends the tokens to their experts, and runs the first matmul.
+
+    Returns that matmul's output and its input rows, each row's routing weight, and the fields of `Routes`.
+    """
     is_looped = not may_have_grouped_kernel(x, up.shape[1] // gate.parts, up.shape[2])
     routes = find_routes(index, len(up), is_looped, placement, rank)
     dispatcher = TokenDispatcher(routes, index.shape, placement, rank)
     shares = dispatcher.start_shares(weights)
-    rows, hidden = dispatcher.product_of_copies(x, up.mT)
+    rows, hidden = dispatcher.dispatch_and_matmul(x, up.mT)
     if bias is not None:
         places, ends = torch.arange(len(rows), device=x.device), to_device(routes.ends, x.device)
         hidden += bias.index_select(0, torch.bucketize(places, ends, right=True))
@@ -74,10 +83,13 @@ def experts_down(
     placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> Tensor:
-    """Rows are weighted before the second product, so that backward does not need its result."""
+    """Runs the activation and the second matmul, and returns each token's sum over its experts.
+
+    The routing weights, `shares`, are applied before the matmul, so that backward does not need its output.
+    """
     routes = Routes(*routes)
     features = _scaled(gate.forward(*gate.split(hidden))[0], shares, down.dtype)
-    return TokenDispatcher(routes, index.shape, placement, rank).sum_of_products(features, down.mT)
+    return TokenDispatcher(routes, index.shape, placement, rank).matmul_and_combine(features, down.mT)
 
 
 def experts_backward(
@@ -92,17 +104,21 @@ def experts_backward(
     placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients of the tokens and their weights, and the rows that those of the experts are made of."""
+    """Runs the layer's backward, except for the gradients of the experts' parameters.
+
+    Returns the gradients of the tokens and of the routing weights. Then come the operands that
+    `experts_outer_sum` needs: the gradients of both matmuls' outputs, and the second matmul's input.
+    """
     routes = Routes(*routes)
     dispatcher = TokenDispatcher(routes, index.shape, placement, rank)
-    rows_grad, features_grad = dispatcher.product_of_copies(grad, down)
+    rows_grad, features_grad = dispatcher.dispatch_and_matmul(grad, down)
     features, *parts_grad = gate.backward(*gate.split(hidden), _scaled(features_grad, shares, down.dtype))
-    weights_grad = dispatcher.start_shares_home(
+    weights_grad = dispatcher.start_returning_shares(
         (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
     )
     hidden_grad, features = gate.join(parts_grad), _scaled(features, shares, down.dtype)
     del features_grad, parts_grad
-    return dispatcher.sum_of_products(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
+    return dispatcher.matmul_and_combine(hidden_grad, up), weights_grad(), hidden_grad, rows_grad, features
 
 
 def experts_outer_sum(
@@ -114,7 +130,10 @@ def experts_outer_sum(
     placement: ExpertPlacement | None = None,
     rank: Any = None,
 ) -> Tensor:
-    """The gradient `of` the experts' "up", "down" or "bias"."""
+    """Returns the gradient of the experts' parameter `of`, which is "up", "down" or "bias".
+
+    The bias has no `right` operand. Only the sharding rule reads `of` and `gate`.
+    """
     if right is None:
         return grouped_outer_sum(left, left.new_ones(len(left), ALIGNMENT), ends)[..., 0].contiguous()
     return grouped_outer_sum(left, right, ends)

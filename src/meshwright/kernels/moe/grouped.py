@@ -1,4 +1,7 @@
-"""Products of rows that are sorted by expert, each run with its own expert's weight."""
+"""Grouped matmuls: the rows are sorted by expert, and each group is multiplied by its own expert's weight.
+
+`ends` has the end of each expert's group, as `offs` does for `grouped_mm`.
+"""
 
 import itertools
 
@@ -8,11 +11,14 @@ from torch.nn.functional import grouped_mm
 
 from meshwright.distributed.host_copies import to_device
 
-ALIGNMENT = 8  # Of the grouped kernel's sides, in elements.
+ALIGNMENT = 8  # The grouped kernel needs matrix sizes that are multiples of this.
 
 
 def may_have_grouped_kernel(x: Tensor, *sides: int) -> bool:
-    """For tensors like `x` with these sides. Without it the host loops, and must know where the runs end."""
+    """Whether `grouped_mm` supports the device and dtype of `x`, and matrices with these sizes.
+
+    If not, the host loops over the experts, and so needs its own copy of `ends`.
+    """
     return (
         x.is_cuda
         and x.dtype == torch.bfloat16
@@ -22,7 +28,7 @@ def may_have_grouped_kernel(x: Tensor, *sides: int) -> bool:
 
 
 def _has_grouped_kernel(*operands: Tensor) -> bool:
-    """It takes rows that start at multiples of 16 bytes."""
+    """Whether `grouped_mm` supports these very tensors. Each row must start at a multiple of 16 bytes."""
     return all(
         may_have_grouped_kernel(x, *x.shape[1:])
         and x.numel()
@@ -38,7 +44,7 @@ def _runs(ends: Tensor) -> list[slice]:
 
 
 def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, out: Tensor | None = None) -> Tensor:
-    """`[rows, k]` times `[experts, k, n]`."""
+    """Multiplies `rows`, which are `[rows, k]`, by their experts' `weights`, which are `[experts, k, n]`."""
     if _has_grouped_kernel(rows, weights):
         result = grouped_mm(rows, weights, offs=to_device(ends, rows.device))
         return result if out is None else out.copy_(result)
@@ -51,7 +57,7 @@ def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, out: Tensor | N
 
 
 def grouped_outer_sum(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """For each expert, the sum of its rows' outer products, which is zero if it has none."""
+    """Returns `left.T @ right` over each expert's rows, stacked. An expert with no rows gets zeros."""
     if _has_grouped_kernel(left, right):
         ends = to_device(ends, left.device)
         # On some GPUs the kernel leaves the result of an expert with no rows unwritten.
