@@ -25,7 +25,7 @@ class FuseBias(Pass):
     fusion_order = 20
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        return None if _fusions(programs.step) else "no product is followed by its bias"
+        return None if _fusions(programs.step) else "no matmul is followed by its bias"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         return replace(programs, step=with_ops_replaced(programs.step, _fusions(programs.step)))

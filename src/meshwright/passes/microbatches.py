@@ -57,7 +57,9 @@ class Microbatches(Pass):
         return program
 
     def why_not(self, programs: Programs, context: Context) -> str | None:
-        return None if ROWS in programs.step.sizes else "the step has one part, one row or no backward"
+        if ROWS in programs.step.sizes:
+            return None
+        return "the step has one microbatch, a batch size of one or no backward"
 
     def run(self, programs: Programs, context: Context) -> Programs:
         flow = Flow(programs.step)

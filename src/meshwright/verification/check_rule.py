@@ -1,11 +1,11 @@
-"""Runs an op shard by shard under each strategy of its rule, and compares the result with the whole op's."""
+"""Tests a sharding rule: runs its op on shards under each strategy, and compares with the unsharded op."""
 
 import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,15 +31,17 @@ from meshwright.torch_internals import OpOverload, has_backward, pytree
 
 MESHES = (Mesh(a=2), Mesh(a=4), Mesh(a=2, b=3))
 _TOLERANCES = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_SMALLEST_SCALE = 1e-2  # A result that cancels to zero is all rounding.
-_REDRAWS = 20
+_SMALLEST_SCALE = 1e-2  # Tolerances scale with the result, but not below this, as it may cancel to zero.
+_RANDOM_RETRIES = 20
 _CPU = torch.device("cpu")
 
 
 def check_rule(op: Any, *args: Any, **kwargs: Any) -> int:
-    """Call `op` on these arguments, whole and in every way that its rule allows, in forward and backward.
+    """Tests the rule that you registered for `op`, on these example arguments, in forward and backward.
 
-    Returns how many splits gave the whole result. Raises `RuleError` for the first that did not.
+    It runs the op unsharded, and then on shards in every way that the rule allows, on a few small simulated
+    meshes. Returns how many ways it tried. Raises `RuleError` for the first that gives another result, or if
+    a dim of size 1 leaves a part of the rule untested.
     """
     op = user_op(op)
     if (declared := declared_for(op)) is None:
@@ -72,7 +74,10 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> int:
 
 
 class _Holder(nn.Module):
-    """Keeps a function's operands as state, so that their sizes are plain numbers."""
+    """A module that calls a function on its own parameters and buffers.
+
+    Capture would give a batch symbolic sizes. Held as state, the operands keep plain ones.
+    """
 
     def __init__(self, function: Callable[..., Any], operands: Sequence[Tensor]) -> None:
         super().__init__()
@@ -89,7 +94,7 @@ class _Holder(nn.Module):
 
 @dataclass
 class Recording:
-    """A function's program, and the contents of all its values on one device."""
+    """A function's captured program, and the tensor that each of its values holds on one device."""
 
     program: Program
     operands: list[Value | None]
@@ -97,6 +102,7 @@ class Recording:
 
 
 def record(function: Callable[..., Any], operands: Sequence[Tensor], training: bool = True) -> Recording:
+    """Captures `function(*operands)` and runs it on one device, with random cotangents for backward."""
     model, device = _Holder(function, operands), next((x.device for x in operands), _CPU)
     request = Request(training=training, device=device, native_kernels=True)
     trace = capture(model, Batch.of_example(model, ()), request)
@@ -114,6 +120,7 @@ def record(function: Callable[..., Any], operands: Sequence[Tensor], training: b
 
 
 def run(op: Op, operands: Sequence[Tensor], bindings: Bindings, device: torch.device = _CPU) -> list[Tensor]:
+    """Runs one op on these operands and returns its results. `bindings` gives its symbolic sizes."""
     contents = dict(zip(op.inputs, operands))
 
     def argument(leaf: Any) -> Any:
@@ -125,7 +132,10 @@ def run(op: Op, operands: Sequence[Tensor], bindings: Bindings, device: torch.de
 
 
 def check_every_strategy(op: Op, contents: Mapping[Value, Tensor], meshes: Sequence[Mesh] = MESHES) -> int:
-    """Returns how many there were. Raises `RuleError` for the first that is wrong."""
+    """Checks each strategy that shards the op, on each mesh, and returns how many there were.
+
+    Raises `RuleError` for the first that is wrong.
+    """
     rule, count = _rule(op), 0
     for mesh in meshes:
         blocked = _blocked_strategies(rule, mesh) if mesh is meshes[0] else ()
@@ -143,7 +153,7 @@ def _rule(op: Op) -> Rule:
 
 
 def _blocked_strategies(rule: Rule, mesh: Mesh) -> Iterator[Strategy]:
-    """Cuts of one digit of a factor, as fused QKV and whole heads make them."""
+    """Yields strategies that shard only a part of a factor, as those for fused QKV or for heads do."""
     for factor in rule.free:
         size = rule.sizes[factor]
         for blocks, extent in itertools.product((1, 2, 3), (2, 3, 5)):
@@ -154,6 +164,10 @@ def _blocked_strategies(rule: Rule, mesh: Mesh) -> Iterator[Strategy]:
 
 
 def check_strategy(op: Op, contents: Mapping[Value, Tensor], strategy: Strategy, mesh: Mesh) -> None:
+    """Raises `RuleError` unless the op, run on shards under this strategy, gives the results in `contents`.
+
+    Of a random op whose result varies from call to call, only the shapes and dtypes are checked.
+    """
     rule = _rule(op)
     taken, given = input_layouts(rule, strategy), output_layouts(rule, strategy)
     for layout in taken + given:
@@ -170,27 +184,28 @@ def check_strategy(op: Op, contents: Mapping[Value, Tensor], strategy: Strategy,
             + ("Check `linear`." if strategy.partials else f"Pin {cut}, or mend the notation.")
         )
 
-    wholes, device = [contents[value] for value in op.inputs], contents[op.output].device
+    operands, device = [contents[value] for value in op.inputs], contents[op.output].device
     try:
-        results = _run_on_shards(op, wholes, strategy, mesh, device)
+        results = _run_on_shards(op, operands, strategy, mesh, device)
     except Exception as error:
         raise wrong(f"the op raises {type(error).__name__} ({error})") from error
     dtypes = {value.dtype for value in op.inputs + op.outputs}
     tolerance = max(_TOLERANCES.get(dtype, 1e-10) for dtype in dtypes)
-    is_chance = op.draws and any(
-        not torch.equal(run(op, wholes, {}, device)[0], contents[op.output]) for _ in range(_REDRAWS)
+    is_random = op.draws and any(
+        not torch.equal(run(op, operands, {}, device)[0], contents[op.output]) for _ in range(_RANDOM_RETRIES)
     )
     for position, (value, layout) in enumerate(zip(op.outputs, given)):
         shards = {rank: result[position] for rank, result in results.items()}
-        for rank, (part, _, _) in _places(value.shape, layout, mesh).items():
-            if (shards[rank].shape, shards[rank].dtype) != (part.shape, value.dtype):
+        for rank, place in _places(value.shape, layout, mesh).items():
+            if (shards[rank].shape, shards[rank].dtype) != (place.part.shape, value.dtype):
                 raise wrong(f"rank {rank} gets {shards[rank].dtype} of shape {list(shards[rank].shape)}")
-        for whole in collect(shards, value.shape, layout, mesh):
-            if not (is_chance or _is_close(whole, contents[value], tolerance, bool(strategy.partials))):
+        for full in collect(shards, value.shape, layout, mesh):
+            if not (is_random or _is_close(full, contents[value], tolerance, bool(strategy.partials))):
                 raise wrong(f"result {position} differs from the whole op's")
 
 
 def _is_close(ours: Tensor, theirs: Tensor, tolerance: float, is_sum: bool) -> bool:
+    """Whether two results agree, relative to the largest element. `is_sum` says that `ours` sums partials."""
     finite = theirs.isfinite()
     if is_sum:  # Infinite terms of both signs give NaN.
         ours, theirs = ours[finite], theirs[finite]
@@ -201,15 +216,16 @@ def _is_close(ours: Tensor, theirs: Tensor, tolerance: float, is_sum: bool) -> b
 
 
 def _run_on_shards(
-    op: Op, wholes: Sequence[Tensor], strategy: Strategy, mesh: Mesh, device: torch.device
+    op: Op, full_operands: Sequence[Tensor], strategy: Strategy, mesh: Mesh, device: torch.device
 ) -> dict[int, list[Tensor]]:
+    """Returns each rank's results of the op, given its full operands."""
     rule = _rule(op)
     taken, given = input_layouts(rule, strategy), output_layouts(rule, strategy)
-    operands = [distribute(whole, layout, mesh) for whole, layout in zip(wholes, taken)]
+    operands = [distribute(full, layout, mesh) for full, layout in zip(full_operands, taken)]
     # An op may read one value twice, in two layouts.
     placed = op.with_inputs([replace(value, layout=layout) for value, layout in zip(op.inputs, taken)])
     local = local_op(placed, strategy, mesh)
-    rule_for(local)  # The cost model asks for this, and the arguments are no longer the whole op's.
+    rule_for(local)  # It must not raise on a shard's arguments either, since the cost model calls it.
     results = {}
     for rank in mesh:
         bindings = _bindings(mesh, rank)
@@ -217,7 +233,7 @@ def _run_on_shards(
         if all(evaluate_shape(local.extents, bindings)):
             results[rank] = run(local, [shards[value] for value in local.inputs], bindings, device)
         else:
-            shapes = [_places(v.shape, layout, mesh)[rank][0].shape for v, layout in zip(op.outputs, given)]
+            shapes = [_places(v.shape, layout, mesh)[rank].part.shape for v, layout in zip(op.outputs, given)]
             results[rank] = [neutral(s, v.dtype, rule.reduction, device) for s, v in zip(shapes, op.outputs)]
     return results
 
@@ -227,26 +243,37 @@ def _bindings(mesh: Mesh, rank: int) -> Bindings:
     return {coordinate_symbol(axis): index for axis, index in mesh.coordinates(rank).items()}
 
 
+class _Place(NamedTuple):
+    """What one rank holds of a tensor."""
+
+    part: Subtensor
+    term: tuple[int, ...]  # Its coordinates on the axes over which the tensor is partial.
+    replica: tuple[int, ...]  # Its coordinates on the axes over which the tensor is replicated.
+
+
 @functools.lru_cache(maxsize=1 << 12)
-def _places(shape: Shape, layout: Layout, mesh: Mesh) -> dict[int, tuple[Subtensor, Any, Any]]:
-    """Each rank's part, its position among the terms of a pending reduction, and which replica it is."""
+def _places(shape: Shape, layout: Layout, mesh: Mesh) -> dict[int, _Place]:
+    """Returns what each rank holds of a tensor in this layout."""
     places = {}
     for rank in mesh:
         at = mesh.coordinates(rank)
         term = tuple(at[axis] for axis, _ in layout.partial)
         replica = tuple(at[axis] for axis in mesh.axes if axis not in layout.axes)
-        places[rank] = own_part(shape, layout, mesh, rank, _CPU, {}), term, replica
+        places[rank] = _Place(own_part(shape, layout, mesh, rank, _CPU, {}), term, replica)
     return places
 
 
-def distribute(whole: Tensor, layout: Layout, mesh: Mesh) -> dict[int, Tensor]:
-    """Each rank's shard. A pending reduction gets unlike terms, and odd ranks get reversed strides."""
-    places = _places(tuple(whole.shape), layout, mesh)
-    positions = list(dict.fromkeys(term for _, term, _ in places.values()))
-    terms = dict(zip(positions, _terms(whole, len(positions), _reduction(layout))))
+def distribute(full: Tensor, layout: Layout, mesh: Mesh) -> dict[int, Tensor]:
+    """Returns each rank's shard of a full tensor.
+
+    To expose wrong rules, a partial layout gets unequal random terms, and odd ranks get reversed strides.
+    """
+    places = _places(tuple(full.shape), layout, mesh)
+    positions = list(dict.fromkeys(place.term for place in places.values()))
+    terms = dict(zip(positions, _terms(full, len(positions), _reduction(layout))))
     shards = {}
-    for rank, (part, term, _) in places.items():
-        shard, backwards = terms[term][part.index], list(reversed(range(whole.ndim)))
+    for rank, place in places.items():
+        shard, backwards = terms[place.term][place.part.index], list(reversed(range(full.ndim)))
         shards[rank] = shard.permute(backwards).contiguous().permute(backwards) if rank % 2 else shard
     return shards
 
@@ -256,27 +283,25 @@ def _reduction(layout: Layout) -> str:
     return kind
 
 
-def _terms(whole: Tensor, count: int, reduction: str) -> list[Tensor]:
+def _terms(full: Tensor, count: int, reduction: str) -> list[Tensor]:
+    """Returns `count` random tensors that reduce to `full`."""
     if count == 1:
-        return [whole]
-    if reduction == "sum" and whole.dtype != torch.bool:
-        unit = (
-            whole.where(whole.abs() < torch.finfo(whole.dtype).max / 16, 0)
-            if whole.is_floating_point()
-            else 1
-        )
-        noise = [torch.randint(-3, 4, whole.shape).to(whole) * unit for _ in range(count - 1)]
-        return [*noise, whole - sum(noise)]
-    winner = torch.randint(count, whole.shape, device=whole.device)
-    loser = torch.zeros_like(whole) if reduction == "sum" else whole + (1 if reduction == "min" else -1)
-    return [torch.where(winner == term, whole, loser) for term in range(count)]
+        return [full]
+    if reduction == "sum" and full.dtype != torch.bool:
+        unit = full.where(full.abs() < torch.finfo(full.dtype).max / 16, 0) if full.is_floating_point() else 1
+        noise = [torch.randint(-3, 4, full.shape).to(full) * unit for _ in range(count - 1)]
+        return [*noise, full - sum(noise)]
+    winner = torch.randint(count, full.shape, device=full.device)
+    loser = torch.zeros_like(full) if reduction == "sum" else full + (1 if reduction == "min" else -1)
+    return [torch.where(winner == term, full, loser) for term in range(count)]
 
 
 def collect(shards: Mapping[int, Tensor], shape: Shape, layout: Layout, mesh: Mesh) -> list[Tensor]:
-    """The whole tensor, as each set of replicas has it."""
+    """Returns the full tensor once for each replica, by joining its shards and reducing its partials."""
     terms: dict[Any, dict[Any, Tensor]] = {}
-    for rank, (part, term, replica) in _places(shape, layout, mesh).items():
-        shard = shards[rank]
+    for rank, place in _places(shape, layout, mesh).items():
+        shard, part = shards[rank], place.part
         assert shard.shape == part.shape, f"rank {rank} has shape {shard.shape}, not {part.shape}"
-        terms.setdefault(replica, {}).setdefault(term, shard.new_zeros(shape))[part.index] = shard
+        term = terms.setdefault(place.replica, {}).setdefault(place.term, shard.new_zeros(shape))
+        term[part.index] = shard
     return [functools.reduce(COMBINE[_reduction(layout)], own.values()) for own in terms.values()]

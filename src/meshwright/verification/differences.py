@@ -1,4 +1,4 @@
-"""How far one outcome of a step is from another."""
+"""Measures how far one outcome of a step is from another. `theirs` is always the reference."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from meshwright.compiler.step import Step
 from meshwright.ir.program import Role
 from meshwright.verification.reference import Outcome
 
-# A gradient that is zero in exact arithmetic is all rounding, so none is measured against less than
-# this share of the largest.
+# A gradient that should be zero holds only rounding error. So each gradient's error is relative to at
+# least this share of the largest gradient's norm.
 _GRADIENT_FLOOR = 1e-2
 
-Measure = Callable[[Tensor | None, Tensor | None, float], float]  # Of ours, theirs and the least norm.
+Measure = Callable[[Tensor | None, Tensor | None, float], float]  # Takes `(ours, theirs, floor)`.
 
 
 def _norm(x: Tensor) -> float:
@@ -22,21 +22,28 @@ def _norm(x: Tensor) -> float:
 
 
 def relative_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
+    """Returns `norm(ours - theirs) / max(norm(theirs), floor)`, or inf if one is None or the shapes differ.
+
+    Elements that are NaN in both, or the same infinity, count as equal.
+    """
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return math.inf
-    wide = torch.promote_types(ours.dtype, torch.float64)
-    ours, theirs = ours.detach().to(wide), theirs.detach().to(wide)
+    dtype = torch.promote_types(ours.dtype, torch.float64)
+    ours, theirs = ours.detach().to(dtype), theirs.detach().to(dtype)
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     if same.all():
         return 0.0
-    # Masks hold the lowest float, which would drown every other element.
+    # Additive masks hold the lowest float, which would dominate the norm.
     ordinary = theirs.abs() < 1e30
     scale = max(_norm(theirs[ordinary]), floor)
     return _norm((ours - theirs)[~same]) / scale if scale else math.inf
 
 
 def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
-    """The relative error along `theirs`. Rounding adds little to it, and a wrong factor shows in full."""
+    """Returns the part of the relative error that lies along `theirs`.
+
+    Rounding errors are nearly orthogonal to it and add little, while a wrong factor shows in full.
+    """
     if ours is None or theirs is None or ours.shape != theirs.shape or not ours.is_floating_point():
         return 0.0
     ordinary = (theirs.abs() < 1e30) & ours.isfinite()
@@ -48,7 +55,11 @@ def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) 
 def differences(
     ours: Outcome, theirs: Outcome, step: Step, measure: Measure = relative_error
 ) -> dict[str, float]:
-    """Returns the measure of each result, in the order in which the step computes them."""
+    """Returns the error of each result by name, roughly in the order in which the step computes them.
+
+    Probed modules' outputs come first, as `@path`. Then come the step's outputs, its buffers and updates, and
+    its gradients, as `name.grad`.
+    """
     errors = {}
     for name in sorted(ours.outputs, key=lambda name: not name.startswith("@")):
         errors[name or ("loss" if step.trace.loss == "" else "output")] = measure(
@@ -74,6 +85,7 @@ def differences(
 
 
 def describe(name: str) -> str:
+    """Returns a name from `differences` as a phrase for an error message."""
     if name.startswith("@"):
         return f"the output of module {name[1:] or 'the model'}"
     if name.endswith(".grad"):

@@ -1,4 +1,4 @@
-"""One step in the simulator beside the same step of the unmodified model."""
+"""Runs one step in the two ways that `verify` compares: eagerly on one device, and in the simulator."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class Outcome:
-    """Whole tensors: outputs by name, and the rest by their inputs' keys."""
+    """The results of one step, as full tensors. Outputs go by name, and the rest by their inputs' keys."""
 
     outputs: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Outcome:
 
 
 class SameDraws(TorchDispatchMode):
-    """Feeds an eager model the random numbers that a program with `rng="global"` draws."""
+    """Seeds each random op of an eager model as a program with `rng="global"` seeds it."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -53,7 +53,10 @@ class SameDraws(TorchDispatchMode):
 
 
 def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
-    """One for the loss, and noise for the other outputs, so that no gradient cancels by symmetry."""
+    """Returns the output gradients from which backward starts: one for the loss, and fixed noise for others.
+
+    With ones everywhere, some gradients would cancel by symmetry, and hide errors.
+    """
     generator = torch.Generator().manual_seed(0)
     return {
         port.name: torch.ones_like(outputs[port.name])
@@ -66,7 +69,7 @@ def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
 
 
 def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcome:
-    """On a copy of the model."""
+    """Runs forward and backward on a copy of the model, and returns the results that `step` also gives."""
     model = copy.deepcopy(model)
     model.zero_grad()
     tensors = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
@@ -86,16 +89,21 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
 
 
 def _probe(probed: dict[str, Tensor], path: str, result: Any) -> None:
+    """Records the first tensor that a module returns, on its first call."""
     for tensor in list(result_tensors(result).values())[:1]:
         probed.setdefault(f"@{path}", tensor.detach().clone())
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the model's parameters and buffers, by name."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
 def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
-    """Copies that stay in float64 where the model's code asks for float32, as it often does for its loss."""
+    """Returns float64 copies of the model and the batch.
+
+    The model stays in float64 even where its code asks for float32, as it often does for its loss.
+    """
     model = copy.deepcopy(model).double()
     scopes: list[contextlib.AbstractContextManager[None]] = []
 
@@ -103,19 +111,19 @@ def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
         scopes.pop().__exit__(None, None, None)
 
     def enter(*_: Any) -> None:
-        scopes.append(contextlib.nullcontext() if scopes else _widening())
+        scopes.append(contextlib.nullcontext() if scopes else _float32_as_float64())
         scopes[-1].__enter__()
 
-    for module in model.modules():  # Each, since checkpointing runs some again in backward.
+    for module in model.modules():  # Not only the root, since checkpointing reruns submodules in backward.
         module.register_forward_pre_hook(enter, prepend=True)
         module.register_forward_hook(leave, always_call=True)
-    wide = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
-    wide = {name: x.detach().requires_grad_(x.requires_grad) for name, x in wide.items()}
-    return model, replace(batch, tensors={**batch.tensors, **wide})
+    upcast = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
+    upcast = {name: x.detach().requires_grad_(x.requires_grad) for name, x in upcast.items()}
+    return model, replace(batch, tensors={**batch.tensors, **upcast})
 
 
 @contextlib.contextmanager
-def _widening() -> Iterator[None]:
+def _float32_as_float64() -> Iterator[None]:
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -136,7 +144,10 @@ class _NoFloat32(TorchFunctionMode):
 
 @torch.no_grad()
 def nudged(model: nn.Module, share: float) -> nn.Module:
-    """A copy whose weights have each moved by about this share. Its negative moves them the other way."""
+    """Returns a copy of the model with each weight perturbed by a random relative amount of about `share`.
+
+    The noise is fixed, so `-share` moves each weight the other way.
+    """
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
     for parameter in filter(Tensor.is_floating_point, model.parameters()):
         parameter.addcmul_(parameter, torch.randn(parameter.shape, generator=generator), value=share)
@@ -144,15 +155,16 @@ def nudged(model: nn.Module, share: float) -> nn.Module:
 
 
 def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: int) -> Outcome:
+    """Runs the step on every rank of the mesh in the simulator, and assembles the full results."""
     sizes, executable, setup = step.trace.program.sizes, executable_for(step, mesh), step.setup
-    whole = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
-    whole |= {Role.CONSTANT.key(name): x for name, x in step.constants.items()}
+    full = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
+    full |= {Role.CONSTANT.key(name): x for name, x in step.constants.items()}
 
     def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
-        inputs = {key: tensor.detach().clone() for key, tensor in whole.items()}
-        for name, homes in step.homes.items():
+        inputs = {key: tensor.detach().clone() for key, tensor in full.items()}
+        for name, pp_ranks in step.homes.items():
             loaded = inputs.pop(name)
-            if rank.home in homes:
+            if rank.home in pp_ranks:
                 inputs[name] = set_up(setup, name, loaded, rank)
         run = executable.forward(rank, inputs, sizes, seed)
         seeds = cotangents(run.outputs, step)
@@ -160,14 +172,15 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
         return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}
 
     results = Simulator(mesh).run(one_step)
-    outcome = Outcome(state=dict(whole))
+    outcome = Outcome(state=dict(full))
     places = {Role.OUTPUT: outcome.outputs, Role.GRADIENT: outcome.gradients, Role.UPDATE: outcome.state}
     for port in step.ports(*places):
-        homes = (
-            range(mesh.depth) if port.role is Role.OUTPUT else step.homes.get(port.name, range(mesh.depth))
-        )
+        everywhere = range(mesh.depth)
+        pp_ranks = everywhere if port.role is Role.OUTPUT else step.homes.get(port.name, everywhere)
         shards = {
-            number: results[number][port.role][port.name] for home in homes for number in mesh.stage(home)
+            number: results[number][port.role][port.name]
+            for pp_rank in pp_ranks
+            for number in mesh.stage(pp_rank)
         }
         name = f"the {port.role} {port.name}".strip()
         places[port.role][port.name] = assemble(

@@ -1,4 +1,8 @@
-"""Runs every rank's real program in this process, one thread at a time, and checks how they talk."""
+"""Runs every rank's real program in this process, with collectives done in memory.
+
+Each rank is a thread, and only one runs at a time. The simulator also reports mismatched collectives and
+deadlocks.
+"""
 
 import functools
 import threading
@@ -29,16 +33,18 @@ class Posting:
 
     op: str
     axes: Axes
-    terms: Hashable  # What all members must agree on.
-    pieces: Sequence[Tensor]  # For each member.
-    expected: Sequence[int]  # From each member.
+    terms: Hashable  # What all members must agree on: the dtype, and any reduction.
+    pieces: Sequence[Tensor]  # What it sends to each member.
+    expected: Sequence[int]  # How many elements it expects from each member.
 
 
 class _Abandoned(Exception):
-    """Another rank has failed."""
+    """Ends a waiting rank's thread once another rank has failed."""
 
 
 class Simulator:
+    """The ranks of a mesh, as threads of this process on the CPU."""
+
     def __init__(self, mesh: Mesh) -> None:
         if len(mesh) > MAX_SIMULATED_RANKS:
             raise VerificationError(
@@ -52,13 +58,15 @@ class Simulator:
         self._turn = threading.Condition()
 
     def run(self, task: Callable[[Rank], Result]) -> dict[int, Result]:
-        self._board: dict[tuple[tuple[int, ...], int], dict[int, Posting]] = {}
+        """Calls `task(rank)` for every rank, and returns the results by rank, or raises the first failure."""
+        # Collectives that some member has yet to join, by group and sequence number.
+        self._unmatched: dict[tuple[tuple[int, ...], int], dict[int, Posting]] = {}
         self._posted: Counter[Hashable] = Counter()
         self._waiting: dict[int, tuple[str, Callable[[], bool]]] = {}
         self._running, self._failure = len(self.mesh), None
         results: dict[int, Result] = {}
         threads = [
-            threading.Thread(target=self._play, args=(task, r, results), daemon=True)
+            threading.Thread(target=self._run_rank, args=(task, r, results), daemon=True)
             for r in self.ranks.values()
         ]
         for thread in threads:
@@ -67,12 +75,13 @@ class Simulator:
             thread.join()
         if self._failure is not None:
             raise self._failure
-        for (members, _), postings in self._board.items():
+        for (members, _), postings in self._unmatched.items():
             absent, op = sorted(set(members) - postings.keys()), next(iter(postings.values())).op
             raise VerificationError(f"Ranks {absent} never joined the {op} of {members}.")
         return results
 
-    def _play(self, task: Callable[[Rank], Result], rank: Rank, results: dict[int, Result]) -> None:
+    def _run_rank(self, task: Callable[[Rank], Result], rank: Rank, results: dict[int, Result]) -> None:
+        """Runs one rank's thread. It holds the lock throughout, except while it waits for a collective."""
         with self._turn:
             try:
                 results[rank.number] = task(rank)
@@ -82,13 +91,16 @@ class Simulator:
             self._turn.notify_all()
 
     def post(self, number: int, members: tuple[int, ...], posting: Posting) -> Callable[[], list[Tensor]]:
-        """Returns a function that waits for what each member sent to this rank."""
+        """Joins rank `number` to the next collective of its group, without blocking.
+
+        Returns a function that waits for all members, and then returns what each sent to this rank.
+        """
         key = members, self._posted[number, members]
         self._posted[number, members] += 1
-        postings = self._board.setdefault(key, {})
+        postings = self._unmatched.setdefault(key, {})
         postings[number] = posting
         if len(postings) == len(members):
-            _check_match(members, self._board.pop(key))
+            _check_match(members, self._unmatched.pop(key))
         self._turn.notify_all()
 
         def collect() -> list[Tensor]:
@@ -98,6 +110,7 @@ class Simulator:
         return collect
 
     def _wait(self, number: int, what: str, is_ready: Callable[[], bool]) -> None:
+        """Lets other ranks run until `is_ready()`. Raises if no rank can go on."""
         self._waiting[number] = what, is_ready
         while self._failure is None and not is_ready():
             if len(self._waiting) == self._running and not any(
@@ -114,6 +127,7 @@ class Simulator:
 
 
 def _check_match(members: tuple[int, ...], postings: Mapping[int, Posting]) -> None:
+    """Raises `VerificationError` unless all members posted the same collective, with sizes that agree."""
     for position, number in enumerate(members):
         own = postings[number]
         for peer, count in zip(members, own.expected, strict=True):
@@ -130,7 +144,7 @@ def _describe(posting: Posting) -> str:
 
 
 class _Endpoint:
-    """One rank's transport."""
+    """One rank's `Transport` in the simulator."""
 
     def __init__(self, simulator: Simulator, number: int) -> None:
         self._simulator, self._number = simulator, number
@@ -138,6 +152,7 @@ class _Endpoint:
     def _post(
         self, op: str, axes: Axes, pieces: Sequence[Tensor], expected: Sequence[int], reduction: str = ""
     ) -> Pending:
+        """Starts a collective. Its wait concatenates what the members sent, or reduces it."""
         first = pieces[0]
         assert all(piece.is_contiguous() for piece in pieces), "a real backend would read the wrong memory"
         if self._number == self._simulator.mesh.ranks[0]:
@@ -148,7 +163,10 @@ class _Endpoint:
         return lambda: functools.reduce(COMBINE[reduction], collect()) if reduction else torch.cat(collect())
 
     def _pair(self, sent: Tensor, count: int, peer: int) -> Callable[[], list[Tensor]]:
-        """As under NCCL, a message has no tag, and a send ends only once its receive is posted."""
+        """Posts one side of a send and its receive, as a collective of two ranks.
+
+        As under NCCL, messages have no tags, and a send ends only once its receive is posted.
+        """
         assert sent.is_contiguous(), "a real backend would read the wrong memory"
         members = tuple(sorted((self._number, peer)))
         pieces = [sent.clone() if member == peer else sent[:0] for member in members]
@@ -193,9 +211,9 @@ class _Endpoint:
 def assemble(
     name: str, shards: Mapping[int, Tensor], shape: Shape, layout: Layout, mesh: Mesh, sizes: Bindings
 ) -> Tensor:
-    """The whole tensor. Ranks that hold the same part must agree exactly."""
+    """Returns the full tensor from its shards, by rank. Raises if replicas are not exactly equal."""
     assert not layout.partial
-    whole = next(iter(shards.values())).new_empty(evaluate_shape(shape, sizes))
+    full = next(iter(shards.values())).new_empty(evaluate_shape(shape, sizes))
     holders: dict[tuple[int, ...], int] = {}
     for number, shard in shards.items():
         first = holders.setdefault(tuple(mesh.coordinates(number)[axis] for axis in layout.cut_axes), number)
@@ -203,5 +221,5 @@ def assemble(
         assert shard.shape == part.shape, f"rank {number} holds {shard.shape} of {name}, not {part.shape}"
         if not ((shard == shards[first]) | (shard.isnan() & shards[first].isnan())).all():
             raise VerificationError(f"Replicas have diverged: ranks {first} and {number} differ in {name}.")
-        whole[part.index] = shard
-    return whole
+        full[part.index] = shard
+    return full

@@ -1,4 +1,4 @@
-"""Judges whether a plan gives the results of one device, and finds where it first does not."""
+"""Checks that a plan gives the results of one device, and finds the first result that differs."""
 
 import copy
 import math
@@ -25,25 +25,31 @@ from meshwright.verification.reference import (
     state_of,
 )
 
-# Relative errors, for the narrowest float type in the program.
+# The relative error allowed, by the lowest precision in the program.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SEED = 0
-# A few roundings of a weight, either way: enough to take a ReLU's input across zero wherever ours may have.
+# Relative changes to the weights, of a few float32 roundings. Like our own rounding, they can flip a ReLU.
 _NUDGES = 2.0**-22, -(2.0**-22)
-_ROUNDING_MARGIN = 4
+_ROUNDING_MARGIN = 4  # How many times further from float64 than one device a result may be.
 
 
 def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, float]:
+    """Runs one step in the simulator and on one device, and returns the relative error of each result.
+
+    If one exceeds the tolerance, it runs again with every module's output probed, and raises a
+    `VerificationError` that names the first to differ. It only warns if the model's own float32 rounding
+    explains the difference.
+    """
     tensors = state_of(model) | batch.tensors
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise VerificationError(
                 f"{name} is on the meta device. Verify a small model and batch with real values."
             )
-    if options.precision:  # The oracle is the model as its trainable weights are kept.
+    if options.precision:  # The reference runs in fp32, the dtype of the master weights.
         model = copy.deepcopy(model).float()
-        wide = {name: x.float() for name, x in batch.tensors.items() if x.is_floating_point()}
-        batch = replace(batch, tensors={**batch.tensors, **wide})
+        upcast = {name: x.float() for name, x in batch.tensors.items() if x.is_floating_point()}
+        batch = replace(batch, tensors={**batch.tensors, **upcast})
     if not all(tensor.is_cpu for tensor in tensors.values()):
         model = copy.deepcopy(model).cpu()
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
@@ -79,6 +85,7 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
 def _compare(
     model: nn.Module, batch: Batch, options: Options, request: Request
 ) -> tuple[dict[str, float], Outcome, Step]:
+    """Compiles the step and runs it both ways. Returns the errors, the simulated outcome and the step."""
     step = compile_step(model, batch, options, request)
     ours = run_simulated(model, batch, step, options.mesh, _SEED)
     return differences(ours, run_eagerly(model, batch, step, _SEED), step), ours, step
@@ -90,25 +97,28 @@ def _tolerance(step: Step) -> float:
 
 
 def _is_rounding(model: nn.Module, batch: Batch, options: Options, ours: Outcome, step: Step) -> bool:
-    """Whether we are about as near to a float64 run as one device is, and the plan in float64 gives that run.
+    """Whether the model's own sensitivity to float32 rounding explains the difference from one device.
 
-    The first alone would let a real fault hide in a sensitive model's noise, and the second alone would
-    miss a formula that is right but loses digits.
+    Two things must hold: `ours` is about as near to a float64 run as one device is, and the plan in float64
+    matches that run. The first alone would let a real fault hide in a sensitive model's noise. The second
+    alone would miss a formula that is right but loses digits.
     """
 
     def distance(outcome: Outcome) -> float:
         outcome = replace(outcome, outputs={name: outcome.outputs[name] for name in ours.outputs})
         return max(math.inf if math.isnan(e) else e for e in differences(outcome, exact, step).values())
 
-    wide = in_float64(model, batch)
+    float64_copies = in_float64(model, batch)
     try:
-        exact = run_eagerly(*wide, step, _SEED)
+        exact = run_eagerly(*float64_copies, step, _SEED)
         noise = max(distance(run_eagerly(nudged(model, by), batch, step, _SEED)) for by in (0, *_NUDGES))
         if not distance(ours) <= _ROUNDING_MARGIN * noise < math.inf:
             return False
-        wide_step = compile_step(*wide, options, Request())
-        errors = differences(run_simulated(*wide, wide_step, options.mesh, _SEED), exact, wide_step)
-    except Exception:  # The model need not run in float64. The verdict in float32 then stands.
+        float64_step = compile_step(*float64_copies, options, Request())
+        errors = differences(
+            run_simulated(*float64_copies, float64_step, options.mesh, _SEED), exact, float64_step
+        )
+    except Exception:  # The model may not run in float64. Then the float32 failure stands.
         return False
-    tolerance = _tolerance(wide_step)
+    tolerance = _tolerance(float64_step)
     return all(error <= tolerance for error in errors.values())
