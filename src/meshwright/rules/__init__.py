@@ -1,4 +1,9 @@
-"""All that is known about each op. Importing a family's module registers its rules."""
+"""What the compiler knows about each op: its sharding rule, its cost, and the other fields of `OpInfo`.
+
+`rule.py` has the notation of rules, `registry.py` registers and looks up ops, and `strategy.py` derives
+layouts from a rule. Each module imported below registers one family of ops. `docs/rules.md` shows how to add
+an op.
+"""
 
 from meshwright.rules import (
     attention,

@@ -1,4 +1,4 @@
-"""How attention may be split, and which kernel a rank then runs."""
+"""Sharding rules and costs of attention, and the choice of the kernel that a rank runs on its shards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,22 +25,26 @@ _TILED = {attention: tiled_attention, attention_backward: tiled_attention_backwa
 
 @rule(attention, attention_backward)
 def _attention(op: Op) -> Rule:
+    """Shards by batch and heads, and by queries unless `causal` is set.
+
+    One axis may also shard queries and keys together, which makes the op a ring attention.
+    """
     rows = ["batch", ("kv", "group"), "query"]
     q, out = [*rows, "dim"], [*rows, "value_dim"]
     k, v, mask = ["batch", "kv", "key", "dim"], ["batch", "kv", "key", "value_dim"], [*rows, "key"]
     named: dict[str, Any] = {"grad": out, "q": q, "k": k, "v": v, "mask": mask, "out": out, "lse": rows}
     inputs = [named[name] for name, given in op.args.items() if name in named and given is not None]
     recipe = op.args.get("recipe")
-    # A mask's parts come last. They are small, and every rank has their whole length.
-    inputs += (
-        [[dict(enumerate(rows[:2])).get(at) for at in places] for places in recipe.places] if recipe else []
-    )
+    if recipe:
+        # A mask's parts come last. They are small, so they are sharded only by batch and heads.
+        factor_at = dict(enumerate(rows[:2]))
+        inputs += [[factor_at.get(place) for place in places] for places in recipe.places]
     return factors(
         op,
         inputs,
         [out, rows] if op.target is attention else [q, k, v, mask],
         sizes={"kv": op["k"].shape[1]},
-        pinned=["key", "dim", "value_dim", *(["query"] if op["causal"] else [])],
+        pinned=_pinned_factors(op),
         ranged=["query"] if recipe else [],
         exchanged=frozenset({"query", "key"}),
         kind=RuleKind.ATTENTION,
@@ -48,7 +52,19 @@ def _attention(op: Op) -> Rule:
     )
 
 
+def _pinned_factors(op: Op) -> list[str]:
+    pinned = ["key", "dim", "value_dim"]
+    if op["causal"]:  # The kernel's causal mask assumes that the first query is at position 0.
+        pinned.append("query")
+    return pinned
+
+
 def _lowered(op: Op, shard: OpShard) -> Op:
+    """Returns the op that a rank runs.
+
+    With sharded keys that is ring attention. If `cp` shards the heads and the mask is a recipe, it is tiled
+    attention with no ring, so that the full mask is never built.
+    """
     has_recipe, length = "recipe" in op.args, op["q"].shape[2]
     kept = {name: given for name, given in op.args.items() if name not in ("mask", "mask_grad")}
     if shard.is_cut("key"):
@@ -58,23 +74,22 @@ def _lowered(op: Op, shard: OpShard) -> Op:
     if has_recipe and shard.is_cut("query"):
         return op.with_args(first_query=shard.start("query"))
     has_all_queries = any(cut.axis == "cp" for cut in shard.cuts.get("kv", ()))
-    if has_recipe and has_all_queries and op["k"].shape[2] == length:  # The whole mask is never built.
+    if has_recipe and has_all_queries and op["k"].shape[2] == length:
         return op.with_args(_TILED[op.target], **kept, length=length, pieces=shard.mesh.size("cp"), axes=())
     return op
 
 
 @rule(dropped_attention, dropped_attention_backward)
 def _dropped_attention(op: Op) -> Rule:
+    """Shards as plain attention does, but with no ring. The dropout mask is sharded like the scores."""
     rows = ["batch", ("kv", "group"), "query"]
     q, out, scores = [*rows, "dim"], [*rows, "value_dim"], [*rows, "key"]
     k, v = ["batch", "kv", "key", "dim"], ["batch", "kv", "key", "value_dim"]
     inputs: dict[str, Any] = {"grad": out, "q": q, "k": k, "v": v, "out": out, "lse": rows}
     inputs |= {"mask": scores, "survivors": scores}
     outputs: list[Any] = [out, rows] if op.target is dropped_attention else [q, k, v, scores]
-    pinned = ["key", "dim", "value_dim", *(["query"] if op["causal"] else [])]
-    return factors(
-        op, inputs, outputs, sizes={"kv": op["k"].shape[1]}, pinned=pinned, kind=RuleKind.ATTENTION
-    )
+    sizes = {"kv": op["k"].shape[1]}
+    return factors(op, inputs, outputs, sizes=sizes, pinned=_pinned_factors(op), kind=RuleKind.ATTENTION)
 
 
 def _fused_work(op: Op, shapes: LocalShapes) -> Work:
@@ -108,7 +123,7 @@ def _tiled_work(op: Op, shapes: LocalShapes) -> Work:
     kv_elements = batch * kv_heads * length * (dim + value_dim)
     kv_bytes = kv_elements * itemsize
 
-    # In bytes: the tensors that are put into the tiles' order, the running sums, and a passing block.
+    # In bytes: the tensors that are reordered for the tiles, the running sums, and the block in transit.
     reordered = [queries * dim * itemsize, kv_bytes, queries * sum_itemsize]
     if is_backward:
         reordered += [queries * (dim + 2 * value_dim) * itemsize, kv_bytes]
@@ -135,7 +150,7 @@ def _tiled_work(op: Op, shapes: LocalShapes) -> Work:
 
 
 def _fused_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
-    """Fused kernels keep the heads of one position together: dims 1 and 2 are transposed in memory."""
+    """Returns the strides of a fused kernel's results, whose dims 1 and 2 are transposed in memory."""
     return ResultStrides(tuple(_transposed(dense(_transposed(shape))) for shape in outputs))
 
 

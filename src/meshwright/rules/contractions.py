@@ -1,4 +1,7 @@
-"""Matrix products and convolutions. A bias is its own add, so that it meets a pending sum once."""
+"""Sharding rules and costs of matmuls and convolutions.
+
+Capture makes a bias a separate add. Otherwise every rank would add it to its own term of a partial result.
+"""
 
 import functools
 import math
@@ -39,7 +42,7 @@ def _register_contraction(notation: str, *targets: Any, **facts: Any) -> None:
 _register_contraction(_LINEAR, linear, is_matmul=True)
 _register_contraction("... k m, ... k n -> m n", outer_sum, is_matmul=True)
 _register_contraction(_MATMUL, matmul, aten.mm.default, aten.bmm.default, is_matmul=True)
-# A product with a vector costs its memory traffic, so it does not count as a matmul.
+# These are bound by memory traffic, so they do not count as matmuls.
 _register_contraction("... k, k -> ...", aten.mv.default, aten.dot.default, aten.vdot.default)
 
 
@@ -61,8 +64,12 @@ register(aten.addmm.default, work=functools.partial(_work_with_bias, _MATMUL, "s
 
 
 def _convolution_rule(op: Op, result: Value, is_forward: bool) -> Rule | None:
-    """Channels are `(group k)` going in and `(group n)` coming out. Capture splits the bias off."""
-    if op["bias"] is not None if is_forward else op["output_mask"][2]:
+    """Returns the rule of a convolution or of its backward, or None if the call involves a bias.
+
+    Input channels are `(group k)`, and output channels `(group n)`. Spatial dims are never sharded.
+    """
+    has_bias = op["bias"] is not None if is_forward else op["output_mask"][2]
+    if has_bias:
         return None
     space = [None] * (op["input"].ndim - 2)
     x, out = ["m", ("group", "k"), *space], ["m", ("group", "n"), *space]

@@ -1,4 +1,4 @@
-"""How a layer of experts may be split: by tokens, by experts and by hidden features."""
+"""The sharding rule and costs of a layer of experts, which splits by tokens, experts and hidden features."""
 
 import math
 from typing import Any
@@ -61,9 +61,9 @@ def _token_exchanges(op: Op, rows: int, row_bytes: int, experts: int) -> tuple[E
     ways = 2 if is_backward else 1  # Gradients go to the experts and come back.
     wave = Exchange("all_to_all", rows * row_bytes // WAVES, placement.axes, ways)
     sizes = []
-    if is_backward:  # The gradients of the tokens' weights.
+    if is_backward:  # The gradients of the routing weights.
         sizes = [rows * op["shares"].dtype.itemsize]
-    elif op.target is not experts_down:  # The tokens' weights, and before them each slot's count of tokens.
+    elif op.target is not experts_down:  # The routing weights, and before them each slot's count of tokens.
         slots = experts * WAVES * placement.peers
         sizes = [rows * op["weights"].dtype.itemsize, slots * torch.int64.itemsize]
     small = (Exchange("all_to_all", nbytes, placement.axes) for nbytes in sizes)
@@ -73,32 +73,42 @@ def _token_exchanges(op: Op, rows: int, row_bytes: int, experts: int) -> tuple[E
 @rule(experts_up, experts_down, experts_backward, work=_layer_work, is_matmul=True, has_host_results=True)
 @rule(experts_outer_sum, work=_weight_gradient_work, is_matmul=True, has_host_results=True)
 def _experts(op: Op) -> Rule:
+    """Returns the rule of any of the four expert kernels.
+
+    One axis may shard tokens and experts together, and the kernel then sends tokens to their experts. Only
+    the first `public` outputs are ordinary tensors. The rest are a rank's own rows and routes: see
+    `Rule.private`.
+    """
     gate = op["gate"]
-    wide = ("n", "part") if gate.is_interleaved else ("part", "n")
+    hidden_dim = ("n", "part") if gate.is_interleaved else ("part", "n")
     tokens = ["token", None]
-    rows, hidden, features = ([*tokens, width] for width in (None, wide, "n"))
-    up, down, bias = ["expert", wide, None], ["expert", None, "n"], ["expert", wide]
+    rows, hidden, features = ([*tokens, width] for width in (None, hidden_dim, "n"))
+    up, down, bias = ["expert", hidden_dim, None], ["expert", None, "n"], ["expert", hidden_dim]
     routes: list[Any] = [tokens, tokens, [], []]
     operands: list[Any]
     outputs: list[Any]
     if op.target is experts_up:
-        operands = [tokens, up, *[bias] * (op["bias"] is not None), tokens, tokens]
+        parameters = [up] if op["bias"] is None else [up, bias]
+        operands = [tokens, *parameters, tokens, tokens]
         outputs, public = [hidden, rows, tokens, *routes], 0
     elif op.target is experts_down:
-        operands, outputs, public = [hidden, down, tokens, tokens, *routes], [tokens], 1
+        operands = [hidden, down, tokens, tokens, *routes]
+        outputs, public = [tokens], 1
     elif op.target is experts_backward:
         operands = [tokens, up, down, tokens, hidden, tokens, *routes]
         outputs, public = [tokens, tokens, hidden, rows, features], 2
     else:
-        terms = {"up": ([hidden, rows], up), "down": ([rows, features], down), "bias": ([hidden], bias)}
-        operands, outputs, public = [*terms[op["of"]][0], []], [terms[op["of"]][1]], 1
+        sides = {"up": [hidden, rows], "down": [rows, features], "bias": [hidden]}[op["of"]]
+        gradient = {"up": up, "down": down, "bias": bias}[op["of"]]
+        operands = [*sides, []]  # The last one is `ends`.
+        outputs, public = [gradient], 1
 
     def lower(shard: OpShard) -> Op:
         if not shard.is_cut("expert"):
             return op
-        travelled = {cut.axis for cut in shard.cuts.get("token", ())}
+        token_axes = {cut.axis for cut in shard.cuts.get("token", ())}
         cuts = shard.cuts["expert"]
-        axes = tuple(axis for axis in shard.mesh.axes if axis in travelled & {cut.axis for cut in cuts})
+        axes = tuple(axis for axis in shard.mesh.axes if axis in token_axes & {cut.axis for cut in cuts})
         placement = ExpertPlacement(shard.sizes["expert"], cuts, axes, shard.mesh.size(*axes) if axes else 1)
         return op.with_args(placement=placement, rank=Symbolic.RANK)
 

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from its shape, or from chance."""
+"""Sharding rules of the ops that create tensors: constants, ranges and random ops."""
 
 import functools
 from typing import Any
@@ -16,7 +16,8 @@ aten = torch.ops.aten
 
 @functools.cache
 def is_random(target: Any) -> bool:
-    # Fused attention kernels carry the tag for their dropout, which we always take out of them.
+    """Whether an op uses the random number generator."""
+    # ATen's fused attention kernels have the tag because of their dropout, which capture always separates.
     is_attention = str(target).startswith("aten.") and "attention" in str(target)
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not is_attention
 
@@ -24,6 +25,7 @@ def is_random(target: Any) -> bool:
 @rule(aten.full.default, treatment=Treatment.ELEMENTWISE)
 @rule(aten.rand.default, aten.randn.default, aten.randint.default, aten.randint.low)
 def _sized(op: Op) -> Rule:
+    """Shards any dim. Each rank creates only its own shard."""
     dims = numbered(op.output.ndim)
     return factors(
         op, [], [dims], kind=RuleKind.POINTWISE, lower=lambda shard: op.with_args(size=shard.shape)
@@ -32,17 +34,19 @@ def _sized(op: Op) -> Rule:
 
 @rule(aten.arange.start_step)
 def _arange(op: Op) -> Rule:
+    """Shards a range of integers. Each rank counts from the start of its own shard."""
+
     def lower(shard: OpShard) -> Op:
         start = normal(op["start"] + shard.start("n") * op["step"])
         return op.with_args(start=start, end=normal(start + shard.size("n") * op["step"]))
 
-    # In floats, a shifted range would round differently.
-    is_exact = not op.output.dtype.is_floating_point and all(
-        is_whole(op[n]) for n in ("start", "end", "step")
-    )
+    # A range of floats would round differently from another start, so it is not sharded.
+    has_integer_bounds = all(is_whole(op[name]) for name in ("start", "end", "step"))
+    is_exact = has_integer_bounds and not op.output.dtype.is_floating_point
     return factors(op, [], [["n" if is_exact else None]], ranged=["n"], kind=RuleKind.POINTWISE, lower=lower)
 
 
+# Random ops that use only the shape and dtype of their operand, and not its values.
 FILLED_BY_CHANCE = (
     aten.bernoulli.p,
     aten.uniform.default,

@@ -1,4 +1,8 @@
-"""Look-ups and their gradients. A shard of a table answers for its own rows, and zero for the rest."""
+"""Sharding rules of embeddings, gathers, scatters and indexing.
+
+A table may be sharded along the dim that an embedding or a gather indexes. Each rank then gives zeros for the
+rows that it does not hold, so the result is partial.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +58,7 @@ def _embedding_backward(op: Op) -> Rule | None:
 
 
 def _shared_dims(op: Op) -> list[Any]:
-    """A factor for each dim, but `dim`, on which all the operands agree."""
+    """Returns a factor for each dim on which all the operands have the same size, except the op's `dim`."""
     shapes = [value.shape for value in op.inputs]
     unequal = [dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
     return numbered(op.output.ndim, without=[op["dim"], *unequal])
@@ -65,7 +69,8 @@ def _gather(op: Op) -> Rule | None:
     if not op.output.ndim or not op["self"].ndim:
         return None
     dim, table, picks = op["dim"], _shared_dims(op), _shared_dims(op)
-    table[dim], picks[dim] = "row" if op.output.dtype != torch.bool else None, "pick"
+    table[dim] = None if op.output.dtype == torch.bool else "row"  # Booleans cannot be a partial sum.
+    picks[dim] = "pick"
 
     def lower(shard: OpShard) -> Op:
         if not shard.is_cut("row"):
@@ -99,7 +104,11 @@ def _index_fill(op: Op) -> Rule:
 
 
 def _index_dims(ndim: int, indices: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The dims of the table, of each index tensor, and of the picked elements."""
+    """Returns the factors of `x`, of each index tensor, and of the result of `x[indices]`.
+
+    An indexed dim of `x` is not sharded, unless its index is an `Along`. As in NumPy, the broadcast index
+    dims replace the indexed dims if those are adjacent, and otherwise come first.
+    """
     indexed = [dim for dim, entry in enumerate(indices) if entry is not None]
     picks = [f"pick{i}" for i in reversed(range(max(indices[dim].ndim for dim in indexed)))]
     table = numbered(ndim, without=indexed)

@@ -1,4 +1,4 @@
-"""The two halves of a softmax loss whose classes may be sharded, its fused form, and the CTC loss."""
+"""Sharding rules and costs of the kernels of cross-entropy, whose classes may be sharded, and of CTC."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Ops that treat each matrix or signal of a batch apart: linear algebra, distances, Fourier transforms."""
+"""Sharding rules of linear algebra, distances and Fourier transforms, which split by their batch dims."""
 
 import torch
 
@@ -24,12 +24,14 @@ aten = torch.ops.aten
     aten.linalg_matrix_exp.default,
 )
 def _each_matrix(op: Op) -> Rule | None:
+    """Shards the leading dims. There is no rule unless all the tensors have the same ones."""
     batch = op.inputs[0].shape[:-2]
     values = op.inputs + op.outputs
-    # An operand of another rank may be a batch of vectors, or one matrix that is broadcast.
-    if any(value.shape[: len(batch)] != batch for value in values) or any(
-        value.ndim != len(batch) + 2 for value in op.inputs if value.dtype != torch.int32
-    ):
+    if any(value.shape[: len(batch)] != batch for value in values):
+        return None
+    # With another number of dims, an operand may be a batch of vectors or a broadcast matrix. Pivots, which
+    # are in int32, always have one dim fewer.
+    if any(value.ndim != len(batch) + 2 for value in op.inputs if value.dtype != torch.int32):
         return None
     dims = [[*numbered(len(batch)), *[None] * (value.ndim - len(batch))] for value in values]
     return factors(op, dims[: len(op.inputs)], dims[len(op.inputs) :], dense=True)

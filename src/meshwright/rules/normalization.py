@@ -1,4 +1,4 @@
-"""Layer, group, batch and RMS norm."""
+"""Sharding rules and costs of layer, group, batch and RMS norm."""
 
 from typing import Any
 
@@ -37,6 +37,7 @@ aten = torch.ops.aten
 @rule(aten.native_layer_norm.default, treatment=Treatment.REDUCTION)
 @rule(aten.native_layer_norm_backward.default)
 def _layer_norm(op: Op) -> Rule:
+    """Shards every dim but the normalised ones."""
     count = len(op["normalized_shape"])
     rows, features = numbered(op["input"].ndim, without=range(-count, 0)), [None] * count
     inputs = dict.fromkeys(("grad_out", "input", "mean", "rstd"), rows) | {
@@ -52,6 +53,7 @@ def _layer_norm(op: Op) -> Rule:
 
 @rule(aten.native_group_norm.default, aten.native_group_norm_backward.default)
 def _group_norm(op: Op) -> Rule:
+    """Shards by batch and by groups, and never inside a group."""
     channels, statistics = [("group", "channel")], ["batch", "group"]
     x = ["batch", *channels, *[None] * (op["input"].ndim - 2)]
     inputs: dict[str, Any] = {"grad_out": x, "input": x, "mean": statistics, "rstd": statistics}
@@ -76,7 +78,7 @@ def _group_norm(op: Op) -> Rule:
     treatment=Treatment.ELEMENTWISE,
 )
 def _batch_norm_step(op: Op) -> Rule:
-    """A result that has only channels is a sum over the batch, or follows from such sums."""
+    """Shards any dim. A result with only a channel dim is a batch sum, or is computed from such sums."""
     channels = ["channel"]
     x = ["batch", *channels, *numbered(op["x"].ndim - 2)] if "x" in op.args else []
     inputs: dict[str, Any] = dict.fromkeys(op.args, channels) | {"x": x, "grad": x, "sums": [None, *channels]}
@@ -88,7 +90,7 @@ def _batch_norm_step(op: Op) -> Rule:
 @rule(rms_norm_sum, rms_norm_sums_backward, treatment=Treatment.REDUCTION)
 @rule(rms_norm_rstd, rms_normalize, rms_norm_input_backward, treatment=Treatment.ELEMENTWISE)
 def _rms_norm_step(op: Op) -> Rule:
-    """Every tensor broadcasts against the input. A result that lacks some of its dims is a sum over them."""
+    """Shards any dim. All tensors broadcast against the input, and results are summed over dims they lack."""
     dims = numbered(op.inputs[0].ndim)
     return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs))
 

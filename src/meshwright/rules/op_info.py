@@ -10,7 +10,7 @@ from meshwright.rules.strides import StridesFunction, contiguous_results
 from meshwright.rules.work import WorkFunction
 
 RuleMaker = Callable[[Op], Rule | None]
-# It is given an op of backward, the values that depend on the cotangent, and the values known to be zero.
+# Takes an op of backward, the values that depend on the incoming gradient, and those known to be zero.
 NonlinearityTest = Callable[[Op, Set[Value], Set[Value]], bool]
 
 
@@ -25,12 +25,13 @@ class Treatment(enum.Enum):
 
 
 def always_nonlinear(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
+    """The `is_nonlinear` test of an op that is nonlinear whatever its arguments."""
     return True
 
 
 @dataclass(frozen=True, slots=True)
 class OpInfo:
-    """What is known about one op. The defaults are safe for any op, if not fast.
+    """What the compiler knows about one op. The defaults give correct results for any op, but may be slow.
 
     `registry.op_info` builds it. For an ATen op, the schema and the tags give most fields, and only what they
     do not say is registered.
@@ -45,14 +46,15 @@ class OpInfo:
     # Whether the results may share the first operand's memory. It is not registered: liveness analysis
     # needs it in a lower layer, so `ir.liveness.may_alias` reads it off the schema.
     may_alias: bool = False
-    # Returns whether a call makes a hand-written backward nonlinear in its cotangent, as clipping does. With
-    # no test, the op is taken to be part of a true derivative. Partial sums use `Rule.linear` instead.
+    # Returns whether a call makes a hand-written backward nonlinear in its incoming gradient, as clipping
+    # does. With no test, the op is assumed to be part of a true derivative. This is not about partial values,
+    # for which see `Rule.linear`.
     is_nonlinear: NonlinearityTest | None = None
-    # Whether the op is a layer whose cost is arithmetic: a matmul, a convolution, attention or the like.
-    # Selective recomputation saves its results, a stage may start at it, and collectives hide behind it.
+    # Whether the op is compute-bound: a matmul, a convolution, attention or the like. Selective recomputation
+    # saves its results, a pipeline stage may start at it, and collectives are overlapped with it.
     is_matmul: bool = False
     is_attention: bool = False
-    # Whether it reads only the rows of its first operand that its second one picks.
+    # Whether it reads only the rows of its first operand that its second one picks, as an embedding does.
     is_look_up: bool = False
     # How the `compile` pass treats it. None keeps it out of compiled regions.
     treatment: Treatment | None = None

@@ -1,4 +1,8 @@
-"""Element-wise ops. Most need no entry here, since their `pointwise` tag gives their rule."""
+"""Sharding rules of element-wise ops. Most need no entry here, since their `pointwise` tag gives their rule.
+
+An entry adds the operands in which an op is linear, so that partial values can pass through it unreduced, or
+covers an op that PyTorch does not tag.
+"""
 
 from collections.abc import Set
 
@@ -37,9 +41,10 @@ def _running_sum(op: Op) -> Rule:
 
 @rule(cast, strides=strides_like_operand, treatment=Treatment.ELEMENTWISE)
 def _cast(op: Op) -> Rule:
+    """Lets a partial value through only if the cast loses no precision."""
     source, target = op["x"].dtype, op["dtype"]
-    widens = source.is_floating_point and torch.promote_types(source, target) == target
-    return pointwise(op, linear=FIRST if widens else ())
+    is_upcast = source.is_floating_point and torch.promote_types(source, target) == target
+    return pointwise(op, linear=FIRST if is_upcast else ())
 
 
 def _adds_a_constant(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
@@ -48,7 +53,7 @@ def _adds_a_constant(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
 
 @rule(aten.add.Tensor, aten.sub.Tensor, is_nonlinear=_adds_a_constant)
 def _add(op: Op) -> Rule:
-    # A constant would be added once for each term of a pending sum.
+    # It is linear only with two tensors. A scalar would be added once for each term of a partial value.
     return pointwise(op, linear=together(op) if len(op.inputs) == 2 else ())
 
 
@@ -59,6 +64,7 @@ def _multiplies_two_gradients(op: Op, gradients: Set[Value], zeros: Set[Value]) 
 @rule(aten.mul.Tensor, is_nonlinear=_multiplies_two_gradients)
 @rule(aten.mul.Scalar, aten.neg.default)
 def _multiply(op: Op) -> Rule:
+    # It is linear in each operand that keeps its dtype.
     same_type = [group for group in each(op) if op.inputs[group[0]].dtype == op.output.dtype != torch.bool]
     return pointwise(op, linear=tuple(same_type))
 
@@ -100,7 +106,7 @@ def _untagged(op: Op) -> Rule:
 
 @rule(aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default)
 def _log_sigmoid(op: Op) -> Rule:
-    # Forward leaves backward a buffer, which is empty on some devices.
+    # Forward also returns a buffer for backward, which is empty on some devices.
     shape, dims = op["self"].shape, numbered(op.output.ndim)
     inputs, outputs = (
         [dims if value.shape == shape else [None] * value.ndim for value in values]
@@ -126,15 +132,16 @@ ELEMENTWISE_LOSS_GRADIENTS = (
 
 @rule(*ELEMENTWISE_LOSSES, *ELEMENTWISE_LOSS_GRADIENTS)
 def _loss(op: Op) -> Rule | None:
-    # Capture splits the sum or mean off.
+    # Capture makes the sum or the mean a separate op, so only `reduction="none"` needs a rule.
     return None if op["reduction"] else pointwise(op)
 
 
 def is_elementwise(op: Op) -> bool:
-    """Whether a formula can hold the op, which must not depend on sizes."""
+    """Whether the op is element-wise, not random and independent of sizes, so a `Formula` can hold it."""
     if op.target is torch.ops.aten.full.default:
         return not op.output.ndim and not isinstance(op["fill_value"], sympy.Basic)
-    if op.slots is not None or op.draws or sum(type(x) is Value for x in op.args.values()) != len(op.inputs):
+    takes_tensor_lists = sum(type(x) is Value for x in op.args.values()) != len(op.inputs)
+    if op.slots is not None or op.draws or takes_tensor_lists:
         return False
     if any(isinstance(leaf, sympy.Basic) for leaf in leaves(op.args.values())):
         return False

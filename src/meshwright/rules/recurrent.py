@@ -1,4 +1,4 @@
-"""Recurrent layers, which split by batch, and the gates of their cells, which also split by feature."""
+"""Sharding rules and costs of recurrent layers, which split by batch. Their cells also split by feature."""
 
 from meshwright.ir.program import Op
 from meshwright.kernels.recurrent import (

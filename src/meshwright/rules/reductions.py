@@ -1,4 +1,4 @@
-"""Ops that reduce or scan along some dims."""
+"""Sharding rules of the ops that reduce, scan, sort or normalise along some dims."""
 
 from typing import Any
 
@@ -41,6 +41,7 @@ def _reduced_dims(op: Op) -> list[int]:
 
 
 def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
+    """Returns the rule of a reduction whose operand has the factors `dims`."""
     reduced = _reduced_dims(op)
     kept = [None if i in reduced else f for i, f in enumerate(dims) if op["keepdim"] or i not in reduced]
     return factors(op, [dims], [kept] * len(op.outputs), **facts)
@@ -49,6 +50,7 @@ def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
 @rule(aten.sum.dim_IntList, aten.amax.default, aten.amin.default, treatment=Treatment.REDUCTION)
 @rule(aten.any.dims, aten.all.dims)
 def _combinable(op: Op) -> Rule:
+    """Shards any dim. If a reduced dim is sharded, the result is a partial sum, maximum or minimum."""
     is_linear = op.target is aten.sum.dim_IntList and op["self"].dtype == op.output.dtype
     reduction = _COMBINED_BY[op.target]
     return _reduction(op, numbered(op["self"].ndim), reduction=reduction, linear=FIRST if is_linear else ())
@@ -56,7 +58,7 @@ def _combinable(op: Op) -> Rule:
 
 @rule(aten.histc.default)
 def _histogram(op: Op) -> Rule | None:
-    # With no bounds, it takes them from the whole tensor.
+    # With no bounds given, the op takes them from the full tensor, so it cannot be sharded.
     return None if op["min"] == op["max"] else factors(op, [numbered(op["self"].ndim)], [[None]])
 
 
@@ -73,7 +75,8 @@ def _histogram(op: Op) -> Rule | None:
     aten.prod.dim_int,
     aten.linalg_vector_norm.default,
 )
-def _needs_whole_dims(op: Op) -> Rule:
+def _needs_full_dims(op: Op) -> Rule:
+    """Shards only the dims that are not reduced, since no all-reduce combines these results."""
     return _reduction(op, numbered(op["self"].ndim, without=_reduced_dims(op)))
 
 
@@ -98,5 +101,6 @@ def _needs_whole_dims(op: Op) -> Rule:
     aten.glu_backward.default,
 )
 def _along_one_dim(op: Op) -> Rule:
+    """Shards every dim but the one that the op works along."""
     dims = numbered(op.output.ndim, without=[op["dim"]])
     return factors(op, [dims] * len(op.inputs), [dims] * len(op.outputs))

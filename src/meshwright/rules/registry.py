@@ -54,13 +54,13 @@ def rule(*targets: Any, **facts: Any) -> Callable[[RuleMaker], RuleMaker]:
 
 
 def register_class(kind: type, facts_of: Callable[[Any], Facts]) -> None:
-    """Registers a class of targets, such as the wrappers of users' functions. `facts_of` is given each."""
+    """Registers every target of the class `kind`. `facts_of` takes one such target and returns its facts."""
     _FACTS_BY_CLASS[kind] = facts_of
     _forget_look_ups()
 
 
 def override(target: Any, **facts: Any) -> None:
-    """Lays a user's facts over those that the package has for an op, in place of the user's earlier ones."""
+    """Sets a user's facts for an op. They win over the package's, and replace the user's earlier ones."""
     _OVERRIDES[target] = facts
     _forget_look_ups()
 
@@ -72,7 +72,7 @@ def registered() -> list[Any]:
 
 @contextlib.contextmanager
 def temporary_overrides() -> Iterator[None]:
-    """On leaving, undoes the calls of `override`, and so of `mw.register_rule`, that were made inside."""
+    """A context manager that undoes, on exit, every `override` and `mw.register_rule` made inside it."""
     before = dict(_OVERRIDES)
     try:
         yield
@@ -83,7 +83,7 @@ def temporary_overrides() -> Iterator[None]:
 
 
 def revision() -> int:
-    """Returns a number that changes with every registration, for the keys of caches of ops' costs."""
+    """Returns a number that changes with every registration. Caches of ops' costs put it in their keys."""
     return _revision
 
 
@@ -110,7 +110,7 @@ def op_info(target: Any) -> OpInfo:
 
 
 def _default_treatment(target: OpOverload) -> Treatment | None:
-    """Returns how an op is compiled, or None for users' own ops, ops that index and those not traceable."""
+    """Returns how the `compile` pass treats an op: None for users' ops, indexing ops and untraceable ops."""
     if target.namespace != "aten":
         return None
     if may_alias(target):
@@ -129,12 +129,15 @@ def rule_for(op: Op) -> Rule | None:
 
 
 def is_matmul(op: Op) -> bool:
-    """Whether arithmetic, not memory traffic, is what the op costs."""
+    """Whether the op is compute-bound. See `OpInfo.is_matmul`."""
     return op_info(op.target).is_matmul
 
 
 def work_of(op: Op, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape], is_strided: bool) -> Work:
-    """Returns what the op runs on shards of these shapes. `is_strided`: some operand is not contiguous."""
+    """Returns what the op runs on shards of these shapes.
+
+    `is_strided` says that some operand is not contiguous.
+    """
     info, shapes = op_info(op.target), LocalShapes(op, inputs, outputs, is_strided)
     if info.work:
         return info.work(op, shapes)
@@ -151,7 +154,8 @@ def result_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent])
 def pointwise(op: Op, **fields: Any) -> Rule:
     """Returns the rule of an element-wise op, with any other `fields` of `Rule`.
 
-    Most ops are element-wise, on a few shapes, so they share their rules and all that is cached about those.
+    Most ops are element-wise, and have only a few distinct shapes. So equal calls get the same `Rule` object,
+    and share everything that is cached for it.
     """
     inputs = tuple(value.shape for value in op.inputs)
     outputs = tuple(value.shape for value in op.outputs)

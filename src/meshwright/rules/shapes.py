@@ -1,4 +1,4 @@
-"""Ops that rearrange, cut and join tensors."""
+"""Sharding rules and strides of the ops that reshape, permute, slice and concatenate tensors."""
 
 import math
 from collections.abc import Sequence
@@ -68,15 +68,21 @@ def _reshape(op: Op) -> Rule:
 
 
 def _common_factors(shapes: Sequence[Shape]) -> tuple[list[list[list[str]]], dict[str, Size], list[str]]:
-    """Walk two shapes of equal size from the left. What does not line up is pinned."""
+    """Splits a reshape's two shapes into shared factors. `[b, 12]` to `[b, 3, 4]` gives `b (h d) -> b h d`.
+
+    Returns the factors of each dim of both shapes, the factors' sizes, and the pinned factors. It walks both
+    shapes from the left, and pins the parts that do not line up.
+    """
     dims: list[list[list[str]]] = [[[] for _ in shape] for shape in shapes]
     sizes: dict[str, Size] = {}
     pinned: list[str] = []
+    # For each shape, the dims that are left, with the part of their size that has no factor yet.
     todo = [[[dim, size] for dim, size in enumerate(shape) if size != 1] for shape in shapes]
     if 0 in shapes[0]:
         return dims, sizes, pinned
 
     def take(size: Size, sides: Sequence[int]) -> str:
+        """Takes a new factor of this size off the first remaining dim of each of these shapes."""
         name = f"f{len(sizes)}"
         sizes[name] = size
         for side in sides:
@@ -111,9 +117,11 @@ def _common_divisor(first: Size, second: Size) -> Size:
 
 
 def _sections(dim: int, ndim: int, lengths: Sequence[Size], edges: Sequence[Size] = ()) -> Any:
-    """Dims for tensors whose `dim` is made of sections of one common length, which may be sharded.
+    """Describes tensors whose `dim` has these `lengths` as `(count unit)`, where only `unit` may be sharded.
 
-    That is how fused QKV, `(3 h) -> h, h, h`, stays sharded by head.
+    `unit` is a length that divides all the `lengths` and `edges`. That is how a split of fused QKV,
+    `(3 h) -> h, h, h`, stays sharded by head. Returns each tensor's factors, the size of `unit`, and the
+    options to pass to `factors`.
     """
     everything = [*lengths, *edges]
     if all(isinstance(size, int) for size in everything):
@@ -128,6 +136,7 @@ def _sections(dim: int, ndim: int, lengths: Sequence[Size], edges: Sequence[Size
 
 
 def _scaled(size: Size, unit: Size, shard: OpShard) -> Size:
+    """Converts a length or an offset along the sectioned dim to its value on this rank's shard."""
     return product((quotient(size, unit), shard.size("unit"))) if shard.is_cut("unit") else size
 
 
@@ -168,14 +177,15 @@ def _cat(op: Op) -> Rule:
 
 
 def _with_and_without(ndim: int, dim: int) -> tuple[list[str | None], list[str | None]]:
+    """Returns the factors of a tensor whose `dim` is not sharded, and the same without `dim`."""
     dims = numbered(ndim, without=[dim])
     return dims, [factor for factor in dims if factor]
 
 
 @rule(aten.stack.default)
 def _stack(op: Op) -> Rule:
-    whole, part = _with_and_without(op.output.ndim, op["dim"])
-    return factors(op, [part] * len(op.inputs), [whole], linear=together(op), kind=RuleKind.POINTWISE)
+    full, part = _with_and_without(op.output.ndim, op["dim"])
+    return factors(op, [part] * len(op.inputs), [full], linear=together(op), kind=RuleKind.POINTWISE)
 
 
 def _select_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
@@ -184,20 +194,20 @@ def _select_strides(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]
 
 @rule(aten.select.int, aten.unbind.int, strides=_select_strides)
 def _select(op: Op) -> Rule:
-    whole, part = _with_and_without(op["self"].ndim, op["dim"])
-    return factors(op, [whole], [part] * len(op.outputs), linear=FIRST, kind=RuleKind.VIEW)
+    full, part = _with_and_without(op["self"].ndim, op["dim"])
+    return factors(op, [full], [part] * len(op.outputs), linear=FIRST, kind=RuleKind.VIEW)
 
 
 @rule(aten.select_scatter.default)
 def _select_scatter(op: Op) -> Rule:
-    whole, part = _with_and_without(op.output.ndim, op["dim"])
-    return factors(op, [whole, part], [whole], linear=together(op))
+    full, part = _with_and_without(op.output.ndim, op["dim"])
+    return factors(op, [full, part], [full], linear=together(op))
 
 
 @rule(aten.select_backward.default)
 def _select_backward(op: Op) -> Rule:
-    whole, part = _with_and_without(op.output.ndim, op["dim"])
-    return _view_or_gradient(op, whole, part)
+    full, part = _with_and_without(op.output.ndim, op["dim"])
+    return _view_or_gradient(op, full, part)
 
 
 @rule(aten.constant_pad_nd.default, treatment=Treatment.ELEMENTWISE)
@@ -212,7 +222,7 @@ def _repeat(op: Op) -> Rule:
     ndim = op.output.ndim
     copies, inner = ([f"{name}{dim}" for dim in range(ndim)] for name in ("copies", "inner"))
     shape = (1,) * (ndim - op["self"].ndim) + op["self"].shape
-    counts = [quotient(whole, part) if part != 0 else 1 for whole, part in zip(op.output.shape, shape)]
+    counts = [quotient(full, part) if part != 0 else 1 for full, part in zip(op.output.shape, shape)]
     sizes = dict(zip(inner + copies, [*shape, *counts]))
 
     def lower(shard: OpShard) -> Op:
@@ -236,26 +246,27 @@ def _triangle(op: Op) -> Rule:
 @rule(aten.diagonal.default, aten.diagonal_backward.default)
 def _diagonal(op: Op) -> Rule:
     ndim = max(op.inputs[0].ndim, op.output.ndim)
-    whole = numbered(ndim, without=[op["dim1"], op["dim2"]])
-    return _view_or_gradient(op, whole, [*filter(None, whole), None])
+    full = numbered(ndim, without=[op["dim1"], op["dim2"]])
+    return _view_or_gradient(op, full, [*filter(None, full), None])
 
 
 @rule(aten.diagonal_scatter.default)
 def _diagonal_scatter(op: Op) -> Rule:
-    whole = numbered(op.output.ndim, without=[op["dim1"], op["dim2"]])
-    return factors(op, [whole, [*filter(None, whole), None]], [whole], linear=together(op))
+    full = numbered(op.output.ndim, without=[op["dim1"], op["dim2"]])
+    return factors(op, [full, [*filter(None, full), None]], [full], linear=together(op))
 
 
 @rule(aten.unfold.default, aten.unfold_backward.default)
 def _windows(op: Op) -> Rule:
     is_view = op.target is aten.unfold.default
-    whole = numbered((op["self"] if is_view else op.output).ndim, [op["dimension" if is_view else "dim"]])
-    return _view_or_gradient(op, whole, [*whole, None])
+    full = numbered((op["self"] if is_view else op.output).ndim, [op["dimension" if is_view else "dim"]])
+    return _view_or_gradient(op, full, [*full, None])
 
 
-def _view_or_gradient(op: Op, whole: LooseDims, view: LooseDims) -> Rule:
+def _view_or_gradient(op: Op, full: LooseDims, view: LooseDims) -> Rule:
+    """Returns the rule of a view from `full` to `view`, or of its backward op, which goes the other way."""
     if "input_sizes" not in op.args:
-        return factors(op, [whole], [view], linear=FIRST, kind=RuleKind.VIEW)
+        return factors(op, [full], [view], linear=FIRST, kind=RuleKind.VIEW)
     return factors(
-        op, [view], [whole], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
+        op, [view], [full], linear=FIRST, lower=lambda shard: op.with_args(input_sizes=shard.shape)
     )

@@ -1,4 +1,4 @@
-"""Ops that treat each channel of each image apart: pooling, resizing, padding and patches."""
+"""Sharding rules of pooling, resizing, padding and patch ops, which split by batch and channels."""
 
 import functools
 
@@ -23,6 +23,8 @@ _BY_SPATIAL_DIMS = {
 
 
 def _each_channel(spatial_dims: int, op: Op) -> Rule:
+    """Shards every dim but the last `spatial_dims`."""
+
     def lower(shard: OpShard) -> Op:
         return op.with_args(input_size=shard.shape) if "input_size" in op.args else op
 
@@ -59,16 +61,18 @@ def _shuffle_pixels(op: Op) -> Rule:
 
 @rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def _sample_grid(op: Op) -> Rule:
-    return factors(op, (dims := _grid_dims(op))[1:], dims[:1], dense=True)
+    samples, image, grid = _grid_dims(op)
+    return factors(op, [image, grid], [samples], dense=True)
 
 
 @rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def _sample_grid_backward(op: Op) -> Rule:
-    return factors(op, dims := _grid_dims(op), dims[1:], dense=True)
+    samples, image, grid = _grid_dims(op)
+    return factors(op, [samples, image, grid], [image, grid], dense=True)
 
 
 def _grid_dims(op: Op) -> list[LooseDims]:
-    """Those of the samples, the image and the grid."""
+    """Returns the factors of the sampled result, of the image and of the grid."""
     points = numbered(op["input"].ndim - 2)
     return [
         ["batch", "channel", *points],

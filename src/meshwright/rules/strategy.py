@@ -1,4 +1,8 @@
-"""What follows from a rule: its strategies, their layouts, and inference in both directions."""
+"""Strategies: the ways to shard one op that its rule allows.
+
+A strategy says which mesh axis cuts which factor. This module infers one from the layouts of an op's inputs
+or outputs, and derives from it the layouts of all the op's tensors and the op that a rank runs.
+"""
 
 import functools
 import itertools
@@ -17,25 +21,32 @@ from meshwright.rules.rule import Dim, Dims, OpShard, Rule
 
 @dataclass(frozen=True)
 class Strategy:
-    """Gives each mesh axis a factor to cut, a group of operands whose pending sum passes, or nothing."""
+    """One way to shard an op.
 
-    cuts: tuple[tuple[str, Cut], ...] = ()
-    partials: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    Each mesh axis either cuts a factor, or lets a group of operands stay partial along it. Along any axis
+    that does neither, the op is replicated.
+    """
+
+    cuts: tuple[tuple[str, Cut], ...] = ()  # Pairs of a factor and a cut of it.
+    partials: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Pairs of an axis and a group of `Rule.linear`.
 
     @property
     def axes(self) -> set[str]:
         return {cut.axis for _, cut in self.cuts} | {axis for axis, _ in self.partials}
 
     def cuts_of(self, factor: str) -> Cuts:
+        """Returns the cuts of one factor, outermost first."""
         own = (cut for name, cut in self.cuts if name == factor)
         return tuple(sorted(own, key=lambda cut: magnitude(cut.blocks)))
 
     def passing(self, axis: str, group: tuple[int, ...]) -> "Strategy":
-        return Strategy(tuple(c for c in self.cuts if c[1].axis != axis), (*self.partials, (axis, group)))
+        """Returns the strategy in which `axis` cuts nothing, and the operands in `group` stay partial."""
+        cuts = tuple((factor, cut) for factor, cut in self.cuts if cut.axis != axis)
+        return Strategy(cuts, (*self.partials, (axis, group)))
 
 
 class Operand(NamedTuple):
-    """An input or output of an op, as a source of cuts."""
+    """An input or output of an op, whose current layout suggests cuts to `merge`."""
 
     dims: Dims
     layout: Layout
@@ -43,7 +54,7 @@ class Operand(NamedTuple):
 
 
 def factor_offsets(rule: Rule, dim: Dim) -> Iterator[tuple[str, Size]]:
-    """Each factor of a dim, with the product of those outside it."""
+    """Yields each factor of a dim, with the product of the sizes of the factors before it."""
     blocks = 1
     for factor in dim:
         yield factor, blocks
@@ -51,7 +62,10 @@ def factor_offsets(rule: Rule, dim: Dim) -> Iterator[tuple[str, Size]]:
 
 
 def locate(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> tuple[str, Size] | None:
-    """The factor in which a digit of a dim lies, and its block count there."""
+    """Finds the factor that contains `extent`, when a dim is viewed as `[blocks, extent, rest]`.
+
+    Returns that factor and the value of `blocks` within it, or None if no single factor contains `extent`.
+    """
     for factor, outside in factor_offsets(rule, dim):
         inner = quotient(blocks, outside)
         if inner is not None and divides(product((inner, extent)), rule.sizes[factor]):
@@ -60,7 +74,7 @@ def locate(rule: Rule, dim: Dim, blocks: Size, extent: Size) -> tuple[str, Size]
 
 
 def project(rule: Rule, dims: Dims, layout: Layout) -> Iterator[tuple[str, Cut]]:
-    """The layout's cuts that lie inside one free factor, as cuts of that factor."""
+    """Translates a layout to cuts of factors. It drops cuts that span factors or hit a pinned one."""
     for dim, cuts in zip(dims, layout.dims):
         for cut in cuts:
             found = locate(rule, dim, *cut.subdim)
@@ -69,17 +83,22 @@ def project(rule: Rule, dims: Dims, layout: Layout) -> Iterator[tuple[str, Cut]]
 
 
 def with_cut(rule: Rule, strategy: Strategy, factor: str, cut: Cut, mesh: Mesh) -> Strategy | None:
-    """The strategy with one more cut, if that is legal."""
+    """Returns the strategy with one more cut, or None if the rule or the strategy's other cuts forbid it."""
     holders = [name for name, other in strategy.cuts if other.axis == cut.axis]
     is_shared = len(holders) == 1 and {factor, *holders} == rule.exchanged
-    cuts = None if cut.axis in strategy.axes and not is_shared else joined(strategy.cuts_of(factor), cut)
+    if cut.axis in strategy.axes and not is_shared:
+        return None
+    cuts = joined(strategy.cuts_of(factor), cut)
     if cuts is None or (factor in rule.ranged and not is_one_range(cuts, mesh)):
         return None
     return replace(strategy, cuts=(*strategy.cuts, (factor, cut)))
 
 
 def merge(rule: Rule, operands: Sequence[Operand], mesh: Mesh, strategy: Strategy) -> Strategy:
-    """Add the operands' cuts to a strategy. Where they disagree, the cut that moves least wins."""
+    """Returns the strategy with the operands' cuts added.
+
+    Where two cuts conflict, the one that needs less data to be resharded wins.
+    """
     held = [list(project(rule, operand.dims, operand.layout)) for operand in operands]
 
     def traffic(factor: str, cut: Cut) -> float:
@@ -102,7 +121,11 @@ def merge(rule: Rule, operands: Sequence[Operand], mesh: Mesh, strategy: Strateg
 def pass_partials(
     rule: Rule, strategy: Strategy, layouts: Sequence[Layout], allowed: Callable[[tuple[int, ...]], bool]
 ) -> Strategy:
-    """Let pending sums through wherever the op is linear in just the operands that hold them."""
+    """Returns the strategy changed to keep partial inputs partial, wherever the op is linear in them.
+
+    For each axis, the inputs that use it must be exactly one group of `rule.linear`, must all be partial sums
+    along it, and must pass the test `allowed`. `layouts` are those of the inputs.
+    """
     for group in rule.linear:
         for axis, kind in layouts[group[0]].partial:
             holders = tuple(i for i, layout in enumerate(layouts) if axis in layout.axes)
@@ -116,6 +139,7 @@ def pass_partials(
 
 
 def _embed(rule: Rule, dims: Dims, strategy: Strategy) -> Layout:
+    """Translates a strategy's cuts of factors to the layout of one tensor. It is the inverse of `project`."""
     return Layout(
         tuple(
             tuple(
@@ -130,6 +154,7 @@ def _embed(rule: Rule, dims: Dims, strategy: Strategy) -> Layout:
 
 @functools.lru_cache(maxsize=1 << 14)
 def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
+    """Returns the layout that each input must have under a strategy."""
     return tuple(
         _embed(rule, dims, strategy).with_partial(
             (axis, "sum") for axis, group in strategy.partials if i in group
@@ -140,6 +165,11 @@ def input_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
+    """Returns each output's layout under a strategy.
+
+    An output is partial along each axis that cuts a factor which it lacks, or along which inputs stay
+    partial.
+    """
     layouts = []
     for position, dims in enumerate(rule.outputs):
         layout = _embed(rule, dims, strategy)
@@ -154,38 +184,38 @@ def output_layouts(rule: Rule, strategy: Strategy) -> tuple[Layout, ...]:
 def layouts_under(
     op: Op, rule: Rule, strategy: Strategy, mesh: Mesh
 ) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
-    """Those in which the op takes its operands, and gives its results."""
+    """Returns the layouts in which the op takes its operands, and those in which it gives its results."""
     if isinstance(op.target, OnShards):
         return op.target.layouts(op, mesh)
     return input_layouts(rule, strategy), output_layouts(rule, strategy)
 
 
 def local_op(op: Op, strategy: Strategy, mesh: Mesh) -> Op:
-    """What a rank runs on its shards."""
+    """Returns the op that a rank runs on its shards under a strategy.
+
+    Its `extents` are the local sizes that are not constants, so that a rank can skip the op if one is zero.
+    """
     if isinstance(op.target, OnShards):
         return op.with_args(shapes=tuple(v.layout.local_shape(v.shape, mesh) for v in op.outputs))
     rule = rule_for(op) if strategy.cuts else None
     if rule is None:
         return op
     cuts = {factor: strategy.cuts_of(factor) for factor, _ in strategy.cuts}
-    shard = OpShard(
-        rule.sizes, cuts, mesh, output_layouts(rule, strategy)[0].local_shape(op.output.shape, mesh)
-    )
+    local_shape = output_layouts(rule, strategy)[0].local_shape(op.output.shape, mesh)
+    shard = OpShard(rule.sizes, cuts, mesh, local_shape)
     uneven = tuple(size for size in map(shard.size, cuts) if not isinstance(size, int))
     return replace(rule.lower(shard) if rule.lower else op, extents=uneven)
 
 
 def strategies(rule: Rule, mesh: Mesh) -> list[Strategy]:
-    """Every legal way to give each axis a whole factor, a pending sum or nothing."""
+    """Lists every strategy in which each axis cuts a free factor, keeps a group partial, or is unused."""
     found = []
     axes = [axis for axis in mesh.axes if mesh.size(axis) > 1]
     for choice in itertools.product([None, *rule.free, *rule.linear], repeat=len(axes)):
-        cuts = tuple(
-            (factor, cut)
-            for factor in rule.free
-            for cut in cuts_over(
-                [a for a, c in zip(axes, choice) if c == factor], 1, rule.sizes[factor], mesh
-            )
-        )
-        found.append(Strategy(cuts, tuple((a, c) for a, c in zip(axes, choice) if isinstance(c, tuple))))
+        cuts: list[tuple[str, Cut]] = []
+        for factor in rule.free:
+            factor_axes = [axis for axis, use in zip(axes, choice) if use == factor]
+            cuts += [(factor, cut) for cut in cuts_over(factor_axes, 1, rule.sizes[factor], mesh)]
+        partials = tuple((axis, use) for axis, use in zip(axes, choice) if isinstance(use, tuple))
+        found.append(Strategy(tuple(cuts), partials))
     return found

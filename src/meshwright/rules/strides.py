@@ -17,6 +17,8 @@ Strided = tuple[Extent, Extent]  # A shape and its strides.
 
 
 class ResultStrides(NamedTuple):
+    """How an op's results lie in memory."""
+
     strides: tuple[Extent, ...]  # Of each result.
     is_view: bool = False  # Whether the results share the first operand's memory.
 
@@ -46,12 +48,12 @@ def view_or_copy(strides: Extent | None, outputs: Sequence[Extent]) -> ResultStr
 
 
 def contiguous_results(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
-    """Every result is a new contiguous tensor."""
+    """Returns contiguous strides for every result. It is the default for an op that is not a view."""
     return ResultStrides(tuple(map(dense, outputs)))
 
 
 def strides_like_operand(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
-    """The results take the memory format of the first operand of their shape, as element-wise ops' do."""
+    """Returns the memory format of the first operand that has the results' shape, as element-wise ops do."""
     for shape, strides in inputs:
         if shape == outputs[0]:
             like = strides_after(torch.empty_like, (shape, strides))
@@ -61,6 +63,6 @@ def strides_like_operand(op: Op, inputs: Sequence[Strided], outputs: Sequence[Ex
 
 
 def view_of_operand(op: Op, inputs: Sequence[Strided], outputs: Sequence[Extent]) -> ResultStrides:
-    """The results are slices of the first operand. Views with another number of dims count as contiguous."""
+    """Returns the first operand's strides, as for a slice. A view with another `ndim` counts as dense."""
     shape, strides = inputs[0]
     return view_or_copy(strides if len(shape) == len(outputs[0]) else dense(outputs[0]), outputs)

@@ -1,4 +1,8 @@
-"""Users' own ops: the sharding rules that they declare."""
+"""`mw.register_rule`: the sharding rules and costs that users declare for their own ops.
+
+A declaration is stored as an override of the op's `OpInfo`. If the op runs untraced, the rule and the cost of
+its backward are derived from those of its forward.
+"""
 
 import numbers
 import re
@@ -28,7 +32,7 @@ CostFunction = Callable[..., Iterable[Sequence[int]]]
 
 @dataclass(frozen=True)
 class Declared:
-    """A rule as a user gives it."""
+    """The arguments of one `register_rule` call. Calling it on an op returns that op's `Rule`."""
 
     notation: str
     pinned: tuple[str, ...]
@@ -38,18 +42,18 @@ class Declared:
     def __call__(self, op: Op) -> Rule:
         if self.notation != BATCH_ONLY:
             found = einsum(op, self.notation, pinned=self.pinned, linear=self.linear, dense=True)
-            # Only its operands tell the op which shard to make.
+            # Pin the factors that only outputs have, since nothing would tell the op which shard to make.
             given = {factor for dims in found.inputs for dim in dims for factor in dim}
             return replace(found, pinned=found.pinned | (found.sizes.keys() - given))
-        rows = op.output.shape[:1]
-        if not rows or any(v.shape[:1] != rows for v in op.outputs) or not batched_operands(op):
+        batch = op.output.shape[:1]
+        if not batch or any(v.shape[:1] != batch for v in op.outputs) or not batched_operands(op):
             shapes = ", ".join(str(list(value.shape)) for value in op.inputs + op.outputs)
             raise RuleError(
                 f"The rule {BATCH_ONLY!r} does not suit {op.name}, whose tensors have shapes {shapes}: every "
                 "result and some operand must start with the batch. Write its factors out instead."
             )
         inputs, outputs = (
-            [["batch" if v.shape[:1] == rows else None, *[None] * (v.ndim - 1)] for v in values]
+            [["batch" if v.shape[:1] == batch else None, *[None] * (v.ndim - 1)] for v in values]
             for values in (op.inputs, op.outputs)
         )
         return factors(op, inputs, outputs, dense=True)
@@ -73,10 +77,10 @@ class Declared:
             return Work(tuple(self.matmuls(op, shapes.inputs, shapes.outputs)))
         forward = _forward_of(op)
         count = len(forward.inputs)
-        again = self.matmuls(forward, shapes.inputs[:count], shapes.inputs[count:])
+        forward_matmuls = self.matmuls(forward, shapes.inputs[:count], shapes.inputs[count:])
         # Backward runs forward again, and then each matmul has a gradient for each of its two operands.
-        kernels = list(again)
-        for batch, m, n, k in again:
+        kernels = list(forward_matmuls)
+        for batch, m, n, k in forward_matmuls:
             if callable(self.cost) or 0 in op["wanted"]:
                 kernels.append(Matmul(batch, m, k, n))
             if callable(self.cost) or 1 in op["wanted"]:
@@ -91,15 +95,17 @@ def _are_matmul_sizes(sizes: Any) -> bool:
 
 
 def _forward_of(backward: Op) -> Op:
-    """Returns the forward of a user's function. The cotangents stand in for its results, shaped alike."""
+    """Returns the forward op of a user's backward. The incoming gradients stand in for its results."""
     return Op(Opaque(backward.target.function), {"leaves": backward["leaves"]}, backward["grads"])
 
 
 def batched_operands(op: Op) -> list[Value]:
+    """Returns the operands whose first dim has the size of the first result's, which "batch only" shards."""
     return [value for value in op.inputs if value.shape[:1] == op.output.shape[:1]]
 
 
 def declared_for(function: Any) -> Declared | None:
+    """Returns what the user registered for an op or an `autograd.Function`, or None."""
     found = op_info(function.op if isinstance(function, OnCopies) else function).rule
     return found if isinstance(found, Declared) else None
 
@@ -112,14 +118,18 @@ def describe_declared_rules(program: Program) -> str:
         if declared is None:
             continue
         cost: Any = declared.cost
-        if callable(cost):  # A function has no text that lasts, so its answer stands for it.
+        if callable(cost):  # A function has no stable repr, so use what it returns.
             cost = declared.matmuls(op, [evaluate_shape(v.shape, program.sizes) for v in op.inputs], [])
         lines.add(repr((op.name, declared.notation, declared.pinned, declared.linear, cost)))
     return "\n".join(sorted(lines))
 
 
 def _opaque_rule(op: Op) -> Rule | None:
-    """The declared rule of a user's function, or the rule of its backward that follows from it."""
+    """Returns the declared rule of an untraced function or, for its backward, the rule derived from it.
+
+    Backward takes forward's inputs and the gradients of its outputs. Each gradient has the factors of its
+    tensor.
+    """
     declared = declared_for(op.target.function)
     if declared is None:
         return None
@@ -141,6 +151,7 @@ def _opaque_rule(op: Op) -> Rule | None:
 
 
 def _opaque_facts(target: Opaque) -> Facts:
+    """Returns the `OpInfo` fields of an untraced function, or of its backward."""
     facts: Facts = {"rule": _opaque_rule}
     declared = declared_for(target.function)
     if declared and declared.cost:
@@ -208,7 +219,7 @@ def _check_cost(cost: Any, notation: str, name: str) -> None:
 
 
 def user_op(op: Any) -> Any:
-    """The overload, or the subclass of `autograd.Function`, that `op` stands for."""
+    """Returns the overload, or the subclass of `autograd.Function`, that a user's `op` argument refers to."""
     if isinstance(op, str):
         parts, op = re.split(r"::|\.", op), torch.ops
         for part in parts:
@@ -227,10 +238,11 @@ def user_op(op: Any) -> Any:
 
 
 def _operand_groups(linear: Sequence[Iterable[int]], count: int, op: Any) -> Groups:
+    """Checks a user's `linear` against the number of operands, and returns it sorted and without repeats."""
     groups = [set(group) if isinstance(group, Iterable) else set() for group in linear]
     if not all(group and group <= set(range(count)) for group in groups):
         raise RuleError(
             f"The rule for {name_of(op)} has linear={linear!r}. Give groups of positions among its {count} "
-            "tensor operands: [[0], [1]] for a product, or [[0, 1]] for a sum."
+            "tensor operands: [[0], [1]] for a matmul, or [[0, 1]] for a sum."
         )
     return tuple(dict.fromkeys(tuple(sorted(group)) for group in groups))

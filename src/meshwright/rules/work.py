@@ -45,11 +45,11 @@ class Attention(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """A kernel whose time is that of reading and writing `nbytes`, with this pattern of `access`."""
+    """A memory-bound kernel, whose time is that of reading and writing `nbytes`."""
 
     nbytes: int
-    access: str = "contiguous"
-    elements: int = 0
+    access: str = "contiguous"  # Or "broadcast" for strided operands, or "rows" as in a softmax.
+    elements: int = 0  # Of the largest tensor.
 
     @property
     def flops(self) -> float:
@@ -68,7 +68,7 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """All that one op runs on a rank."""
+    """The kernels and collectives that one op runs on a rank, and its temporary memory."""
 
     kernels: tuple[Matmul | Attention | Stream, ...]
     scratch: int = 0  # Bytes held only while the op runs.
@@ -115,7 +115,7 @@ def look_up_work(shapes: LocalShapes) -> Work:
 
 
 def matmul_of(rule: Rule, inputs: Sequence[LocalShape], outputs: Sequence[LocalShape]) -> Matmul:
-    """Returns the matmul by which a rule's first two operands give its first result, on these shards."""
+    """Returns the local sizes of the matmul of a rule's first two operands into its first result."""
     sizes = _local_factor_sizes(rule.inputs + rule.outputs, [*inputs, *outputs])
     left, right, result = (
         {factor for dim in dims for factor in dim} for dims in (*rule.inputs[:2], rule.outputs[0])
@@ -133,7 +133,11 @@ def matmul_of(rule: Rule, inputs: Sequence[LocalShape], outputs: Sequence[LocalS
 
 
 def _local_factor_sizes(tensors: Sequence[Dims], shapes: Sequence[LocalShape]) -> dict[str, int]:
-    """Returns each factor's size on a rank. Of factors that only appear together, one gets the product."""
+    """Returns each factor's size on a rank, given the local shapes.
+
+    If several factors only ever appear together in one dim, the first gets their product and the others get
+    1.
+    """
     pairs = [(dim, size) for dims, shape in zip(tensors, shapes) for dim, size in zip(dims, shape)]
     sizes: dict[str, int] = {}
     for dim, size in sorted(pairs, key=lambda pair: len(pair[0])):
