@@ -1,6 +1,7 @@
-"""Ops that hide a sum, a count or a bias, written out so that each part has a plain rule.
+"""Decompositions of ATen ops that hide a sum, a count or a bias, into ops that each have a simple rule.
 
-These run below autograd, so they keep PyTorch's own gradient formulas. `NotImplemented` keeps the op.
+They run below autograd, so PyTorch's own gradient formulas still apply. A function that returns
+`NotImplemented` leaves its op as it is.
 """
 
 import functools
@@ -18,13 +19,14 @@ from meshwright.torch_internals import OpOverload, schema, stock_decomposition
 
 aten = torch.ops.aten
 
-NO_REDUCTION, MEAN = 0, 1
-_FEW = 64
+NO_REDUCTION, MEAN = 0, 1  # Values of a loss's `reduction` in ATen.
+_MAX_ISIN_MEMBERS = 64
 
 
 def _with_bias(
     multiply: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
+    """Computes `addmm` or `baddbmm` as a matmul and a separate add."""
     result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return result if beta == 0 else torch.add(result, bias, alpha=beta)
 
@@ -36,6 +38,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
 
 
 def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
+    """Computes the bias's gradient as a separate sum."""
     *options, wanted = rest
     if not wanted[2]:
         return NotImplemented
@@ -44,14 +47,17 @@ def _convolution_backward(grad: Tensor, *rest: Any) -> Any:
 
 
 def _count(x: Tensor, dims: Any) -> Any:
+    """Returns the number of elements that a reduction over `dims` combines. No dims means all of them."""
     return math.prod(x.shape[dim] for dim in dims or range(x.ndim)) if x.ndim else 1
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype to accumulate in: `dtype`, promoted to at least fp32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    """Computes a mean as a sum divided by the full count, which stays right when the sum is partial."""
     dtype = dtype or x.dtype
     return (aten.sum.dim_IntList(x, dim, keepdim, dtype=wide_type(dtype)) / _count(x, dim)).to(dtype)
 
@@ -59,15 +65,16 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype 
 def _variance_and_mean(
     x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    wide = x.to(wide_type(x.dtype))
-    mean = _mean(wide, dim, True)
-    deviation = wide - mean
-    freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)
-    variance = aten.sum.dim_IntList(deviation * deviation, dim, keepdim) / freedom
+    upcast = x.to(wide_type(x.dtype))
+    mean = _mean(upcast, dim, True)
+    deviation = upcast - mean
+    degrees_of_freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)
+    variance = aten.sum.dim_IntList(deviation * deviation, dim, keepdim) / degrees_of_freedom
     return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
 
 
 def _loss(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Computes an element-wise loss, or its backward, with the sum or the mean as a separate op."""
     named = schema(op).bind(args, kwargs)
     if named["reduction"] == NO_REDUCTION:
         return NotImplemented
@@ -88,6 +95,10 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 
 
 
 def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """Rewrites `as_strided` to read a contiguous tensor from its start, or raises if that is not possible.
+
+    A program keeps a view's values, but not the storage around them.
+    """
     in_memory_order = x.permute(sorted(range(x.ndim), key=lambda dim: -x.stride(dim)))
     if not x.is_contiguous() and in_memory_order.is_contiguous():
         return aten.as_strided(in_memory_order, size, stride, storage_offset)
@@ -99,18 +110,19 @@ def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> A
 
 
 def _conjugate(x: Any) -> Tensor:
-    """Stand-ins have no bit that marks a lazy conjugate. A number arrives here unwrapped."""
+    """Conjugates at once, since traced tensors have no lazy conjugate bit. `x` may be a number."""
     if isinstance(x, Tensor):
         return aten._conj_physical(x)
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
-def _deviation_and_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _std_and_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     variance, mean = _variance_and_mean(*args, **kwargs)
     return variance.sqrt(), mean
 
 
-def _repeats(repeats: Tensor, output_size: Any = None) -> Any:
+def _repeat_interleave(repeats: Tensor, output_size: Any = None) -> Any:
+    """Adds the `output_size` that fixes the result's shape, if the call has none."""
     if output_size is not None:
         return NotImplemented
     return aten.repeat_interleave.Tensor(
@@ -119,13 +131,14 @@ def _repeats(repeats: Tensor, output_size: Any = None) -> Any:
 
 
 def _is_in(x: Tensor, members: Tensor, assume_unique: bool = False, invert: bool = False) -> Any:
-    if not isinstance(members.numel(), int) or members.numel() > _FEW:
+    """Computes `isin` by comparing with each member, if there are only a few."""
+    if not isinstance(members.numel(), int) or members.numel() > _MAX_ISIN_MEMBERS:
         return NotImplemented
     found = (x.unsqueeze(-1) == members.reshape(-1)).any(-1)
     return ~found if invert else found
 
 
-_AS_PYTORCH_HAS_THEM = (
+_STOCK_DECOMPOSITIONS = (
     aten.native_batch_norm.default,
     aten.native_batch_norm_backward.default,
     aten._native_batch_norm_legit.default,
@@ -168,15 +181,15 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.masked_select.default: selections.masked_select,
     aten.masked_scatter.default: selections.masked_scatter,
     aten.masked_scatter_backward.default: selections.masked_scatter_backward,
-    aten.repeat_interleave.Tensor: _repeats,
+    aten.repeat_interleave.Tensor: _repeat_interleave,
     aten.bincount.default: selections.bincount,
     aten.unique_consecutive.default: selections.unique_consecutive,
     aten._unique2.default: selections.unique,
     aten.trace.default: lambda x: x.diagonal().sum(),
     aten.rsub.Tensor: lambda x, other, alpha=1: torch.sub(other, x, alpha=alpha),
-    aten.std_mean.correction: _deviation_and_mean,
+    aten.std_mean.correction: _std_and_mean,
     aten.isin.Tensor_Tensor: _is_in,
     aten.as_strided.default: _as_strided,
-    **{op: stock_decomposition(op) for op in _AS_PYTORCH_HAS_THEM},
+    **{op: stock_decomposition(op) for op in _STOCK_DECOMPOSITIONS},
     **{op: functools.partial(_loss, op) for op in ELEMENTWISE_LOSSES + ELEMENTWISE_LOSS_GRADIENTS},
 }

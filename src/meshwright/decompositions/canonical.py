@@ -1,4 +1,7 @@
-"""One spelling for each thing that ATen can spell in several ways, so that there are fewer rules."""
+"""Rewrites ATen's many synonyms as one canonical op each, so that fewer ops need rules.
+
+For example, `view`, `squeeze` and `unsqueeze` all become `reshape`. Ops that do nothing are dropped.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,31 +16,34 @@ from meshwright.kernels.indexing import Along, index, index_put, index_sum
 aten = torch.ops.aten
 
 Args = dict[str, Any]
-# Takes the op's arguments and results. Returns the value or values, or None to keep the op as it is.
-Speller = Callable[[Graph, Args, Any], Value | Sequence[Value] | None]
+# Takes the graph, and an op's arguments and results. Returns the value or values that replace the results, or
+# None to keep the op. It may then still have changed the arguments in place.
+Canonicalizer = Callable[[Graph, Args, Any], Value | Sequence[Value] | None]
 
-CANONICALIZERS: dict[Any, Speller] = {}
+CANONICALIZERS: dict[Any, Canonicalizer] = {}
 
 
-def _spells(*targets: Any) -> Callable[[Speller], Speller]:
-    def register(speller: Speller) -> Speller:
-        CANONICALIZERS.update(dict.fromkeys(targets, speller))
-        return speller
+def _canonicalizes(*targets: Any) -> Callable[[Canonicalizer], Canonicalizer]:
+    def register(canonicalizer: Canonicalizer) -> Canonicalizer:
+        CANONICALIZERS.update(dict.fromkeys(targets, canonicalizer))
+        return canonicalizer
 
     return register
 
 
-@_spells(aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten.lift_fresh_copy.default)
+@_canonicalizes(
+    aten.detach.default, aten.alias.default, aten.lift_fresh.default, aten.lift_fresh_copy.default
+)
 def _identity(graph: Graph, args: Args, out: Value) -> Value:
     return args["self"]
 
 
-@_spells(aten.set.source_Tensor)
+@_canonicalizes(aten.set.source_Tensor)
 def _set(graph: Graph, args: Args, out: Value) -> Value:
     return args["source"]
 
 
-@_spells(aten.clone.default)
+@_canonicalizes(aten.clone.default)
 def _clone(graph: Graph, args: Args, out: Value) -> Value | None:
     # No value is ever written to, so a copy matters only for its memory format.
     if args["memory_format"] == torch.contiguous_format:
@@ -45,27 +51,25 @@ def _clone(graph: Graph, args: Args, out: Value) -> Value | None:
     return args["self"] if args["memory_format"] in (None, torch.preserve_format) else None
 
 
-@_spells(aten._to_copy.default)
+@_canonicalizes(aten._to_copy.default)
 def _cast(graph: Graph, args: Args, out: Value) -> Value:
     return graph.cast(args["self"], out.dtype)
 
 
-@_spells(aten.copy.default)
+@_canonicalizes(aten.copy.default)
 def _copy(graph: Graph, args: Args, out: Value) -> Value:
     source = args["src"]
-    return (
-        graph.expand(graph.cast(source, out.dtype), out.shape)
-        if isinstance(source, Value)
-        else graph.full(out, source)
-    )
+    if isinstance(source, Value):
+        return graph.expand(graph.cast(source, out.dtype), out.shape)
+    return graph.full(out, source)
 
 
-@_spells(aten.fill.Tensor)
+@_canonicalizes(aten.fill.Tensor)
 def _fill(graph: Graph, args: Args, out: Value) -> Value:
     return graph.expand(graph.cast(args["value"], out.dtype), out.shape)
 
 
-@_spells(
+@_canonicalizes(
     aten.view.default,
     aten._unsafe_view.default,
     aten._reshape_alias.default,
@@ -78,12 +82,12 @@ def _reshape(graph: Graph, args: Args, out: Value) -> Value:
     return graph.reshape(args["self"], out.shape)
 
 
-@_spells(aten.expand.default)
+@_canonicalizes(aten.expand.default)
 def _expand(graph: Graph, args: Args, out: Value) -> Value:
     return graph.expand(args["self"], out.shape)
 
 
-@_spells(aten.permute.default, aten.transpose.int, aten.t.default)
+@_canonicalizes(aten.permute.default, aten.transpose.int, aten.t.default)
 def _permute(graph: Graph, args: Args, out: Value) -> Value:
     dims = [dim % out.ndim for dim in args.get("dims", range(out.ndim))]
     if "dims" not in args and out.ndim:
@@ -94,26 +98,28 @@ def _permute(graph: Graph, args: Args, out: Value) -> Value:
     return graph.emit(aten.permute.default, out, self=args["self"], dims=tuple(dims))
 
 
-@_spells(aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default)
+@_canonicalizes(aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default)
 def _slice(graph: Graph, args: Args, out: Value) -> Value | None:
+    """Drops a slice of the full tensor. Otherwise makes `dim` and, if it can, `start` non-negative."""
     part = args.get("src") or args.get("grad_output") or out
-    whole, dim, start = args["self"] if part is out else out, args["dim"] % out.ndim, args["start"] or 0
-    if part.shape == whole.shape:
-        return whole if part is out else graph.cast(part, out.dtype)
-    if isinstance(start, int) and start < 0 and isinstance(whole.shape[dim], int):
-        start = max(start + whole.shape[dim], 0)
+    full = args["self"] if part is out else out
+    dim, start = args["dim"] % out.ndim, args["start"] or 0
+    if part.shape == full.shape:
+        return full if part is out else graph.cast(part, out.dtype)
+    if isinstance(start, int) and start < 0 and isinstance(full.shape[dim], int):
+        start = max(start + full.shape[dim], 0)
     args.update(dim=dim, start=start)
     return None
 
 
-@_spells(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
+@_canonicalizes(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
 def _split(graph: Graph, args: Args, outs: list[Value]) -> Sequence[Value]:
     dim = args["dim"] % outs[0].ndim
     named = {"self": args["self"], "split_sizes": tuple(out.shape[dim] for out in outs), "dim": dim}
     return graph.add(aten.split_with_sizes.default, named, outs, tuple(range(len(outs)))).outputs
 
 
-@_spells(aten.cat.default)
+@_canonicalizes(aten.cat.default)
 def _cat(graph: Graph, args: Args, out: Value) -> Value:
     dim = args["dim"] % out.ndim
     parts = tuple(
@@ -124,7 +130,8 @@ def _cat(graph: Graph, args: Args, out: Value) -> Value:
     return parts[0] if parts else graph.full(out, 0)
 
 
-def _filled_with(fill: Any) -> Speller:
+def _filled_with(fill: Any) -> Canonicalizer:
+    """Returns a canonicalizer that emits `full`. `fill` is the value, or the name of its argument."""
     return lambda graph, args, out: graph.full(out, args[fill] if isinstance(fill, str) else fill)
 
 
@@ -138,14 +145,15 @@ for _fill_value, _names in {
 CANONICALIZERS.update({aten.empty.memory_format: _filled_with(0), aten.fill.Scalar: _filled_with("value")})
 
 
-@_spells(aten.arange.default, aten.arange.start, aten.arange.start_step)
+@_canonicalizes(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(graph: Graph, args: Args, out: Value) -> Value:
     bounds = {"start": args.get("start", 0), "end": args["end"], "step": args.get("step", 1)}
     return graph.emit(aten.arange.start_step, out, **bounds, dtype=out.dtype, device=Symbolic.DEVICE)
 
 
-@_spells(aten.add.Tensor)
+@_canonicalizes(aten.add.Tensor)
 def _add(graph: Graph, args: Args, out: Value) -> Value | None:
+    """Drops an add of zero, and turns the sum of two complementary slices' gradients into a `cat`."""
     for zero, kept in (("other", "self"), ("self", "other")):
         x = args[kept]
         is_result = isinstance(x, Value) and (x.shape, x.dtype) == (out.shape, out.dtype)
@@ -155,7 +163,7 @@ def _add(graph: Graph, args: Args, out: Value) -> Value | None:
 
 
 def _joined_slices(graph: Graph, args: Args, out: Value) -> Value | None:
-    """The gradients of two slices that make up a tensor are its two parts, with no zeros to add."""
+    """Returns a `cat` if the add joins the zero-padded gradients of two slices that make up a tensor."""
     found = [graph.made_by(args[name], aten.slice_backward.default) for name in ("self", "other")]
     parts = [
         op
@@ -166,23 +174,20 @@ def _joined_slices(graph: Graph, args: Args, out: Value) -> Value | None:
         return None
     first, second = parts if parts[0]["start"] == 0 else parts[::-1]
     lengths = [op["grad_output"].shape[dim] for op in (first, second)]
-    if (first["start"], second["start"], normal(sum(lengths))) != (
-        0,
-        lengths[0],
-        out.shape[dim],
-    ) or 0 in lengths:
+    are_adjacent = first["start"] == 0 and second["start"] == lengths[0]
+    if not are_adjacent or normal(sum(lengths)) != out.shape[dim] or 0 in lengths:
         return None
     return graph.emit(aten.cat.default, out, tensors=(first["grad_output"], second["grad_output"]), dim=dim)
 
 
-@_spells(aten.pow.Tensor_Scalar)
+@_canonicalizes(aten.pow.Tensor_Scalar)
 def _power(graph: Graph, args: Args, out: Value) -> Value | None:
     return graph.cast(args["self"], out.dtype) if args["exponent"] == 1 else None
 
 
-@_spells(aten.div.Scalar)
+@_canonicalizes(aten.div.Scalar)
 def _divide(graph: Graph, args: Args, out: Value) -> Value | None:
-    # The gradient of a mean: divide, and only then broadcast.
+    """Divides before an `expand`, not after it, so that the gradient of a mean stays a small tensor."""
     if (expand := graph.made_by(args["self"], aten.expand.default)) is None:
         return None
     small = Value(expand["self"].shape, out.dtype)
@@ -191,15 +196,17 @@ def _divide(graph: Graph, args: Args, out: Value) -> Value | None:
     )
 
 
-@_spells(aten.lt.Scalar)
+@_canonicalizes(aten.lt.Scalar)
 def _less(graph: Graph, args: Args, out: Value) -> Value | None:
-    # Dropping layers with probability zero is no branch on chance.
+    """Folds `rand() < 0` to false, so that LayerDrop with a rate of 0 does not branch on a random value."""
     never = graph.made_by(args["self"], aten.rand.default) and args["other"] == 0
     return graph.full(out, False) if never else None
 
 
-def _over_dims(target: Any) -> Speller:
-    def spell(graph: Graph, args: Args, out: Value) -> Value:
+def _over_dims(target: Any) -> Canonicalizer:
+    """Returns a canonicalizer that emits the reduction `target`, with an explicit tuple of dims."""
+
+    def canonicalize(graph: Graph, args: Args, out: Value) -> Value:
         dim = args.get("dim")
         dims = (dim,) if isinstance(dim, int) else tuple(range(args["self"].ndim)) if dim is None else dim
         extra = {"dtype": args["dtype"]} if "dtype" in args else {}
@@ -207,7 +214,7 @@ def _over_dims(target: Any) -> Speller:
             target, out, self=args["self"], dim=dims, keepdim=args.get("keepdim", False), **extra
         )
 
-    return spell
+    return canonicalize
 
 
 CANONICALIZERS.update(
@@ -222,31 +229,34 @@ CANONICALIZERS.update(
 
 
 def _indices(graph: Graph, table: Value, indices: Sequence[Value | None]) -> tuple[Any, ...]:
-    def spell(entry: Value | None, size: Any) -> Any:
+    """Returns `indices`, with `Along` in place of each one that is an `arange` over its full dim."""
+
+    def canonicalize(entry: Value | None, size: Any) -> Any:
         source = entry
         while reshape := graph.made_by(source, aten.reshape.default):
             source = reshape["self"]
         arange = graph.made_by(source, aten.arange.start_step)
-        counts = arange is not None and (arange["start"], normal(arange["end"]), arange["step"]) == (
-            0,
-            size,
-            1,
-        )
-        return (
-            Along(entry.shape.index(size), entry.ndim) if entry and counts and size in entry.shape else entry
-        )
+        if entry is None or arange is None:
+            return entry
+        covers_dim = (arange["start"], normal(arange["end"]), arange["step"]) == (0, size, 1)
+        if covers_dim and size in entry.shape:
+            return Along(entry.shape.index(size), entry.ndim)
+        return entry
 
-    return tuple(map(spell, indices, table.shape))
+    return tuple(map(canonicalize, indices, table.shape))
 
 
-@_spells(aten.index.Tensor, aten._unsafe_index.Tensor)
+@_canonicalizes(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(graph: Graph, args: Args, out: Value) -> Value:
     return graph.emit(index, out, x=args["self"], indices=_indices(graph, args["self"], args["indices"]))
 
 
-@_spells(aten.scatter_add.default)
-def _tally(graph: Graph, args: Args, out: Value) -> Value | Sequence[Value] | None:
-    """Adding into a vector, as a count of each expert's tokens does, is a sum that shards can share."""
+@_canonicalizes(aten.scatter_add.default)
+def _scatter_add(graph: Graph, args: Args, out: Value) -> Value | Sequence[Value] | None:
+    """Rewrites a `scatter_add` into a vector as `index_sum`, whose shards can each compute a partial result.
+
+    Models use it to count each expert's tokens.
+    """
     if (
         out.ndim != 1
         or args["index"].ndim != 1
@@ -258,8 +268,9 @@ def _tally(graph: Graph, args: Args, out: Value) -> Value | Sequence[Value] | No
     return _index_put(graph, named, out)
 
 
-@_spells(aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put.default)
+@_canonicalizes(aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put.default)
 def _index_put(graph: Graph, args: Args, out: Value) -> Value:
+    """Emits our `index_put` or, with `accumulate`, an `index_sum` and a separate add."""
     indices = _indices(graph, out, args["indices"])
     if not args["accumulate"]:
         return graph.emit(index_put, out, x=args["self"], indices=indices, values=args["values"])

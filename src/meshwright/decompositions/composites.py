@@ -1,6 +1,8 @@
-"""Our own break-down of composite ops, with their gradients.
+"""Our own decompositions and gradients of composite ops, such as `linear`, attention and cross-entropy.
 
-PyTorch's would fold batch and length into one dim, pick kernels by device, and hide counts and statistics.
+PyTorch's would merge batch and length into one dim, pick kernels by device, and hide the counts and
+statistics that must be summed over ranks. A function that returns `NotImplemented` falls back to PyTorch's
+decomposition.
 """
 
 import functools
@@ -28,7 +30,7 @@ aten = torch.ops.aten
 
 
 class _MatmulFunction(torch.autograd.Function):
-    """`linear`, `matmul` or `outer_sum`. Each one's gradients are made of the three."""
+    """Records `linear`, `matmul` or `outer_sum`. The gradients of each are again calls of those three."""
 
     @staticmethod
     def forward(ctx: Any, kernel: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ class _MatmulFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (a, b), product = ctx.saved_tensors, _MatmulFunction.apply
+        a, b = ctx.saved_tensors
+        # For each gradient: a kernel and its two operands.
         for_a: tuple[Any, ...]
         for_b: tuple[Any, ...]
         if ctx.kernel is linear:
@@ -53,12 +56,13 @@ class _MatmulFunction(torch.autograd.Function):
         elif len(ctx.shapes[1]) == 2:
             for_a, for_b = (linear, grad, b), (outer_sum, a, grad)
         else:
-            for_a, for_b = (
-                (matmul, grad, None if b is None else b.mT),
-                (matmul, None if a is None else a.mT, grad),
-            )
-        needed = zip((for_a, for_b), ctx.shapes, ctx.needs_input_grad[1:])
-        return None, *(product(*how).sum_to_size(shape) if wanted else None for how, shape, wanted in needed)
+            for_a = matmul, grad, None if b is None else b.mT
+            for_b = matmul, None if a is None else a.mT, grad
+        grads = [
+            _MatmulFunction.apply(*call).sum_to_size(shape) if is_wanted else None
+            for call, shape, is_wanted in zip((for_a, for_b), ctx.shapes, ctx.needs_input_grad[1:])
+        ]
+        return None, *grads
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -80,13 +84,18 @@ def _matmul(self: Tensor, other: Tensor) -> Any:
 
 
 def _as_recipe(mask: Any) -> dict[str, Any]:
-    """The arguments that stand for a mask, so that a rank with part of the sequence builds only its tiles."""
+    """Returns the arguments `parts` and `recipe` that can replace a mask, or none if it has no recipe.
+
+    With them, a rank that holds part of the sequence builds only its own tiles of the mask.
+    """
     emitter = emitter_of(mask)
     found = None if emitter is None else recipe_of(emitter.graph, emitter.value_of(mask))
     return dict(zip(("parts", "recipe"), found or ()))
 
 
 class _AttentionFunction(torch.autograd.Function):
+    """Records attention as one op in forward and one in backward. A dropout mask is a separate random op."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float, dropout: float
@@ -109,14 +118,15 @@ class _AttentionFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         tensors, mask_grad = ctx.saved_tensors, ctx.needs_input_grad[3]
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
-        grads = tuple(x.new_empty(x.shape) for x in tensors[: 3 + mask_grad])
+        differentiable = tensors[:4] if mask_grad else tensors[:3]
+        grads = tuple(x.new_empty(x.shape) for x in differentiable)
         kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
         defined_by(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe)
         return *grads, *[None] * (7 - len(grads))
 
 
-def _covers(mask: Tensor, q: Tensor, k: Tensor) -> bool:
-    """Comparing the sizes also makes their equality a guard."""
+def _broadcasts_to_scores(mask: Tensor, q: Tensor, k: Tensor) -> bool:
+    """Whether the mask has four dims that broadcast to the scores. Comparing symbolic sizes adds a guard."""
     scores = (*q.shape[:3], k.shape[2])
     return mask.ndim == 4 and all(size == 1 or size == wanted for size, wanted in zip(mask.shape, scores))
 
@@ -131,17 +141,31 @@ def _attention(
     scale: Any,
     enable_gqa: bool,
 ) -> Tensor:
+    """Records `scaled_dot_product_attention` as our attention op or, for unusual arguments, as plain ops.
+
+    A mask that is provably causal, or hides nothing, is dropped.
+    """
     q, k, v = query, key, value
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     is_plain = q.ndim == k.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     fits = is_plain and (q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1])
     mask = None if attn_mask is None else attn_mask[(None,) * max(4 - attn_mask.ndim, 0)]
     emitter = emitter_of(mask)
-    if fits and mask is not None and emitter is not None and not is_causal and _covers(mask, q, k):
+    if (
+        fits
+        and mask is not None
+        and emitter is not None
+        and not is_causal
+        and _broadcasts_to_scores(mask, q, k)
+    ):
         causality = plain_causality(emitter.graph, emitter.value_of(mask))
         if causality is not None and mask.dtype == torch.bool:
             mask, attn_mask, is_causal = None, None, causality
-    if fits and 0 <= dropout_p < 1 and (mask is None or (not is_causal and _covers(mask, q, k))):
+    if (
+        fits
+        and 0 <= dropout_p < 1
+        and (mask is None or (not is_causal and _broadcasts_to_scores(mask, q, k)))
+    ):
         return _AttentionFunction.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
     q, k, v = (x.to(wide_type(x.dtype)) for x in (q, k, v))
     if enable_gqa:
@@ -157,6 +181,7 @@ def _attention(
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Any:
+    """Records dropout as a random mask and a multiplication."""
     if not train or not 0 < p < 1:
         return NotImplemented
     kept = input.new_empty(input.shape, dtype=torch.bool).bernoulli_(1 - p)
@@ -164,7 +189,10 @@ def _dropout(input: Tensor, p: float, train: bool) -> Any:
 
 
 class _SoftmaxLoss(torch.autograd.Function):
-    """Each row's negative log-probability of its target. Only numbers per row are reduced over classes."""
+    """Records each row's negative log-probability of its target.
+
+    The classes may be sharded, since only a few numbers for each row are reduced over them.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
@@ -189,7 +217,11 @@ def _class_loss(
     reduction: int,
     ignore_index: int,
 ) -> Any:
-    """A sum over the whole batch's count of labels, never a mean of means."""
+    """Computes a classification loss, where `pick(x, target)` gives each row's loss with the classes last.
+
+    A mean divides the full batch's sum by the full batch's count of labels. A mean of each rank's mean would
+    be wrong when ranks ignore different numbers of labels.
+    """
     classes_last = x.movedim(1, -1) if x.ndim > 2 else x
     if target.dtype != torch.int64 or target.shape != classes_last.shape[:-1]:
         return NotImplemented
@@ -215,13 +247,15 @@ def _cross_entropy(self: Tensor, target: Tensor, label_smoothing: float, **optio
         losses = _SoftmaxLoss.apply(logits, index)
         if not label_smoothing:
             return losses
-        wide = logits.to(losses.dtype)
-        return losses + label_smoothing * (wide.gather(-1, index) - wide.mean(-1, keepdim=True))
+        upcast = logits.to(losses.dtype)
+        return losses + label_smoothing * (upcast.gather(-1, index) - upcast.mean(-1, keepdim=True))
 
     return _class_loss(pick, self, target, **options)
 
 
 class _CtcLoss(torch.autograd.Function):
+    """Records the CTC loss as one op, which also returns the gradient that backward then scales."""
+
     @staticmethod
     def forward(ctx: Any, log_probs: Tensor, args: dict[str, Any]) -> Tensor:
         results = log_probs.new_empty(log_probs.shape[1]), log_probs.new_empty(log_probs.shape)
@@ -238,7 +272,8 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, target_lengths: Tensor, reduct
     if log_probs.ndim != 3 or not targets.numel():
         return NotImplemented
     lengths = target_lengths.long()
-    if targets.ndim == 1:  # One row each. A target that is longer than the input has no alignment anyway.
+    if targets.ndim == 1:
+        # Give each example its own row. Cutting it at `width` is safe: such a long target has no alignment.
         width = log_probs.shape[0] + 1
         places = (lengths.cumsum(0) - lengths).unsqueeze(-1) + torch.arange(width, device=targets.device)
         targets, lengths = targets[places.clamp(max=targets.shape[0] - 1)], lengths.clamp(max=width)
@@ -250,13 +285,13 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, target_lengths: Tensor, reduct
 
 
 def _global_pool(self: Tensor, output_size: Any) -> Any:
-    # PyTorch's own mean is followed by `as_strided`, to keep a memory format.
+    """Records pooling to size 1 as a mean. PyTorch would add an `as_strided`, to keep the memory format."""
     is_global = all(size == 1 for size in output_size)
     return self.mean(list(range(-len(output_size), 0)), keepdim=True) if is_global else NotImplemented
 
 
 def _resize(op: OpOverload, input: Tensor, output_size: Any, scale_factors: Any, **rest: Any) -> Any:
-    """PyTorch's own form takes only fixed sizes, the batch's too."""
+    """Calls an upsampling op with an explicit size. PyTorch's decomposition would fix symbolic sizes."""
     if (output_size is None) == (scale_factors is None):
         return NotImplemented
     scales = scale_factors or [None] * len(output_size)
@@ -280,9 +315,9 @@ _RESIZING = [
 def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
     if dim < 0 or v.ndim < 2:
         return NotImplemented
-    wide = v.to(wide_type(v.dtype))
-    norm = wide.square().sum([d for d in range(v.ndim) if d != dim], keepdim=True).sqrt()
-    return (wide * (g / norm)).to(v.dtype)
+    upcast = v.to(wide_type(v.dtype))
+    norm = upcast.square().sum([d for d in range(v.ndim) if d != dim], keepdim=True).sqrt()
+    return (upcast * (g / norm)).to(v.dtype)
 
 
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -293,8 +328,11 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     return result if bias is None else result + bias
 
 
-def _with_wide_input(op: OpOverload, input: Tensor, weight: Any, bias: Any, **rest: Any) -> Any:
-    """Narrow weights under mixed precision may meet a wide input, which the kernel does not take."""
+def _with_upcast_weights(op: OpOverload, input: Tensor, weight: Any, bias: Any, **rest: Any) -> Any:
+    """Casts a norm's weights up to its input's dtype.
+
+    Under mixed precision, low-precision weights may meet a high-precision input, which the kernel rejects.
+    """
     if weight is None or weight.dtype.itemsize >= input.dtype.itemsize:
         return NotImplemented
     return op(
@@ -302,13 +340,15 @@ def _with_wide_input(op: OpOverload, input: Tensor, weight: Any, bias: Any, **re
     )
 
 
-def _widened_softmax(op: OpOverload, self: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
+def _upcast_softmax(op: OpOverload, self: Tensor, dim: int, dtype: torch.dtype | None) -> Any:
+    """Records a softmax from fp16 to fp32 as a cast and a softmax, as PyTorch does on a CPU."""
     return (
         op(self.to(dtype), dim) if (self.dtype, dtype) == (torch.float16, torch.float32) else NotImplemented
     )
 
 
 def _when_traced(op: OpOverload, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs `ours` on traced tensors. On others, or if it declines, runs PyTorch's decomposition."""
     # Other threads may call the op on real tensors while we trace.
     is_traced = any(emitter_of(argument) is not None for argument in args)
     result = ours(**schema(op).bind(args, kwargs)) if is_traced else NotImplemented
@@ -333,13 +373,13 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.embedding_bag.padding_idx: embedding_bag,
     aten.rms_norm.default: norms.plain_rms_norm,
     **{
-        op: functools.partial(_with_wide_input, op)
+        op: functools.partial(_with_upcast_weights, op)
         for op in (aten.layer_norm.default, aten.group_norm.default)
     },
 }
-# PyTorch breaks these down otherwise on CUDA. They get their ops on a CPU, so that one plan suits both.
+# PyTorch decomposes these differently on CUDA. We record the CPU's ops there too, so one plan suits both.
 _ON_CUDA: dict[OpOverload, Callable[..., Any]] = {
-    **{op: functools.partial(_widened_softmax, op) for op in (aten.softmax.int, aten.log_softmax.int)},
+    **{op: functools.partial(_upcast_softmax, op) for op in (aten.softmax.int, aten.log_softmax.int)},
     **recurrent.UNROLLED,
 }
 _FOR_NATIVE_KERNELS: dict[OpOverload, Callable[..., Any]] = {
@@ -350,8 +390,13 @@ _FOR_NATIVE_KERNELS: dict[OpOverload, Callable[..., Any]] = {
 
 
 def composites(device: torch.device, native_kernels: bool) -> dict[OpOverload, Callable[..., Any]]:
-    """The kernel that replaces each composite op during a capture."""
-    chosen = (
-        _OURS | (_ON_CUDA if device.type == "cuda" else {}) | (_FOR_NATIVE_KERNELS if native_kernels else {})
-    )
+    """Returns the function that replaces each composite op during a capture.
+
+    With `native_kernels`, norms and recurrent layers are recorded as ops that have fused kernels.
+    """
+    chosen = dict(_OURS)
+    if device.type == "cuda":
+        chosen |= _ON_CUDA
+    if native_kernels:
+        chosen |= _FOR_NATIVE_KERNELS
     return {op: functools.partial(_when_traced, op, ours) for op, ours in chosen.items()}

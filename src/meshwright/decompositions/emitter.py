@@ -1,4 +1,4 @@
-"""What a decomposition needs from the tracer that runs it."""
+"""The interface through which a decomposition adds our own kernels to the graph that is being captured."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -11,27 +11,34 @@ from meshwright.ir.program import Value
 
 
 class Emitter(Protocol):
-    """Adds ops to the graph that is being captured."""
+    """The part of the tracer that decompositions use."""
 
     graph: Graph
 
     def define(self, results: Sequence[Any], kernel: Any, in_sequence: bool = False, **args: Any) -> None:
-        """Say that some empty tensors hold what `kernel` returns for `args`."""
+        """Records that the empty tensors `results` hold what `kernel(**args)` returns.
+
+        `in_sequence` says that the kernel returns a sequence, and not a single tensor.
+        """
 
     def value_of(self, tensor: Tensor) -> Value:
-        """The value of the graph that a traced tensor holds now."""
+        """Returns the graph's value that a traced tensor currently holds."""
 
     def traced_size(self, size: Any) -> Any:
-        """A size of the graph, as the model's code sees sizes."""
+        """Converts a size in the graph to the form in which the model's code sees sizes."""
 
 
 def emitter_of(tensor: Any) -> Emitter | None:
-    """The emitter of a traced tensor, and None for anything else."""
+    """Returns the emitter of a traced tensor, and None for anything else."""
     return getattr(tensor, "recorder", None) if isinstance(tensor, Tensor) else None
 
 
 def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
-    """Say that an empty traced tensor, or a tuple of them, holds what `kernel` returns for `args`."""
+    """Records a call of `kernel(**args)` without running it, and returns `result`.
+
+    `result` is an empty traced tensor, or a tuple of them, with the shape and dtype of what the kernel
+    returns.
+    """
     is_sequence = isinstance(result, tuple)
     results = result if is_sequence else (result,)
     results[0].recorder.define(results, kernel, in_sequence=is_sequence, **args)
@@ -41,8 +48,12 @@ def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
 def differentiable_gradients(
     plain: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """For a backward under `create_graph`: gradients through `plain`, the kernel in ordinary ops."""
-    # An alias for each, so that no path from one input to another is counted.
+    """Returns the gradients of `inputs` in a form that can be differentiated again, for `create_graph=True`.
+
+    Our backward kernels have no gradients of their own. So this runs autograd through `plain`, which computes
+    the same forward in ordinary ops.
+    """
+    # Differentiate with respect to fresh views, in case one input was computed from another.
     inputs = [None if x is None else x.view_as(x) for x in inputs]
     sources = [x for x in inputs if x is not None and x.requires_grad]
     if not sources:

@@ -1,4 +1,4 @@
-"""The list of ops as it grows, and what can be known of a value without running the model."""
+"""`Graph`, the list of ops that capture builds, and the evaluation of values that are known at capture."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,15 +17,17 @@ aten = torch.ops.aten
 
 
 class ReadsValues(Exception):
-    """The model's Python asked for something that only running the step can tell."""
+    """Raised when the model's Python reads a tensor's contents, which are not known until the step runs."""
 
 
 class Graph:
+    """The ops recorded so far, with helpers to add more. `current_module` gives the running module's path."""
+
     def __init__(self, current_module: Callable[[], str]) -> None:
         self.ops: list[Op] = []
         self.producers: dict[Value, Op] = {}
-        self.literals: dict[Value, torch.Tensor] = {}  # Tensors that the model's code spells out.
-        self.ranks: tuple[int, ...] = ()  # The sub-mesh on which the running call was put.
+        self.literals: dict[Value, torch.Tensor] = {}  # Constant tensors written in the model's code.
+        self.ranks: tuple[int, ...] = ()  # The sub-mesh on which new ops are placed, if a hint names one.
         self._current_module = current_module
 
     def add(
@@ -36,6 +38,7 @@ class Graph:
         slots: tuple[int, ...] | None = None,
         draws: tuple[int, ...] = (),
     ) -> Op:
+        """Appends and returns a new op, in the current module and on the current sub-mesh."""
         return self.append(
             Op(target, args, tuple(outputs), self._current_module(), slots, draws, ranks=self.ranks)
         )
@@ -47,16 +50,17 @@ class Graph:
         return op
 
     def clear(self) -> None:
-        """Cycles keep a graph until the collector runs, and planning can use its memory before then."""
+        """Frees the ops now. Reference cycles would otherwise keep them until the garbage collector runs."""
         self.ops.clear()
         self.producers.clear()
 
     def emit(self, target: Any, like: Value, /, **args: Any) -> Value:
-        """Add an op whose one result has the shape and dtype of `like`."""
+        """Adds an op with one result, of the shape and dtype of `like`, and returns that result."""
         return self.add(target, args, [like.twin()]).output
 
     @contextlib.contextmanager
     def placed_on(self, ranks: tuple[int, ...]) -> Iterator[None]:
+        """A context manager that places the ops added inside it on the sub-mesh `ranks`."""
         outer, self.ranks = self.ranks, ranks
         try:
             yield
@@ -64,7 +68,10 @@ class Graph:
             self.ranks = outer
 
     def place(self, value: Value, ranks: tuple[int, ...]) -> Value:
-        """Put the op that makes a value on a sub-mesh. An input, which none makes, gets a view."""
+        """Places the op that produces `value` on a sub-mesh, and returns the value to use from now on.
+
+        If the value is an input, or its op is already placed, a view of it is placed instead.
+        """
         maker = self.producers.get(value)
         if maker is None or maker.ranks:
             with self.placed_on(ranks):
@@ -74,22 +81,19 @@ class Graph:
         return value
 
     def made_by(self, value: Any, target: Any) -> Op | None:
+        """Returns the op that produces `value` if it is a call of `target`, and otherwise None."""
         op = self.producers.get(value) if isinstance(value, Value) else None
         return op if op is not None and op.target is target else None
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return (
-            x
-            if x.shape == shape
-            else self.emit(aten.reshape.default, Value(shape, x.dtype), self=x, shape=shape)
-        )
+        if x.shape == shape:
+            return x
+        return self.emit(aten.reshape.default, Value(shape, x.dtype), self=x, shape=shape)
 
     def expand(self, x: Value, shape: Shape) -> Value:
-        return (
-            x
-            if x.shape == shape
-            else self.emit(aten.expand.default, Value(shape, x.dtype), self=x, size=shape)
-        )
+        if x.shape == shape:
+            return x
+        return self.emit(aten.expand.default, Value(shape, x.dtype), self=x, size=shape)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         return x if x.dtype == dtype else self.emit(cast, Value(x.shape, dtype), x=x, dtype=dtype)
@@ -99,18 +103,22 @@ class Graph:
         return self.emit(aten.full.default, like, **args)
 
     def is_zero(self, value: Any) -> bool:
+        """Whether `value` is the number 0, or a tensor that `full` filled with it."""
         op = self.made_by(value, aten.full.default)
         return op["fill_value"] == 0 if op else not isinstance(value, Value) and value == 0
 
     def evaluate(
         self, value: Value, known: Mapping[Value, torch.Tensor], concrete: Callable[[Any], Any]
     ) -> torch.Tensor | None:
-        """The contents of a value that follows from the known ones and sizes alone."""
+        """Computes a value from sizes and the `known` tensors.
+
+        Returns None if it depends on any other input, or on a random op.
+        """
         needed = {value}
         ops = live_ops(self.ops, needed)
-        if any(is_random(op.target) for op in ops) or any(
-            v not in self.producers and v not in known for v in needed
-        ):
+        if any(is_random(op.target) for op in ops):
+            return None
+        if any(v not in self.producers and v not in known for v in needed):
             return None
         return run_ops(ops, dict(known), concrete)[value]
 
@@ -118,7 +126,7 @@ class Graph:
 def run_ops(
     ops: Sequence[Op], known: dict[Value, torch.Tensor], concrete: Callable[[Any], Any]
 ) -> dict[Value, torch.Tensor]:
-    """On the CPU. `known` gains their results, and `concrete` gives the value of a size."""
+    """Runs ops on the CPU, adds their results to `known`, and returns it. `concrete` evaluates a size."""
 
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, Value):
@@ -131,7 +139,7 @@ def run_ops(
 
 
 def run_op(op: Op, argument: Callable[[Any], Any]) -> list[torch.Tensor]:
-    """Call an op once, outside any program. `argument` gives each leaf's contents."""
+    """Calls one op eagerly, and returns its outputs. `argument` gives the real value of each leaf."""
     named = {name: map_leaves(argument, given) for name, given in op.args.items()}
     args, kwargs = schema(op.target).unbind(named) if isinstance(op.target, OpOverload) else ([], named)
     result = op.target(*args, **kwargs)

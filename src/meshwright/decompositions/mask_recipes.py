@@ -14,11 +14,11 @@ aten = torch.ops.aten
 
 
 class _NoRecipe(Exception):
-    """The mask is given, or made by an op that a recipe cannot hold."""
+    """The mask is an input, or is computed by an op that a recipe cannot express."""
 
 
 def recipe_of(graph: Graph, mask: Value) -> tuple[tuple[Value, ...], MaskRecipe] | None:
-    """The parts and the recipe of a mask with four dims."""
+    """Returns the parts and the recipe that compute a boolean mask with four dims, or None if it has none."""
     if mask.dtype != torch.bool:
         return None
     reader = _RecipeBuilder(graph)
@@ -31,25 +31,35 @@ def recipe_of(graph: Graph, mask: Value) -> tuple[tuple[Value, ...], MaskRecipe]
 
 
 class _RecipeBuilder:
+    """Walks back from a mask and copies the ops that compute it.
+
+    It stops at each value that does not vary along both queries and keys, and makes that value a part.
+    """
+
     def __init__(self, graph: Graph) -> None:
-        self.parts: dict[Value, tuple[Value, Places]] = {}  # By the values that stand for them in `ops`.
+        self.parts: dict[Value, tuple[Value, Places]] = {}  # Keyed by their placeholders in `ops`.
         self.ops: list[Op] = []
         self._graph = graph
         self._known: dict[tuple[Value, Places], Value] = {}
 
     def read(self, value: Value, places: Places) -> Value:
-        """`places` may have more dims than the value, which is broadcast from the right."""
+        """Returns the formula's value for `value`, whose dims lie along the scores' dims `places`.
+
+        `places` may be longer than the value's shape, which is then broadcast from the right.
+        """
         own = zip(places[len(places) - value.ndim :], value.shape)
-        key = value, tuple(None if size == 1 else place for place, size in own)
-        if key not in self._known:
-            self._known[key] = self._made(*key) if {QUERY, KEY} <= set(key[1]) else self._part(*key)
-        return self._known[key]
+        places = tuple(None if size == 1 else place for place, size in own)
+        if (value, places) not in self._known:
+            build = self._copy_producer if QUERY in places and KEY in places else self._part
+            self._known[value, places] = build(value, places)
+        return self._known[value, places]
 
     def _part(self, value: Value, places: Places) -> Value:
-        self.parts[stand_in := value.twin()] = value, places
-        return stand_in
+        self.parts[placeholder := value.twin()] = value, places
+        return placeholder
 
-    def _made(self, value: Value, places: Places) -> Value:
+    def _copy_producer(self, value: Value, places: Places) -> Value:
+        """Adds the op that produces `value` to the formula. Views add nothing, and only change the places."""
         op = self._graph.producers.get(value)
         if op is None:
             raise _NoRecipe
@@ -72,17 +82,18 @@ class _RecipeBuilder:
         return self.ops[-1].output
 
     def _triangle(self, op: Op, places: Places) -> Value:
-        rows, columns = (self._part(self._steps(op.output.shape[dim]), (places[dim],)) for dim in (-2, -1))
+        """Adds `tril` or `triu` to the formula, as a comparison of row and column numbers."""
+        rows, columns = (self._part(self._arange(op.output.shape[dim]), (places[dim],)) for dim in (-2, -1))
         edge = self._apply(aten.add.Tensor, self=rows, other=op["diagonal"], alpha=1)
         outside = aten.gt.Tensor if op.target is aten.tril.default else aten.lt.Tensor
         hidden = self._apply(outside, self=columns, other=edge)
         zero = self._part(self._graph.full(Value((), op.output.dtype), 0), ())
         return self._apply(aten.where.self, condition=hidden, self=zero, other=self.read(op["self"], places))
 
-    def _steps(self, count: Any) -> Value:
+    def _arange(self, count: Any) -> Value:
         args = {"start": 0, "end": count, "step": 1, "dtype": torch.int64, "device": Symbolic.DEVICE}
         return self._graph.emit(aten.arange.start_step, Value((count,), torch.int64), **args)
 
     def _apply(self, target: Any, /, **args: Any) -> Value:
-        self.ops.append(Op(target, args, (Value((), torch.bool),)))  # A formula keeps no types.
+        self.ops.append(Op(target, args, (Value((), torch.bool),)))  # A formula ignores shapes and dtypes.
         return self.ops[-1].output

@@ -1,6 +1,7 @@
 """Proves that a mask which is built from positions alone is causal, or hides nothing, at every size.
 
-A library that cannot read values builds such a mask where, run eagerly, it would ask for a causal kernel.
+Run eagerly, a library such as `transformers` would pass `is_causal=True` instead. Under tracing it cannot
+read values, so it builds the mask. We write one element of that mask as a SymPy expression of its position.
 """
 
 import functools
@@ -31,17 +32,17 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 class _Unknown(Exception):
-    """The value depends on data, or on an op that this does not follow."""
+    """The value depends on data, or on an op that this module does not analyse."""
 
 
 @functools.cache
 def _position(dim: int) -> sympy.Symbol:
-    """The index along a dim, counted from the right so that broadcasting needs no renaming."""
+    """Returns the symbol for the index along `dim`, counted from the right as in broadcasting."""
     return sympy.Symbol(f"position{-dim}", integer=True)
 
 
 def plain_causality(graph: Graph, mask: Value) -> bool | None:
-    """True for a square causal mask, False for one that hides nothing, and None for any other."""
+    """Returns True for a square causal mask, False for one that hides nothing, and None for any other."""
     try:
         formula = _formula(graph, mask)
     except _Unknown:
@@ -53,7 +54,7 @@ def plain_causality(graph: Graph, mask: Value) -> bool | None:
 
 
 def _formula(graph: Graph, value: Any) -> Any:
-    """An element of an integer or boolean value, in terms of its position."""
+    """Returns an element of an integer or boolean value, as an expression of its position."""
     if not isinstance(value, Value):
         if isinstance(value, float):
             raise _Unknown
@@ -68,6 +69,7 @@ def _formula(graph: Graph, value: Any) -> Any:
 
 
 def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
+    """Returns the expression for an op's result. `of` returns that for one of its arguments."""
     out, name = op.output, op.name.split(".")[1]
     if op.target is aten.full.default:
         return sympy.sympify(bool(op["fill_value"])) if out.dtype == torch.bool else of(op["fill_value"])
@@ -87,7 +89,7 @@ def _of_op(op: Op, of: Callable[[Any], Any]) -> Any:
 
 
 def _of_rearrangement(op: Op, of: Callable[[Any], Any]) -> Any:
-    """An op that only moves elements renames the positions in its operand's formula."""
+    """Returns the expression for an op that only moves elements, by renaming its operand's positions."""
     out = op.output
     if op.target is aten.reshape.default:
         old, new = (
@@ -106,9 +108,8 @@ def _of_rearrangement(op: Op, of: Callable[[Any], Any]) -> Any:
     elif op.target is aten.cat.default and len(op.inputs) == 2 and op.inputs[0].shape[op["dim"]] == 1:
         along = _position(op["dim"] - out.ndim)
         joined = of(op.inputs[1]).xreplace({along: along - 1})
-        if joined.xreplace({along: sympy.S.Zero}) == of(
-            op.inputs[0]
-        ):  # The first element continues the rest.
+        # One expression serves if, extended back to position 0, it also gives the prepended element.
+        if joined.xreplace({along: sympy.S.Zero}) == of(op.inputs[0]):
             return joined
     elif op.target is index and len(op["indices"]) == op["x"].ndim and None not in op["indices"]:
         picks = [_position(i.dim - i.ndim) if isinstance(i, Along) else of(i) for i in op["indices"]]

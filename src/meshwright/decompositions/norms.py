@@ -1,7 +1,7 @@
-"""Batch norm and RMS norm, as plain arithmetic or as a few steps that have kernels of their own.
+"""Batch norm and RMS norm, recorded either as plain arithmetic or as a few steps that have their own kernels.
 
-Either way, each sum that a layout may split is an op apart. The pass `native_kernels` joins the steps again
-where no collective has come between them.
+Either way, each sum that may be sharded is a separate op, so that an all-reduce can follow it. Where none
+does, the pass `native_kernels` joins the steps into one kernel again.
 """
 
 import math
@@ -40,6 +40,7 @@ def plain_batch_norm(
     eps: float,
     **_: Any,
 ) -> Tensor:
+    """Computes batch norm in ordinary ops, and updates the running statistics in training."""
     x, dims = input.to(wide_type(input.dtype)), [0, *range(2, input.ndim)]
     per_channel = [-1, *[1] * (input.ndim - 2)]
     mean = x.mean(dims) if training else running_mean
@@ -55,6 +56,7 @@ def plain_batch_norm(
 
 
 def plain_rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float | None) -> Tensor:
+    """Computes RMS norm in ordinary ops."""
     x = input.to(wide_type(input.dtype))
     mean_square = x.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     result = x * (mean_square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
@@ -62,7 +64,11 @@ def plain_rms_norm(input: Tensor, normalized_shape: Any, weight: Any, eps: float
 
 
 class _BatchNorm(torch.autograd.Function):
-    """`count` is that of the elements behind each statistic, or None where those are constants."""
+    """Records the normalisation by given statistics, and a backward that also differentiates through them.
+
+    `count` is the number of elements in each channel. It is None in evaluation, where the statistics are
+    constants.
+    """
 
     @staticmethod
     def forward(
@@ -109,6 +115,7 @@ def batch_norm_in_steps(
     eps: float,
     **_: Any,
 ) -> Tensor:
+    """Records batch norm as the steps in `kernels/batch_norm.py` or, for unusual arguments, as plain ops."""
     running = [x for x in (running_mean, running_var) if x is not None]
     vectors = [x for x in (weight, bias, *running) if x is not None]
     is_usual = input.ndim > 1 and input.is_floating_point() and input.numel() != 0
@@ -118,25 +125,25 @@ def batch_norm_in_steps(
         or any(x.requires_grad for x in running)
     ):
         return plain_batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
-    wide, channels = wide_type(input.dtype), input.shape[1]
+    dtype, channels = wide_type(input.dtype), input.shape[1]
 
     def vector() -> Tensor:
-        return input.new_empty(channels, dtype=wide)
+        return input.new_empty(channels, dtype=dtype)
 
-    weight = input.new_ones(channels, dtype=wide) if weight is None else weight.to(wide)
-    bias = None if bias is None else bias.to(wide)
+    weight = input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     if not training:
         # A copy, since a later call in training may write to the buffer before backward reads it.
-        mean, invstd = running_mean.to(wide, copy=True), (running_var.to(wide) + eps).rsqrt()
+        mean, invstd = running_mean.to(dtype, copy=True), (running_var.to(dtype) + eps).rsqrt()
         return _BatchNorm.apply(input, weight, bias, mean, invstd, None, eps)
     count = math.prod((input.shape[0], *input.shape[2:]))
     sums = defined_by(batch_norm_sums, input.new_empty(2, channels, dtype=torch.float64), x=input, eps=eps)
     mean, invstd = defined_by(
-        batch_norm_statistics, (vector(), vector()), sums=sums, count=count, eps=eps, dtype=wide
+        batch_norm_statistics, (vector(), vector()), sums=sums, count=count, eps=eps, dtype=dtype
     )
     result = _BatchNorm.apply(input, weight, bias, mean, invstd, count, eps)
     if running:
-        old = {"running_mean": running_mean.to(wide), "running_var": running_var.to(wide)}
+        old = {"running_mean": running_mean.to(dtype), "running_var": running_var.to(dtype)}
         batch = {"mean": mean, "invstd": invstd, "count": count, "momentum": momentum, "eps": eps}
         for buffer, new in zip(running, defined_by(running_statistics, (vector(), vector()), **old, **batch)):
             buffer.copy_(new)
@@ -144,6 +151,8 @@ def batch_norm_in_steps(
 
 
 class _RmsNorm(torch.autograd.Function):
+    """Records the steps of RMS norm's forward and backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, dims: int, eps: float) -> Tensor:
         ctx.dims, ctx.eps, ctx.count = dims, eps, math.prod(x.shape[-dims:])
@@ -163,8 +172,11 @@ class _RmsNorm(torch.autograd.Function):
                 (grad,),
             )
             return *grads, None, None
-        saved, is_trained = {"grad": grad, "x": x, "rstd": rstd, "weight": weight}, ctx.needs_input_grad[1]
-        sums = (torch.empty_like(rstd), *([weight.new_empty(weight.shape)] if is_trained else []))
+        saved = {"grad": grad, "x": x, "rstd": rstd, "weight": weight}
+        is_trained = ctx.needs_input_grad[1]
+        sums: tuple[Tensor, ...] = (torch.empty_like(rstd),)
+        if is_trained:
+            sums += (weight.new_empty(weight.shape),)
         defined_by(rms_norm_sums_backward, sums, **saved, dims=ctx.dims, weight_grad=is_trained)
         x_grad = defined_by(
             rms_norm_input_backward, x.new_empty(x.shape), **saved, dot=sums[0], count=ctx.count
@@ -173,6 +185,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm_in_steps(input: Tensor, normalized_shape: Any, weight: Any, eps: float | None) -> Tensor:
+    """Records RMS norm as the steps in `kernels/rms_norm.py` or, for unusual arguments, as plain ops."""
     dims, shape = len(normalized_shape), tuple(normalized_shape)
     fits = input.shape[-dims:] == shape and (weight is None or weight.shape == shape)
     if not dims or not fits or not input.is_floating_point() or input.numel() == 0:

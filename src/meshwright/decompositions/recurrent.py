@@ -1,4 +1,8 @@
-"""RNN, GRU and LSTM layers and cells: as ops with kernels of their own, or unrolled into plain arithmetic."""
+"""Decompositions of RNN, GRU and LSTM layers and cells.
+
+`WHOLE` records each layer, and the gates of each cell, as one op with its own kernel. `UNROLLED` records
+plain arithmetic for every time step.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,12 +26,12 @@ from meshwright.torch_internals import OpOverload
 aten = torch.ops.aten
 
 State = Sequence[Tensor]  # The hidden state, and an LSTM's cell state.
-# From the kind, the inputs, and each direction's first state and weights: the outputs and the last states.
+# Takes the kind, the inputs, and each direction's first state and weights. Returns outputs and last states.
 Layer = Callable[[str, Tensor, Sequence[State], Sequence[Sequence[Tensor]]], tuple[Tensor, list[State]]]
 
 
 class _LayerWeights(NamedTuple):
-    """Those of one direction of one layer."""
+    """The weights of one direction of one layer."""
 
     of_input: Tensor
     of_hidden: Tensor
@@ -40,7 +44,7 @@ class _LayerWeights(NamedTuple):
         return cls(listed[0], listed[1], projection=listed[2]) if len(listed) == 3 else cls(*listed)
 
 
-# The unrolled forms repeat the ops of PyTorch's own on a CPU, so that a plan made there suits a GPU's job.
+# The unrolled forms record the same ops as PyTorch does on a CPU, so that a plan made there suits a GPU too.
 
 
 def _lstm_step(gates: Tensor, cell: Tensor) -> State:
@@ -57,6 +61,7 @@ def _gru_step(of_input: Sequence[Tensor], of_hidden: Sequence[Tensor], hidden: T
 
 
 def _step(kind: str, input_gates: Tensor, state: State, weights: _LayerWeights) -> State:
+    """Returns the state after one time step. `input_gates` is that step's input, already projected."""
     of_input = input_gates.unsafe_chunk(3, 1) if kind == "gru" else ()
     hidden_gates = linear(state[0], weights.of_hidden, weights.hidden_bias)
     if kind == "gru":
@@ -96,11 +101,14 @@ def _split_evenly(tensors: Sequence[Tensor], parts: int) -> list[Sequence[Tensor
 
 
 def _by_direction(stacked: Sequence[Tensor]) -> list[State]:
+    """Converts states that are stacked on dim 0 to one `State` for each direction of each layer."""
     return list(zip(*(x.unbind(0) for x in stacked)))
 
 
 def _stacked(states: Sequence[State]) -> list[Tensor]:
-    return [torch.stack(parts) for parts in [*zip(*states)][::-1]][::-1]  # PyTorch stacks the cell's first.
+    """Undoes `_by_direction`. It stacks the cell states before the hidden ones, because PyTorch does."""
+    cell_first = [torch.stack(parts) for parts in reversed(list(zip(*states)))]
+    return cell_first[::-1]
 
 
 def _stack_of_layers(
@@ -115,6 +123,7 @@ def _stack_of_layers(
     batch_first: bool,
     **_: Any,
 ) -> tuple[Tensor, ...]:
+    """Computes `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, by calling `layer` for each of its layers."""
     x = input.transpose(0, 1) if batch_first else input
     first = _by_direction(hx if kind == "lstm" else [hx])
     weights, directions = _split_evenly(params, len(first)), len(first) // num_layers
@@ -128,14 +137,14 @@ def _stack_of_layers(
     return x.transpose(0, 1) if batch_first else x, *final
 
 
-class _WholeLayer(torch.autograd.Function):
-    """Takes the input, then the states, each stacked over directions, and then the weights."""
+class _FusedLayer(torch.autograd.Function):
+    """Records a layer as one op. It takes the input, the states stacked by direction, and the weights."""
 
     @staticmethod
     def forward(ctx: Any, kind: str, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         ctx.kind = kind
         ctx.save_for_backward(x, *rest)
-        operands = _WholeLayer.operands(kind, x, *rest)
+        operands = _FusedLayer.operands(kind, x, *rest)
         directions, _, features = rest[0].shape
         outputs = x.new_empty(*x.shape[:2], directions * features)
         results = (outputs, *(state.new_empty(state.shape) for state in operands["states"]))
@@ -151,7 +160,7 @@ class _WholeLayer(torch.autograd.Function):
         kind, saved = ctx.kind, ctx.saved_tensors
 
         def unrolled(*tensors: Tensor) -> list[Tensor]:
-            x, stacked, weights = _WholeLayer.operands(kind, *tensors).values()
+            x, stacked, weights = _FusedLayer.operands(kind, *tensors).values()
             states = _by_direction(stacked)
             outputs, last = _unrolled_layer(kind, x, states, _split_evenly(weights, len(states)))
             return [outputs, *_stacked(last)]
@@ -162,26 +171,29 @@ class _WholeLayer(torch.autograd.Function):
         operands = {
             "kind": kind,
             "grads": grads,
-            **_WholeLayer.operands(kind, *saved),
+            **_FusedLayer.operands(kind, *saved),
             "wanted": tuple(found),
         }
         defined_by(recurrent_layer_backward, tuple(found.values()), **operands)
         return None, *map(found.get, range(len(saved)))
 
 
-def _whole_layer(
+def _fused_layer(
     kind: str, x: Tensor, states: Sequence[State], listed: Sequence[Sequence[Tensor]]
 ) -> tuple[Tensor, list[State]]:
+    """Records one layer as one op, or unrolls it if its input is empty or its operands' dtypes differ."""
     operands, device = [x, *_stacked(states), *(w for weights in listed for w in weights)], x.device.type
     if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         operands = [operand.to(torch.get_autocast_dtype(device)) for operand in operands]
     if len({operand.dtype for operand in operands}) > 1 or x.numel() == 0:
         return _unrolled_layer(kind, x, states, listed)
-    outputs, *last = _WholeLayer.apply(kind, *operands)
+    outputs, *last = _FusedLayer.apply(kind, *operands)
     return outputs, _by_direction(last)
 
 
 class _LstmGates(torch.autograd.Function):
+    """Records what follows an LSTM cell's two matmuls as one op."""
+
     @staticmethod
     def forward(ctx: Any, input_gates: Tensor, hidden_gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         results = tuple(cell.new_empty(like.shape) for like in (cell, cell, input_gates))
@@ -200,17 +212,22 @@ class _LstmGates(torch.autograd.Function):
         gates_grad, old_grad = defined_by(
             lstm_gates_backward,
             (torch.empty_like(saved), torch.empty_like(new_cell)),
-            **{"hidden_grad": hidden_grad, "cell_grad": cell_grad, "cell": operands[2]},
-            **{"new_cell": new_cell, "saved": saved},
+            hidden_grad=hidden_grad,
+            cell_grad=cell_grad,
+            cell=operands[2],
+            new_cell=new_cell,
+            saved=saved,
         )
         return gates_grad, gates_grad, old_grad
 
 
 class _GruGates(torch.autograd.Function):
+    """Records what follows a GRU cell's two matmuls as one op."""
+
     @staticmethod
     def forward(ctx: Any, input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor) -> Tensor:
-        rows, features = hidden.shape
-        results = hidden.new_empty(rows, features), hidden.new_empty(rows, 5 * features)
+        batch, features = hidden.shape
+        results = hidden.new_empty(batch, features), hidden.new_empty(batch, 5 * features)
         defined_by(gru_gates, results, input_gates=input_gates, hidden_gates=hidden_gates, hidden=hidden)
         ctx.save_for_backward(input_gates, hidden_gates, hidden, results[1])
         return results[0]
@@ -225,16 +242,18 @@ class _GruGates(torch.autograd.Function):
         )
 
 
-def _whole_cell(kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
+def _fused_cell(kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
+    """Records an LSTM or GRU cell as two linear layers and one op for the gates."""
     state = hx if kind == "lstm" else [hx]
     if any(part.shape != (input.shape[0], w_hh.shape[1]) for part in state):
-        return NotImplemented  # PyTorch says what is wrong.
+        return NotImplemented  # PyTorch's own code then reports the error.
     operands = linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state[-1]
     dtype = torch.promote_types(operands[0].dtype, state[-1].dtype)
     return (_LstmGates if kind == "lstm" else _GruGates).apply(*(x.to(dtype) for x in operands))
 
 
 def _table(layer: Layer, cell: Callable[..., Any]) -> dict[OpOverload, Callable[..., Any]]:
+    """Returns the decomposition of each recurrent op, given the functions for one layer and for one cell."""
     layers = {
         getattr(aten, kind).input: functools.partial(_stack_of_layers, layer, kind)
         for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -244,5 +263,5 @@ def _table(layer: Layer, cell: Callable[..., Any]) -> dict[OpOverload, Callable[
     }
 
 
-WHOLE = _table(_whole_layer, _whole_cell)
+WHOLE = _table(_fused_layer, _fused_cell)
 UNROLLED = _table(_unrolled_layer, _unrolled_cell)

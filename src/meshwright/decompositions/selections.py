@@ -1,4 +1,8 @@
-"""Reads and writes through boolean masks, distinct values and bags of embeddings, in ops of fixed shapes."""
+"""Decompositions of boolean-mask indexing, `unique`, `bincount` and `embedding_bag` into ops of known shapes.
+
+Where a result's size depends on data, `count` reads that size, and the ops that follow take it as an
+argument.
+"""
 
 import math
 from typing import Any
@@ -15,38 +19,45 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 def count(x: Tensor, op: Any) -> Any:
-    """The sum of `x`, which sets the shape of the result of `op`."""
+    """Returns the sum of `x` as a size, for the result of `op`.
+
+    Raises `DynamicOutputShapeException` if capture cannot know it.
+    """
     try:
         return x.sum().item()
     except ReadsValues:
         raise DynamicOutputShapeException(op) from None
 
 
-def _turns(mask: Tensor) -> Tensor:
-    """For each place that a mask selects, how many it selects before it. Rows share only their counts."""
+def _selection_index(mask: Tensor) -> Tensor:
+    """Returns, for each true element of `mask`, its index in `x[mask]`. The other entries have no meaning.
+
+    It counts within each row first, so that ranks that shard the rows exchange only the rows' totals.
+    """
     within = (mask.flatten(1) if mask.ndim > 1 else mask).cumsum(-1)
     if mask.ndim > 1:
         within = within + (within[:, -1].cumsum(0) - within[:, -1]).unsqueeze(-1)
     return (within - 1).clamp(min=0).reshape(mask.shape)
 
 
-def _widened(mask: Tensor, like: Tensor) -> Tensor:
+def _unsqueezed_like(mask: Tensor, like: Tensor) -> Tensor:
+    """Appends dims of size 1 to `mask`, so that it broadcasts against `like` from the left."""
     return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))
 
 
-def _packed(x: Tensor, mask: Tensor, rows: Any) -> Tensor:
-    """`x[mask]`, in so many rows. It is a sum into zeros, so that `x` need not be gathered."""
+def _compacted(x: Tensor, mask: Tensor, rows: Any) -> Tensor:
+    """Returns `x[mask]`, with so many `rows`. It is computed as a sum into zeros, so `x` may stay sharded."""
     zeros = x.new_zeros(rows, *x.shape[mask.ndim :])
     if rows == 0 or x.numel() == 0:
         return zeros
-    return aten.index_put(zeros, [_turns(mask)], x.masked_fill(~_widened(mask, x), 0), True)
+    return aten.index_put(zeros, [_selection_index(mask)], x.masked_fill(~_unsqueezed_like(mask, x), 0), True)
 
 
 def nonzero(x: Tensor) -> Tensor:
     mask = x != 0
     rows = count(mask, aten.nonzero.default)
     places = torch.meshgrid(*(torch.arange(n, device=x.device) for n in x.shape or (1,)), indexing="ij")
-    return _packed(torch.stack(places, -1), torch.atleast_1d(mask), rows)[:, : x.ndim]
+    return _compacted(torch.stack(places, -1), torch.atleast_1d(mask), rows)[:, : x.ndim]
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -54,29 +65,32 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def positions(indices: Any) -> list[Any]:
-    """Indices, with each mask replaced by the places that it selects."""
+    """Returns `indices`, with each boolean mask replaced by the integer indices of its true elements."""
     return [part for i in indices for part in (nonzero(i).unbind(1) if _is_mask(i) else [i])]
 
 
 def _is_one_mask(x: Tensor, indices: Any) -> bool:
-    """Comparing the sizes also makes their equality a guard."""
+    """Whether `indices` is one mask over the leading dims of `x`. Comparing symbolic sizes adds a guard."""
     return len(indices) == 1 and indices[0].ndim > 0 and indices[0].shape == x.shape[: indices[0].ndim]
 
 
 def index(x: Tensor, indices: Any) -> Any:
+    """Computes `x[indices]` if some index is a mask, and otherwise returns `NotImplemented`."""
     if not any(map(_is_mask, indices)):
         return NotImplemented
     if not _is_one_mask(x, indices):
         return aten.index(x, positions(indices))
-    return _packed(x, mask := indices[0].bool(), count(mask, aten.index.Tensor))
+    mask = indices[0].bool()
+    return _compacted(x, mask, count(mask, aten.index.Tensor))
 
 
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.atleast_1d(torch.broadcast_tensors(x, mask))
-    return _packed(x, mask, count(mask, aten.masked_select.default))
+    return _compacted(x, mask, count(mask, aten.masked_select.default))
 
 
 def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
+    """Computes `index_put` if some index is a mask, and otherwise returns `NotImplemented`."""
     if not any(map(_is_mask, indices)):
         return NotImplemented
     if not _is_one_mask(x, indices):
@@ -85,17 +99,21 @@ def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False,
 
 
 def put_under_mask(x: Tensor, mask: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
-    """`x` after `x[mask] = values`."""
+    """Returns what `x` would be after `x[mask] = values`. It uses `where`, so it needs no count."""
     rest = x.ndim - mask.ndim
     while values.ndim > rest and values.shape[0] == 1:
         values = values[0]
     if values.ndim > rest:
-        values = values[_turns(mask)] if values.shape[0] else values.sum(0)
-    return torch.where(_widened(mask, x), (x + values if accumulate else values).to(x.dtype), x)
+        values = values[_selection_index(mask)] if values.shape[0] else values.sum(0)
+    return torch.where(_unsqueezed_like(mask, x), (x + values if accumulate else values).to(x.dtype), x)
 
 
-def _by_rows(mask: Tensor, shape: Any, size: Any) -> tuple[Tensor, Any]:
-    """A mask that is broadcast over features selects whole rows, as that of an image's tokens does."""
+def _row_mask(mask: Tensor, shape: Any, size: Any) -> tuple[Tensor, Any]:
+    """Returns a mask with the shape of what each of its elements selects, out of a source of `size` elements.
+
+    A mask that is broadcast over the last dim selects full rows, as that of an image's tokens does. It is
+    returned without that dim. Any other mask selects scalars.
+    """
     mask = mask.expand(shape)
     if mask.ndim > 1 and mask.stride(-1) == 0 and shape[-1] and size % shape[-1] == 0:
         return mask[..., 0], shape[-1:]
@@ -106,17 +124,17 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
     if source.numel() == 0 or x.numel() == 0:
         return x.clone()
-    mask, row = _by_rows(mask, x.shape, source.numel())
-    picked = source.reshape(-1, *row)[_turns(mask)]
-    return torch.where(_widened(mask, x), picked, x)
+    mask, row = _row_mask(mask, x.shape, source.numel())
+    picked = source.reshape(-1, *row)[_selection_index(mask)]
+    return torch.where(_unsqueezed_like(mask, x), picked, x)
 
 
 def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
     size = math.prod(sizes)
     if size == 0:
         return grad.new_zeros(sizes)
-    mask, row = _by_rows(mask, grad.shape, size)
-    return _packed(grad, mask, size // math.prod(row)).reshape(sizes)
+    mask, row = _row_mask(mask, grad.shape, size)
+    return _compacted(grad, mask, size // math.prod(row)).reshape(sizes)
 
 
 def unique_consecutive(
@@ -128,8 +146,8 @@ def unique_consecutive(
     starts = (flat != flat.roll(1)) | (torch.arange(flat.shape[0], device=x.device) == 0)
     rows, runs = count(starts, aten.unique_consecutive.default), starts.cumsum(0) - 1
     inverse = runs.reshape(x.shape) if return_inverse else runs.new_empty(0)
-    counts = _tally(runs, torch.ones_like(runs), rows) if return_counts else runs.new_empty(0)
-    return _packed(flat, starts, rows), inverse, counts
+    counts = _sum_into_bins(runs, torch.ones_like(runs), rows) if return_counts else runs.new_empty(0)
+    return _compacted(flat, starts, rows), inverse, counts
 
 
 def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
@@ -139,7 +157,7 @@ def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_
     return values, torch.searchsorted(values, x) if return_inverse else inverse, counts
 
 
-def _tally(bins: Tensor, terms: Tensor, length: Any) -> Tensor:
+def _sum_into_bins(bins: Tensor, terms: Tensor, length: Any) -> Tensor:
     return aten.index_put(terms.new_zeros(length), [bins.long()], terms, True)
 
 
@@ -149,10 +167,10 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Te
     except ReadsValues:
         if minlength == 0:
             raise DynamicOutputShapeException(aten.bincount.default) from None
-        length = minlength  # As the number of experts is. A value past it raises in the step.
+        length = minlength  # Assume that it is the bound, as for experts. A larger value raises in the step.
     if weights is None:
-        return _tally(x, torch.ones_like(x, dtype=torch.int64), length)
-    return _tally(x, weights if weights.dtype == torch.float32 else weights.double(), length)
+        return _sum_into_bins(x, torch.ones_like(x, dtype=torch.int64), length)
+    return _sum_into_bins(x, weights if weights.dtype == torch.float32 else weights.double(), length)
 
 
 def embedding_bag(
@@ -166,7 +184,7 @@ def embedding_bag(
     include_last_offset: bool,
     padding_idx: int | None = None,
 ) -> Any:
-    """Look up each id, and then reduce, so that the table may be split by rows or by features."""
+    """Records an embedding and then a reduction, so that the table may be sharded by rows or by features."""
     if scale_grad_by_freq or indices.ndim != 1 or not indices.numel() or not offsets.numel():
         return NotImplemented
     length = None if include_last_offset else _common_length(offsets, indices.shape[0])
@@ -179,11 +197,14 @@ def embedding_bag(
         result = _reduce_even_bags(rows, counted, mode)
     else:
         result = _reduce_ragged_bags(rows, counted, mode, offsets, include_last_offset)
-    return result, offsets, offsets, offsets  # The others are PyTorch's own notes for its backward.
+    return result, offsets, offsets, offsets  # Only PyTorch's own backward would read the last three.
 
 
 def _common_length(offsets: Any, total: Any) -> Any:
-    """PyTorch turns a matrix of ids into a range of offsets."""
+    """Returns the length of every bag if the offsets are an `arange`, and otherwise None.
+
+    That is how PyTorch passes a 2-D tensor of ids.
+    """
     recorder = getattr(offsets, "recorder", None)
     steps = recorder and recorder.graph.made_by(recorder.value_of(offsets), aten.arange.start_step)
     if not steps or steps["start"] != 0:
@@ -193,6 +214,7 @@ def _common_length(offsets: Any, total: Any) -> Any:
 
 
 def _reduce_even_bags(rows: Tensor, counted: Tensor | None, mode: int) -> Tensor:
+    """Reduces `[bags, length, features]` over each bag. `counted` is false for padding."""
     if counted is None:
         return rows.sum(1) if mode == _SUM else rows.mean(1) if mode == _MEAN else rows.max(1).values
     skipped, counts = ~counted.unsqueeze(-1), counted.sum(1, keepdim=True)
@@ -203,7 +225,9 @@ def _reduce_even_bags(rows: Tensor, counted: Tensor | None, mode: int) -> Tensor
 
 
 def _reduce_ragged_bags(rows: Tensor, counted: Any, mode: int, offsets: Tensor, has_end: bool) -> Tensor:
-    places, bags = torch.arange(rows.shape[0], device=rows.device), offsets.shape[0] - has_end
+    """Reduces `[ids, features]` over the bags that start at `offsets`. `counted` is false for padding."""
+    places = torch.arange(rows.shape[0], device=rows.device)
+    bags = offsets.shape[0] - 1 if has_end else offsets.shape[0]
     bag = torch.searchsorted(offsets[:bags].long(), places, right=True) - 1
     counted = torch.ones_like(places, dtype=torch.bool) if counted is None else counted
     counts = bag.new_zeros(bags).index_add(0, bag, counted.long()).unsqueeze(-1)

@@ -1,4 +1,4 @@
-"""Reads a call of `as_strided` as sliding windows, which keep the other dims apart and so can be sharded."""
+"""Rewrites an `as_strided` that makes sliding windows as an `unfold`, which can be sharded."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,16 @@ from torch import Tensor
 
 
 def _in_memory_order(size: Sequence[Any], stride: Sequence[Any]) -> list[int]:
+    """Returns the dims whose size is not 1, from the largest stride to the smallest."""
     return sorted((dim for dim in range(len(size)) if size[dim] != 1), key=lambda dim: -stride[dim])
 
 
 def as_windows(x: Tensor, size: Sequence[Any], stride: Sequence[Any]) -> Tensor | None:
-    """The same view, if it keeps the dims of `x`, but for one run of them that it sees as windows."""
+    """Returns `x.as_strided(size, stride)` built from `view`, `permute` and `unfold`, or else None.
+
+    In memory order, the view must keep the outer and the inner dims of `x`. It may replace the dims between
+    them by overlapping windows.
+    """
     sources, order = _in_memory_order(x.shape, x.stride()), _in_memory_order(size, stride)
     dense = x.permute(*sources, *(dim for dim in range(x.ndim) if dim not in sources)) if x.ndim else x
     if not x.numel() or not dense.is_contiguous():
@@ -20,6 +25,7 @@ def as_windows(x: Tensor, size: Sequence[Any], stride: Sequence[Any]) -> Tensor 
     outer: list[Any] = []
     inner: list[Any] = []
     unit = 1
+    # `old` and `new` hold (size, stride) pairs. Strip the outer dims that they share, and then the inner.
     while old and new and old[0] == new[0] and sum((n - 1) * step for n, step in new[1:]) < new[0][1]:
         outer.append(old.pop(0)[0])
         new.pop(0)
