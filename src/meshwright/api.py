@@ -1,4 +1,9 @@
-"""Plan, verify and parallelize: the whole pipeline on one page."""
+"""The three calls that users make: `plan`, `verify` and `parallelize`.
+
+`plan` captures a step and chooses how to split it. `verify` simulates that split and compares it with one
+device. `parallelize` plans in the same way on a real job, and then shards the model. docs/architecture.md
+follows one model through the compiler's stages.
+"""
 
 import contextlib
 import gc
@@ -33,8 +38,11 @@ from meshwright.verification.verify import verify_step
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes millions of objects and few cycles, so the collector would only rescan them."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Turns off Python's cycle collector.
+
+    Planning makes millions of objects and few cycles, so the collector would only scan them again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,22 +52,27 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collection()
+@_without_garbage_collection()
 def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
-    """Work out how to split a model, and predict a step. The model and the batch may be on `meta`."""
+    """Returns a plan: how to split the model, and a step's predicted time and memory.
+
+    `batch` is an example: a mapping of keyword arguments, or a tuple of positional ones. It and the model may
+    be on `meta`, and no GPU is needed. The search chooses whatever `options` leave open. docs/plans.md lists
+    them.
+    """
     _check_model(model)
-    chosen = Options.parse(options, job_size(), local_cluster)
+    requested = Options.parse(options, job_size(), local_cluster)
     example = Batch.of_example(model, batch)
-    captured = capture_for_planning(model, example, chosen)
-    compiled, decision = choose_plan(captured, chosen, _is_order_free(options))
+    captured = capture_for_planning(model, example, requested)
+    compiled, decision = choose_plan(captured, requested, _may_reorder_axes(options))
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
 def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
-    """Simulate a step on every rank, and compare it with the unmodified model, which is left untouched.
+    """Simulates a step on every rank, and compares it with the unmodified model, which is left untouched.
 
-    Returns the relative error of each output, buffer and gradient. Raises `VerificationError` past the
-    tolerance.
+    Returns the relative error of each output, buffer and gradient, by name. Raises `VerificationError` if one
+    is too large. docs/training.md gives the tolerances.
     """
     _check_model(model)
     _check_plan(plan, model)
@@ -75,63 +88,72 @@ def parallelize(
     weights: Place | None = None,
     **options: Any,
 ) -> ParallelModule:
-    """Shard a model over the job's ranks, in place, and return the module to train. Call it on each rank.
+    """Shards a model over the job's ranks, in place, and returns the module to train. Call it on every rank.
 
     It follows `plan`, or else makes a plan from `options`, which are those of `mw.plan`. `weights` names
     safetensors, in a folder or on the hub, of which each rank reads only its shards.
     """
+    # Join the job, and describe its hardware.
     module = model if isinstance(model, nn.Module) else None  # Anything else is refused on all ranks, below.
     job = Job.join(module)
     weights = pinned(weights, job)
     cluster = cluster_for_planning(job, module, needs_timings=plan is None and _needs_timings(options))
 
-    chosen = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
-    loader = plan_on_all(job, lambda: WeightLoader(model, weights))
-    example, captured = plan_on_all(job, lambda: _capture_for_job(job, model, batch, chosen))
+    # Check the arguments and capture the step. If `plan_on_all` fails on one rank, it raises on all.
+    requested = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
+    weight_loader = plan_on_all(job, lambda: WeightLoader(model, weights))
+    example, captured = plan_on_all(job, lambda: _capture_for_job(job, model, batch, requested))
+
+    # Rank 0 chooses the plan, and the other ranks compile what it chose.
     compiled, decision = decide_on_first_rank(
         job,
-        decide=lambda: choose_plan(captured, chosen, plan is None and _is_order_free(options)),
-        follow=lambda decision: decision.compile(captured, chosen),
+        decide=lambda: choose_plan(captured, requested, plan is None and _may_reorder_axes(options)),
+        follow=lambda decision: decision.compile(captured, requested),
     )
-    made = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
+    job_plan = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
     step = compiled.step
     if plan is not None and job.rank == 0:
-        warn_of_stale_choices(step, chosen)
+        warn_of_stale_choices(step, requested)
     check_same_plan(
         job,
-        batch=(example.signature, made.subject.batch),
-        plan=(chosen.mesh, made.subject.parameters, storage_of(step.setup), step.homes),
+        batch=(example.signature, job_plan.subject.batch),
+        plan=(requested.mesh, job_plan.subject.parameters, storage_of(step.setup), step.homes),
     )
 
-    rank = job.on(made.mesh)
-    shards = loader.shards(step.setup, step.homes, job, rank)
-    state = shard_module(model, step, made.options, job, rank, shards)
-    step_cache = StepCache(model, made.options, step.fixed_decisions, job.device)
+    # Replace the parameters by this rank's shards, and wrap the model around its compiled step.
+    rank = job.on(job_plan.mesh)
+    shards = weight_loader.shards(step.setup, step.homes, job, rank)
+    state = shard_module(model, step, job_plan.options, job, rank, shards)
+    step_cache = StepCache(model, job_plan.options, step.fixed_decisions, job.device)
     step_cache.add(step, example, training=True)
-    return ParallelModule(state, plan if made == plan else made, step_cache)
+    return ParallelModule(state, plan if job_plan == plan else job_plan, step_cache)
 
 
 def _options_for_job(
     job: Job, cluster: Cluster, model: nn.Module, plan: Plan | None, options: dict[str, Any]
 ) -> Options:
-    """Check the arguments of `parallelize`, and return the options to compile with."""
+    """Checks the arguments of `parallelize`, and returns the options to compile with."""
     _check_model(model)
     if plan is not None:
         _check_plan(plan, model, options)
-    chosen = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
-    job.check_mesh(chosen.mesh)
-    return chosen
+    requested = Options.parse(options, job.size, lambda ranks: cluster) if plan is None else plan.options
+    job.check_mesh(requested.mesh)
+    return requested
 
 
 def _capture_for_job(job: Job, model: nn.Module, batch: Any, options: Options) -> tuple[Batch, Captured]:
-    """Capture the step for the job's device. Unlike `plan`, it needs the values of constants."""
+    """Returns the example batch, and the step captured for the job's device.
+
+    This step will run, unlike that of `plan`, so its constants must have real values.
+    """
     example = Batch.of_example(model, batch)
     captured = capture_step(model, example, options, Request(device=job.device), is_first=True)
     check_has_values(captured.trace.constants)
     return example, captured
 
 
-def _is_order_free(options: dict[str, Any]) -> bool:
+def _may_reorder_axes(options: dict[str, Any]) -> bool:
+    """Whether planning may choose the order of the mesh's axes. A `Mesh` fixes it, and a dict does not."""
     return not isinstance(options.get("mesh"), Mesh)
 
 
@@ -143,6 +165,7 @@ def _check_model(model: Any) -> None:
 
 
 def _check_plan(plan: Any, model: nn.Module, options: Collection[str] = ()) -> None:
+    """Raises unless `plan` is a plan for this model, and no `options` were given beside it."""
     if options:
         raise PlanError(f"A plan fixes every option. Drop {', '.join(options)}, or pass them to mw.plan.")
     if not isinstance(plan, Plan):
@@ -155,5 +178,7 @@ def _needs_timings(options: dict[str, Any]) -> bool:
     if options.get("cluster") is not None or options.get("search") is False:
         return False
     mesh = options.get("mesh")
-    axes = mesh.axes if isinstance(mesh, Mesh) else mesh if isinstance(mesh, Mapping) else [None]
-    return not set(axes) <= set(ROLES)
+    if not isinstance(mesh, Mesh | Mapping):
+        return True
+    axes = mesh.axes if isinstance(mesh, Mesh) else mesh
+    return any(axis not in ROLES for axis in axes)

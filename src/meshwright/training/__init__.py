@@ -1,1 +1,1 @@
-"""The parallel module, and what a training loop does to it."""
+"""The parallel module, and what a training loop needs around it: optimizer checks, clipping and profiling."""

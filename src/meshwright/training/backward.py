@@ -1,4 +1,4 @@
-"""How a call's outputs join autograd, so that `backward()` runs the program's backward."""
+"""Attaches a call's outputs to autograd, so that `backward()` runs the compiled backward."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,29 +16,34 @@ from meshwright.training.step_cache import CachedStep
 
 @dataclass(frozen=True)
 class BackwardLink:
-    """What lies between a call's inputs and its outputs."""
+    """The backward of one call, which autograd sees as one node between the call's inputs and outputs."""
 
-    differentiable: frozenset[str]  # Outputs.
-    trained: frozenset[str]  # Inputs, by key.
-    watched: frozenset[str]  # The inputs that must not change before backward.
-    gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]  # Of cotangents; may it run again?
+    differentiable: frozenset[str]  # The outputs through which backward may come.
+    trained: frozenset[str]  # The keys of the inputs that get a gradient.
+    read_by_backward: frozenset[str]  # The inputs that must not change before backward.
+    # Takes the outputs' gradients and `retain_graph`, and returns the inputs' gradients.
+    gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]
 
     @classmethod
-    def of_run(cls, variant: CachedStep, run: ForwardRun) -> "BackwardLink":
-        executable = variant.executable
+    def of_run(cls, step: CachedStep, run: ForwardRun) -> "BackwardLink":
+        """Returns the link that runs the step's backward on what `run` has saved."""
+        executable = step.executable
         return cls(
             executable.differentiable,
-            variant.trained,
+            step.trained,
             frozenset(executable.read_by_backward),
             lambda cotangents, keep: executable.backward(run, cotangents, keep=keep),
         )
 
     def tie(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        needed = {key: x for key, x in inputs.items() if key in self.trained or key in self.watched}
+        """Returns the outputs with a `grad_fn` that leads to the inputs."""
+        needed = {key: x for key, x in inputs.items() if key in self.trained or key in self.read_by_backward}
         return dict(zip(outputs, _StepFunction.apply(self, outputs, list(needed), *needed.values())))
 
 
 class _StepFunction(torch.autograd.Function):
+    """The autograd node of a call. Its forward only passes on results that are already computed."""
+
     @staticmethod
     def forward(
         ctx: Any, link: BackwardLink, results: Mapping[str, Tensor], keys: list[str], *inputs: Tensor
@@ -47,8 +52,8 @@ class _StepFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in link.differentiable))
         ctx.link, ctx.names, ctx.inputs = link, list(outputs), dict(zip(keys, inputs))
-        # Autograd then refuses a backward that follows a write to them, or a first backward.
-        ctx.save_for_backward(*(x for key, x in ctx.inputs.items() if key in link.watched))
+        # Saved only so that autograd raises on a backward after a write to them, or on a second backward.
+        ctx.save_for_backward(*(x for key, x in ctx.inputs.items() if key in link.read_by_backward))
         return tuple(outputs.values())
 
     @staticmethod
@@ -57,15 +62,15 @@ class _StepFunction(torch.autograd.Function):
             raise UsageError(
                 "A parallel model has no second derivatives. Call backward without create_graph."
             )
-        _ = ctx.saved_tensors
+        _ = ctx.saved_tensors  # Runs those checks.
         cotangents = {name: grad for name, grad in zip(ctx.names, grads) if grad is not None}
         found = ctx.link.gradients(cotangents, internals.graph_is_retained())
-        gradients = [
-            internals.wrap_like(found.pop(key).to(x.device), x)
-            if key in found
-            else absent_gradient(x)
-            if key in ctx.link.trained and is_absent(x)
-            else None
-            for key, x in ctx.inputs.items()
-        ]
+        gradients: list[Tensor | None] = []
+        for key, x in ctx.inputs.items():
+            if key in found:
+                gradients.append(internals.wrap_like(found.pop(key).to(x.device), x))
+            elif key in ctx.link.trained and is_absent(x):
+                gradients.append(absent_gradient(x))
+            else:
+                gradients.append(None)
         return None, None, None, *gradients

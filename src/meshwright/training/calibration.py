@@ -1,4 +1,4 @@
-"""Times kernels and collectives on the real job, with all ranks at work at once as they are in a step."""
+"""Calibration: times kernels and collectives on the real job, with all ranks busy at once as in a step."""
 
 import contextlib
 import functools
@@ -34,14 +34,16 @@ _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 @dataclass(frozen=True)
 class _Sizes:
+    """The problem sizes to time on one type of device."""
+
     dtypes: tuple[torch.dtype, ...]
-    rows: tuple[int, ...]
-    weights: tuple[tuple[int, int], ...]  # Outputs and inputs.
+    rows: tuple[int, ...]  # Tokens that go into a linear layer.
+    weights: tuple[tuple[int, int], ...]  # Its output and input features.
     attention: tuple[tuple[int, int, int], ...]  # Batch, length and head size.
-    parameters: tuple[tuple[int, int], ...]  # Tensors, and elements in each.
-    streamed: tuple[int, ...]  # Bytes of one operand.
-    sent: tuple[int, ...]
-    pool: int  # Bytes, well over the last cache's.
+    parameters: tuple[tuple[int, int], ...]  # For an optimizer: tensors, and elements in each.
+    streamed: tuple[int, ...]  # Bytes of one operand of an elementwise op.
+    sent: tuple[int, ...]  # Bytes of a collective's full tensor.
+    pool: int  # Bytes of the `_OperandPool`, well over the size of the last-level cache.
 
 
 _CPU_SIZES = _Sizes(
@@ -78,13 +80,13 @@ class _TimedCollective(NamedTuple):
     nbytes: int
 
 
-# Does what must not be timed, and returns the call that is.
+# Prepares the operands, which is not timed, and returns the call to time.
 _Setup = Callable[[], Callable[[], Any]]
 _HOST = _Kernel("host", "", ())
 
 
 def cluster_for_planning(job: Job, model: nn.Module | None, needs_timings: bool) -> Cluster:
-    """Return the job's cluster, alike on all ranks, with the memory that is free on its fullest GPU.
+    """Returns the job's cluster, the same on all ranks, with the memory that is free on its fullest GPU.
 
     If every rank `needs_timings`, its speeds are measured, or read from an earlier job's measurements.
     """
@@ -93,7 +95,10 @@ def cluster_for_planning(job: Job, model: nn.Module | None, needs_timings: bool)
 
 
 def measured_cluster(job: Job) -> Cluster:
-    """A short calibration, which is kept for the next job of this size on machines like these."""
+    """Returns the job's cluster after a short calibration. Call it on every rank.
+
+    The result is cached for the next job of this size on machines like these.
+    """
     entry = CacheEntry("clusters", json.dumps(job.cluster().to_dict()))
     with contextlib.suppress(ValueError, ClusterError):
         cached = job.all_gather_object(entry.read() if job.rank == 0 else b"")[0]
@@ -106,7 +111,10 @@ def measured_cluster(job: Job) -> Cluster:
 
 
 def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
-    """Call it on every rank. All cases are timed in turn, in rounds, so that noise spreads over them."""
+    """Returns the job's cluster with measured timings, after about `seconds`. Call it on every rank.
+
+    Each round times every case once, so that noise spreads over all of them.
+    """
     deadline = time.perf_counter() + seconds
     cluster = job.cluster()
     rank = job.on(Mesh(across=cluster.machine_count, inside=job.size // cluster.machine_count))
@@ -118,16 +126,17 @@ def calibrate(job: Job, seconds: float = 20.0) -> Cluster:
         samples = _sample(job, replace(rank, transport=transport), _GPU_SIZES, deadline)
         transport.close()
         torch.cuda.empty_cache()  # NCCL cannot use what the allocator has kept of the operands.
-    return _fitted(cluster, job.all_gather_object(samples))
+    return _with_timings(cluster, job.all_gather_object(samples))
 
 
 def _sample(job: Job, rank: Rank, sizes: _Sizes, deadline: float) -> dict[Any, list[float]]:
+    """Returns this rank's times for each kernel and collective, one for each round until the deadline."""
     kernels, collectives = list(_kernels(sizes, job.device)), list(_collectives(sizes, rank))
     samples: dict[Any, list[float]] = defaultdict(list)
     is_over = False
     while not is_over:
         began = time.perf_counter()
-        # Two orientations of a product can share a shape, and a step runs both.
+        # Matmuls that differ in which operand is transposed can share a shape, and a step runs them all.
         orientations = defaultdict(list)
         for kernel, setup in kernels:
             orientations[kernel].append(_time_kernel(setup, rank))
@@ -140,7 +149,8 @@ def _sample(job: Job, rank: Rank, sizes: _Sizes, deadline: float) -> dict[Any, l
     return dict(samples)
 
 
-def _fitted(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
+def _with_timings(cluster: Cluster, by_rank: list[dict[Any, list[float]]]) -> Cluster:
+    """Returns the cluster with the median of all ranks' samples of each case."""
     device = cluster.device(0)
     pooled: dict[Any, list[float]] = defaultdict(list)
     for samples in by_rank:
@@ -166,13 +176,17 @@ def _rounded(seconds: float) -> float:
 
 
 def _clock(device: torch.device) -> float:
+    """Returns the time, once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def _burst(call: Callable[[], Any], count: int, device: torch.device) -> float:
-    """Results are kept to the end, so that each needs new memory, as activations and gradients do."""
+    """Returns the mean seconds of `count` calls in a row.
+
+    Results are kept to the end, so that each needs new memory, as activations and gradients do.
+    """
     start = _clock(device)
     results = [call() for _ in range(count)]
     return (_clock(device) - start) / len(results)
@@ -180,7 +194,7 @@ def _burst(call: Callable[[], Any], count: int, device: torch.device) -> float:
 
 def _time_kernel(setup: _Setup, rank: Rank) -> float:
     call = setup()
-    gather_numbers(rank, [0])  # So that the ranks compete for memory and cores.
+    gather_numbers(rank, [0])  # A barrier, so that the ranks compete for memory and cores.
     first = _burst(call, 1, rank.device)
     return _burst(call, min(math.ceil(_BURST_SECONDS / first), _LONGEST_BURST), rank.device)
 
@@ -192,8 +206,8 @@ def _time_collective(setup: _Setup, nbytes: int, rank: Rank) -> float:
     return _burst(call, 8 if nbytes <= 1 << 20 else 2, rank.device)
 
 
-class _Pool:
-    """Operands that are not in the cache, as a step's weights are not."""
+class _OperandPool:
+    """Hands out successive views of a large buffer, so that operands miss the cache as real weights do."""
 
     def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
         self._values = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=device).uniform_(-1, 1)
@@ -210,16 +224,17 @@ class _Pool:
 
 
 def _kernels(sizes: _Sizes, device: torch.device) -> Iterator[tuple[_Kernel, _Setup]]:
+    """Yields each kernel to time, with its setup."""
     yield _HOST, functools.partial(_tiny_ops, device)
     for dtype in sizes.dtypes:
-        pool, name = _Pool(sizes.pool, dtype, device), str(dtype).removeprefix("torch.")
+        pool, name = _OperandPool(sizes.pool, dtype, device), str(dtype).removeprefix("torch.")
         for rows, (outputs, inputs) in itertools.product(sizes.rows, sizes.weights):
-            for product, m, n, k in (
+            for matmul, m, n, k in (
                 (_forward, rows, outputs, inputs),
                 (_input_gradient, rows, outputs, inputs),
                 (_weight_gradient, outputs, inputs, rows),
             ):
-                yield _Kernel("matmul", name, (1, m, n, k)), functools.partial(product, pool, m, n, k)
+                yield _Kernel("matmul", name, (1, m, n, k)), functools.partial(matmul, pool, m, n, k)
         for (batch, length, dim), backward in itertools.product(sizes.attention, (0, 1)):
             shape = batch, _HEADS, _HEADS, length, length, dim, 1, 0, backward
             setup = functools.partial(_attention, pool, (batch, length, _HEADS, dim), backward)
@@ -232,6 +247,7 @@ def _kernels(sizes: _Sizes, device: torch.device) -> Iterator[tuple[_Kernel, _Se
 
 
 def _tiny_ops(device: torch.device) -> Callable[[], Any]:
+    """Returns a call of `_OPS_IN_HOST_PROBE` tiny ops, whose time is the host's overhead."""
     x, aten = torch.ones(4, 4, device=device), torch.ops.aten
 
     def call() -> Tensor:
@@ -241,22 +257,22 @@ def _tiny_ops(device: torch.device) -> Callable[[], Any]:
     return call
 
 
-def _forward(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+def _forward(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
     x, weights = pool.take(m, k), pool.cycle(n, k)
     return lambda: torch.mm(x, next(weights).T)
 
 
-def _input_gradient(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+def _input_gradient(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
     grad, weights = pool.take(m, k), pool.cycle(k, n)
     return lambda: torch.mm(grad, next(weights))
 
 
-def _weight_gradient(pool: _Pool, m: int, n: int, k: int) -> Callable[[], Any]:
+def _weight_gradient(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
     grad, saved = pool.take(k, m).T, pool.cycle(k, n)
     return lambda: torch.mm(grad, next(saved))
 
 
-def _attention(pool: _Pool, shape: tuple[int, ...], backward: int) -> Callable[[], Any]:
+def _attention(pool: _OperandPool, shape: tuple[int, ...], backward: int) -> Callable[[], Any]:
     grad, q, k, v = (pool.take(*shape).transpose(1, 2) for _ in range(4))
     scale = shape[-1] ** -0.5
     if not backward:
@@ -265,8 +281,11 @@ def _attention(pool: _Pool, shape: tuple[int, ...], backward: int) -> Callable[[
     return lambda: attention_backward(grad, q, k, v, None, out, lse, True, scale, False)
 
 
-def _stream(pool: _Pool, elements: int) -> Callable[[], Any]:
-    """One operand was just used, and the other was saved long ago."""
+def _stream(pool: _OperandPool, elements: int) -> Callable[[], Any]:
+    """Returns an elementwise multiply, which measures memory bandwidth.
+
+    As in a backward, one operand was just used, and the other was saved long ago.
+    """
     recent, saved = pool.take(elements), pool.cycle(elements)
     return lambda: recent * next(saved)
 
@@ -280,16 +299,16 @@ def _optimizer(name: str, tensors: int, each: int, device: torch.device) -> Call
 
 
 def _collectives(sizes: _Sizes, rank: Rank) -> Iterator[tuple[_TimedCollective, _Setup]]:
-    """Inside a machine, and over the whole job if it has several."""
+    """Yields each collective to time, with its setup: inside a machine, and across machines if any."""
     mesh = rank.mesh
     spans = {mesh.size(*axes): axes for axes in (mesh.axes, ("inside",)) if mesh.size(*axes) > 1}
     for (count, axes), op, nbytes in itertools.product(spans.items(), _COLLECTIVES, sizes.sent):
         share = max(1, nbytes // (torch.float32.itemsize * count))
         case = _TimedCollective(op, mesh.group(0, axes), share * count * torch.float32.itemsize)
-        yield case, functools.partial(_exchange, rank, op, axes, [share] * count)
+        yield case, functools.partial(_collective_call, rank, op, axes, [share] * count)
 
 
-def _exchange(rank: Rank, op: str, axes: tuple[str, ...], counts: list[int]) -> Callable[[], Any]:
+def _collective_call(rank: Rank, op: str, axes: tuple[str, ...], counts: list[int]) -> Callable[[], Any]:
     buffer, transport = torch.zeros(sum(counts), device=rank.device), rank.transport
     return {
         "all_reduce": lambda: transport.all_reduce(buffer, "sum", axes)(),

@@ -1,4 +1,4 @@
-"""The loss scale of `precision="fp16"`, and the skipping of a step that overflowed."""
+"""Dynamic loss scaling for `precision="fp16"`, which also skips a step whose gradients overflowed."""
 
 import warnings
 from typing import Any
@@ -13,12 +13,15 @@ from meshwright.torch_internals import local_part
 from meshwright.training.remote import is_absent
 
 # The scale starts low, so that no early step is lost, and climbs quickly until it first overflows.
-_STEPS_TO_DOUBLE = {False: 20, True: 2000}
+_STEPS_TO_DOUBLE_AT_FIRST, _STEPS_TO_DOUBLE_AFTER_OVERFLOW = 20, 2000
 _SMALLEST, _LARGEST = 2.0**-10, 2.0**24
 
 
 class LossScale:
-    """Gradients reach `.grad` unscaled. Before any optimizer steps on them, all ranks check them together."""
+    """Does the job of `torch.amp.GradScaler`, across all ranks.
+
+    The compiled step scales the loss by `value` and unscales the gradients, so `.grad` holds true values.
+    """
 
     def __init__(self, model: nn.Module, rank: Rank) -> None:
         self._model, self._rank = model, rank
@@ -33,6 +36,10 @@ class LossScale:
         self._has_overflowed, self._clean_steps = state["overflowed"], state["steps"]
 
     def check(self, optimizer: Any) -> None:
+        """Updates the scale before `optimizer` steps, and drops all gradients if any rank's are not finite.
+
+        It does nothing for an optimizer that has none of this model's gradients.
+        """
         trained = [parameter for parameter in self._model.parameters() if parameter.grad is not None]
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if held.isdisjoint(map(id, trained)):
@@ -41,7 +48,8 @@ class LossScale:
         is_finite = not own or torch.stack(own).all()
         if all(numbers[0] for numbers in gather_numbers(self._rank, [int(is_finite)])):
             self._clean_steps += 1
-            if self._clean_steps % _STEPS_TO_DOUBLE[self._has_overflowed] == 0:
+            interval = _STEPS_TO_DOUBLE_AFTER_OVERFLOW if self._has_overflowed else _STEPS_TO_DOUBLE_AT_FIRST
+            if self._clean_steps % interval == 0:
                 self.value = (self.value * 2).clamp(max=_LARGEST)
             return
         if self.value <= _SMALLEST:
@@ -50,6 +58,7 @@ class LossScale:
                 "The model itself may overflow in fp16, so try precision='bf16'.",
                 stacklevel=1,
             )
-        self.value, self._has_overflowed, self._clean_steps = (self.value / 2).clamp(min=_SMALLEST), True, 0
-        for parameter in trained:  # Optimizers pass over a parameter with no gradient, and keep its state.
+        self.value = (self.value / 2).clamp(min=_SMALLEST)
+        self._has_overflowed, self._clean_steps = True, 0
+        for parameter in trained:  # Optimizers skip a parameter with no gradient, and keep its state.
             parameter.grad = None

@@ -43,28 +43,28 @@ class ParallelModule(nn.Module):
             plan=plan,
             _meshwright_state=state,
             _meshwright_runner=StepRunner(state, step_cache),
-            _meshwright_optimizer_checks=OptimizerChecks(state),  # They run for as long as they are held.
+            _meshwright_optimizer_checks=OptimizerChecks(state),  # Held only to keep its hook alive.
         )
-        del vars(self)["training"]  # So that the model's own is read.
+        del vars(self)["training"]  # So that `self.training` reads the model's flag.
         # Trainers read the signature to learn which columns the model takes.
         vars(self)["forward"] = forward = functools.partial(ParallelModule.forward, self)
         forward.__signature__ = inspect.signature(state.module.forward)  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the step. Every rank passes the same global batch, and gets the same outputs."""
+        """Runs the step. Every rank passes the same global batch, and gets the same outputs."""
         return self._meshwright_runner.forward(args, kwargs)
 
     def loader(self, dataloader: Iterable[Any]) -> Loader:
-        """Wrap a DataLoader so that each rank reads only a part of each batch. It can resume mid-epoch."""
+        """Wraps a DataLoader so that each rank reads only a part of each batch. It can resume mid-epoch."""
         state = self._meshwright_state
         return Loader(dataloader, state.job, state.rank, self._meshwright_runner.step_cache.demand)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return this rank's shards, under the model's original names."""
+        """Returns this rank's shards, under the model's original names."""
         return self._meshwright_state.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Load shards, as `state_dict` returns them, or full tensors, as `mw.full_state_dict` does."""
+        """Loads shards, as `state_dict` returns them, or full tensors, as `mw.full_state_dict` does."""
         state = self._meshwright_state
         entries: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
         layouts = {id(p): state.layouts[name] for name, p in state.module.named_parameters()}
@@ -74,7 +74,7 @@ class ParallelModule(nn.Module):
         return state.module.load_state_dict(entries, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModule":
-        """Copy the model. The copy captures its own steps, since a step's guards watch one model."""
+        """Copies the model. The copy captures its own steps, since a step's guards watch one model."""
         model = copy.deepcopy(self._meshwright_state.module, memo)
         step_cache = self._meshwright_runner.step_cache.empty_for(model)
         return ParallelModule(self._meshwright_state.for_copy(model), self.plan, step_cache)
@@ -99,7 +99,7 @@ class ParallelModule(nn.Module):
 
 
 def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
-    """Return `model`, or raise if `mw.parallelize` did not make it. `caller` names the public function."""
+    """Returns `model`, or raises if `mw.parallelize` did not make it. `caller` names the public function."""
     if not isinstance(model, ParallelModule):
         raise UsageError(
             f"mw.{caller} takes the module that mw.parallelize returned, not a {type(model).__name__}."
@@ -108,11 +108,12 @@ def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
 
 
 def sharded_state(model: nn.Module, caller: str) -> ShardedState:
-    """Return the state of a module that `mw.parallelize` made. Raises for any other module."""
+    """Returns the state of a module that `mw.parallelize` made. Raises for any other module."""
     return as_parallel(model, caller)._meshwright_state
 
 
 def _call_with_full_weights(name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method of `_NEED_FULL_WEIGHTS` if it is given a `state_dict`, and otherwise raises."""
     if kwargs.get("state_dict") is None:
         raise UsageError(f"{name} needs whole weights, and this plan splits them. {_NEED_FULL_WEIGHTS[name]}")
     return method(*args, **kwargs)

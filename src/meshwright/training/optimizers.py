@@ -1,4 +1,4 @@
-"""Refuses an optimizer that would take another step on shards or stages than on one device."""
+"""Refuses an optimizer whose step on shards or pipeline stages would differ from its step on one device."""
 
 import collections
 import copy
@@ -19,8 +19,8 @@ from meshwright.training.optimizer_hook import before_each_step
 from meshwright.training.remote import without_absent_gradients
 from meshwright.training.sharded_state import ShardedState
 
-# On shards Muon rounds each rank's part of a product to bf16, which changes its step by several percent.
-_NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+# On shards Muon rounds each rank's part of a matmul to bf16, which changes its step by several percent.
+_NEED_FULL_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _TRIAL_STEPS, _TRIAL_SIDE, _TRIAL_RATE = 4, 3, 0.1
 
 
@@ -49,9 +49,9 @@ class OptimizerChecks:
 
 
 def _check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_stages: bool) -> None:
-    """`parameters` are those of the parallel model that it trains."""
+    """Raises if the optimizer does not suit the plan. `parameters` are the model's that it trains."""
     name, is_sharded = type(optimizer).__name__, any(local_part(p) is not p for p in parameters)
-    if is_sharded and isinstance(optimizer, _NEED_WHOLE_TENSORS):
+    if is_sharded and isinstance(optimizer, _NEED_FULL_TENSORS):
         raise UsageError(
             f"{name} needs whole tensors, and this plan shards the parameters. Use an element-wise "
             "optimizer, such as AdamW, or mesh=mw.Mesh(dp=N) with zero=0, which keeps them whole."
@@ -65,7 +65,11 @@ def _check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_s
 
 
 def _couples_parameters(optimizer: Optimizer) -> bool:
-    """Another library's optimizer is tried on tiny tensors, with and without the others' gradients."""
+    """Whether the optimizer's step for one parameter depends on other parameters.
+
+    For PyTorch's optimizers that is known. Any other is tried on tiny tensors, with and without the other
+    parameters' gradients.
+    """
     if type(optimizer).__module__.startswith("torch.optim."):
         return isinstance(optimizer, torch.optim.LBFGS)
     try:
@@ -81,24 +85,28 @@ def _couples_parameters(optimizer: Optimizer) -> bool:
 
 @torch.no_grad()
 def _trial(optimizer: Optimizer, alone: bool) -> Tensor:
-    """The first trained parameter's stand-in, after some steps of a copy of the optimizer."""
+    """Steps a copy of the optimizer on tiny parameters, and returns the first trained one.
+
+    With `alone`, only that parameter gets gradients.
+    """
     held = [p for group in optimizer.param_groups for p in group["params"]]
-    stand_ins = {id(p): nn.Parameter(_noise([_TRIAL_SIDE] * p.ndim, 0, p), p.requires_grad) for p in held}
-    memo: dict[int, Any] = {id(optimizer.state): collections.defaultdict(dict), **stand_ins}
-    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
-    vars(twin).update(copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo))
-    for group in twin.param_groups:
+    tiny = {id(p): nn.Parameter(_noise([_TRIAL_SIDE] * p.ndim, 0, p), p.requires_grad) for p in held}
+    memo: dict[int, Any] = {id(optimizer.state): collections.defaultdict(dict), **tiny}
+    replica = memo[id(optimizer)] = object.__new__(type(optimizer))
+    vars(replica).update(copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo))
+    for group in replica.param_groups:
         if "lr" in group:
             group["lr"] = group["lr"] or _TRIAL_RATE  # A warm-up starts from zero.
-    trained = [p for p in stand_ins.values() if p.requires_grad]
+    trained = [p for p in tiny.values() if p.requires_grad]
     for step in range(1, _TRIAL_STEPS + 1):
-        for place, parameter in enumerate(trained[: 1 if alone else None]):
+        for index, parameter in enumerate(trained[: 1 if alone else None]):
             # Large enough to be clipped, and steady enough for a learning rate to adapt to.
-            parameter.grad = 10.0 * step * (2 + _noise(parameter.shape, step + place, parameter))
+            parameter.grad = 10.0 * step * (2 + _noise(parameter.shape, step + index, parameter))
         with torch.random.fork_rng(devices=[]):
-            inspect.unwrap(type(twin).step)(twin)  # Past the hooks.
+            inspect.unwrap(type(replica).step)(replica)  # Unwrapped, so that no hooks run.
     return trained[0].nan_to_num()
 
 
 def _noise(shape: Any, seed: int, like: Tensor) -> Tensor:
+    """Returns normal random numbers on the device of `like`, without using the global generator."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like.device)

@@ -1,4 +1,4 @@
-"""A real step's time beside the plan's prediction, module by module."""
+"""`mw.profile`: a real step's time beside the plan's prediction, module by module."""
 
 import itertools
 import time
@@ -27,12 +27,16 @@ class Times(NamedTuple):
 
 
 class ProfileEntry(NamedTuple):
+    """One module's measured and predicted times."""
+
     measured: Times
     predicted: Times
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The result of `mw.profile` on one rank, in seconds a step. It prints as a table."""
+
     rank: int
     step_time: float
     predicted_step_time: float
@@ -41,14 +45,13 @@ class Profile:
     def __str__(self) -> str:
         groups = {name: _summed([self.modules[n] for n in alike]) for name, alike in by_fold(self.modules)}
         ordered = sorted(groups.items(), key=lambda item: -sum(item[1].measured))
-        rest = ordered[_ROWS_SHOWN:]
-        shown = ordered[:_ROWS_SHOWN] + (
-            [(f"{len(rest)} more", _summed([e for _, e in rest]))] if rest else []
-        )
+        shown, rest = ordered[:_ROWS_SHOWN], ordered[_ROWS_SHOWN:]
+        if rest:
+            shown.append((f"{len(rest)} more", _summed([entry for _, entry in rest])))
         inside = _summed(list(self.modules.values()))
         outside = self.step_time - sum(inside.measured), self.predicted_step_time - sum(inside.predicted)
         rows = [
-            (name, *_pair(m.compute, p.compute), *_pair(m.communication, p.communication))
+            (name, *_cells(m.compute, p.compute), *_cells(m.communication, p.communication))
             for name, (m, p) in (*shown, ("all modules", inside))
         ]
         head = "Module", "Compute", "predicted", "ratio", "Communication", "predicted", "ratio"
@@ -56,7 +59,7 @@ class Profile:
         rest_of_step = "The optimizer, waits for other stages and all else take {}. The plan predicts {}."
         return "\n".join(
             [
-                title.format(self.rank, *_pair(self.step_time, self.predicted_step_time)),
+                title.format(self.rank, *_cells(self.step_time, self.predicted_step_time)),
                 *table([head, *rows]),
                 rest_of_step.format(*(seconds(max(part, 0)) for part in outside)),
             ]
@@ -64,16 +67,20 @@ class Profile:
 
 
 def _summed(entries: list[ProfileEntry]) -> ProfileEntry:
-    return ProfileEntry(*(Times(*map(sum, zip(*side))) for side in zip(*entries)))
+    def total(times: list[Times]) -> Times:
+        return Times(sum(each.compute for each in times), sum(each.communication for each in times))
+
+    return ProfileEntry(total([e.measured for e in entries]), total([e.predicted for e in entries]))
 
 
-def _pair(measured: float, predicted: float) -> tuple[str, str, str]:
+def _cells(measured: float, predicted: float) -> tuple[str, str, str]:
+    """Returns three cells of the table: the measured time, the predicted time and their ratio."""
     ratio = f"{measured / predicted:.2f}" if measured and predicted else ""
     return seconds(measured) if measured else "-", seconds(predicted) if predicted else "-", ratio
 
 
 class _Stopwatch:
-    """On a GPU it records events, so that the host is never held up."""
+    """Records the moment at which each activity starts. On a GPU it uses events, so the host never waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -87,6 +94,7 @@ class _Stopwatch:
         self._laps.append((activity, moment))
 
     def laps(self) -> Iterator[tuple[Activity | None, float]]:
+        """Yields each activity with its seconds. None stands for time outside the model's ops."""
         if is_gpu := self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         for (activity, start), (_, end) in itertools.pairwise(self._laps):
@@ -94,9 +102,10 @@ class _Stopwatch:
 
 
 def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Profile:
-    """Call `step` once to warm up and then `steps` times, and time this rank's ops. Call it on every rank.
+    """Times this rank's ops by module, and returns them beside the plan's prediction. Call it on every rank.
 
-    `step` is one step of your own loop, on a batch of the size that was planned.
+    `step` runs one step of your own loop, on a batch of the size that was planned. It is called once to warm
+    up, and then `steps` times.
     """
     model = as_parallel(model, "profile")
     if not callable(step) or type(steps) is not int or steps < 1:
@@ -104,7 +113,7 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
     if (details := model.plan.details) is None:
         raise UsageError("The plan's file is of version 1, which kept no figures by module. Plan again.")
     rank = sharded_state(model, "profile").rank
-    for count in (1, steps):
+    for count in (1, steps):  # The warm-up's stopwatch is dropped.
         rank.stopwatches.append(stopwatch := _Stopwatch(rank.device))
         try:
             stopwatch(None)

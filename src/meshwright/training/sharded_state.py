@@ -1,4 +1,4 @@
-"""`ShardedState`: where the parameters of one module lie, and how to go between shards and full tensors."""
+"""`ShardedState`: where a module's parameters live, and how to convert between shards and full tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class ShardedState:
         return self.rank.mesh.depth > 1 or any(layout.cut_axes for layout in self.layouts.values())
 
     def for_copy(self, module: nn.Module) -> "ShardedState":
-        """Return the state for a deep copy of the module. Its loss scale starts afresh."""
+        """Returns the state for a deep copy of the module. Its loss scale starts afresh."""
         loss_scale = None if self.loss_scale is None else LossScale(module, self.rank)
         return replace(self, module=module, loss_scale=loss_scale)
 
@@ -53,7 +53,7 @@ class ShardedState:
         return self.rank.home == self.pp_ranks[name][0] and not any(replica)
 
     def shard_like(self, parameter: Tensor, tensor: Tensor, layout: Layout) -> Tensor:
-        """Return this rank's shard of a full tensor, with the type, device and dtype of `parameter`.
+        """Returns this rank's shard of a full tensor, with the type, device and dtype of `parameter`.
 
         A tensor that is already a shard, has another shape or belongs to another stage is returned as it is.
         """
@@ -65,7 +65,7 @@ class ShardedState:
         return internals.wrap_like(shard.to(self.rank.device, parameter.dtype).contiguous(), parameter)
 
     def gather(self, name: str, tensor: Tensor) -> Tensor:
-        """Return a full copy of `tensor`, the parameter `name` or its gradient. Call it on every rank.
+        """Returns a full copy of `tensor`, the parameter `name` or its gradient. Call it on every rank.
 
         The stages that hold it all-gather it, and the first of them sends it to the other stages.
         """
@@ -91,7 +91,7 @@ class ShardedState:
 def shard_module(
     module: nn.Module, step: Step, options: Options, job: Job, rank: Rank, shards: dict[str, Tensor]
 ) -> ShardedState:
-    """Replace the module's parameters by this rank's shards, as `step` stores them, and return its state.
+    """Replaces the module's parameters by this rank's shards, as `step` stores them, and returns its state.
 
     `shards` are those that the rank has already loaded. The rest are cut from rank 0's parameters.
     """
