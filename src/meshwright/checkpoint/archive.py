@@ -1,4 +1,8 @@
-"""Shards and bytes, by name, in a folder of `torch.distributed.checkpoint`."""
+"""Writes and reads named shards and byte strings, in a `torch.distributed.checkpoint` folder.
+
+It uses planners of its own in place of state dicts, since one rank's shard may be several separate blocks of
+the full tensor, as under a fused QKV weight.
+"""
 
 import io
 import pickle
@@ -20,6 +24,7 @@ from meshwright.errors import CheckpointError
 Entries: TypeAlias = Mapping[str, StoredShard | bytes]
 
 INDEX = ".metadata"
+# The only globals that unpickling the index may load, by module.
 _INDEX_CLASSES = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
@@ -38,7 +43,10 @@ _INDEX_CLASSES = {
 
 
 def write_archive(folder: Path, entries: Entries, group: Any) -> None:
-    """Every rank writes at once. What several ranks hold is written by one of them."""
+    """Writes all ranks' entries to `folder`. Call it on every rank of `group`.
+
+    An entry that several ranks hold is written by only one of them.
+    """
     warnings.filterwarnings("ignore", "torch.distributed is .* save in a single process")
     try:
         dcp.save(
@@ -52,10 +60,13 @@ def write_archive(folder: Path, entries: Entries, group: Any) -> None:
 
 
 def files_of_rank(folder: Path, rank: int) -> list[Path]:
+    """Returns the archive's files that this rank wrote."""
     return [*folder.glob(f"__{rank}_*"), *([folder / INDEX] if rank == 0 else [])]
 
 
 class _ArchiveWriter(dcp.FileSystemWriter):
+    """PyTorch's writer, changed to keep off GPU 0, report a full disk, and put no path in the index."""
+
     def __init__(self, folder: Path) -> None:
         # Copying ahead synchronises the thread's current GPU, even for tensors on the host. In a new thread
         # that is GPU 0, on which every rank of the machine would then keep a context.
@@ -68,10 +79,12 @@ class _ArchiveWriter(dcp.FileSystemWriter):
             raise error.__context__ or error from None
 
     def storage_meta(self) -> None:
-        """It would put a path, and so one more class, in the index."""
+        """Returns nothing. The default would put a `Path`, one more class to unpickle, in the index."""
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    """Plans one write for each byte string, and one for each box of each shard."""
+
     def __init__(self, entries: Entries) -> None:
         super().__init__(flatten_state_dict=False)
         self._entries = entries
@@ -103,7 +116,7 @@ def _chunk(offsets: tuple[int, ...], box: Tensor) -> dcp.ChunkStorageMetadata:
 
 
 class Archive:
-    """Each rank reads on its own, and only the boxes that overlap its shards."""
+    """An archive that is open for reading. Each rank reads on its own, and only what overlaps its shards."""
 
     def __init__(self, folder: Path) -> None:
         with (folder / INDEX).open("rb") as stream:
@@ -114,13 +127,14 @@ class Archive:
         self._reader.set_up_storage_reader(index, is_coordinator=False)
 
     def read_bytes(self, name: str) -> bytes:
-        index, nowhere = MetadataIndex(name), torch.Size([0])
+        index, unused = MetadataIndex(name), torch.Size([0])  # Bytes have no offsets or lengths.
         planner = _LoadPlanner({})
-        item = dcp.ReadItem(LoadItemType.BYTE_IO, index, nowhere, index, nowhere, nowhere)
+        item = dcp.ReadItem(LoadItemType.BYTE_IO, index, unused, index, unused, unused)
         self._reader.read_data(dcp.LoadPlan([item]), planner).wait()
         return planner.contents
 
     def fill(self, shards: Mapping[str, StoredShard]) -> None:
+        """Reads each named tensor into its shard, in place, however it was split when it was saved."""
         items: list[dcp.ReadItem] = []
         boxes: dict[MetadataIndex, Tensor] = {}
         for name, shard in shards.items():
@@ -132,6 +146,8 @@ class Archive:
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Directs reads into the given boxes, and keeps the last byte string in `contents`."""
+
     def __init__(self, boxes: Mapping[MetadataIndex, Tensor]) -> None:
         super().__init__()
         self._boxes, self.contents = boxes, b""
@@ -144,6 +160,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Loads only `_INDEX_CLASSES`, so that an index cannot run code."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _INDEX_CLASSES.get(module, ()):
             raise CheckpointError(f"its index asks for {module}.{name}, which no index of mw.save holds.")

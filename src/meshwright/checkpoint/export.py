@@ -1,4 +1,4 @@
-"""`mw.export`: safetensors for the model's own library, gathered and written a tensor at a time."""
+"""`mw.export`: safetensors for the model's own library, gathered and written one tensor at a time."""
 
 import copy
 import functools
@@ -27,23 +27,26 @@ _WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """Tensors that are gathered together, and how they become those of the file."""
+class _TensorGroup:
+    """Tensors that are gathered together, and the function that turns them into those of the file."""
 
     names: list[str]
     convert: Callable[[Tensors], Tensors]
 
 
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """Write the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
+    """Writes the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
     state = sharded_state(model, "export")
     _Export(Path(path), state).run()
-    if clash := clash_in(Path(path), saves_only_adapters(state.module)):  # Refusing might lose the run.
+    if clash := clash_in(Path(path), saves_only_adapters(state.module)):  # An error might lose the run.
         warnings.warn(clash, stacklevel=2)
 
 
 def clash_in(folder: Path, as_adapters: bool) -> str | None:
-    """Why an export to this folder would load as another model."""
+    """Returns a message if the folder holds the other kind of export: weights or adapters.
+
+    `from_pretrained` would combine the two into a model that nobody trained.
+    """
     other = "config.json" if as_adapters else "adapter_config.json"
     if not (folder / other).exists():
         return None
@@ -54,13 +57,15 @@ def clash_in(folder: Path, as_adapters: bool) -> str | None:
 
 
 class _Export:
+    """One export. All ranks gather, and rank 0 writes a draft folder and then moves its files into place."""
+
     def __init__(self, path: Path, state: ShardedState) -> None:
         self._path, self._draft, self._state, self._job = path, path / ".partial", state, state.job
         model = state.module
         self._model: Any = model
         self._entries = model.state_dict(keep_vars=True)
         self._stored_as = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._outline = {
+        self._meta_tensors = {
             name: torch.empty(entry.shape, dtype=self._original_dtype(entry), device="meta")
             for name, entry in self._entries.items()
             if isinstance(entry, Tensor)
@@ -83,53 +88,56 @@ class _Export:
         return self._job.run_on_first(lambda: action(*args), failure, DataError)
 
     def _begin(self) -> None:
-        for name in self._entries.keys() - self._outline.keys():
+        """Checks that the state dict holds only tensors, and makes an empty draft folder."""
+        for name in self._entries.keys() - self._meta_tensors.keys():
             raise UsageError(f"{name} is no tensor, so safetensors cannot hold it. Use mw.full_state_dict.")
         shutil.rmtree(self._draft, ignore_errors=True)
         self._draft.mkdir(parents=True)
 
     def _commit(self) -> None:
-        """Files take their places only once all are whole, so a full disk spoils no earlier export."""
+        """Moves the finished files into place. Until then, a full disk cannot spoil an earlier export."""
         files = sorted(file for file in self._draft.rglob("*") if file.is_file())
         flush(*files)
         for file in files:
-            place = self._path / file.relative_to(self._draft)
-            place.parent.mkdir(exist_ok=True)
-            file.replace(place)
+            target = self._path / file.relative_to(self._draft)
+            target.parent.mkdir(exist_ok=True)
+            file.replace(target)
             if file.name == _WEIGHTS:  # Some readers would prefer an earlier export's index.
                 (self._path / f"{_WEIGHTS}.index.json").unlink(missing_ok=True)
 
     def _original_dtype(self, tensor: Tensor) -> torch.dtype:
+        """Returns the dtype that a tensor had before `precision=` gave it a master copy."""
         if id(tensor) not in self._stored_as:
             return tensor.dtype
         return self._state.loaded_dtypes.get(self._stored_as[id(tensor)], tensor.dtype)
 
     def _gather(self, names: list[str]) -> Tensors:
-        """Only rank 0 keeps them."""
-        wholes = {}
+        """Gathers these tensors, and returns them on rank 0's CPU. Other ranks get an empty dict."""
+        gathered = {}
         for name in names:
-            whole = self._entries[name].detach()
+            full = self._entries[name].detach()
             if stored := self._stored_as.get(id(self._entries[name])):
-                whole = self._state.gather(stored, whole)
+                full = self._state.gather(stored, full)
             if self._job.rank == 0:
-                wholes[name] = whole.to("cpu", self._outline[name].dtype)
-        return wholes
+                gathered[name] = full.to("cpu", self._meta_tensors[name].dtype)
+        return gathered
 
     def _write_adapters(self) -> None:
         names = self._job.all_gather_object(self._on_first_rank(self._adapter_names))[0]
-        wholes = self._gather(names)
-        self._on_first_rank(lambda: self._model.save_pretrained(str(self._draft), state_dict=wholes))
+        gathered = self._gather(names)
+        self._on_first_rank(lambda: self._model.save_pretrained(str(self._draft), state_dict=gathered))
 
     def _adapter_names(self) -> list[str]:
+        """Returns the names of the tensors that PEFT saves. Raises if it would omit a trained one."""
         from peft import get_peft_model_state_dict
 
         model = self._model
         chosen = {
             id(tensor)
             for adapter in self._model.peft_config
-            for tensor in get_peft_model_state_dict(model, dict(self._outline), adapter).values()
+            for tensor in get_peft_model_state_dict(model, dict(self._meta_tensors), adapter).values()
         }
-        names = [name for name, tensor in self._outline.items() if id(tensor) in chosen]
+        names = [name for name, tensor in self._meta_tensors.items() if id(tensor) in chosen]
         kept = {id(self._entries[name]) for name in names}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and id(parameter) not in kept:
@@ -140,26 +148,30 @@ class _Export:
         return names
 
     def _write_weights(self) -> None:
-        model, outline = self._model, self._outline
+        """Writes `model.safetensors`: its header from `meta` tensors, and then one group at a time."""
+        model, meta_tensors = self._model, self._meta_tensors
         if is_instance(model, "transformers", "PreTrainedModel"):
             self._on_first_rank(self._write_configs, model)
-            pieces = _transformers_pieces(model, self._without_ties(model))
+            groups = _transformers_groups(model, self._without_ties(model))
         else:
-            pieces = [_Piece([name], dict) for name in outline]
+            groups = [_TensorGroup([name], dict) for name in meta_tensors]
         written: Tensors = {}
-        for piece in pieces:
-            written |= piece.convert({name: outline[name] for name in piece.names})
+        for group in groups:
+            written |= group.convert({name: meta_tensors[name] for name in group.names})
         file = _StreamedFile(self._draft / _WEIGHTS, written)
         self._on_first_rank(file.write_header)
-        for piece in pieces:
-            self._on_first_rank(file.write, piece.convert, self._gather(piece.names))
+        for group in groups:
+            self._on_first_rank(file.write, group.convert, self._gather(group.names))
 
     def _without_ties(self, model: Any) -> Tensors:
-        """transformers ties these again by its config. Any other tie is written twice."""
+        """Returns the `meta` tensors, less those that transformers ties again on loading.
+
+        Any other tied weight is written under each of its names.
+        """
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)
         return {
             name: tensor
-            for name, tensor in self._outline.items()
+            for name, tensor in self._meta_tensors.items()
             if self._entries.get(tied.get(name)) is not self._entries[name]
         }
 
@@ -173,38 +185,51 @@ class _Export:
             model.generation_config.to_json_file(self._draft / "generation_config.json")
 
 
-def _transformers_pieces(model: nn.Module, outline: Tensors) -> list[_Piece]:
-    """Files have the names and shapes that `save_pretrained` gives, such as a tensor for each expert."""
+def _transformers_groups(model: nn.Module, meta_tensors: Tensors) -> list[_TensorGroup]:
+    """Returns groups that convert tensors to the names and shapes that `save_pretrained` gives.
+
+    For example, stacked expert weights become one tensor for each expert.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     revert = functools.partial(revert_weight_conversion, model)
-    renamed = {id(tensor): name for name, tensor in revert(dict(outline)).items()}
-    pieces = []
-    blocks: dict[tuple[str, ...], _Piece] = {}
-    for name, tensor in outline.items():
+    renamed = {id(tensor): name for name, tensor in revert(dict(meta_tensors)).items()}
+    groups = []
+    blocks: dict[tuple[str, ...], _TensorGroup] = {}
+    for name, tensor in meta_tensors.items():
         if id(tensor) in renamed:
-            pieces.append(_Piece([name], functools.partial(_under_name, renamed[id(tensor)])))
+            groups.append(_TensorGroup([name], functools.partial(_under_name, renamed[id(tensor)])))
         else:  # What a file fuses, such as Q, K and V, belongs to sibling modules.
-            blocks.setdefault(tuple(name.split(".")[:-2]), _Piece([], revert)).names.append(name)
-    return [*pieces, *blocks.values()]
+            blocks.setdefault(tuple(name.split(".")[:-2]), _TensorGroup([], revert)).names.append(name)
+    return [*groups, *blocks.values()]
 
 
 def _under_name(name: str, tensors: Tensors) -> Tensors:
+    """Returns the one tensor in `tensors`, under a new name."""
     return dict(zip([name], tensors.values(), strict=True))
 
 
 class _StreamedFile:
-    """The safetensors library writes only a file whose tensors are all in memory."""
+    """A safetensors file that is written a few tensors at a time.
 
-    def __init__(self, path: Path, outline: Mapping[str, Tensor]) -> None:
-        self._path, self._outline = path, outline
+    The safetensors library writes only a file whose tensors are all in memory.
+    """
+
+    def __init__(self, path: Path, meta_tensors: Mapping[str, Tensor]) -> None:
+        self._path, self._meta_tensors = path, meta_tensors
         self._starts: dict[str, int] = {}
 
     def write_header(self) -> None:
         header: dict[str, Any] = {}
         end = 0
-        for name, x in sorted(self._outline.items(), key=lambda item: -item[1].itemsize):  # To align them.
-            header[name] = {"dtype": _code(x.dtype), "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
+        for name, x in sorted(
+            self._meta_tensors.items(), key=lambda item: -item[1].itemsize
+        ):  # To align them.
+            header[name] = {
+                "dtype": _dtype_code(x.dtype),
+                "shape": x.shape,
+                "data_offsets": [end, end + x.nbytes],
+            }
             end += x.nbytes
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
@@ -219,5 +244,6 @@ class _StreamedFile:
 
 
 @functools.cache
-def _code(dtype: torch.dtype) -> str:
+def _dtype_code(dtype: torch.dtype) -> str:
+    """Returns safetensors' name for a dtype, such as "BF16"."""
     return safetensors.deserialize(safetensors.torch.save({"x": torch.zeros(1, dtype=dtype)}))[0][1]["dtype"]

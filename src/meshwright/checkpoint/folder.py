@@ -3,7 +3,7 @@
     PATH/meshwright.json       The format's version, the current subfolder and its files' checksums
     PATH/save-0123456789ab/    The archive
 
-A new PATH is built beside its place, so a PATH that exists can be loaded.
+A new PATH is built under another name and then renamed, so a PATH that exists can be loaded.
 """
 
 import contextlib
@@ -28,12 +28,12 @@ _SAVE = re.compile("^save-[0-9a-f]{12}$")
 _ADVICE = "Load an earlier checkpoint, or copy this one again."
 
 
-class _Fingerprint(pydantic.BaseModel):
+class _FileChecksum(pydantic.BaseModel):
     bytes: int
     crc32: int
 
     @classmethod
-    def of(cls, file: Path) -> "_Fingerprint":
+    def of(cls, file: Path) -> "_FileChecksum":
         total = 0
         with file.open("rb") as stream:
             while block := stream.read(1 << 20):
@@ -45,40 +45,47 @@ class _Manifest(pydantic.BaseModel):
     format: str = FORMAT
     version: int = pydantic.Field(default=VERSION, ge=1)
     folder: str = pydantic.Field(pattern=_SAVE.pattern)
-    files: dict[pydantic.constr(pattern=r"^[\w.]+$"), _Fingerprint]  # type: ignore[valid-type]
+    files: dict[pydantic.constr(pattern=r"^[\w.]+$"), _FileChecksum]  # type: ignore[valid-type]
 
 
 def write_checkpoint(path: Path, entries: Entries, job: Job) -> None:
-    """Until it returns, and if it fails, `path` holds what it held before."""
+    """Writes a checkpoint atomically. Call it on every rank.
+
+    Until the manifest is replaced, and if anything before that fails, `path` holds what it held before.
+    """
     is_first = job.rank == 0
 
-    def step(action: Any) -> Any:
+    def on_all_ranks(action: Any) -> Any:
         return job.run_on_all(action, f"Cannot save to {path}", CheckpointError)
 
-    begun = step(lambda: _begin(path) if is_first else None)
+    begun = on_all_ranks(lambda: _begin(path) if is_first else None)
     name, is_new = job.all_gather_object(begun)[0]
-    home = _draft_of(path) if is_new else path
+    root = _draft_path(path) if is_new else path
     try:
-        step(lambda: _check_is_shared(home / name))
-        step(lambda: write_archive(home / name, entries, job.group))
-        own = step(lambda: {x.name: _Fingerprint.of(x) for x in files_of_rank(home / name, job.rank)})
-        files = {file: mark for part in job.all_gather_object(own) for file, mark in part.items()}
-        step(lambda: _commit(path, home, _Manifest(folder=name, files=files)) if is_first else None)
+        on_all_ranks(lambda: _check_is_shared(root / name))
+        on_all_ranks(lambda: write_archive(root / name, entries, job.group))
+        own = on_all_ranks(
+            lambda: {x.name: _FileChecksum.of(x) for x in files_of_rank(root / name, job.rank)}
+        )
+        files = {file: checksum for part in job.all_gather_object(own) for file, checksum in part.items()}
+        on_all_ranks(lambda: _commit(path, root, _Manifest(folder=name, files=files)) if is_first else None)
     finally:
         if is_first:
             _remove_leftovers(path)
 
 
-def _draft_of(path: Path) -> Path:
+def _draft_path(path: Path) -> Path:
+    """Returns the hidden folder in which a new checkpoint is built."""
     return path.with_name(f".{path.name}.partial")
 
 
 def _begin(path: Path) -> tuple[str, bool]:
+    """Makes the subfolder for a save. Returns its name, and whether `path` is new."""
     if path.exists() and not path.is_dir():
         raise CheckpointError("it is a file, and a checkpoint is a folder. Choose another path.")
     _remove_leftovers(path)
     name, is_new = f"save-{secrets.token_hex(6)}", not path.exists()
-    ((_draft_of(path) if is_new else path) / name).mkdir(parents=True)
+    ((_draft_path(path) if is_new else path) / name).mkdir(parents=True)
     return name, is_new
 
 
@@ -90,24 +97,25 @@ def _check_is_shared(folder: Path) -> None:
         )
 
 
-def _commit(path: Path, home: Path, manifest: _Manifest) -> None:
-    if home != path and path.exists():  # The user made it while we wrote in the background.
-        (home / manifest.folder).rename(path / manifest.folder)
-        home = path
-    archive = home / manifest.folder
-    flush(archive, home)
+def _commit(path: Path, root: Path, manifest: _Manifest) -> None:
+    """Makes the save in `root` the current one at `path`. `root` is `path` or its draft."""
+    if root != path and path.exists():  # The user made it while we wrote in the background.
+        (root / manifest.folder).rename(path / manifest.folder)
+        root = path
+    archive = root / manifest.folder
+    flush(archive, root)
     # A draft that a crash leaves in the archive's folder is removed with that folder.
     write_atomically(
-        home / MANIFEST, manifest.model_dump_json(indent=1).encode(), durable=True, draft_folder=archive
+        root / MANIFEST, manifest.model_dump_json(indent=1).encode(), durable=True, draft_folder=archive
     )
-    if home != path:
-        home.rename(path)
+    if root != path:
+        root.rename(path)
         flush(path.parent)
 
 
 def _remove_leftovers(path: Path) -> None:
-    """Every save but the current one. Where the manifest cannot tell which that is, all stay."""
-    shutil.rmtree(_draft_of(path), ignore_errors=True)
+    """Removes the draft and every save but the current one. If the manifest is unreadable, all saves stay."""
+    shutil.rmtree(_draft_path(path), ignore_errors=True)
     with contextlib.suppress(CheckpointError, OSError):
         current = _read_manifest(path).folder if (path / MANIFEST).exists() else None
         for folder in path.iterdir():
@@ -116,15 +124,15 @@ def _remove_leftovers(path: Path) -> None:
 
 
 def open_checkpoint(path: Path, job: Job) -> Archive:
-    """The ranks share out the files, and check every byte of them."""
+    """Checks every byte of a checkpoint, and returns its archive. Call it on every rank."""
 
-    def step(action: Any) -> Any:
+    def on_all_ranks(action: Any) -> Any:
         return job.run_on_all(action, f"Cannot load {path}", CheckpointError)
 
-    manifest = step(lambda: _read_manifest(path))
+    manifest = on_all_ranks(lambda: _read_manifest(path))
     folders, folder = job.all_gather_object(manifest.folder), path / manifest.folder
-    step(lambda: _check_files(folder, manifest, folders, job.rank))
-    return step(lambda: _open(folder, manifest))
+    on_all_ranks(lambda: _check_files(folder, manifest, folders, job.rank))
+    return on_all_ranks(lambda: _open(folder, manifest))
 
 
 def _read_manifest(path: Path) -> _Manifest:
@@ -150,6 +158,10 @@ def _read_manifest(path: Path) -> _Manifest:
 
 
 def _check_files(folder: Path, manifest: _Manifest, folders: list[str], rank: int) -> None:
+    """Raises if a file is missing or damaged. `folders` is the save that each rank sees.
+
+    Every rank checks all sizes, and the ranks divide the checksums among them.
+    """
     if len(set(folders)) > 1:
         raise CheckpointError("the ranks see different checkpoints. Give every rank the same path.")
     for number, (name, saved) in enumerate(manifest.files.items()):
@@ -158,11 +170,12 @@ def _check_files(folder: Path, manifest: _Manifest, folders: list[str], rank: in
             raise CheckpointError(f"{label} is missing. {_ADVICE}")
         if (size := file.stat().st_size) != saved.bytes:
             raise CheckpointError(f"{label} is damaged: it has {size} bytes of {saved.bytes}. {_ADVICE}")
-        if number % len(folders) == rank and _Fingerprint.of(file) != saved:
+        if number % len(folders) == rank and _FileChecksum.of(file) != saved:
             raise CheckpointError(f"{label} is damaged: its checksum has changed. {_ADVICE}")
 
 
 def _open(folder: Path, manifest: _Manifest) -> Archive:
+    """Returns the archive, once sure that the manifest's checksums cover all of its files."""
     archive = Archive(folder)
     if unchecked := archive.files - manifest.files.keys():
         raise CheckpointError(f"{MANIFEST} is damaged: it does not list {min(unchecked)}. {_ADVICE}")

@@ -1,7 +1,7 @@
 """Runs a `meta` model's own initialisers, with only one module's tensors in memory at a time.
 
-The rest stay on `meta`, where a write does nothing and draws no random numbers. With a seed for each module,
-its values then depend neither on the plan nor on which other modules this rank needs.
+The other tensors stay on `meta`, where a write does nothing and uses no random numbers. Each module gets its
+own seed, so its values depend neither on the plan nor on which other modules this rank needs.
 """
 
 import functools
@@ -20,25 +20,31 @@ from meshwright.errors import UsageError
 
 Steps: TypeAlias = list[Callable[[], Any]]
 
-_RESETS = "reset_parameters", "_reset_parameters"
-_SCHEMES = "_init_weights", "init_weights"
+_RESET_PARAMETERS = "reset_parameters", "_reset_parameters"
+_INIT_WEIGHTS = "_init_weights", "init_weights"
 _ADVICE = "Build the model with real values, or give its module a reset_parameters() that fills it."
 
 
 class Initialiser:
+    """Computes the initial values of a `meta` model's tensors, one module at a time."""
+
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._model, self._seed = model, seed
         self._adapters = adapter_tensors(model)
         self._places = tensor_places(model)
         self._writes = {id(tensor): internals.writes_to(tensor) for _, tensor in self._places}
-        self.customised: list[str] = []  # Tensors that construction wrote more often than the methods do.
+        # Tensors that `__init__` wrote more often than the methods do, so their values may not be as meant.
+        self.customised: list[str] = []
 
     def values(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For tensors of the module at `path`, by their full names."""
+        """Returns initial values for tensors of the module at `path`, by their full names.
+
+        Raises if the initialisers leave any element unwritten.
+        """
         values = self._run(path, tensors, blank=0)
-        # Whole numbers have no NaN to mark what was left unwritten, so they get a second run.
-        exact = [name for name, x in tensors.items() if not (x.is_floating_point() or x.is_complex())]
-        again = self._run(path, tensors, blank=1) if exact else {}
+        # Integers have no NaN to mark what was left unwritten, so they get a second run from another fill.
+        integers = [name for name, x in tensors.items() if not (x.is_floating_point() or x.is_complex())]
+        again = self._run(path, tensors, blank=1) if integers else {}
         for name, value in values.items():
             if value.is_meta or value.shape != tensors[name].shape or not _is_filled(value, again.get(name)):
                 raise UsageError(f"{name} is on the meta device, and no initialiser fills it. {_ADVICE}")
@@ -47,41 +53,61 @@ class Initialiser:
         return values
 
     def _run(self, path: str, tensors: Mapping[str, Tensor], blank: int) -> dict[str, Tensor]:
+        """Swaps in real tensors, runs the initialisers, and puts the `meta` ones back.
+
+        Integer tensors start as `blank`, and others as NaN.
+        """
         module, steps = self._model.get_submodule(path), self._steps(path, next(iter(tensors)))
-        _put(self._places, {id(tensor): _blank_like(tensor, blank) for tensor in tensors.values()})
+        _substitute(self._places, {id(tensor): _blank_like(tensor, blank) for tensor in tensors.values()})
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"), _Alone(path):
+            with (
+                torch.random.fork_rng(devices=[]),
+                torch.no_grad(),
+                torch.device("cpu"),
+                _MetaIsolation(path),
+            ):
                 torch.default_generator.manual_seed(zlib.crc32(path.encode(), self._seed))
                 for step in steps:
                     step()
             return {name: getattr(module, name.rpartition(".")[2]).detach() for name in tensors}
         finally:
-            _put(self._places, {})
+            _substitute(self._places, {})
 
     def _steps(self, path: str, name: str) -> Steps:
-        """What each constructor would have called, from the module outwards."""
-        atoms = path.split(".") if path else []
-        chain = [self._model.get_submodule(".".join(atoms[:n])) for n in range(len(atoms), -1, -1)]
+        """Returns the initialiser calls that the constructors would have made, from the module outwards."""
+        parts = path.split(".") if path else []
+        chain = [self._model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
         if name in self._adapters:
-            reset = _method(chain[0], 0, *_RESETS)
-            return [*filter(None, [reset]), _adapter_step(self._adapters[name], name, self._model)]
+            reset = _find_method(chain[0], 0, *_RESET_PARAMETERS)
+            reset_adapter = _adapter_step(self._adapters[name], name, self._model)
+            return [reset, reset_adapter] if reset else [reset_adapter]
         # An `init_weights()` calls those of its children. That of transformers would also tie weights anew.
-        ours = [module for module in chain if not is_instance(module, "transformers", "PreTrainedModel")]
-        outermost = next((module for module in reversed(ours) if _method(module, 0, *_SCHEMES)), None)
+        candidates = [
+            module for module in chain if not is_instance(module, "transformers", "PreTrainedModel")
+        ]
+        outermost = next(
+            (module for module in reversed(candidates) if _find_method(module, 0, *_INIT_WEIGHTS)), None
+        )
         steps: Steps = []
         covered = 0
         for depth, module in enumerate(chain, start=1):
-            steps += filter(None, [_method(module, 0, *_RESETS)])
+            if reset := _find_method(module, 0, *_RESET_PARAMETERS):
+                steps.append(reset)
             if module is outermost:
-                steps.append(_method(module, 0, *_SCHEMES))
-            elif scheme := _method(module, 1, *_SCHEMES):  # As in `self.apply(self._init_weights)`.
-                steps += [functools.partial(scheme, inner) for inner in chain[covered:depth]]
+                steps.append(_find_method(module, 0, *_INIT_WEIGHTS))
+            elif init_weights := _find_method(
+                module, 1, *_INIT_WEIGHTS
+            ):  # As in `self.apply(self._init_weights)`.
+                steps += [functools.partial(init_weights, inner) for inner in chain[covered:depth]]
                 covered = depth
         return steps
 
 
-def _method(module: nn.Module, arguments: int, *names: str) -> Any:
-    """Looked up on the class, since wrappers forward their attributes."""
+def _find_method(module: nn.Module, arguments: int, *names: str) -> Any:
+    """Returns the first of the named methods that takes this many required arguments, or None.
+
+    The method must be on the module's class, since wrappers forward the attributes of what they wrap.
+    """
     for name in names:
         if callable(getattr(type(module), name, None)):
             method = getattr(module, name)
@@ -96,7 +122,8 @@ def _method(module: nn.Module, arguments: int, *names: str) -> Any:
 
 
 def _adapter_step(layer: Any, name: str, model: Any) -> Callable[[], None]:
-    adapter = next((atom for atom in reversed(name.split(".")) if atom in getattr(layer, "r", ())), None)
+    """Returns the call that initialises a LoRA tensor. Raises for any other kind of adapter."""
+    adapter = next((part for part in reversed(name.split(".")) if part in getattr(layer, "r", ())), None)
     configs = next(vars(m)["peft_config"] for m in model.modules() if "peft_config" in vars(m))
     config = configs.get(adapter)
     if not (config and config.peft_type == "LORA" and config.init_lora_weights in (True, False, "gaussian")):
@@ -108,6 +135,7 @@ def _adapter_step(layer: Any, name: str, model: Any) -> Callable[[], None]:
 
 
 def _blank_like(tensor: Tensor, blank: int) -> Tensor:
+    """Returns a CPU tensor like `tensor`, filled with NaN or, for integers, with `blank`."""
     fill = torch.nan if tensor.is_floating_point() or tensor.is_complex() else blank
     values = torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu")
     real = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
@@ -116,16 +144,18 @@ def _blank_like(tensor: Tensor, blank: int) -> Tensor:
 
 
 def _is_filled(value: Tensor, again: Tensor | None) -> bool:
+    """Whether every element was written: none is NaN, and a second run, if any, gave the same."""
     return torch.equal(value, value if again is None else again)  # NaN equals nothing.
 
 
-def _put(places: Sequence[tuple[Place, Tensor]], stand_ins: Mapping[int, Tensor]) -> None:
+def _substitute(places: Sequence[tuple[Place, Tensor]], stand_ins: Mapping[int, Tensor]) -> None:
+    """Puts each tensor's stand-in, by its id, in its attribute, or else the tensor itself."""
     for (container, key), tensor in places:
         container[key] = stand_ins.get(id(tensor), tensor)
 
 
-class _Alone(internals.TorchDispatchMode):
-    """Skips writes to `meta`, and refuses reads from it, some of which PyTorch would skip in silence."""
+class _MetaIsolation(internals.TorchDispatchMode):
+    """Skips writes to `meta` tensors, and refuses to copy from them, which PyTorch may skip in silence."""
 
     def __init__(self, path: str) -> None:
         super().__init__()

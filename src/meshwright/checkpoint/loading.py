@@ -1,4 +1,4 @@
-"""A rank's first shards, from `weights=` or from the initialisers of a `meta` model."""
+"""Gives a rank its initial shards, from `weights=` or from the initialisers of a `meta` model."""
 
 import inspect
 import warnings
@@ -27,7 +27,10 @@ _SHOWN = 3
 
 
 class WeightLoader:
-    """Where each tensor's values will come from. That is settled before planning, which takes longer."""
+    """Finds where each tensor's values will come from, and later reads or initialises this rank's shards.
+
+    It is built before planning, which is slow, so that files that do not suit the model are refused early.
+    """
 
     def __init__(self, model: nn.Module, weights: Place | None) -> None:
         self._model = model
@@ -37,12 +40,13 @@ class WeightLoader:
         self._fingerprint: int | None = None
         if weights is not None:
             try:
-                self._match(WeightFiles(weights))
+                self._match_files(WeightFiles(weights))
             except DataError as error:
                 raise DataError(f"{self._failure}: {error}") from error
-        self._blank = {n: x for n, x in self._tensors.items() if x.is_meta and n not in self._sources}
+        self._uninitialised = {n: x for n, x in self._tensors.items() if x.is_meta and n not in self._sources}
 
-    def _match(self, files: WeightFiles) -> None:
+    def _match_files(self, files: WeightFiles) -> None:
+        """Finds each tensor's sources in the files. Raises if one is missing or does not fit."""
         prefix, base = adapters.base_of(self._model)
         added = adapters.adapter_tensors(self._model)
         aliases: dict[int, list[str]] = {}
@@ -62,30 +66,32 @@ class WeightLoader:
                 _check_fits(alias, sources[alias].outline, self._tensors[name])
                 self._sources.setdefault(name, []).append(sources[alias])
         # A part that was given real values, such as a new head, need not be in the files.
-        has_blanks = any(tensor.is_meta for tensor in self._tensors.values())
+        has_meta_tensors = any(tensor.is_meta for tensor in self._tensors.values())
         lacking = [
-            n for n in wanted if n not in self._sources and (self._tensors[n].is_meta or not has_blanks)
+            n for n in wanted if n not in self._sources and (self._tensors[n].is_meta or not has_meta_tensors)
         ]
         if lacking:
             raise DataError(
-                f"the files lack {_some([wanted[name][0] for name in lacking])}. Check that they are this "
-                "model's. In a meta model, a new layer that has real values keeps them."
+                f"the files lack {_first_names([wanted[name][0] for name in lacking])}. Check that they are "
+                "this model's. In a meta model, a new layer that has real values keeps them."
             )
         if unused := [n for n in sources if n not in names and not is_expected_to_be_unused(n, base)]:
             warnings.warn(
-                f"The model has no place for {_some(unused)} of weights=.", stacklevel=_user_stacklevel()
+                f"The model has no place for {_first_names(unused)} of weights=.",
+                stacklevel=_user_stacklevel(),
             )
         self._fingerprint = files.fingerprint
 
     def shards(self, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank) -> dict[str, Tensor]:
-        """What this rank stores of each parameter that has no values yet. Buffers are filled in place.
+        """Returns this rank's shard of each parameter that is loaded or initialised. Call it on every rank.
 
-        A parameter of another stage gets an empty entry, so that no rank waits for rank 0's values of it.
+        Buffers are filled in place. A parameter of another stage gets an empty entry, so that no rank waits
+        for rank 0 to broadcast it.
         """
-        needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._blank.values())
+        needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._uninitialised.values())
         with torch.random.fork_rng(devices=[], enabled=not needs_seed):
             seed = int(torch.randint(1 << 32, (), device="cpu"))
-        origins = job.all_gather_object((self._fingerprint, list(self._blank)))
+        origins = job.all_gather_object((self._fingerprint, list(self._uninitialised)))
         seed = job.all_gather_object(seed)[0]
         if any(origin != origins[0] for origin in origins):
             raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
@@ -93,27 +99,29 @@ class WeightLoader:
         elsewhere = {name for name, holders in pp_ranks.items() if rank.home not in holders}
         shards = job.run_on_all(lambda: dict(self._shards(setup, elsewhere, rank, seed)), self._failure, kind)
         buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
-        for (container, key), tensor in tensor_places(self._model) if buffers else ():
-            container[key] = buffers.get(id(tensor), tensor)
-        filled = elsewhere & {*self._sources, *self._blank}
+        if buffers:
+            for (container, key), tensor in tensor_places(self._model):
+                container[key] = buffers.get(id(tensor), tensor)
+        filled = elsewhere & {*self._sources, *self._uninitialised}
         return shards | {name: torch.empty(0, device="meta") for name in filled}
 
     def _shards(
         self, setup: Program, elsewhere: Collection[str], rank: Rank, seed: int
     ) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and shard of each tensor to fill, but for those that live `elsewhere`."""
         stored = {port.name: port.value for port in setup.outputs}
         held = {
             name: Value(tuple(x.shape), x.dtype, Layout.whole(x.ndim)) for name, x in self._tensors.items()
         }
-        # The standard passes only slice and widen, which reading can do. Any other setup gets whole tensors.
+        # The standard passes only slice and cast, which reading can do. Any other setup gets full tensors.
         is_direct = only_slices_and_casts(setup)
-        held = {
-            name: x for name, x in (held | stored if is_direct else held).items() if name not in elsewhere
-        }
+        if is_direct:
+            held |= stored
+        held = {name: x for name, x in held.items() if name not in elsewhere}
         regions = {n: region(x.shape, x.layout, rank.mesh, rank.coordinates, {}) for n, x in held.items()}
 
         def placed(name: str, part: Tensor) -> tuple[str, Tensor]:
-            return_freed_memory()  # Or the whole tensors that were made so far could add up to the model.
+            return_freed_memory()  # Or the freed full tensors could add up to the size of the model.
             shard = torch.empty(part.shape, dtype=held[name].dtype, device=rank.device)
             declared = self._tensors[name].dtype
             shard.copy_(part if shard.dtype == declared else part.to(declared))
@@ -121,26 +129,30 @@ class WeightLoader:
 
         for name in filter(held.__contains__, self._sources):
             yield placed(name, self._read(name, regions[name]))
-        for name, whole in self._initialised(held.keys(), seed) if self._blank else ():
-            yield placed(name, part_of(whole, regions[name]))
-            del whole  # Before the next module is made.
+        if self._uninitialised:
+            for name, full in self._initialised(held.keys(), seed):
+                yield placed(name, part_of(full, regions[name]))
+                del full  # Before the next module is initialised.
 
     def _initialised(self, held: Collection[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Yields the full initial value of each `held` tensor that is not in the files, module by module."""
         initialiser = Initialiser(self._model, seed)
-        for path, names in self._blanks_by_module().items():
+        for path, names in self._uninitialised_by_module().items():
             if needed := [name for name in names if name in held]:
                 originals = {name: self._original_of(name) for name in names}
-                values = initialiser.values(path, {n: self._blank[n] for n in originals.values()})
+                values = initialiser.values(path, {n: self._uninitialised[n] for n in originals.values()})
                 yield from ((name, values[originals[name]]) for name in needed)
                 del values
         if initialiser.customised:
             warnings.warn(
-                f"Building the model wrote to {_some(initialiser.customised)} by code that is not run again "
-                "for a meta model. Move that code from __init__ to reset_parameters() or init_weights().",
+                f"Building the model wrote to {_first_names(initialiser.customised)} by code that is not run "
+                "again for a meta model. Move that code from __init__ to reset_parameters() or "
+                "init_weights().",
                 stacklevel=1,
             )
 
     def _read(self, name: str, own: Region) -> Tensor:
+        """Reads a region of a tensor. If the files hold a tied weight twice, the copies must be equal."""
         first, *others = self._sources[name]
         part = first.read(own)
         if any(not torch.equal(part, other.read(own).to(part.dtype)) for other in others):
@@ -149,21 +161,23 @@ class WeightLoader:
             )
         return part
 
-    def _blanks_by_module(self) -> dict[str, list[str]]:
+    def _uninitialised_by_module(self) -> dict[str, list[str]]:
         modules: dict[str, list[str]] = {}
-        for name in self._blank:
+        for name in self._uninitialised:
             modules.setdefault(self._original_of(name).rpartition(".")[0], []).append(name)
         return modules
 
     def _original_of(self, name: str) -> str:
+        """Returns the name of the uninitialised tensor that PEFT copied this one from, or else `name`."""
         original = adapters.original_of(name)
         if original == name:
             return name
         tensor = self._model.state_dict(keep_vars=True).get(original)
-        return next((first for first, blank in self._blank.items() if blank is tensor), name)
+        return next((first for first, blank in self._uninitialised.items() if blank is tensor), name)
 
 
 def check_has_values(constants: Mapping[str, Tensor]) -> None:
+    """Raises if one of a captured step's constants is on `meta`."""
     for name, tensor in constants.items():
         if tensor.is_meta:
             raise UsageError(
@@ -173,6 +187,7 @@ def check_has_values(constants: Mapping[str, Tensor]) -> None:
 
 
 def _check_fits(name: str, stored: Tensor, tensor: Tensor) -> None:
+    """Raises if the files' tensor has another shape than the model's, or only one of them is quantised."""
     if stored.shape != tensor.shape:
         raise DataError(
             f"{name} has shape {list(stored.shape)} in the files, and {list(tensor.shape)} in the model. "
@@ -190,12 +205,12 @@ def _is_unquantised(tensor: Tensor) -> bool:
 
 
 def _user_stacklevel() -> int:
-    """Return the `stacklevel` with which the caller's warning points at the first line outside Meshwright."""
+    """Returns the `stacklevel` that points the caller's warning at the first line outside Meshwright."""
     level, frame = 0, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("meshwright."):
         level, frame = level + 1, frame.f_back
     return level
 
 
-def _some(names: list[str]) -> str:
+def _first_names(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

@@ -1,4 +1,4 @@
-"""An optimizer's state and groups, by the names of their parameters."""
+"""Saves and restores an optimizer's state and parameter groups, by the names of their parameters."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -14,17 +14,21 @@ from meshwright.checkpoint.values import packed, unpacked
 from meshwright.errors import CheckpointError
 from meshwright.torch_internals import local_part, wrap_like
 
-# These choose a kernel, which is a matter for the machine that resumes.
+# The parameters themselves, and the settings that choose a kernel, which is up to the machine that resumes.
 _NOT_RESTORED = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
 
 
 class OptimizerState:
-    """State that is shaped like its parameter is stored as shards. The rest is small, and stored whole."""
+    """One optimizer's part of a checkpoint, under the entry names that start with `prefix`.
+
+    State that is shaped like its parameter, such as Adam's moments, is stored as shards. The rest is small,
+    and is stored in full.
+    """
 
     def __init__(
         self, optimizer: Optimizer, prefix: str, names: Mapping[int, str], shards: Mapping[str, StoredShard]
     ) -> None:
-        """`names` go by each parameter's id. `shards` has the parameters that this rank holds."""
+        """`names` maps each parameter's id to its name. `shards` has the parameters that this rank holds."""
         self._optimizer, self._prefix, self._shards = optimizer, prefix, shards
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if any(id(p) not in names for p in parameters):
@@ -36,6 +40,7 @@ class OptimizerState:
         self._held = {names[id(p)]: p for p in parameters if names[id(p)] in shards}
 
     def entries(self) -> dict[str, StoredShard | bytes]:
+        """Returns the archive's entries: a summary, and a record and shards for each parameter."""
         optimizer = self._optimizer
         settings = [{k: v for k, v in g.items() if k not in _NOT_RESTORED} for g in optimizer.param_groups]
         summary = {"class": type(optimizer).__name__, "groups": self._groups, "settings": settings}
@@ -43,8 +48,8 @@ class OptimizerState:
             self._prefix: packed(summary, "The optimizer's param_groups")
         }
         states = {name: optimizer.state[p] for name, p in self._held.items() if optimizer.state.get(p)}
-        # A count of steps has the shape of a parameter that is a scalar.
-        counts = {"step"} | {
+        # Keys of scalars, such as the step count, which would pass for a shard of a scalar parameter.
+        scalar_keys = {"step"} | {
             key
             for name, state in states.items()
             for key, value in state.items()
@@ -52,15 +57,17 @@ class OptimizerState:
         }
         for name, state in states.items():
             parameter, shard = self._held[name], self._shards[name]
-            sharded = [key for key in state if key not in counts and _is_placed_like(state[key], parameter)]
-            whole = {key: _unwrapped(value) for key, value in state.items() if key not in sharded}
-            record = {"dtype": parameter.dtype, "sharded": sharded, "whole": whole}
+            sharded = [
+                key for key in state if key not in scalar_keys and _is_placed_like(state[key], parameter)
+            ]
+            full = {key: _unwrapped(value) for key, value in state.items() if key not in sharded}
+            record = {"dtype": parameter.dtype, "sharded": sharded, "whole": full}
             entries[f"{self._prefix}.{name}"] = packed(record, f"The optimizer's state for {name}")
             entries |= {f"{self._prefix}.{name}.{key}": shard.holding(state[key]) for key in sharded}
         return entries
 
     def restorer(self, archive: Archive) -> Callable[[], None]:
-        """Checks the archive, and changes nothing until the result is called."""
+        """Checks the archive, and returns the function that restores from it. Nothing changes until then."""
         summary = unpacked(archive.read_bytes(self._prefix))
         self._check(summary)
         records = {
@@ -83,26 +90,27 @@ class OptimizerState:
         return restore
 
     def _check(self, summary: Mapping[str, Any]) -> None:
+        """Raises unless the saved optimizer had the same class and parameter groups."""
         if summary["class"] != (kind := type(self._optimizer).__name__):
             raise CheckpointError(
                 f"it was saved with {summary['class']}, and this optimizer is {kind}. Build the same one, "
                 "or pass None for it to load only the weights."
             )
-        then, now = (
+        saved_groups, current_groups = (
             {name: f"in group {index}" for index, names in enumerate(groups) for name in names}
             for groups in (summary["groups"], self._groups)
         )
-        for name in then | now:
-            if then.get(name) != now.get(name):
+        for name in saved_groups | current_groups:
+            if saved_groups.get(name) != current_groups.get(name):
                 raise CheckpointError(
-                    f"{name} was {then.get(name, 'in no group')} of the optimizer, and is now "
-                    f"{now.get(name, 'in no group')}. Build the optimizer with the same groups."
+                    f"{name} was {saved_groups.get(name, 'in no group')} of the optimizer, and is now "
+                    f"{current_groups.get(name, 'in no group')}. Build the optimizer with the same groups."
                 )
 
     def _make_state(
         self, name: str, record: Mapping[str, Any], group: Mapping[str, Any], archive: Archive
     ) -> dict[str, StoredShard]:
-        """Returns the shards that are still to be filled."""
+        """Rebuilds one parameter's state, and returns its shards, which are still to be read."""
         parameter, shard = self._held[name], self._shards[name]
         state, unfilled = self._optimizer.state[parameter], {}
 
@@ -123,6 +131,7 @@ class OptimizerState:
 
 
 def _is_placed_like(value: Any, parameter: Tensor) -> bool:
+    """Whether a value is a tensor with the parameter's shape and DTensor placements."""
     return (
         isinstance(value, Tensor)
         and value.shape == parameter.shape
@@ -131,11 +140,13 @@ def _is_placed_like(value: Any, parameter: Tensor) -> bool:
 
 
 def _unwrapped(value: Any) -> Any:
+    """Returns a replicated DTensor as a plain tensor, and any other value as it is."""
     placements = getattr(value, "placements", None)
     return local_part(value) if placements and all(p.is_replicate() for p in placements) else value
 
 
-def _replicated_like(whole: Tensor, parameter: Any) -> Tensor:
+def _replicated_like(full: Tensor, parameter: Any) -> Tensor:
+    """Returns the tensor as a replicated DTensor if the parameter is a DTensor, or else as it is."""
     if local_part(parameter) is parameter:
-        return whole
-    return type(parameter).from_local(whole, parameter.device_mesh, run_check=False)
+        return full
+    return type(parameter).from_local(full, parameter.device_mesh, run_check=False)

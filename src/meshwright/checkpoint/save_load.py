@@ -1,4 +1,4 @@
-"""`mw.save` and `mw.load`: everything that a run needs to go on, under any plan."""
+"""`mw.save` and `mw.load`: checkpoints of all that a run needs to resume, under any plan."""
 
 import hashlib
 import logging
@@ -31,29 +31,39 @@ Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 
 _MODEL = "model."
 _writer = ThreadPoolExecutor(1, "meshwright-save")  # The interpreter waits for it before it exits.
-_under_way: list[Future[None]] = []
+_pending_saves: list[Future[None]] = []
 
 
 def save(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> None:
-    """Write a checkpoint that does not depend on the plan. Call it on every rank, between steps."""
+    """Writes a checkpoint that does not depend on the plan. Call it on every rank, between steps.
+
+    `optimizer` may be one, a list or None. Each `extra` is plain data or has a `state_dict()`, and `load`
+    returns it.
+    """
     state = sharded_state(model, "save")
     write_checkpoint(Path(path).resolve(), _collect(path, state, optimizer, extra), state.job)
 
 
 def save_in_background(path: PathLike, model: nn.Module, optimizer: Optimizers, **extra: Any) -> Future[None]:
-    """As `save`, but return once the state is copied to the host's memory. The next save or load waits."""
+    """As `save`, but returns a future as soon as the state is copied to the host's memory.
+
+    The next save or load waits for it, and raises its error if it failed.
+    """
     state = sharded_state(model, "save_in_background")
     entries = _collect(path, state, optimizer, extra)
-    copies = state.job.run_on_all(lambda: _copied(entries), f"Cannot save to {path}", CheckpointError)
+    copies = state.job.run_on_all(lambda: _copied_to_host(entries), f"Cannot save to {path}", CheckpointError)
     future = _writer.submit(write_checkpoint, Path(path).resolve(), copies, state.job.for_background_thread())
     if state.job.rank == 0:
         future.add_done_callback(_report_failure)
-    _under_way.append(future)
+    _pending_saves.append(future)
     return future
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
-    """Restore a checkpoint in place, and return its extras. Call it on every rank."""
+    """Restores a checkpoint in place, and returns its extras. Call it on every rank.
+
+    The checkpoint is checked before anything changes. With `optimizer=None`, no optimizer state is loaded.
+    """
     state = sharded_state(model, "load")
     _wait_for_background()
     archive = open_checkpoint(Path(path), state.job)
@@ -66,9 +76,10 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, A
 
 
 def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
+    """Returns this rank's entries for a checkpoint, once any background save has finished."""
     _wait_for_background()
     entries, own = state.job.run_on_all(
-        lambda: (_TrainingState(state, optimizer).entries(), _own_values(state.rank.device, extra)),
+        lambda: (_TrainingState(state, optimizer).entries(), _per_rank_values(state.rank.device, extra)),
         f"Cannot save to {path}",
         CheckpointError,
     )
@@ -78,8 +89,8 @@ def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: 
     return entries | {"ranks": packed(state.job.all_gather_object(keys), "The extras' names")}
 
 
-def _own_values(device: torch.device, extra: Mapping[str, Any]) -> dict[str, bytes]:
-    """What may differ from rank to rank."""
+def _per_rank_values(device: torch.device, extra: Mapping[str, Any]) -> dict[str, bytes]:
+    """Returns what may differ from rank to rank, as bytes: the random state and the extras."""
     generators = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device.type == "cuda":
         generators["cuda"] = torch.cuda.get_rng_state(device)
@@ -116,7 +127,7 @@ class _TrainingState:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._optimizers = [
             OptimizerState(each, f"optimizer{index}", names, self._shards)
-            for index, each in enumerate(_listed(optimizer))
+            for index, each in enumerate(_optimizer_list(optimizer))
         ]
         self._stateful = {
             path: module
@@ -125,6 +136,7 @@ class _TrainingState:
         }
 
     def entries(self) -> dict[str, StoredShard | bytes]:
+        """Returns the archive's entries for the model, the optimizers and the loss scale."""
         scale = self._state.loss_scale
         summary = {
             "optimizers": len(self._optimizers),
@@ -138,11 +150,15 @@ class _TrainingState:
         return entries
 
     def restorer(self, archive: Archive) -> Callable[[], dict[str, Any]]:
-        """Checks the archive, and changes nothing until the result is called."""
+        """Checks the archive, and returns a function that restores from it and returns the extras.
+
+        Nothing changes until that function is called.
+        """
         state, summary = self._state, unpacked(archive.read_bytes("run"))
         self._check(archive, summary)
         restorers = [optimizer.restorer(archive) for optimizer in self._optimizers]
         ranks = unpacked(archive.read_bytes("ranks"))
+        # On another number of ranks, all get rank 0's random state and extras.
         keys = ranks[state.job.rank if len(ranks) == len(state.rank.mesh) else 0]
         own = {name: unpacked(archive.read_bytes(key)) for name, key in keys.items()}
 
@@ -161,6 +177,7 @@ class _TrainingState:
         return restore
 
     def _check(self, archive: Archive, summary: Mapping[str, Any]) -> None:
+        """Raises unless the archive has this model's tensors and extra state, and as many optimizers."""
         saved = {
             name.removeprefix(_MODEL): f"of shape {list(entry.size)}"
             for name, entry in archive.entries.items()
@@ -182,8 +199,10 @@ class _TrainingState:
             )
 
 
-def _listed(optimizer: Any) -> Sequence[Optimizer]:
-    listed = () if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+def _optimizer_list(optimizer: Any) -> Sequence[Optimizer]:
+    if optimizer is None:
+        return ()
+    listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     for each in listed:
         if not isinstance(each, Optimizer):
             raise UsageError(
@@ -193,7 +212,7 @@ def _listed(optimizer: Any) -> Sequence[Optimizer]:
     return listed
 
 
-def _copied(entries: Entries) -> Entries:
+def _copied_to_host(entries: Entries) -> Entries:
     return {
         name: entry.holding(entry.local.to("cpu", copy=True)) if isinstance(entry, StoredShard) else entry
         for name, entry in entries.items()
@@ -201,11 +220,11 @@ def _copied(entries: Entries) -> Entries:
 
 
 def _wait_for_background() -> None:
-    while _under_way:
-        _under_way.pop().result()
+    while _pending_saves:
+        _pending_saves.pop().result()
 
 
 def _report_failure(future: Future[None]) -> None:
-    """After the last save of a run, nothing may be left to raise it."""
+    """Logs a background save's error, since after a run's last save no later call would raise it."""
     if future.exception():
         logging.getLogger("meshwright").error("A save in the background failed. %s", future.exception())

@@ -1,4 +1,4 @@
-"""A rank's part of a tensor, as boxes whose places in the whole do not depend on any plan."""
+"""Describes a rank's shard by its position in the full tensor, so that any plan can read it back."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,8 +15,10 @@ from meshwright.torch_internals import local_part
 
 @dataclass(frozen=True, eq=False)
 class StoredShard:
+    """A rank's local tensor, and the region of the full tensor that it holds."""
+
     local: Tensor
-    shape: tuple[int, ...]  # The whole tensor's.
+    shape: tuple[int, ...]  # Of the full tensor.
     region: Region
 
     @classmethod
@@ -25,11 +27,14 @@ class StoredShard:
         return cls(local_part(tensor).detach(), shape, region(shape, layout, rank.mesh, rank.coordinates, {}))
 
     def holding(self, tensor: Tensor) -> "StoredShard":
-        """The same part of another tensor."""
+        """Returns a shard of the same region, with the local data of `tensor`."""
         return replace(self, local=local_part(tensor).detach())
 
     def boxes(self) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-        """Each box's offsets in the whole, and its view. Fused QKV has three, and an empty shard none."""
+        """Yields each contiguous block of the region: its offsets in the full tensor, and a view of it.
+
+        A plain split has one box, a fused QKV weight has three, and an empty shard has none.
+        """
         if 0 in self.shape:
             yield (0,) * len(self.shape), self.local.new_empty(self.shape)
         for runs in itertools.product(*map(_runs, self.region)):
@@ -37,7 +42,7 @@ class StoredShard:
 
 
 def _runs(indices: Indices) -> list[tuple[int, slice]]:
-    """Where each run of consecutive indices starts in the whole, and where it lies in the shard."""
+    """Returns each run of consecutive indices: its start in the full tensor, and its slice of the shard."""
     if not len(indices):
         return []
     breaks = [] if isinstance(indices, range) else (np.flatnonzero(np.diff(indices) != 1) + 1).tolist()

@@ -1,4 +1,4 @@
-"""Plain data as bytes that load without running any code."""
+"""Converts plain data to bytes and back, in a form that loads without running any code."""
 
 import io
 import pickle
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from meshwright.errors import CheckpointError
 from meshwright.torch_internals import pytree
 
-# Beside what torch allows: paths, and arrays of numbers, but not of objects.
+# Allowed beside what `weights_only` allows: paths, and NumPy arrays of numbers or strings but not of objects.
 _HARMLESS: list[Any] = [
     type(Path()),
     np.ndarray,
@@ -24,7 +24,10 @@ _HARMLESS: list[Any] = [
 
 
 def packed(value: Any, name: str) -> bytes:
-    """Whatever could not be loaded again is refused now, while the run still has it."""
+    """Returns the value as bytes. `name` describes it in errors.
+
+    Raises if `unpacked` would refuse them, so that the user finds out while the run still has the value.
+    """
     if any(
         isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) for x in pytree.tree_leaves(value)
     ):
@@ -44,6 +47,7 @@ def packed(value: Any, name: str) -> bytes:
 
 
 def unpacked(contents: bytes) -> Any:
+    """Returns the value that `packed` turned into these bytes, with its tensors on the CPU."""
     allowed = torch.serialization.get_safe_globals()  # Leaving the block must not withdraw the user's own.
     with torch.serialization.safe_globals([item for item in _HARMLESS if item not in allowed]):
         return torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)

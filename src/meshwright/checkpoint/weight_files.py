@@ -1,4 +1,4 @@
-"""Safetensors in a folder or on the hub. A tensor is mapped, so only the pages that are used are read."""
+"""Reads safetensors from a folder or the hub. They are memory-mapped, so only the pages used are read."""
 
 import json
 import zlib
@@ -17,23 +17,29 @@ _SAMPLED = 16
 
 
 class WeightFiles:
+    """The tensors in a model's safetensors files, by name.
+
+    `fingerprint` is a checksum of each tensor's first elements, by which ranks check that they have the same
+    files.
+    """
+
     def __init__(self, place: Place) -> None:
-        self.outline: dict[str, Tensor] = {}  # On meta.
-        self._homes: dict[str, Path] = {}
+        self.outline: dict[str, Tensor] = {}  # Each tensor's shape and dtype, as a `meta` tensor.
+        self._file_of: dict[str, Path] = {}
         samples = {}
-        for file in _files_in(_local(place)):
+        for file in _files_in(_local_path(place)):
             with _opened(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    if name in self._homes:
-                        raise DataError(f"{self._homes[name].name} and {file.name} both hold {name}.")
+                    if name in self._file_of:
+                        raise DataError(f"{self._file_of[name].name} and {file.name} both hold {name}.")
                     tensor = tensors.get_tensor(name)
-                    self._homes[name], self.outline[name] = file, torch.empty_like(tensor, device="meta")
+                    self._file_of[name], self.outline[name] = file, torch.empty_like(tensor, device="meta")
                     samples[name] = bytes_of(tensor.flatten()[:_SAMPLED]).tobytes()
         self.fingerprint = zlib.crc32(repr(sorted(samples.items())).encode())
 
     def mapped(self, name: str) -> Tensor:
-        """Its pages leave this process with it."""
-        with _opened(self._homes[name]) as tensors:
+        """Returns a memory-mapped tensor. Its pages are released when it is freed."""
+        with _opened(self._file_of[name]) as tensors:
             return tensors.get_tensor(name)
 
 
@@ -44,7 +50,8 @@ def _opened(file: Path) -> safetensors.safe_open:
         raise DataError(f"{file.name} is missing or damaged ({error}). Fetch it again.") from error
 
 
-def _local(place: Place) -> Path:
+def _local_path(place: Place) -> Path:
+    """Returns the weights' path on this machine, after downloading them if they are on the hub."""
     if is_hub_id(place):
         place = HubModel.latest(str(place))
     if not isinstance(place, HubModel):
@@ -61,6 +68,7 @@ def _local(place: Place) -> Path:
 
 
 def _files_in(path: Path) -> list[Path]:
+    """Returns the safetensors files at a path: the single model file, those of the index, or else all."""
     if not path.is_dir():
         return [path]
     if (path / _SINGLE).exists():

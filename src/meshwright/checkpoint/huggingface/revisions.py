@@ -1,4 +1,4 @@
-"""A hub id is resolved to a commit once, so that a push to the hub cannot give ranks different files."""
+"""Resolves a hub id to one commit, so that a push to the hub cannot give the ranks different files."""
 
 import os
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from meshwright.errors import DataError
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model on the Hugging Face hub, at a fixed commit."""
+
     repo: str
     commit: str
 
@@ -19,17 +21,13 @@ class HubModel:
 
     @classmethod
     def latest(cls, repo: str) -> "HubModel":
-        """With the hub out of reach, the latest that is in the cache."""
+        """Returns the repo at its latest commit or, if the hub is out of reach, at the latest cached one."""
         try:
             from huggingface_hub import is_offline_mode, snapshot_download
 
-            # A snapshot's folder is named for its commit. Offline, no one file need be in it.
-            return cls(
-                repo,
-                Path(
-                    snapshot_download(repo, allow_patterns=[] if is_offline_mode() else ["config.json"])
-                ).name,
-            )
+            # Offline, no particular file need be in the cache.
+            snapshot = snapshot_download(repo, allow_patterns=[] if is_offline_mode() else ["config.json"])
+            return cls(repo, Path(snapshot).name)  # A snapshot's folder is named for its commit.
         except Exception as error:
             raise DataError(
                 f"Cannot fetch {repo}: there is no such folder, and the hub's client says: {explained(error)}"
@@ -40,6 +38,7 @@ Place: TypeAlias = str | os.PathLike[str] | HubModel
 
 
 def is_hub_id(place: object) -> bool:
+    """Whether `place` is a string that could be a hub id, and names no local path."""
     if not isinstance(place, str) or place.startswith("."):
         return False
     path = Path(place).expanduser()
@@ -47,7 +46,7 @@ def is_hub_id(place: object) -> bool:
 
 
 def pinned(place: Place | None, job: Job) -> Place | None:
-    """A hub id at the commit that rank 0 finds. Anything else comes back as it is. Call it on every rank."""
+    """Returns a hub id at the commit that rank 0 finds, and anything else as it is. Call it on every rank."""
     found: HubModel | DataError | None = None
     if job.rank == 0 and is_hub_id(place):
         try:
@@ -61,7 +60,10 @@ def pinned(place: Place | None, job: Job) -> Place | None:
 
 
 def explained(error: BaseException) -> str:
-    """On one line, with its first cause: the hub's client words a timeout or a refusal as a missing file."""
+    """Returns an error's message on one line, with its root cause.
+
+    The hub's client reports a timeout or a refusal as a missing file, so the message alone would mislead.
+    """
     root = error
     while root.__cause__ is not None:
         root = root.__cause__

@@ -1,4 +1,4 @@
-"""Where in the files each tensor of a model lies. transformers renames some on loading, and fuses others."""
+"""Finds each tensor of a model in its files. transformers renames some on loading, and fuses others."""
 
 import copy
 import functools
@@ -23,31 +23,40 @@ _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.(masked
 
 @dataclass(frozen=True)
 class Source:
-    outline: Tensor  # On meta.
-    read: Callable[[Region], Tensor]
+    """Where one tensor of the model comes from."""
+
+    outline: Tensor  # Its shape and dtype, as a `meta` tensor.
+    read: Callable[[Region], Tensor]  # Reads one region of it.
 
 
-def part_of(whole: Tensor, region: Region) -> Tensor:
-    return whole[select(region, tuple(map(range, whole.shape)), torch.device("cpu")).index]
+def part_of(full: Tensor, region: Region) -> Tensor:
+    """Returns a region of a full CPU tensor."""
+    return full[select(region, tuple(map(range, full.shape)), torch.device("cpu")).index]
 
 
 def find_sources(files: WeightFiles, model: nn.Module, names: Mapping[str, Tensor]) -> dict[str, Source]:
-    """By the model's name for each tensor, or by the file's for one that has no place in the model."""
+    """Returns a source for each tensor in the files, by its name in the model.
+
+    `names` has the model's tensors. A tensor that is not among them keeps the name that it has in the files.
+    """
     if not is_instance(model, "transformers", "PreTrainedModel"):
         return {name: _stored(files, name) for name in files.outline}
     return _renamed_sources(files, model, names)
 
 
 def is_expected_to_be_unused(name: str, model: nn.Module) -> bool:
+    """Whether a tensor in the files is known to have no place in the model, and so needs no warning."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(pattern, name) for pattern in (*_OBSOLETE, *patterns))
 
 
 def _stored(files: WeightFiles, name: str) -> Source:
+    """Returns the source of a tensor that is stored just as the model holds it."""
     return Source(files.outline[name], lambda region: part_of(files.mapped(name), region))
 
 
 def _renamed_sources(files: WeightFiles, model: Any, names: Mapping[str, Tensor]) -> dict[str, Source]:
+    """As `find_sources`, applying the renamings and conversions that transformers has for the model."""
     from transformers import core_model_loading as library
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -72,6 +81,8 @@ def _renamed_sources(files: WeightFiles, model: Any, names: Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class _Conversion:
+    """One of transformers' converters, with the stored tensors that it fuses or splits."""
+
     files: WeightFiles
     model: Any
     name: str  # That of its first result.
@@ -79,14 +90,16 @@ class _Conversion:
     members: Members
 
     def sources(self) -> dict[str, Source]:
+        """Returns a source for each result. A dry run on `meta` gives their names and shapes."""
         try:
             outlines = self._run(self.members, self.files.outline.__getitem__)
         except (RuntimeError, ValueError) as error:
             raise DataError(f"the parts of {self.name} are missing or misshapen: {error}") from error
-        read = self._read_rows if self._stacks_rows() else self._read_whole
+        read = self._read_stacked if self._stacks_along_dim_0() else self._read_converted
         return {name: Source(x, functools.partial(read, name, x)) for name, x in outlines.items()}
 
     def _run(self, members: Members, fetch: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Runs the converter on the tensors that `fetch` returns, and returns its results by name."""
         converter = copy.deepcopy(self.converter)
         for pattern, keys in members.items():
             for key in keys:
@@ -94,7 +107,7 @@ class _Conversion:
         results = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
 
-    def _stacks_rows(self) -> bool:
+    def _stacks_along_dim_0(self) -> bool:
         """Whether each index of dim 0, such as an expert, comes from tensors of its own."""
         from transformers.core_model_loading import Concatenate, MergeModulelist
 
@@ -102,10 +115,12 @@ class _Conversion:
         is_stack = isinstance(first, MergeModulelist) and first.dim == 0
         return is_stack and all(isinstance(op, Concatenate) and op.dim > 0 for op in rest)
 
-    def _read_whole(self, name: str, outline: Tensor, region: Region) -> Tensor:
+    def _read_converted(self, name: str, outline: Tensor, region: Region) -> Tensor:
+        """Converts the full tensors, and returns a region of one result."""
         return part_of(self._run(self.members, self.files.mapped)[name], region)
 
-    def _read_rows(self, name: str, outline: Tensor, region: Region) -> Tensor:
+    def _read_stacked(self, name: str, outline: Tensor, region: Region) -> Tensor:
+        """Converts only the region's indices of dim 0, so that a rank reads only its own experts."""
         shard = torch.empty(tuple(map(len, region)), dtype=outline.dtype, device="cpu")
         for place, row in zip(shard.split(1), region[0]):
             members = {pattern: [keys[row]] for pattern, keys in self.members.items()}
