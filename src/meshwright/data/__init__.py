@@ -1,1 +1,1 @@
-"""The data loader, and the ways in which a batch reaches a rank."""
+"""`model.loader`, by which each rank reads only its own rows of a batch."""

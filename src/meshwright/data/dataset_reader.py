@@ -1,4 +1,4 @@
-"""Reads a rank's rows of a batch from a dataset, and puts the ranks' reports together into the batch."""
+"""Reads a rank's rows of a batch from a dataset, and assembles the batch from all ranks' reports."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,31 +15,36 @@ from meshwright.distributed.checksums import checksum
 from meshwright.errors import BatchError
 from meshwright.trees import map_nested, named_tensors
 
-SHARED_BYTES = 1 << 16  # Of a whole batch's tensor, such as its labels. Every rank gets a small one whole.
+# A tensor of the global batch up to this size, such as its labels, is sent to every rank in full.
+SHARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Order:
-    """A batch, and the rows of it that one rank is to read."""
+    """A request to read some rows of one batch."""
 
     place: tuple[int, int]  # The epoch's seed, and the batch's number in it.
-    indices: list[Any]
-    rows: list[int]
+    indices: list[Any]  # The dataset's index for each row of the global batch.
+    rows: list[int]  # The rows that this rank reads.
 
 
 @dataclass(frozen=True)
 class RowsReport:
-    """What one rank tells the others of its rows: the dataset's items, or else the stacked tensors."""
+    """What one rank sends the others about its rows: the dataset's items, or else their stacked tensors."""
 
     rows: list[int]
     items: list[Any] | None = None
-    outline: Any = None  # The batch, with tensors that have no rows.
-    small: Mapping[str, Any] | None = None  # As bytes, which pickle far faster than tensors.
-    contents: int = 0
+    outline: Any = None  # The batch's structure, with tensors of zero rows.
+    small: Mapping[str, Any] | None = None  # The small tensors, as bytes, which pickle far faster.
+    contents: int = 0  # A checksum of all the tensors.
 
 
 class DatasetReader:
-    """Takes the dataset's place in a DataLoader, and so passes on what `worker_init_fn` gets and sets."""
+    """Wraps a dataset so that a DataLoader's workers read one `Order` at a time.
+
+    It forwards attributes to the dataset, so `worker_init_fn` can still get and set them. `stacks` says that
+    the collator is the default one, so that each rank can collate its own rows.
+    """
 
     _dataset: Any
     _stacks: bool
@@ -48,7 +53,7 @@ class DatasetReader:
         vars(self).update(_dataset=dataset, _stacks=stacks)
 
     def __getitem__(self, order: Order) -> tuple[Order, RowsReport, dict[str, Tensor]]:
-        """Also gives the large tensors, which stay on this rank."""
+        """Returns the order, the report for the other ranks, and the large tensors, which stay here."""
         items = self._items(order)
         if not (self._stacks and items and _holds_only_numbers(items[0])):
             return order, RowsReport(order.rows, items), {}
@@ -64,15 +69,17 @@ class DatasetReader:
         return order, report, large
 
     def more(self, order: Order, rows: list[int]) -> dict[str, Tensor]:
+        """Reads further rows of the batch, and returns their stacked tensors by name."""
         return named_tensors(default_collate(self._items(replace(order, rows=rows))))
 
     def _items(self, order: Order) -> list[Any]:
+        """Reads the order's items, each under its own seed, so that it is the same on any rank."""
         items: list[Any] = []
-        many = getattr(self._dataset, "__getitems__", None)
+        get_many = getattr(self._dataset, "__getitems__", None)
         with borrowed():
             for row in order.rows:
                 reseed(*order.place, row)
-                items += many([order.indices[row]]) if many else [self._dataset[order.indices[row]]]
+                items += get_many([order.indices[row]]) if get_many else [self._dataset[order.indices[row]]]
         return items
 
     def __getattr__(self, name: str) -> Any:
@@ -85,7 +92,7 @@ class DatasetReader:
 
 
 def _holds_only_numbers(item: Any) -> bool:
-    """Whether each part of an item becomes a row of a tensor."""
+    """Whether an item has no strings, so that the default collator turns all of it into tensors."""
     leaves: list[Any] = []
     map_nested(lambda _, leaf: leaves.append(leaf), item)
     return not any(isinstance(leaf, str | bytes) for leaf in leaves)
@@ -98,7 +105,11 @@ def assemble(
     reader: DatasetReader,
     collate: Callable,
 ) -> Any:
-    """The batch that `collate` makes of all rows."""
+    """Returns the global batch, from every rank's report and this rank's `large` tensors.
+
+    If the ranks sent items, `collate` gets all of them. Otherwise small tensors are put together in full, and
+    large ones become `LazyBatchTensor`s.
+    """
     reports, count = [report for report in reports if report.rows], len(order.indices)
     assert len({row for report in reports for row in report.rows}) == count
     if all(report.items is not None for report in reports):
@@ -107,34 +118,39 @@ def assemble(
             reseed(*order.place)
             return collate([items[row] for row in range(count)])
     _check_stacks(reports)
-    blanks = named_tensors(reports[0].outline)
-    own = large or {name: x for name, x in blanks.items() if name not in (reports[0].small or ())}
+    empties = named_tensors(reports[0].outline)
+    own = large or {name: x for name, x in empties.items() if name not in (reports[0].small or ())}
     reading = Reading(checksum(repr(order.place)), order.rows, own, functools.partial(reader.more, order))
 
-    def tensor(name: str, blank: Tensor) -> Tensor:
-        shape = (count, *blank.shape[1:])
+    def tensor(name: str, empty: Tensor) -> Tensor:
+        shape = (count, *empty.shape[1:])
         if name in own:
-            return LazyBatchTensor.make(reading, name, shape, (blank.dtype,), blank.device)
-        whole = blank.new_empty(shape)
-        for report in reports if whole.numel() else ():
+            return LazyBatchTensor.make(reading, name, shape, (empty.dtype,), empty.device)
+        full = empty.new_empty(shape)
+        if not full.numel():
+            return full
+        for report in reports:
             assert report.small is not None
-            whole[report.rows] = torch.tensor(report.small[name]).view(blank.dtype).view(-1, *shape[1:])
-        return whole
+            full[report.rows] = torch.tensor(report.small[name]).view(empty.dtype).view(-1, *shape[1:])
+        return full
 
     return map_nested(tensor, reports[0].outline)
 
 
 def _check_stacks(reports: Sequence[RowsReport]) -> None:
+    """Raises if the ranks' rows differ in shape or dtype, or two ranks got different values for a row."""
     first, *others = (
         {name: f"{x.dtype} of shape {list(x.shape[1:])}" for name, x in named_tensors(each.outline).items()}
         for each in reports
     )
-    for name, other in ((key, each) for each in others for key in first | each):
-        if first.get(name) != other.get(name):
-            raise BatchError(
-                f"The dataset's items do not stack: {name!r} is {first.get(name, 'absent')} in one, and "
-                f"{other.get(name, 'absent')} in another. Give the DataLoader a collate_fn that pads them."
-            )
+    for other in others:
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise BatchError(
+                    f"The dataset's items do not stack: {name!r} is {first.get(name, 'absent')} in one, "
+                    f"and {other.get(name, 'absent')} in another. Give the DataLoader a collate_fn that "
+                    "pads them."
+                )
     contents: dict[tuple[int, ...], int] = {}
     if any(contents.setdefault(tuple(each.rows), each.contents) != each.contents for each in reports):
         raise BatchError(

@@ -1,4 +1,4 @@
-"""`model.loader`: a DataLoader's batches, of which each rank reads only a part."""
+"""`model.loader`: yields a DataLoader's batches, while each rank reads only a part of each."""
 
 import contextlib
 import itertools
@@ -32,16 +32,20 @@ _WORKER_SETTINGS = (
 
 @dataclass
 class _Epoch:
-    """Enough to make an epoch's order again, and to find the place in it."""
+    """What it takes to repeat an epoch's order, and to resume in the middle of it."""
 
-    states: list[Any]  # The global generators' at its start,
-    generators: list[torch.Tensor]  # and those of the loader's own.
+    states: list[Any]  # Of the global generators, at the epoch's start.
+    generators: list[torch.Tensor]  # The states of the DataLoader's own generators, at the same moment.
     batches: int = 0  # Handed out so far.
     mark: int = 0  # A checksum of the last of them.
 
 
 class Loader:
-    """Each pass over it is an epoch. All ranks iterate together."""
+    """Wraps a DataLoader, and yields the same global batches. All ranks must iterate together.
+
+    Each pass is an epoch, in rank 0's order. With a map-style dataset each rank reads only some rows, which
+    `demand` gives for a batch size. Any other source is read in full on every rank.
+    """
 
     def __init__(
         self, source: Iterable[Any], job: Job, rank: Rank, demand: Callable[[int], Demand | None]
@@ -50,11 +54,11 @@ class Loader:
             raise UsageError(f"model.loader takes a DataLoader, not a {type(source).__name__}.")
         self._source: Any = source
         self._job, self._rank, self._demand = job, rank, demand
-        self._epochs = 0  # Begun.
+        self._epochs = 0  # How many have begun.
         self._epoch: _Epoch | None = None
         self._resumes = False
-        self._orders = _Orders()
-        self._workers = self._make_workers() if _is_indexed(source) else None
+        self._orders = _OrderSampler()
+        self._workers = self._make_workers() if _is_map_style(source) else None
 
     def __len__(self) -> int:
         return len(self._source)
@@ -65,7 +69,7 @@ class Loader:
         return getattr(self._source, name)
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank, and good for any number of ranks."""
+        """Returns the position. It is the same on every rank, and loads on any number of ranks."""
         return {
             "version": VERSION,
             "epochs": self._epochs,
@@ -74,13 +78,13 @@ class Loader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass yields what the interrupted one had left."""
+        """Restores a position, so that the next pass yields the rest of the interrupted epoch."""
         if not isinstance(state, Mapping) or state.get("version") != VERSION:
             raise CheckpointError(
                 f"This is not version {VERSION} of a loader's state. Give what its state_dict() returned."
             )
         if len(state["generators"]) != len(generators_of(self._source)):
-            raise _another_order()
+            raise _order_changed_error()
         self._set_generators(state["generators"])
         self._epochs, self._epoch = state["epochs"], state["epoch"] and _Epoch(**state["epoch"])
         self._resumes = self._epoch is not None
@@ -94,15 +98,15 @@ class Loader:
         epoch = self._epoch
         assert epoch is not None
         self._set_generators(epoch.generators)
-        # A rank that is in step with rank 0 draws as the plain loader would. Any other keeps its own state.
+        # A rank with rank 0's random state advances it, as the plain loader would. Any other borrows it.
         is_in_step = not resumes and are_same(own, epoch.states)
         with contextlib.nullcontext() if is_in_step else borrowed(epoch.states):
             seed, entries = self._begin(epoch)
         if self._workers is None:
-            marked: Iterator[Any] = ((batch, self._mark(batch)) for batch in entries)
+            checked: Iterator[Any] = ((batch, self._checksum_of(batch)) for batch in entries)
         else:
-            marked = self._batches(seed, epoch.batches, entries)
-        for batch, mark in marked:
+            checked = self._batches(seed, epoch.batches, entries)
+        for batch, mark in checked:
             epoch.batches, epoch.mark = epoch.batches + 1, mark
             yield batch
         self._epoch = None
@@ -112,7 +116,7 @@ class Loader:
             generator.set_state(state)
 
     def _begin(self, epoch: _Epoch) -> tuple[int, Iterator[Any]]:
-        """The epoch's seed, and what is left of it: each batch's indices, or a stream's batches."""
+        """Returns the epoch's seed and remaining entries: each batch's indices, or a stream's batches."""
         source, seed = self._source, checksum(str(self._epochs), [epoch.states[0], *epoch.generators])
         entries = iter(source if self._workers is None else source.batch_sampler)
         if self._workers is not None and (self._epochs == 1 or not source.persistent_workers):
@@ -120,18 +124,20 @@ class Loader:
             torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source.generator)
         if epoch.batches:
             last = list(itertools.islice(entries, epoch.batches - 1, epoch.batches))
-            if not last or self._mark(last[0]) != epoch.mark:
-                raise _another_order()
+            if not last or self._checksum_of(last[0]) != epoch.mark:
+                raise _order_changed_error()
             return seed, entries
-        # A sampler shuffles when it is first asked.
+        # A sampler shuffles on its first `next`, which must run under the epoch's random state.
         return seed, itertools.chain(list(itertools.islice(entries, 1)), entries)
 
-    def _mark(self, entry: Any) -> int:
+    def _checksum_of(self, entry: Any) -> int:
+        """Returns a checksum of an entry of `_begin`."""
         if self._workers is None:
             return checksum("", named_tensors(entry).values())
         return checksum(repr([index.tolist() if hasattr(index, "tolist") else index for index in entry]))
 
     def _make_workers(self) -> DataLoader[Any]:
+        """Returns a DataLoader with the source's worker settings, which reads this rank's `Order`s."""
         source = self._source
         return DataLoader(
             DatasetReader(source.dataset, source.collate_fn is default_collate),  # type: ignore[arg-type]
@@ -143,6 +149,7 @@ class Loader:
         )
 
     def _batches(self, seed: int, done: int, entries: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+        """Yields each remaining batch, with the checksum of its indices. `done` batches came before."""
         assert self._workers is not None
         self._orders.pending = (
             Order((seed, number), indices, self._own_rows(len(indices)))
@@ -150,21 +157,25 @@ class Loader:
         )
         reader: Any = self._workers.dataset
         for order, report, large in self._workers:
-            mark = self._mark(order.indices)
-            reports = _agreed(self._job, mark, report)
+            mark = self._checksum_of(order.indices)
+            reports = _exchange_reports(self._job, mark, report)
             yield assemble(order, reports, large, reader, self._source.collate_fn), mark
-        _agreed(self._job, None, None)
+        _exchange_reports(self._job, None, None)  # Raises if another rank has batches left.
 
-    def _own_rows(self, count: int) -> list[int]:
-        """A collator of the user's may pad, pack or mix, so it gets every item, and each is read once."""
-        demand = self._demand(count) if self._source.collate_fn is default_collate else None
+    def _own_rows(self, batch_size: int) -> list[int]:
+        """Returns the rows that this rank reads: those that its step needs, or else an equal share.
+
+        A custom collator may pad, pack or mix rows, so it must get every item. The ranks then read a share
+        each, and exchange them.
+        """
+        demand = self._demand(batch_size) if self._source.collate_fn is default_collate else None
         if demand is not None:
-            return demand.rows_of(self._rank, count)
-        return list(range(self._rank.number, count, len(self._rank.mesh)))
+            return demand.rows_of(self._rank, batch_size)
+        return list(range(self._rank.number, batch_size, len(self._rank.mesh)))
 
 
-class _Orders:
-    """A sampler that outlives an epoch, as persistent workers do."""
+class _OrderSampler:
+    """Yields the current epoch's orders. One sampler serves all epochs, for persistent workers."""
 
     pending: Iterator[Order]
 
@@ -172,8 +183,8 @@ class _Orders:
         return self.pending
 
 
-def _is_indexed(source: Any) -> bool:
-    """Anything else can only be read from start to end."""
+def _is_map_style(source: Any) -> bool:
+    """Whether the source is a DataLoader that batches by index. Any other can only be read in sequence."""
     return (
         type(source).__iter__ is DataLoader.__iter__
         and not isinstance(source.dataset, IterableDataset)
@@ -185,17 +196,19 @@ def _unchanged(fetched: Any) -> Any:
     return fetched
 
 
-def _agreed(job: Job, mark: int | None, report: Any) -> list[Any]:
+def _exchange_reports(job: Job, mark: int | None, report: Any) -> list[Any]:
+    """Returns every rank's report. Raises unless all have the same `mark`, the checksum of the indices."""
     marks, reports = zip(*job.all_gather_object((mark, report)))
-    for rank in (rank for rank, other in enumerate(marks) if other != marks[0]):
-        raise BatchError(
-            f"The loaders of ranks 0 and {rank} have come to different batches. Give model.loader the "
-            "one-device DataLoader: the whole dataset and batch size, and no DistributedSampler."
-        )
+    for rank, other in enumerate(marks):
+        if other != marks[0]:
+            raise BatchError(
+                f"The loaders of ranks 0 and {rank} have come to different batches. Give model.loader the "
+                "one-device DataLoader: the whole dataset and batch size, and no DistributedSampler."
+            )
     return list(reports)
 
 
-def _another_order() -> CheckpointError:
+def _order_changed_error() -> CheckpointError:
     return CheckpointError(
         "The loader's state is that of other batches. Resume with the same dataset, batch size and sampler, "
         "and with the same set_epoch, if the sampler has one."

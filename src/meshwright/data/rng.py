@@ -1,4 +1,4 @@
-"""The random state behind an epoch's order, which ranks must share and a resumed run must get back."""
+"""The random state behind an epoch's order, which all ranks must share and a resumed run must restore."""
 
 import contextlib
 import hashlib
@@ -11,6 +11,7 @@ import torch
 
 
 def global_states() -> list[Any]:
+    """Returns the states of the global generators of torch, Python and NumPy."""
     return [torch.get_rng_state(), random.getstate(), np.random.get_state()]
 
 
@@ -22,7 +23,7 @@ def _set_global_states(states: list[Any]) -> None:
 
 @contextlib.contextmanager
 def borrowed(states: list[Any] | None = None) -> Iterator[None]:
-    """Draw from these states of the global generators, or from their own, and put them back afterwards."""
+    """Restores the global generators on exit. Inside, they start from `states` if those are given."""
     own = global_states()
     try:
         if states is not None:
@@ -33,7 +34,7 @@ def borrowed(states: list[Any] | None = None) -> Iterator[None]:
 
 
 def reseed(*place: int) -> None:
-    """Give one place in the data its own stream, whichever rank or worker reads it."""
+    """Seeds the global generators from a position in the data, whichever rank or worker reads it."""
     seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -41,7 +42,7 @@ def reseed(*place: int) -> None:
 
 
 def generators_of(loader: Any) -> list[torch.Generator]:
-    """Those that a loader and its samplers were given."""
+    """Returns the generators that a DataLoader and its samplers were given, each once."""
     batches = getattr(loader, "batch_sampler", None)
     owners = loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)
     found = [getattr(owner, "generator", None) for owner in owners]
@@ -49,6 +50,7 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 
 
 def are_same(first: list[Any], second: list[Any]) -> bool:
+    """Whether two results of `global_states` are equal."""
     return (
         torch.equal(first[0], second[0])
         and first[1] == second[1]
