@@ -1,7 +1,7 @@
-"""Runs several collectives of one kind as one, with as few copies in and out as it can.
+"""Runs several collectives of one kind as a single one, with as few copies in and out as it can.
 
-The buffer has a row for each rank. Each member takes the same columns of every row, padded to its largest
-piece, so that one kernel fills the buffer and one empties it, however many ranks there are.
+The buffer has a row for each rank. Each member of the bucket takes the same columns of every row, padded to
+its largest piece. So one kernel fills the buffer and one empties it, however many ranks there are.
 """
 
 import math
@@ -22,7 +22,7 @@ _ALONE_BYTES = 1 << 19
 
 
 def travels_alone(kind: Reshard, nbytes: int) -> bool:
-    """Whether CPU ranks send a member from where it lies, since copying it would cost more than a message."""
+    """Whether CPU ranks send a member by itself, since packing it would cost more than one more message."""
     return kind is not Reshard.ALL_REDUCE and nbytes >= _ALONE_BYTES
 
 
@@ -39,7 +39,9 @@ def start_bucket(
         if travels_alone(member.move.kind, sum(member.sent.counts + member.received.counts) * dtype.itemsize)
     }
     rest = [i for i in range(len(members)) if i not in alone]
-    packed = start([members[i] for i in rest], [tensors[i] for i in rest], dtype, transport) if rest else list
+    packed: PendingList = list  # With no members left, there are no results.
+    if rest:
+        packed = start([members[i] for i in rest], [tensors[i] for i in rest], dtype, transport)
 
     def wait() -> list[Tensor]:
         results = {i: pending() for i, pending in alone.items()} | dict(zip(rest, packed()))
@@ -51,6 +53,7 @@ def start_bucket(
 def _all_reduce(
     members: Sequence[Transfer], tensors: Sequence[Tensor], dtype: torch.dtype, transport: Transport
 ) -> PendingList:
+    """Starts one all-reduce of the concatenated tensors. The results are views of its buffer."""
     first, sizes = members[0], [x.numel() for x in tensors]
     pending = transport.all_reduce(
         torch.cat([x.reshape(-1) for x in tensors]), first.reduction, first.move.axes
@@ -61,6 +64,7 @@ def _all_reduce(
 def _all_gather(
     members: Sequence[Transfer], tensors: Sequence[Tensor], dtype: torch.dtype, transport: Transport
 ) -> PendingList:
+    """Starts one all-gather of the shards, packed into this rank's row of the buffer."""
     ranks, widths = len(members[0].received.counts), [max(member.received.counts) for member in members]
     row = tensors[0].new_empty(sum(widths), dtype=dtype)
     foreach_copy([place[: x.numel()].view(x.shape) for place, x in zip(row.split(widths), tensors)], tensors)
@@ -76,6 +80,7 @@ def _all_gather(
 
 
 def _joined(pieces: Pieces, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Returns a member's gathered tensor, from its padded piece in each rank's row."""
     if _are_chunks(pieces, shape):
         return rows.view(-1)[: math.prod(shape)].view(shape)
     return pieces.join([row[:count] for row, count in zip(rows, pieces.counts)], shape)
@@ -84,7 +89,7 @@ def _joined(pieces: Pieces, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _reduce_scatter(
     members: Sequence[Transfer], tensors: Sequence[Tensor], dtype: torch.dtype, transport: Transport
 ) -> PendingList:
-    """The results are views of one buffer."""
+    """Starts one reduce-scatter of the tensors' pieces. The results are views of one buffer."""
     first, widths = members[0], [max(member.sent.counts) for member in members]
     ranks = len(first.sent.counts)
     buffer = tensors[0].new_empty(ranks, sum(widths), dtype=dtype)
@@ -101,6 +106,7 @@ def _reduce_scatter(
 
 
 def _spread(pieces: Pieces, x: Tensor, rows: Tensor) -> None:
+    """Copies each rank's piece of `x` into that rank's row, padded with zeros."""
     if pieces.are_in_order and min(pieces.counts) == rows.shape[1]:
         rows.copy_(x.reshape(rows.shape))
         return

@@ -11,6 +11,7 @@ _DIGEST_FROM, _DIGEST_WORDS = 1 << 20, 256
 
 
 def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
+    """Returns a CRC-32 of the text, and of each tensor's shape and values."""
     total = zlib.crc32(text.encode())
     for tensor in tensors:
         total = zlib.crc32(str(tensor.shape).encode(), total)
@@ -20,7 +21,10 @@ def checksum(text: str, tensors: Iterable[torch.Tensor] = ()) -> int:
 
 
 def digest(tensor: torch.Tensor) -> torch.Tensor:
-    """A large tensor shrinks on its own device, so that a batch of images need not go to the host."""
+    """Returns a small tensor as it is, and a large one hashed to one int32 for each KiB.
+
+    That runs on the tensor's own device, so that a batch of images need not be copied to the host.
+    """
     if tensor.nbytes < _DIGEST_FROM:
         return tensor
     flat = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)

@@ -21,11 +21,11 @@ Axes: TypeAlias = tuple[str, ...]
 
 COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 TIMEOUT_VARIABLE = "MESHWRIGHT_TIMEOUT"
-_ONE_ROUND_BYTES = 1 << 18
+_ONE_ROUND_BYTES = 1 << 18  # Up to this size, a pairwise all-reduce sends the full buffer to every peer.
 
 
 def time_limit() -> datetime.timedelta:
-    """How long a rank waits for the others, in every process group that we make."""
+    """Returns how long a rank waits for the others, in every process group that Meshwright makes."""
     text = os.environ.get(TIMEOUT_VARIABLE) or "600"
     with contextlib.suppress(ValueError):
         if 1 <= float(text) <= 1e6:
@@ -34,10 +34,14 @@ def time_limit() -> datetime.timedelta:
 
 
 class Transport(Protocol):
-    """`counts` has an entry for each rank along `axes`, in ascending order of rank."""
+    """The collectives and point-to-point messages that a rank can start, among the ranks along `axes`.
+
+    `counts`, `sent` and `received` give the elements of each of those ranks, in ascending order of rank. They
+    may be unequal.
+    """
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
-        """May overwrite `buffer`."""
+        """Starts an all-reduce, which may overwrite `buffer`."""
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending: ...
 
@@ -50,12 +54,14 @@ class Transport(Protocol):
     ) -> Pending: ...
 
     def send(self, buffer: Tensor, peer: int) -> Pending:
-        """Two ranks' sends and receives pair up in the order in which they were posted."""
+        """Starts a send. Two ranks' sends and receives pair up in the order in which they were started."""
 
     def receive(self, buffer: Tensor, peer: int) -> Pending: ...
 
 
 def _after(works: Sequence[Any], result: Pending) -> Pending:
+    """Returns a function that waits for the works, and then returns `result()`."""
+
     def wait() -> Tensor:
         for work in works:
             work.wait()
@@ -65,24 +71,29 @@ def _after(works: Sequence[Any], result: Pending) -> Pending:
 
 
 class NativeTransport:
-    """The backend's own collectives, which take pieces of one size."""
+    """Uses the backend's own collectives, as on NCCL. Unequal pieces are padded where those need one size."""
 
     def __init__(self, mesh: Mesh, uses_world: bool = True) -> None:
         """Without `uses_world` it makes all of its groups itself, so that `close` frees all their buffers."""
         self._all_gather, self._reduce_scatter = flat_collectives()
         self._mesh, self._uses_world = mesh, uses_world
-        self._wide_axes = frozenset(axis for axis in mesh.axes if mesh.size(axis) > 1)
+        self._nontrivial_axes = frozenset(axis for axis in mesh.axes if mesh.size(axis) > 1)
         self._groups: dict[frozenset[str], Any] = {}
-        # All ranks must ask for each group at the same point. They do, unless they run different stages.
-        inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
-        for count in range(1, len(inner) + 1) if mesh.depth > 1 else ():
-            for axes in itertools.combinations(inner, count):
-                self._group(axes)
+        # All ranks must create each group at the same point. A pipeline's stages run different programs, so
+        # their groups are all made now, and not on first use.
+        if mesh.depth > 1:
+            inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
+            for count in range(1, len(inner) + 1):
+                for axes in itertools.combinations(inner, count):
+                    self._group(axes)
 
     def _group(self, axes: Axes) -> Any:
-        """One for each set of ranks, however its axes are named, since each holds GPU memory."""
+        """Returns the process group along `axes`, and creates it on first use.
+
+        Axes that span the same ranks share a group, since each group holds GPU memory.
+        """
         mesh = self._mesh
-        key = self._wide_axes.intersection(axes)
+        key = self._nontrivial_axes.intersection(axes)
         if key not in self._groups:
             if self._uses_world and mesh.size(*axes) == len(mesh):
                 self._groups[key] = dist.group.WORLD
@@ -92,40 +103,40 @@ class NativeTransport:
         return self._groups[key]
 
     def close(self) -> None:
-        """Destroy the groups that it made. Call it on every rank."""
+        """Destroys the groups that it made. Call it on every rank."""
         for group in self._groups.values():
             if group is not dist.group.WORLD:
                 dist.destroy_process_group(group)
         self._groups.clear()
 
     def send(self, buffer: Tensor, peer: int) -> Pending:
-        # Gloo's collectives take GPU memory, and its sends do not.
+        # Gloo's collectives accept GPU tensors, but its sends do not.
         return _after(
             [dist.isend(buffer.cpu() if dist.get_backend() == "gloo" else buffer, peer)], lambda: buffer
         )
 
     def receive(self, buffer: Tensor, peer: int) -> Pending:
-        landing = torch.empty_like(buffer, device="cpu") if dist.get_backend() == "gloo" else buffer
-        return _after([dist.irecv(landing, peer)], lambda: buffer.copy_(landing))
+        staging = torch.empty_like(buffer, device="cpu") if dist.get_backend() == "gloo" else buffer
+        return _after([dist.irecv(staging, peer)], lambda: buffer.copy_(staging))
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         work = dist.all_reduce(buffer, _operator(reduction), self._group(axes), async_op=True)
         return _after([work], lambda: buffer)
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
-        most = max(counts)
-        result = piece.new_empty(most * len(counts))
-        work = self._all_gather(result, _padded([piece], most), self._group(axes), async_op=True)
-        if min(counts) == most:
+        largest = max(counts)
+        result = piece.new_empty(largest * len(counts))
+        work = self._all_gather(result, _padded([piece], largest), self._group(axes), async_op=True)
+        if min(counts) == largest:
             return _after([work], lambda: result)
         return _after(
-            [work], lambda: torch.cat([row[:n] for row, n in zip(result.view(len(counts), most), counts)])
+            [work], lambda: torch.cat([row[:n] for row, n in zip(result.view(len(counts), largest), counts)])
         )
 
     def reduce_scatter(self, buffer: Tensor, counts: Sequence[int], reduction: str, axes: Axes) -> Pending:
-        most, group = max(counts), self._group(axes)
-        source = buffer if min(counts) == most else _padded(buffer.split(list(counts)), most)
-        result = buffer.new_empty(most)
+        largest, group = max(counts), self._group(axes)
+        source = buffer if min(counts) == largest else _padded(buffer.split(list(counts)), largest)
+        result = buffer.new_empty(largest)
         work = self._reduce_scatter(result, source, _operator(reduction), group, async_op=True)
         return _after([work], lambda: result[: counts[dist.get_rank(group)]])
 
@@ -142,13 +153,17 @@ def _operator(reduction: str) -> Any:
 
 
 def _padded(pieces: Sequence[Tensor], length: int) -> Tensor:
+    """Returns the pieces concatenated, each padded with zeros to `length`."""
     if len(pieces) == 1 and len(pieces[0]) == length:
         return pieces[0]
     return torch.cat([part for piece in pieces for part in (piece, piece.new_zeros(length - len(piece)))])
 
 
 class PairwiseTransport:
-    """Sends and receives straight between each pair, which on gloo is two to three times as fast."""
+    """Builds collectives from direct sends between each pair of ranks, for CPUs.
+
+    That is two to three times as fast as gloo's own collectives.
+    """
 
     def __init__(self, mesh: Mesh, rank: int) -> None:
         self._rank = rank
@@ -161,15 +176,19 @@ class PairwiseTransport:
         return _after([dist.irecv(buffer, peer)], lambda: buffer)
 
     def _exchange(self, sent: Sequence[Tensor], received: Sequence[Tensor], axes: Axes) -> list[Any]:
+        """Starts sending `sent[i]` to each peer i and receiving `received[i]`, and returns the works."""
         world: Any = dist.group.WORLD
         peers = [(i, peer) for i, peer in enumerate(self._members(axes)) if peer != self._rank]
         works = [world.recv([received[i]], peer, 0) for i, peer in peers if len(received[i])]
         return works + [world.send([sent[i]], peer, 0) for i, peer in peers if len(sent[i])]
 
-    def _combined(
+    def _reduce_pieces(
         self, sent: Sequence[Tensor], reduction: str, axes: Axes, in_place: bool = False
     ) -> Pending:
-        """Each rank's piece for this one, combined in order of rank, so that all replicas round alike."""
+        """Sends `sent[i]` to each peer i, and reduces the pieces that arrive with this rank's own.
+
+        They are combined in order of rank, so that all replicas round alike.
+        """
         own = self._members(axes).index(self._rank)
         terms = [sent[own] if i == own else torch.empty_like(sent[own]) for i in range(len(sent))]
 
@@ -187,9 +206,9 @@ class PairwiseTransport:
         count, own = len(self._members(axes)), self._members(axes).index(self._rank)
         # In place, since fresh memory costs a CPU more than the sum does.
         if count == 2 or buffer.nbytes <= _ONE_ROUND_BYTES:
-            return self._combined([buffer] * count, reduction, axes, in_place=True)
-        pieces = buffer.tensor_split(count)
-        reduced = self._combined(pieces, reduction, axes, in_place=True)
+            return self._reduce_pieces([buffer] * count, reduction, axes, in_place=True)
+        pieces = buffer.tensor_split(count)  # A reduce-scatter, and then an all-gather.
+        reduced = self._reduce_pieces(pieces, reduction, axes, in_place=True)
 
         def gathered() -> Tensor:
             reduced()
@@ -198,15 +217,16 @@ class PairwiseTransport:
         return gathered
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
-        return self._scattered([piece] * len(counts), counts, axes)
+        return self._exchange_pieces([piece] * len(counts), counts, axes)
 
     def reduce_scatter(self, buffer: Tensor, counts: Sequence[int], reduction: str, axes: Axes) -> Pending:
-        return self._combined(buffer.split(list(counts)), reduction, axes)
+        return self._reduce_pieces(buffer.split(list(counts)), reduction, axes)
 
     def all_to_all(self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], axes: Axes) -> Pending:
-        return self._scattered(buffer.split(list(sent)), received, axes)
+        return self._exchange_pieces(buffer.split(list(sent)), received, axes)
 
-    def _scattered(self, sent: Sequence[Tensor], counts: Sequence[int], axes: Axes) -> Pending:
+    def _exchange_pieces(self, sent: Sequence[Tensor], counts: Sequence[int], axes: Axes) -> Pending:
+        """Sends `sent[i]` to each peer i, and concatenates the pieces that arrive, of sizes `counts`."""
         own = self._members(axes).index(self._rank)
         result = sent[own].new_empty(sum(counts))
         places = result.split(list(counts))

@@ -14,14 +14,17 @@ from meshwright.ir.sizes import Bindings, Shape
 
 
 class Side(NamedTuple):
+    """The mesh and the layout of a tensor, before or after a crossing."""
+
     mesh: Mesh
     layout: Layout
 
 
 class Crossing:
-    """One rank's part in it. Each element that a rank needs comes from one replica, and replicas take turns.
+    """One rank's sends or receives in moving a tensor between two meshes, as between pipeline stages.
 
-    Terms of a pending sum stay apart, so both sides must have such an axis alike.
+    Each element that a rank needs comes from one replica, and the replicas share that work. A partial value
+    is not reduced on the way, so both sides must be partial over the same axes.
     """
 
     def __init__(
@@ -47,9 +50,11 @@ class Crossing:
         self._shape, self._device = tuple(map(len, own)), device
 
     def send(self, x: Tensor, transport: Transport) -> list[Pending]:
+        """Starts sending each receiver its piece of the shard `x`."""
         return [transport.send(x[part.index].contiguous(), peer) for peer, part in self._pieces.items()]
 
     def receive(self, dtype: torch.dtype, transport: Transport) -> Callable[[], Tensor]:
+        """Starts the receives, and returns a function that waits for them and returns this rank's shard."""
         arrivals = [
             (part, transport.receive(torch.empty(part.shape, dtype=dtype, device=self._device), peer))
             for peer, part in self._pieces.items()
@@ -67,6 +72,11 @@ class Crossing:
 
 
 def _supplies(source: Side, sender: int, target: Side, receiver: int) -> bool:
+    """Whether `sender` is the one among its replicas that sends to `receiver`.
+
+    Along an axis that both meshes have, that is the replica at the receiver's index. Along any other, the
+    receivers are dealt to the replicas in turn.
+    """
     ours, theirs = source.mesh.coordinates(sender), target.mesh.coordinates(receiver)
     turn = target.mesh.ranks.index(receiver)
     for axis in reversed(source.mesh.axes):

@@ -1,4 +1,4 @@
-"""Ending a job that has failed: soon, and with the first cause on top."""
+"""Ends a failed job quickly, and makes every rank report the first cause instead of a lost connection."""
 
 import contextlib
 import os
@@ -27,15 +27,20 @@ _boards: list["_Board"] = []  # One, in a job that is watched.
 
 
 def is_watched() -> bool:
+    """Whether `watch` has been called in this process."""
     return bool(_boards)
 
 
 def has_failed() -> bool:
+    """Whether this rank has met an error that ends the job."""
     return any(board.has_failed for board in _boards)
 
 
 def watch(store: dist.Store) -> None:
-    """From now on, an uncaught exception is announced, and then ends the process whatever else is running."""
+    """Installs an exception hook that announces an uncaught exception to the other ranks.
+
+    The process then exits within `_EXIT_SECONDS`, even if a thread or a collective is stuck.
+    """
     _boards[:] = [_Board(dist.PrefixStore("faults", store), dist.get_rank(), dist.get_world_size())]
     show = sys.excepthook
 
@@ -50,7 +55,10 @@ def watch(store: dist.Store) -> None:
 
 
 def announce(error: Exception) -> Exception:
-    """Tell the other ranks and torchrun. Returns what to show: the error, or what lies behind a lost peer."""
+    """Reports an error to the other ranks and to torchrun, and returns the exception to show.
+
+    That is the error itself or, if it only says that a peer was lost, a `JobError` that gives the cause.
+    """
     from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 
     if not _boards:
@@ -70,7 +78,8 @@ def announce(error: Exception) -> Exception:
 
 
 def _is_lost_contact(error: BaseException | None) -> bool:
-    """Gloo raises plain RuntimeErrors, which name the source file that they come from."""
+    """Whether an error only says that another rank or the store is out of reach."""
+    # Gloo raises plain RuntimeErrors, which name the source file that they come from.
     if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
         return True
     if isinstance(error, dist.DistBackendError):
@@ -79,17 +88,22 @@ def _is_lost_contact(error: BaseException | None) -> bool:
 
 
 class _Board:
-    """Notes in the job's store. The store may be out of reach, so nothing waits for it for long."""
+    """The part of the job's store in which ranks report failures.
+
+    The store may be out of reach, so it is used only from background threads, which are given a few seconds.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self.has_failed = False
 
     def post(self, error: Exception) -> None:
+        """Records the error as the job's cause of failure, unless another rank's came first."""
         note = f"Rank {self._rank} failed first, with {type(error).__name__}: {error}"
         _in_background(lambda: self._store.compare_set("cause", "", ascii(note)[1:-1])).join(_GRACE_SECONDS)
 
     def diagnose(self, symptom: Exception) -> str:
+        """Returns why this rank lost contact: another rank's error, or the ranks that are not waiting."""
         findings = ["Another node or the job's store is out of reach. Check the nodes and their network."]
         deadline = time.monotonic() + _GRACE_SECONDS
 
@@ -117,6 +131,8 @@ class _Board:
 
 
 def _in_background(*actions: Callable[[], object]) -> threading.Thread:
+    """Runs the actions in order in a daemon thread, which a RuntimeError ends quietly."""
+
     def run() -> None:
         with contextlib.suppress(RuntimeError):
             for action in actions:
@@ -128,5 +144,7 @@ def _in_background(*actions: Callable[[], object]) -> threading.Thread:
 
 
 def listed_ranks(ranks: list[int]) -> str:
+    """Returns text such as "Ranks 1, 3", with at most eight numbers."""
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    noun = "Ranks" if len(ranks) > 1 else "Rank"
+    return f"{noun} {', '.join(map(str, ranks[:8]))}{more}"

@@ -12,14 +12,14 @@ Shared = TypeVar("Shared")
 
 
 def plan_on_all(job: Job, action: Callable[[], Result]) -> Result:
-    """Run a step of planning on every rank. A rank that fails raises its error, and the others quote it."""
+    """Runs a step of planning on every rank. A rank that fails raises its error, and the others quote it."""
     return job.run_on_all(action, "could not plan", UsageError, reraise=True)
 
 
 def decide_on_first_rank(
     job: Job, decide: Callable[[], tuple[Result, Shared]], follow: Callable[[Shared], Result]
 ) -> tuple[Result, Shared]:
-    """Return this rank's result and rank 0's decision.
+    """Returns this rank's result and rank 0's decision.
 
     Rank 0 gets both from `decide`. The others receive the decision, and get their result from `follow`.
     """
@@ -30,7 +30,7 @@ def decide_on_first_rank(
 
 
 def check_same_plan(job: Job, batch: object, plan: object) -> None:
-    """Raise on all ranks unless their descriptions of the batch and of the plan have the same `repr`."""
+    """Raises on all ranks unless their descriptions of the batch and of the plan have the same `repr`."""
     batches, plans = zip(*job.all_gather_object((checksum(repr(batch)), checksum(repr(plan)))))
     check_same_batch(list(batches))
     if differing_ranks(list(plans)):
@@ -38,12 +38,14 @@ def check_same_plan(job: Job, batch: object, plan: object) -> None:
 
 
 def check_same_batch(checksums: list[int]) -> None:
-    if odd := differing_ranks(checksums):
+    """Raises unless every rank's checksum of the batch equals rank 0's."""
+    if differing := differing_ranks(checksums):
         raise BatchError(
-            f"Ranks 0 and {odd[0]} passed different batches. Every rank must pass the whole batch, and "
+            f"Ranks 0 and {differing[0]} passed different batches. Every rank must pass the whole batch, and "
             "takes its own rows from it: drop any DistributedSampler, and seed shuffling alike on all ranks."
         )
 
 
 def differing_ranks(numbers: list[int]) -> list[int]:
+    """Returns the ranks whose number differs from rank 0's."""
     return [rank for rank, number in enumerate(numbers) if number != numbers[0]]

@@ -1,16 +1,17 @@
-"""What glibc does with the memory of freed CPU tensors."""
+"""Controls when glibc returns the memory of freed CPU tensors to the operating system."""
 
 import ctypes
 import platform
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # The numbers of these parameters of `mallopt`.
 
 
 def keep_freed_memory() -> None:
-    """Reuse it, as CUDA's allocator does.
+    """Makes glibc keep freed memory for reuse, as CUDA's caching allocator does.
 
-    By default each step's gradients are handed back, and the next step pays for every page again.
+    By default each step's gradients go back to the system, and the next step takes a page fault for every
+    page.
     """
     if _GLIBC is not None:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)  # The most that glibc accepts.
@@ -18,6 +19,10 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """A hole that a tensor leaves may be too small for the next of its size, once that is aligned."""
+    """Returns the heap's free pages to the system.
+
+    The hole that a freed tensor leaves may be too small for the next of its size, once that is aligned, so
+    the heap would keep growing.
+    """
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)

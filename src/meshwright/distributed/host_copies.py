@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that let the host run ahead."""
+"""Copies between the host and a GPU that do not make the host wait for the GPU's other work."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """`x.to(device)` without waiting for the GPU's earlier work.
+    """Returns `x.to(device)`, without waiting for the GPU's earlier work.
 
-    The copy starts from pinned memory of its own, so the caller may write to `x` at once.
+    It first copies `x` to pinned memory, so the caller may write to `x` at once.
     """
     if not x.is_cpu or device.type != "cuda":
         return x.to(device)
@@ -32,5 +32,5 @@ def start_to_host(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With one wait for all of them, and none if all are there already."""
+    """Returns the tensors on the CPU. It waits once for all of them, and not at all if none is on a GPU."""
     return start_to_host(tensors)()

@@ -25,11 +25,13 @@ from meshwright.ir.mesh import Mesh
 
 Result = TypeVar("Result")
 
-_MEMORY_GRAIN = 256 << 20
+_MEMORY_GRANULARITY = 256 << 20
 
 
 @dataclass(frozen=True)
 class Job:
+    """This process's place among the ranks that run together. A method that communicates needs all ranks."""
+
     rank: int
     size: int
     device: torch.device
@@ -37,7 +39,7 @@ class Job:
 
     @classmethod
     def join(cls, model: nn.Module | None = None) -> "Job":
-        """Join the process group, or start it from the launcher's environment. Alone, there is none."""
+        """Joins the process group, or starts it from the launcher's environment. One process needs none."""
         placement = join_process_group(model)
         rank = dist.get_rank() if dist.is_initialized() else 0
         if not placement.gpus:
@@ -48,7 +50,7 @@ class Job:
         return cls(rank, job_size(), device)
 
     def all_gather_object(self, own: Result) -> list[Result]:
-        """Return every rank's object, in order of rank. They pass between CPUs, so no GPU is waited for."""
+        """Returns every rank's object, in order of rank. They pass between CPUs, so no GPU is waited for."""
         return all_gather_object(own, self.size, self.group)
 
     def run_on_all(
@@ -59,7 +61,7 @@ class Job:
         *,
         reraise: bool = False,
     ) -> Result:
-        """Call `action` on every rank, and return this rank's result. If it raises on any rank, all raise.
+        """Calls `action` on every rank, and returns this rank's result. If it raises on any, all raise.
 
         Otherwise a failure on one rank alone, such as a full disk, would leave the others waiting in their
         next collective. All ranks raise `kind("{failure} (on rank 1): {reason}")`. With `reraise`, a rank
@@ -91,20 +93,21 @@ class Job:
         return self.run_on_all(lambda: action() if self.rank == 0 else None, failure, kind)
 
     def for_background_thread(self) -> "Job":
-        """Return the same job on a process group of its own. Call it on every rank, in the main thread.
+        """Returns the same job on a process group of its own. Call it on every rank, in the main thread.
 
         A thread's collectives must not mix with those of the steps that run meanwhile.
         """
         return replace(self, group=_background_group(dist.group.WORLD)) if dist.is_initialized() else self
 
     def cluster(self) -> Cluster:
-        """Rank 0's view, so that all ranks plan alike."""
+        """Returns the job's cluster as rank 0 sees it, so that all ranks plan alike."""
         return Cluster.from_dict(self.all_gather_object(local_cluster(self.size).to_dict())[0])
 
     def with_free_memory(self, cluster: Cluster, model: nn.Module | None) -> Cluster:
-        """Its GPUs have only the memory that is free on the fullest one, and what `model` holds there.
+        """Returns the cluster with each GPU's memory set to the least that any rank can use.
 
-        That is rounded down, so that a restarted job is likely to make the same plan.
+        That is the GPU's free memory, plus what `model` holds there. It is rounded down, so that a restarted
+        job is likely to make the same plan.
         """
         if self.device.type == "cpu":
             return cluster
@@ -113,9 +116,10 @@ class Job:
         free = torch.cuda.mem_get_info(self.device)[0] + cached
         free += sum(tensor.nbytes for tensor in tensors if tensor.device == self.device)
         least = min(self.all_gather_object(free))
-        return cluster.with_devices(memory=max(least // _MEMORY_GRAIN, 1) * _MEMORY_GRAIN)
+        return cluster.with_devices(memory=max(least // _MEMORY_GRANULARITY, 1) * _MEMORY_GRANULARITY)
 
     def check_mesh(self, mesh: Mesh) -> None:
+        """Raises unless the mesh has exactly this job's ranks."""
         if sorted(mesh.ranks) != list(range(self.size)):
             product = " x ".join(map(str, mesh.shape))
             raise MeshError(
@@ -124,6 +128,7 @@ class Job:
             )
 
     def on(self, mesh: Mesh) -> Rank:
+        """Returns this process as a `Rank` of the mesh, with the transport for its device."""
         # DTensor orders shards by rank, whatever its mesh says.
         ascending = mesh.ascending()
         if ascending is None:
@@ -135,6 +140,7 @@ class Job:
         return Rank(mesh, self.rank, self.device, transport)
 
     def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Broadcasts rank 0's values of a tensor, and returns them on this rank's device."""
         tensor = tensor.detach().to(self.device).contiguous()
         if self.size > 1 and tensor.numel():
             dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), src=0)
@@ -142,7 +148,7 @@ class Job:
 
 
 def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
-    """Each rank's numbers, in order of rank. They travel between the hosts, so no GPU is waited for."""
+    """Returns each rank's integers, in order of rank. They pass between CPUs, so no GPU is waited for."""
     count = len(rank.mesh)
     if count == 1:
         return [numbers]
@@ -156,4 +162,5 @@ def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
 
 @functools.cache
 def _background_group(world: object) -> Any:
+    """Returns the gloo group for background threads. `world` is only the cache's key."""
     return dist.new_group(backend="gloo", timeout=time_limit())

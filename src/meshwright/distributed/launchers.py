@@ -1,4 +1,4 @@
-"""What a launcher's environment variables say about this process: torchrun, srun, mpirun or accelerate."""
+"""Reads this process's rank from the environment variables of torchrun, srun, mpirun or accelerate."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _HOW_TO_SET = {
 
 @dataclass(frozen=True)
 class Launch:
-    """A field is None where the launcher does not say."""
+    """What the launcher says about this process. A field is None where it does not say."""
 
     launcher: str | None = None  # None for a process that was started alone.
     rank: int = 0
@@ -32,7 +32,10 @@ class Launch:
     wants_cpu: bool = False
 
     def meeting_place(self) -> tuple[str, int]:
-        """The address and the port of the job's store. Only a job that starts its own group needs them."""
+        """Returns the address and port of the job's store, or raises if they are not known.
+
+        Only a job that starts its own process group needs them.
+        """
         if self.launcher is None:
             raise UsageError(
                 f"WORLD_SIZE is {self.size}, and RANK is not set. Set RANK for each process, start them with "
@@ -54,13 +57,15 @@ class Launch:
 
 
 def current_launch() -> Launch:
+    """Returns what this process's environment says about it."""
     return read_launch(os.environ, has_terminal="SLURM_PTY_PORT" in os.environ and _has_terminal())
 
 
 def read_launch(environment: Mapping[str, str], has_terminal: bool = False) -> Launch:
-    """Launchers nest, as with torchrun or mpirun under Slurm, and the innermost one decides.
+    """Returns the launch that these environment variables describe.
 
-    `has_terminal` says whether the process has a controlling terminal.
+    Launchers nest, as with torchrun or mpirun under Slurm, and the innermost one decides. `has_terminal` says
+    whether the process has a controlling terminal.
     """
     variables = {name: value for name, value in environment.items() if value}
     stated_size = _number(variables, "WORLD_SIZE", least=1)
@@ -82,14 +87,17 @@ def read_launch(environment: Mapping[str, str], has_terminal: bool = False) -> L
 
 
 def _from_torchrun(variables: Mapping[str, str]) -> Launch:
-    """`accelerate launch`, DeepSpeed's launcher and Kubernetes operators set the same variables."""
+    """Reads torchrun's variables, which `accelerate launch`, DeepSpeed and Kubernetes operators also set."""
     rank, size = _rank_and_size(variables, "RANK", "WORLD_SIZE")
     node, local_size = _number(variables, "GROUP_RANK"), _number(variables, "LOCAL_WORLD_SIZE", least=1)
     return Launch("torchrun", rank, size, node=rank // local_size if node is None and local_size else node)
 
 
 def _from_mpi_or_slurm(variables: Mapping[str, str], has_terminal: bool) -> Launch | None:
-    """None for a single task, which may yet start ranks of its own."""
+    """Reads the variables of mpirun or srun.
+
+    Returns None if there are none, or for a single task, which may yet start ranks of its own.
+    """
     # `srun --mpi=pmi2` sets PMI_SIZE too. mpirun under Slurm inherits the step that started its daemons.
     is_mpich = "PMI_SIZE" in variables and (
         "MPI_LOCALNRANKS" in variables or "SLURM_STEP_NUM_TASKS" not in variables
@@ -114,6 +122,7 @@ def _from_mpi_or_slurm(variables: Mapping[str, str], has_terminal: bool) -> Laun
 def _from_mpi(
     variables: Mapping[str, str], launcher: str, rank: str, size: str, local_rank: str, local_size: str
 ) -> Launch:
+    """Reads an MPI launch. The last four arguments are the names of its variables."""
     job = variables.get("PMIX_NAMESPACE") or variables.get("OMPI_MCA_ess_base_jobid")
     return Launch(
         launcher,
@@ -140,18 +149,18 @@ def _from_srun(variables: Mapping[str, str]) -> Launch:
 
 
 def _tasks_by_node(counts: str) -> list[int]:
-    """`8(x2),4` gives [8, 8, 4]."""
+    """Expands Slurm's counts of tasks: `8(x2),4` gives [8, 8, 4]."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
 
 
 def _first_host(nodes: str) -> str:
-    """`gpu[07-09,12],cpu3` gives gpu07."""
+    """Returns the first host of a Slurm node list: `gpu[07-09,12],cpu3` gives gpu07."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _port_of(job: str) -> int:
-    """Jobs that share a machine must not meet in one store, so there is no fixed default."""
+    """Returns a port derived from a job's id. A fixed one would put two jobs on a machine in one store."""
     return _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
 
 
@@ -167,6 +176,7 @@ def _rank_and_size(variables: Mapping[str, str], rank_name: str, size_name: str)
 
 
 def _number(variables: Mapping[str, str], name: str, least: int = 0) -> int | None:
+    """Returns a variable as an integer, or None if it is unset. Raises if it is malformed."""
     text = variables.get(name, "").strip()
     if not text or (name == "LOCAL_RANK" and text == "-1"):  # Many scripts mean "none" by that.
         return None

@@ -26,7 +26,7 @@ _started_here: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def join_process_group(model: nn.Module | None) -> Placement:
-    """Adopt the default group, or start it from the launcher's environment. Returns where the ranks are.
+    """Adopts the default group, or starts it from the launcher's environment. Returns where the ranks are.
 
     A job of one process gets no group.
     """
@@ -39,7 +39,7 @@ def join_process_group(model: nn.Module | None) -> Placement:
 
 
 def host_group() -> Any:
-    """Return a group of all ranks that communicates between CPUs, so that it never waits for a GPU."""
+    """Returns a group of all ranks that communicates between CPUs, so that it never waits for a GPU."""
     return _host_group(dist.group.WORLD)
 
 
@@ -49,7 +49,7 @@ def _host_group(world: Any) -> Any:
 
 
 def all_gather_object(own: Any, size: int, group: Any = None) -> list[Any]:
-    """Return each of the `size` ranks' objects, in order of rank. The default `group` is `host_group()`."""
+    """Returns each of the `size` ranks' objects, in order of rank. The default `group` is `host_group()`."""
     gathered = [own] * size
     if size > 1:
         dist.all_gather_object(gathered, own, host_group() if group is None else group)
@@ -57,15 +57,20 @@ def all_gather_object(own: Any, size: int, group: Any = None) -> list[Any]:
 
 
 def job_size() -> int:
+    """Returns the number of ranks, also before the process group has started."""
     return dist.get_world_size() if dist.is_initialized() else current_launch().size
 
 
 def local_cluster(ranks: int) -> Cluster:
+    """Returns a cluster of `ranks` devices like this machine's, grouped as in the job if it has that many."""
     return Cluster.local(ranks, _ranks_per_machine() if ranks == job_size() else None)
 
 
 def _ranks_per_machine() -> int | None:
-    """Asks no other rank, since one may call `mw.plan` alone."""
+    """Returns how many ranks a machine has, or None if that is not known.
+
+    It asks no other rank, since one rank may call `mw.plan` alone.
+    """
     if dist.is_initialized() and (placement := _placements.get(dist.group.WORLD)):
         return placement.ranks_per_machine
     size, gpus = job_size(), torch.cuda.device_count()
@@ -83,6 +88,7 @@ def _ranks_per_machine() -> int | None:
 
 
 def _report(launch: Launch, on_gpu: bool) -> RankReport:
+    """Describes this rank's machine and GPUs. Without `on_gpu`, it reports no GPUs."""
     count = torch.cuda.device_count() if on_gpu else 0
     # With one visible GPU a rank, every index is 0. Only the UUIDs tell whether ranks share one.
     gpus = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in range(count))
@@ -94,6 +100,7 @@ def _report(launch: Launch, on_gpu: bool) -> RankReport:
 
 
 def _start_group(launch: Launch) -> Placement:
+    """Assigns the GPUs, starts the default process group, and watches for faults."""
     store = open_store(launch)
     placement = agree_on_placement(store, launch, _report(launch, on_gpu=not launch.wants_cpu))
     if placement.gpus:
@@ -115,7 +122,10 @@ def _start_group(launch: Launch) -> Placement:
 
 
 def _adopt_group(launch: Launch, model: nn.Module | None) -> Placement:
-    """For a group that the script has started, or an earlier call. Its back end decides the device."""
+    """Returns the placement for a group that the script, or an earlier call, has started.
+
+    The job runs on GPUs if the group has NCCL, or if the model is on one.
+    """
     known, has_nccl = _placements.get(dist.group.WORLD), _backends().get("cuda") == "nccl"
     on_gpu = has_nccl or (model is not None and any(p.is_cuda for p in model.parameters()))
     if known and (dist.group.WORLD in _started_here or bool(known.gpus) == on_gpu):
@@ -129,6 +139,7 @@ def _adopt_group(launch: Launch, model: nn.Module | None) -> Placement:
 
 
 def _remember(placement: Placement) -> None:
+    """Stores the default group's placement, and warns if its machines are unequal."""
     _placements[dist.group.WORLD] = placement
     if not placement.is_regular and dist.get_rank() == 0:
         warnings.warn(
@@ -140,12 +151,18 @@ def _remember(placement: Placement) -> None:
 
 
 def _backends() -> dict[str, str]:
-    """By type of device. `get_backend` says "undefined" of a group that was started with no back end."""
+    """Returns the default group's backend for each type of device.
+
+    `dist.get_backend` would say "undefined" for a group that was started without naming one.
+    """
     pairs = (pair.partition(":") for pair in dist.get_backend_config().split(","))
     return {device: backend for device, _, backend in pairs}
 
 
 def _leave() -> None:
-    """Under NCCL, destroying a group waits for the peers, which after a failure wait in a collective."""
+    """Destroys the process group at exit, unless this rank has failed.
+
+    Under NCCL that waits for the peers, which after a failure are stuck in a collective.
+    """
     if dist.is_initialized() and not faults.has_failed():
         dist.destroy_process_group()

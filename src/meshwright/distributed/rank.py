@@ -16,11 +16,13 @@ Activity = tuple[str, bool]  # A module, and whether its ops are collectives.
 
 @dataclass(frozen=True, eq=False)
 class Rank:
+    """One rank of a mesh, with its device and its transport for collectives."""
+
     mesh: Mesh
     number: int
     device: torch.device
     transport: Transport = field(repr=False)
-    # While a step is profiled, the last is told whenever an activity starts, and with None when one ends.
+    # While a step is profiled, the last one is called with each activity that starts, and None when one ends.
     stopwatches: list[Callable[[Activity | None], None]] = field(default_factory=list, repr=False)
 
     @functools.cached_property
@@ -29,18 +31,22 @@ class Rank:
 
     @property
     def home(self) -> int:
-        """Its index along `pp`."""
+        """Its pp rank: its index along the `pp` axis, or 0 if there is none."""
         return self.coordinates.get("pp", 0)
 
     @functools.cached_property
     def peers(self) -> tuple[int, ...]:
-        """The rank that stands in its place in each of the pipeline's sub-meshes."""
+        """For each pp rank, the rank with this one's coordinates along all other axes."""
         return self.mesh.submesh(**{axis: i for axis, i in self.coordinates.items() if axis != "pp"}).ranks
 
 
 @contextlib.contextmanager
 def seeded(device: torch.device, step_seed: int, draw: int, shard: tuple[int, ...] = ()) -> Iterator[None]:
-    """Give one random op its own stream: the same on replicas, and another on each shard."""
+    """Seeds the device's generator for one random op, and restores it afterwards.
+
+    The seed comes from the step's seed, the op's number `draw` and the shard's index. So replicas get the
+    same numbers, shards get different ones, and recomputation repeats them.
+    """
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     )
@@ -55,15 +61,16 @@ def seeded(device: torch.device, step_seed: int, draw: int, shard: tuple[int, ..
 
 
 def neutral(shape: tuple[int, ...], dtype: torch.dtype, reduction: str, device: torch.device) -> torch.Tensor:
-    """The result of an op on an empty shard, which leaves a pending reduction as it is."""
+    """Returns a tensor of the reduction's identity, such as 0 for a sum or -inf for a max.
+
+    It is the partial result of an op on an empty shard.
+    """
     fill: float = 0
     if reduction != "sum" and dtype == torch.bool:
         fill = reduction == "min"
     elif reduction != "sum":
-        low, high = (
-            (-torch.inf, torch.inf)
-            if dtype.is_floating_point
-            else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        )
-        fill = low if reduction == "max" else high
+        if dtype.is_floating_point:
+            fill = -torch.inf if reduction == "max" else torch.inf
+        else:
+            fill = torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
     return torch.full(shape, fill, dtype=dtype, device=device)

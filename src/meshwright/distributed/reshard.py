@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.distributed.collectives import Pending, Transport
-from meshwright.distributed.slices import Subtensor, region, select
+from meshwright.distributed.slices import Region, Subtensor, region, select
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Reshard
@@ -16,7 +16,7 @@ from meshwright.ir.sizes import Bindings, Shape
 
 @dataclass(frozen=True)
 class Move:
-    """A reshard, apart from its place in a program, so that equal ones share their bookkeeping."""
+    """What a reshard does, without its place in a program, so that equal ones can share a `Transfer`."""
 
     kind: Reshard
     axes: tuple[str, ...]
@@ -26,12 +26,13 @@ class Move:
 
     @classmethod
     def of(cls, op: Op, member: int = 0) -> "Move":
+        """Returns the move of a reshard op, or of one member of a bucket."""
         source, target = op.inputs[member], op.outputs[member]
         return cls(op.target, op["axes"], target.shape, source.layout, target.layout)
 
 
 class Transfer:
-    """A move, for one rank and one set of sizes."""
+    """A move worked out for one rank and one set of sizes: the pieces that it sends and receives."""
 
     def __init__(self, move: Move, mesh: Mesh, rank: int, device: torch.device, sizes: Bindings) -> None:
         self.move = move
@@ -42,31 +43,31 @@ class Transfer:
             region(move.shape, layout, mesh, own, sizes) for layout in (move.source, move.target)
         )
         self.shape = tuple(map(len, target))
-        peers = (
-            [own]
-            if move.kind is Reshard.SLICE
-            else [mesh.coordinates(peer) for peer in mesh.group(rank, move.axes)]
-        )
+        if move.kind is Reshard.SLICE:
+            peers = [own]
+        else:
+            peers = [mesh.coordinates(peer) for peer in mesh.group(rank, move.axes)]
+
+        def overlaps(layout: Layout, held: Region) -> Pieces:
+            """Returns the part of `held` that each peer has under `layout`."""
+            return Pieces([select(region(move.shape, layout, mesh, p, sizes), held, device) for p in peers])
+
         sends = move.kind in (Reshard.SLICE, Reshard.REDUCE_SCATTER, Reshard.ALL_TO_ALL)
         receives = move.kind in (Reshard.ALL_GATHER, Reshard.ALL_TO_ALL)
-        self.sent = Pieces(
-            [select(region(move.shape, move.target, mesh, p, sizes), source, device) for p in peers if sends]
-        )
-        self.received = Pieces(
-            [
-                select(region(move.shape, move.source, mesh, p, sizes), target, device)
-                for p in peers
-                if receives
-            ]
-        )
+        self.sent = overlaps(move.target, source) if sends else Pieces([])
+        self.received = overlaps(move.source, target) if receives else Pieces([])
 
     def apply(self, x: Tensor) -> Tensor:
-        """A move that needs no communication."""
+        """Runs a move that needs no communication: a slice, or making a replicated value partial.
+
+        For a partial sum, the first rank keeps the value and the others hold zeros.
+        """
         if self.move.kind is Reshard.SLICE:
             return x[self.sent.selections[0].index]
         return x.clone() if self._is_first or self.reduction != "sum" else torch.zeros_like(x)
 
     def start(self, x: Tensor, transport: Transport, may_overwrite: bool) -> Pending:
+        """Starts the move's collective on the shard `x`, and returns a function that waits for the result."""
         kind, axes, sent, received = self.move.kind, self.move.axes, self.sent, self.received
         if kind is Reshard.ALL_REDUCE:
             buffer = x.contiguous() if may_overwrite else x.clone(memory_format=torch.contiguous_format)
@@ -89,6 +90,7 @@ class Pieces:
         self.are_in_order = _lie_in_order(selections)
 
     def pack(self, x: Tensor) -> Tensor:
+        """Returns the pieces of `x` end to end, in a flat buffer."""
         if self.are_in_order:
             return x.contiguous().view(-1)
         buffer = x.new_empty(sum(self.counts))
@@ -97,9 +99,11 @@ class Pieces:
         return buffer
 
     def unpack(self, buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Returns the tensor whose pieces lie end to end in a flat buffer."""
         return buffer.view(shape) if self.are_in_order else self.join(buffer.split(self.counts), shape)
 
     def join(self, pieces: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """Returns a new tensor with each flat piece in its place."""
         if self.are_in_order:
             return torch.cat(list(pieces)).view(shape)
         result = pieces[0].new_empty(shape)
@@ -109,7 +113,7 @@ class Pieces:
 
 
 def _lie_in_order(selections: Sequence[Subtensor]) -> bool:
-    """Whether the pieces are consecutive rows, so that packing them copies nothing."""
+    """Whether the pieces are consecutive slices along dim 0, so that packing them copies nothing."""
     pieces = [selection for selection in selections if selection.elements]
     row = 0
     for piece in pieces:
