@@ -107,5 +107,5 @@ def test_a_short_run_tokenises_only_what_it_needs(tmp_path):
 
 
 def test_a_small_file_is_cycled_and_each_pass_covers_it():
-    first, second = itertools.islice(corpus.batches(np.arange(10), rows=3, length=4, seed=0), 2)
+    first, second = itertools.islice(corpus.batches(np.arange(10), batch_size=3, length=4, seed=0), 2)
     assert sorted(first.tolist()) == sorted(second.tolist()) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 0, 1]]

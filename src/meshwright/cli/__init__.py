@@ -1,1 +1,1 @@
-"""What people type and see."""
+"""The `meshwright` command line: its commands, their flags and their output."""

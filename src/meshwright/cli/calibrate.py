@@ -42,6 +42,7 @@ def calibrate(nproc: int | None, seconds: int, out: Path | None, as_json: bool) 
 
 
 def _measure(seconds: int) -> dict[str, Any]:
+    """Runs on each rank, and returns the calibrated cluster as a dict."""
     from meshwright.distributed.job import Job
     from meshwright.training import calibration
 

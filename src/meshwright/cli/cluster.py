@@ -1,4 +1,4 @@
-"""`meshwright cluster`: get a cluster file, and look at one."""
+"""`meshwright cluster`: detect, import and show cluster files."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def import_(
 
 
 def emit(result: Cluster, out: Path | None, as_json: bool) -> None:
-    """The cluster goes to standard output, and everything else to standard error."""
+    """Prints the cluster to standard output, and saves it to `out` if that is given."""
     if out:
         result.save(out)
         click.echo(f"wrote {out}", err=True)

@@ -1,4 +1,4 @@
-"""An example batch that suits a model."""
+"""Makes an example batch that suits a model."""
 
 import inspect
 import math
@@ -20,7 +20,7 @@ _IMAGE_SIDE = 224
 
 @dataclass(frozen=True)
 class BatchSize:
-    """What the user asked for, and what the command uses otherwise."""
+    """`--batch` and `--seq` as they were given, or None, and the command's defaults for them."""
 
     rows: int | None
     length: int | None
@@ -28,24 +28,31 @@ class BatchSize:
     usual_length: int
 
     def rows_on(self, mesh: Mesh) -> int:
+        """Returns `--batch`, or else the default, rounded up to divide among the mesh's batch axes."""
         replicas = math.prod(mesh.size(axis) for axis in BATCH_AXES if axis in mesh)
         return self.rows or math.ceil(self.usual_rows / replicas) * replicas
 
     def length_for(self, model: nn.Module) -> int:
+        """Returns `--seq`, or else the default, capped at the model's number of positions."""
         config = getattr(model, "config", None)
         positions = getattr(config, "max_position_embeddings", None) or 0
         if positions <= 0:
             return self.length or self.usual_length
         # Some tables of positions, such as RoBERTa's, start after the padding index.
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == positions]
-        positions -= max((m.padding_idx + 1 for m in tables[-1:] if m.padding_idx is not None), default=0)
+        if tables and tables[-1].padding_idx is not None:
+            positions -= tables[-1].padding_idx + 1
         if self.length and self.length > positions and not getattr(config, "rope_parameters", None):
             raise BatchError(f"--seq is {self.length}, and the model has {positions} positions. Lower --seq.")
         return self.length or min(self.usual_length, positions)
 
 
 def task_of(model: nn.Module) -> HubTask | None:
-    """Outside transformers, a model that takes `input_ids` and `labels` is a causal language model."""
+    """Returns the model's task, or None if it is not known.
+
+    Outside transformers, a model that has an embedding and takes `input_ids` and `labels` counts as a causal
+    language model.
+    """
     config = getattr(model, "config", None)
     if hasattr(config, "model_type") and hasattr(model, "save_pretrained"):
         return hub.task_of(config, [base.__name__ for base in type(model).__mro__])
@@ -56,14 +63,14 @@ def task_of(model: nn.Module) -> HubTask | None:
 
 
 def token_table(model: Any) -> torch.Size:
-    """The size of the vocabulary, and the width of a token's embedding."""
+    """Returns the shape of the token embedding: the vocabulary size and the hidden size."""
     if hasattr(model, "get_input_embeddings"):
         return model.get_input_embeddings().weight.shape
     return next(module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding))
 
 
 def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh) -> Any:
-    """The batch that came with the model, or else a random one on the model's device."""
+    """Returns the batch that came with the model, or else a random one on the model's device."""
     if own_batch is not None:
         if size.rows or size.length:
             raise BatchError(
@@ -76,13 +83,13 @@ def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh)
             f"Cannot tell what a {type(model).__name__} takes. Return an example batch with it, "
             'as in `return model, {"x": torch.randn(8, 16)}`.'
         )
-    rows, weight = size.rows_on(mesh), next(model.parameters())
+    batch_size, weight = size.rows_on(mesh), next(model.parameters())
     if task is HubTask.IMAGES:
         if size.length:
             raise BatchError("An image classifier's config sets the size of its input. Drop --seq.")
-        return _images(model.config, rows, weight)
+        return _images(model.config, batch_size, weight)
     ids, labels = torch.randint(
-        token_table(model)[0], (2, rows, size.length_for(model)), device=weight.device
+        token_table(model)[0], (2, batch_size, size.length_for(model)), device=weight.device
     )
     if task is HubTask.MASKED:
         is_kept = torch.arange(ids.shape[1], device=ids.device) % _MASKED_EVERY != 0
@@ -90,10 +97,10 @@ def example_batch(model: nn.Module, own_batch: Any, size: BatchSize, mesh: Mesh)
     return {"input_ids": ids.clone(), "labels": (ids if task is HubTask.CAUSAL else labels).clone()}
 
 
-def _images(config: Any, rows: int, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+def _images(config: Any, batch_size: int, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     side = getattr(config, "image_size", _IMAGE_SIDE)
-    shape = rows, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
+    shape = batch_size, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
     return {
         "pixel_values": torch.randn(shape, dtype=weight.dtype, device=weight.device),
-        "labels": torch.randint(config.num_labels, (rows,), device=weight.device),
+        "labels": torch.randint(config.num_labels, (batch_size,), device=weight.device),
     }

@@ -1,4 +1,4 @@
-"""The flags that commands share, and what is typed in them."""
+"""The flags that several commands share, and the parsers of their values."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ USUAL_RATE = "0.15 / the hidden size, at most 0.001"
 
 
 def usual_rate(width: int) -> float:
-    """Adam's stable learning rate falls as a model widens."""
+    """Returns the default learning rate for a hidden size. Adam's stable rate falls as that grows."""
     return min(0.15 / width, 1e-3)
 
 
 def _mesh(text: str) -> Mesh:
+    """Parses a mesh such as `dp=2,tp=4`."""
     from meshwright.ir.mesh import Mesh
 
     sizes: dict[str, Any] = {}
@@ -51,6 +52,7 @@ def _names(text: str) -> list[str]:
 
 
 def _hint(text: str) -> tuple[str, Spec]:
+    """Parses a hint such as `*.up_proj.weight=tp,None` into its pattern and its spec."""
     pattern, _, spec = text.rpartition("=")
     dims = [tuple(axis.strip() for axis in dim.split("+")) for dim in spec.split(",")]
     if not pattern.strip() or not all(axis.isidentifier() for dim in dims for axis in dim):
@@ -62,6 +64,7 @@ def _hint(text: str) -> tuple[str, Spec]:
 
 
 def _hint_table(ctx: click.Context, flag: click.Parameter, hints: tuple[tuple[str, Spec], ...]) -> Any:
+    """Returns a repeated flag's pairs as a dict by pattern, or None if there are none."""
     table: dict[str, Spec] = {}
     for pattern, spec in hints:
         if table.setdefault(pattern, spec) != spec:
@@ -70,6 +73,7 @@ def _hint_table(ctx: click.Context, flag: click.Parameter, hints: tuple[tuple[st
 
 
 def _stage(text: str) -> tuple[str, int]:
+    """Parses a stage hint such as `model.layers.4=1`."""
     pattern, _, stage = text.rpartition("=")
     if not pattern or not stage.strip().isdecimal():
         raise click.BadParameter(f"{text!r} must read like model.layers.4=1.")
@@ -140,12 +144,15 @@ PLAN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
         {"help": "Fuse blocks with Inductor. Default: on a GPU, and for a CPU step of 100 ms."},
     ),
     "memory_limit": ("--memory-limit", {"type": _size, "metavar": "SIZE", "help": "A device, as in 70GiB."}),
-    "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: alike under every plan."}),
+    "rng": ("--rng", {"type": click.Choice(["local", "global"]), "help": "global: the same under any plan."}),
 }
 
 
 def plan_flags_without(left_out: Collection[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds a flag for each other of `PLAN_OPTIONS`, and passes those that were given as `options`."""
+    """Returns a decorator that adds the flags of `PLAN_OPTIONS`, except those `left_out`.
+
+    The command gets the flags that were given as one dict, `options`.
+    """
     names = [name for name in PLAN_OPTIONS if name not in left_out]
 
     def add_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -166,9 +173,10 @@ plan_flags = plan_flags_without(())
 
 
 def batch_flags(rows: int, length: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    rows_help = f"Rows in the whole batch. Default: {rows}, rounded up to fill the batch axes."
+    """Returns a decorator that adds `--batch` and `--seq`, whose help names these defaults."""
+    rows_help = f"The global batch size. Default: {rows}, rounded up to fill the batch axes."
     rows_flag = click.option("--batch", "rows", type=COUNT, metavar="N", help=rows_help)
-    length_help = f"Tokens in a row. Default: up to {length}."
+    length_help = f"The sequence length. Default: up to {length}."
     length_flag = click.option("--seq", "length", type=click.IntRange(min=2), metavar="N", help=length_help)
     return lambda command: rows_flag(length_flag(command))
 
@@ -186,6 +194,7 @@ plan_file_flag = click.option(
 
 
 def saved_plan(path: Path | None, options: dict[str, Any]) -> Plan | None:
+    """Loads the plan of `--plan`, if it was given. Raises if other planning flags were given too."""
     from meshwright.report.plan import Plan
 
     if path is not None and options:
@@ -195,7 +204,7 @@ def saved_plan(path: Path | None, options: dict[str, Any]) -> Plan | None:
 
 
 def files_read(model: str | None, options: dict[str, Any]) -> dict[str, Path | None]:
-    """Those that MODEL and `--cluster` name, by what they hold."""
+    """Returns the files that MODEL and `--cluster` name, keyed by a description of each."""
     model = model and re.sub(r"(?<=\.py):.*", "", model)
     config = model and os.path.join(model, "config.json")
     names = {"the model": model, "the model's config": config, "the cluster": options.get("cluster")}
@@ -203,7 +212,7 @@ def files_read(model: str | None, options: dict[str, Any]) -> dict[str, Path | N
 
 
 def mesh_of(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:
-    """The mesh that the flags ask for, in a job of `ranks`. This checks all that needs no model."""
+    """Returns the mesh that the flags ask for, in a job of `ranks`. It also validates the other options."""
     from meshwright.compiler.options import Options
 
     return (saved or Options.parse(options, ranks)).mesh

@@ -1,4 +1,4 @@
-"""Configs, models and tokenizers from transformers, which is optional."""
+"""Loads configs, models and tokenizers with transformers, which is an optional dependency."""
 
 import contextlib
 import copy
@@ -14,14 +14,17 @@ from meshwright.checkpoint.huggingface.revisions import HubModel, explained
 from meshwright.cli.output import note
 from meshwright.errors import DataError
 
-Home: TypeAlias = str | HubModel  # A file or a folder, or a model on the hub.
+Location: TypeAlias = str | HubModel  # A file or a folder, or a model on the hub.
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _DEPTH_FIELDS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
 class HubTask(enum.Enum):
-    """By transformers' auto class and table of models, in the order in which a bare config tries them."""
+    """The kinds of model for which a batch can be made: transformers' auto class and mapping for each.
+
+    A config that names no architecture gets the first kind that supports it.
+    """
 
     SEQ2SEQ = "AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
     MASKED = "AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING"
@@ -30,6 +33,7 @@ class HubTask(enum.Enum):
 
 
 def _transformers() -> Any:
+    """Imports transformers, or raises with how to install it."""
     try:
         import transformers
     except ImportError:
@@ -42,8 +46,11 @@ def _transformers() -> Any:
 
 
 @contextlib.contextmanager
-def _reporting(action: str) -> Iterator[Any]:
-    """transformers, the hub's client and safetensors raise many kinds of error for a bad file."""
+def _as_data_error(action: str) -> Iterator[Any]:
+    """Yields transformers, and turns any error inside the block into "Cannot {action}: ...".
+
+    transformers, the hub's client and safetensors raise many kinds of error for a bad file.
+    """
     transformers = _transformers()
     try:
         yield transformers
@@ -53,21 +60,23 @@ def _reporting(action: str) -> Iterator[Any]:
         raise DataError(f"Cannot {action}: {cause}.") from error
 
 
-def _from_pretrained(kind: Any, home: Home, **settings: Any) -> Any:
-    pin = {"revision": home.commit} if isinstance(home, HubModel) else {}
-    return kind.from_pretrained(str(home), **pin, **settings)
+def _from_pretrained(kind: Any, location: Location, **settings: Any) -> Any:
+    """Calls `kind.from_pretrained`, at the pinned commit for a model on the hub."""
+    pin = {"revision": location.commit} if isinstance(location, HubModel) else {}
+    return kind.from_pretrained(str(location), **pin, **settings)
 
 
 def make_config(fields: dict[str, Any]) -> Any:
     return _transformers().AutoConfig.for_model(**fields)
 
 
-def read_config(place: Home) -> Any:
-    with _reporting(f"read the config of {place}") as transformers:
+def read_config(place: Location) -> Any:
+    with _as_data_error(f"read the config of {place}") as transformers:
         return _from_pretrained(transformers.AutoConfig, place, trust_remote_code=False)
 
 
 def with_layers(config: Any, layers: int) -> Any:
+    """Returns a copy of the config with this many layers."""
     fields = [field for field in _DEPTH_FIELDS if hasattr(config, field)]
     if not fields:
         raise DataError(f"A {config.model_type} config has no number of layers to change. Drop --layers.")
@@ -79,27 +88,29 @@ def with_layers(config: Any, layers: int) -> Any:
 
 
 def task_of(config: Any, class_names: list[str]) -> HubTask | None:
-    """The task of one of these classes, if they are classes for this config."""
-    return next((task for task, names in _classes(config).items() if names & set(class_names)), None)
+    """Returns the task for which transformers builds one of these classes from this config, if any."""
+    return next(
+        (task for task, names in _class_names_by_task(config).items() if names & set(class_names)), None
+    )
 
 
-def _classes(config: Any) -> dict[HubTask, set[str]]:
+def _class_names_by_task(config: Any) -> dict[HubTask, set[str]]:
     tables = _transformers().models.auto.modeling_auto
     found = {task: getattr(tables, f"{task.value[1]}_NAMES").get(config.model_type) for task in HubTask}
     return {task: {names} if isinstance(names, str) else set(names) for task, names in found.items() if names}
 
 
-def build(config: Any, dtype: torch.dtype, weights: Home | None) -> nn.Module:
-    """In training mode, with random weights where there are none to load."""
+def build(config: Any, dtype: torch.dtype, weights: Location | None) -> nn.Module:
+    """Builds the config's model in training mode, with `weights` or else with random ones."""
     named = config.architectures or []
-    task = task_of(config, named) or next(iter(_classes(config)), None)
+    task = task_of(config, named) or next(iter(_class_names_by_task(config)), None)
     if task is None:
         raise DataError(
             f"A {config.model_type} model is neither a language model nor an image classifier. "
             "Give it as file.py:function, with a function that returns the model and an example batch."
         )
     config = copy.deepcopy(config)
-    with _reporting(f"load the weights of {weights}" if weights else "build the model") as transformers:
+    with _as_data_error(f"load the weights of {weights}" if weights else "build the model") as transformers:
         auto = getattr(transformers, task.value[0])
         if weights:
             return _from_pretrained(
@@ -111,46 +122,48 @@ def build(config: Any, dtype: torch.dtype, weights: Home | None) -> nn.Module:
     return model
 
 
-def load_tokenizer(home: Home | None) -> Any:
-    """None if there is none: transformers would make up an empty one."""
-    with _reporting(f"load the tokenizer of {home}") as transformers:
-        if home and _holds_any(home, _TOKENIZER_FILES):
-            return _from_pretrained(transformers.AutoTokenizer, home, trust_remote_code=False)
+def load_tokenizer(location: Location | None) -> Any:
+    """Returns the model's tokenizer, or None if it has none. transformers would make up an empty one."""
+    with _as_data_error(f"load the tokenizer of {location}") as transformers:
+        if location and _has_any_file(location, _TOKENIZER_FILES):
+            return _from_pretrained(transformers.AutoTokenizer, location, trust_remote_code=False)
     return None
 
 
-def has_safetensors(place: Home) -> bool:
+def has_safetensors(place: Location) -> bool:
     if not isinstance(place, HubModel):
         return any(Path(place).glob("*.safetensors"))
-    with _reporting(f"fetch the weights of {place}"):
-        return _holds_any(place, ("model.safetensors", "model.safetensors.index.json"), is_optional=True)
+    with _as_data_error(f"fetch the weights of {place}"):
+        return _has_any_file(place, ("model.safetensors", "model.safetensors.index.json"), is_optional=True)
 
 
-def add_generation_config(model: Any, home: Home | None) -> None:
-    """As `from_pretrained` would, so that an export still knows the tokens that end a turn."""
-    with _reporting(f"read the generation config of {home}") as transformers:
-        if home and _holds_any(home, ("generation_config.json",), is_optional=True):
-            model.generation_config = _from_pretrained(transformers.GenerationConfig, home)
+def add_generation_config(model: Any, location: Location | None) -> None:
+    """Loads the generation config, as `from_pretrained` would, so that an export keeps its stop tokens."""
+    with _as_data_error(f"read the generation config of {location}") as transformers:
+        if location and _has_any_file(location, ("generation_config.json",), is_optional=True):
+            model.generation_config = _from_pretrained(transformers.GenerationConfig, location)
 
 
-def _holds_any(home: Home, names: Sequence[str], is_optional: bool = False) -> bool:
-    """False only where the files are known to be absent. A hub that refuses or does not answer is an error.
+def _has_any_file(location: Location, names: Sequence[str], is_optional: bool = False) -> bool:
+    """Whether the model has one of these files. If the hub refuses or does not answer, it raises.
 
     Under HF_HUB_OFFLINE, optional files that are not in the cache count as absent.
     """
-    if not isinstance(home, HubModel):
-        return any((Path(home) / name).is_file() for name in names)
+    if not isinstance(location, HubModel):
+        return any((Path(location) / name).is_file() for name in names)
     import huggingface_hub as client
 
     unanswered = None
     for name in names:
         # The cache also notes which files a commit lacks.
-        if (cached := client.try_to_load_from_cache(home.repo, name, revision=home.commit)) is not None:
+        if (
+            cached := client.try_to_load_from_cache(location.repo, name, revision=location.commit)
+        ) is not None:
             if isinstance(cached, str):
                 return True
             continue
         try:
-            return bool(client.hf_hub_download(home.repo, name, revision=home.commit))
+            return bool(client.hf_hub_download(location.repo, name, revision=location.commit))
         except client.errors.LocalEntryNotFoundError as error:
             unanswered = error  # A later name may be in the cache.
         except client.errors.EntryNotFoundError:
@@ -161,7 +174,7 @@ def _holds_any(home: Home, names: Sequence[str], is_optional: bool = False) -> b
 
 
 def byte_tokenizer() -> Any:
-    """Each UTF-8 byte is the token of that number. It saves and loads like any other tokenizer."""
+    """Returns a tokenizer whose tokens are UTF-8 bytes. It saves and loads like any other."""
     transformers = _transformers()
     import tokenizers
     from transformers.convert_slow_tokenizer import bytes_to_unicode

@@ -1,4 +1,4 @@
-"""Runs a function on every rank: here, or in processes that torchrun's launcher starts."""
+"""Runs a function on every rank: in this process, or in new ones that torchrun's launcher starts."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ from meshwright.files import write_atomically
 Result = TypeVar("Result")
 
 _LOOPBACK = "127.0.0.1"
-_MISTAKE = ".mistake"
+_USER_ERROR_SUFFIX = ".mistake"
 
 
 def is_launched() -> bool:
@@ -40,6 +40,7 @@ def is_first_rank() -> bool:
 
 
 def rank_count(nproc: int | None, default: int) -> int:
+    """Returns the job's size: the launcher's, or else `--nproc`, or else `default`."""
     launch = current_launch()
     if launch.launcher is None:
         return nproc or default
@@ -52,9 +53,12 @@ def rank_count(nproc: int | None, default: int) -> int:
 
 
 def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
-    """Returns rank 0's result, or under a launcher this rank's. `work` and its result must pickle."""
+    """Calls `work` on every rank, and starts the ranks unless a launcher has.
+
+    Returns rank 0's result, or under a launcher this rank's. `work` and its result must pickle.
+    """
     if ranks == 1 or is_launched():
-        return _announcing(work)
+        return _run_and_announce_errors(work)
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
     with tempfile.TemporaryDirectory(prefix="meshwright-") as folder, _store() as port, _without_logs():
@@ -71,14 +75,15 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
             logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
         try:
-            return elastic_launch(config, _be_rank)(work, threads, Path(folder))[0]
+            return elastic_launch(config, _rank_main)(work, threads, Path(folder))[0]
         except SignalException:
             raise click.Abort from None
         except ChildFailedError as error:
-            raise _explained(error, Path(folder)) from None
+            raise _error_to_show(error, Path(folder)) from None
 
 
-def _announcing(work: Callable[[], Result]) -> Result:
+def _run_and_announce_errors(work: Callable[[], Result]) -> Result:
+    """Calls `work`, with its prints sent to stderr. An error is reported to the other ranks, and raised."""
     try:
         with chatter_to_stderr():
             return work()
@@ -90,7 +95,10 @@ def _announcing(work: Callable[[], Result]) -> Result:
 
 @contextlib.contextmanager
 def _store() -> Iterator[int]:
-    """The launcher's own store would listen on every interface. It shares this one, on a free port."""
+    """Starts the job's store on a free loopback port, and yields the port.
+
+    The launcher shares this store. Its own would listen on every interface.
+    """
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -101,7 +109,7 @@ def _store() -> Iterator[int]:
 
 @contextlib.contextmanager
 def _without_logs() -> Iterator[None]:
-    """The launcher logs a traceback for each rank that stops."""
+    """Turns off logging, since the launcher logs a traceback for each rank that stops."""
     logging.disable(logging.CRITICAL)
     try:
         yield
@@ -109,13 +117,14 @@ def _without_logs() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _be_rank(work: Callable[[], Result], threads: int, folder: Path) -> Result:
+def _rank_main(work: Callable[[], Result], threads: int, folder: Path) -> Result:
+    """The entry point of each rank that `run_on_ranks` starts."""
     torch.set_num_threads(threads)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # Stop at once, even inside a collective. A rank also gets this signal if the launcher dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        result = _announcing(work)
+        result = _run_and_announce_errors(work)
     except (Exception, SystemExit) as error:
         _fail(error, folder)
     if dist.is_initialized():
@@ -125,7 +134,7 @@ def _be_rank(work: Callable[[], Result], threads: int, folder: Path) -> Result:
 
 
 def _fail(error: BaseException, folder: Path) -> NoReturn:
-    """Leave the error for the launcher, which stops the other ranks as soon as this one has gone.
+    """Leaves the error in a file for the launcher, and exits at once. The launcher then stops the others.
 
     An orderly exit would wait for threads and for NCCL, and so for ranks that are waiting for this one.
     """
@@ -133,17 +142,20 @@ def _fail(error: BaseException, folder: Path) -> NoReturn:
         ErrorHandler().record_exception(error)
         if isinstance(error, MeshwrightError):
             message = str(error).encode(errors="backslashreplace")
-            write_atomically(folder / f"{os.environ['RANK']}{_MISTAKE}", message)
+            write_atomically(folder / f"{os.environ['RANK']}{_USER_ERROR_SUFFIX}", message)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
         os._exit(1)
 
 
-def _explained(error: ChildFailedError, folder: Path) -> Exception:
-    """A user's mistake on one rank also breaks the others' connections, and is the one thing to report."""
-    for mistake in sorted(folder.glob(f"*{_MISTAKE}")):
-        return MeshwrightError(mistake.read_text(encoding="utf-8"))
+def _error_to_show(error: ChildFailedError, folder: Path) -> Exception:
+    """Returns the one error to report for a failed job.
+
+    A user's mistake comes first, since on one rank it also breaks the others' connections.
+    """
+    for file in sorted(folder.glob(f"*{_USER_ERROR_SUFFIX}")):
+        return MeshwrightError(file.read_text(encoding="utf-8"))
     rank, failure = error.get_first_failure()
     report: Any = failure.message
     if failure.exitcode == -signal.SIGINT:

@@ -1,4 +1,4 @@
-"""LoRA adapters from PEFT, which is optional."""
+"""Adds LoRA adapters with PEFT, which is an optional dependency."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +10,21 @@ from meshwright.errors import DataError, UsageError
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of `--lora`, `--lora-alpha` and `--lora-targets`."""
+
     rank: int
     alpha: float
     targets: tuple[str, ...]  # With none, every linear layer but the head.
 
     def added_to(self, model: Any) -> nn.Module:
+        """Adds the adapters to the model, in place, and returns PEFT's wrapper around it."""
         try:
             import peft
         except ImportError:
             raise DataError("--lora needs peft. Run: pip install 'meshwright[hf]'.") from None
         paths = [path for path, _ in model.named_modules()]
         for target in self.targets:
-            # PEFT passes over a name that matches nothing, so long as another matches.
+            # PEFT ignores a name that matches nothing, so long as another matches.
             if not any(f".{path}".endswith(f".{target}") for path in paths):
                 names = {
                     name.split(".")[-2] for name, p in model.named_parameters() if p.ndim == 2 and "." in name

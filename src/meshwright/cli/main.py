@@ -15,8 +15,10 @@ from meshwright.errors import MeshwrightError
 
 
 class _Commands(click.Group):
+    """A group of commands that shows a `MeshwrightError` as one message, with no traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order in which people need them."""
+        """Lists the commands in the order in which they were added, which is the order of use."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,4 +1,4 @@
-"""What MODEL names, and building it with or without its weights."""
+"""Resolves the argument MODEL, and builds the model with or without its weights."""
 
 import difflib
 import functools
@@ -27,27 +27,29 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class Configured:
-    """A transformers model. `weights` and `home`, which may hold a tokenizer, are folders or on the hub."""
+    """A transformers model, given by its config."""
 
     config: Any
     dtype: torch.dtype
-    weights: hub.Home | None = None
-    home: hub.Home | None = None
+    weights: hub.Location | None = None  # None for random weights.
+    home: hub.Location | None = None  # The folder or hub model that it came from, which may hold a tokenizer.
 
     def outline(self) -> tuple[nn.Module, Any]:
+        """Returns the model on `meta`, and None for its example batch."""
         with torch.device("meta"):
             return hub.build(self.config, self.dtype, None), None
 
     def build(self) -> tuple[nn.Module, Any]:
+        """Returns the model with real weights, and None for its example batch."""
         return hub.build(self.config, self.dtype, self.weights), None
 
     @property
     def is_lazy(self) -> bool:
-        """Whether each rank can read or draw just its own share of the weights."""
+        """Whether each rank can load or initialise just its own shards of the weights."""
         return self.weights is None or hub.has_safetensors(self.weights)
 
-    def for_training(self) -> tuple[nn.Module, hub.Home | None]:
-        """The model, and the `weights=` that fill it."""
+    def for_training(self) -> tuple[nn.Module, hub.Location | None]:
+        """Returns the model, on `meta` if it `is_lazy`, and the `weights=` that fill it."""
         if not self.is_lazy:
             return self.build()[0], None
         model, _ = self.outline()
@@ -57,7 +59,7 @@ class Configured:
 
 @dataclass(frozen=True)
 class Scripted:
-    """A function in the user's file. Its model keeps its own dtypes unless one is asked for."""
+    """A model that a function in the user's file builds. It keeps its own dtypes unless one is asked for."""
 
     path: Path
     function: str
@@ -69,22 +71,24 @@ class Scripted:
         return self.build()[0], None
 
     def outline(self) -> tuple[nn.Module, Any]:
-        self._builder()
+        """As `build`, but on `meta` if the function runs there."""
+        self._builder()  # Imports the file outside the `meta` context.
         try:
             with torch.device("meta"):
                 return self.build()
         except DataError:
-            made = self.build()
+            built = self.build()
         note(f"{self.function} does not run on the meta device, so its weights were built in memory.")
-        return made
+        return built
 
     def build(self) -> tuple[nn.Module, Any]:
+        """Calls the function, and returns the model and its example batch, or None."""
         builder = self._builder()
         try:
-            made = builder()
+            built = builder()
         except Exception as error:
             raise _failure_in(self.path, error) from error
-        model, batch = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        model, batch = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
         if not isinstance(model, nn.Module):
             raise DataError(
                 f"{self.path}:{self.function} returned {type(model).__name__}, not a model. "
@@ -93,6 +97,7 @@ class Scripted:
         return (model, batch) if self.dtype is None else (model.to(self.dtype), _cast(batch, self.dtype))
 
     def _builder(self) -> Any:
+        """Returns the user's function."""
         names = {
             name: value for name, value in vars(_imported(self.path.resolve())).items() if callable(value)
         }
@@ -109,9 +114,12 @@ def find_model(
     name: str,
     layers: int | None = None,
     dtype: str | None = None,
-    resolve: Callable[[str], hub.Home] = HubModel.latest,
+    resolve: Callable[[str], hub.Location] = HubModel.latest,
 ) -> Source:
-    """Reads the config, and no weights. `resolve` chooses the commit of a hub id."""
+    """Returns the source that MODEL names. It reads a config, but no weights.
+
+    `resolve` chooses the commit of a hub id.
+    """
     chosen = getattr(torch, DTYPES[dtype or "fp32"])
     if script := _FUNCTION.fullmatch(name):
         if not Path(script[1]).is_file():
@@ -122,8 +130,8 @@ def find_model(
             raise DataError(f"--layers cannot change a model from {script[1]}. Set its depth there.")
         return Scripted(Path(script[1]), script[2], chosen if dtype else None)
     path = Path(name)
-    weights: hub.Home | None = None
-    home: hub.Home | None = None
+    weights: hub.Location | None = None
+    home: hub.Location | None = None
     if name in SHAPES:
         if path.exists():
             note(f"{name} is taken as the built-in shape. For the path of that name, write ./{name}.")
@@ -141,7 +149,8 @@ def find_model(
     return Configured(hub.with_layers(config, layers) if layers else config, chosen, weights, home)
 
 
-def _on_hub(name: str, resolve: Callable[[str], hub.Home]) -> hub.Home:
+def _on_hub(name: str, resolve: Callable[[str], hub.Location]) -> hub.Location:
+    """Resolves a name that is nothing else as a hub id. An error suggests a built-in shape."""
     near = difflib.get_close_matches(name.lower(), SHAPES, n=1)
     advice = f"Did you mean {near[0]}?" if near else f"The built-in shapes are {', '.join(SHAPES)}."
     if not _HUB_ID.fullmatch(name) or name.endswith(".json"):
@@ -154,6 +163,7 @@ def _on_hub(name: str, resolve: Callable[[str], hub.Home]) -> hub.Home:
 
 @functools.cache
 def _imported(path: Path) -> Any:
+    """Imports the user's file, once, and returns its module."""
     spec = importlib.util.spec_from_file_location(f"_meshwright_model_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -166,12 +176,15 @@ def _imported(path: Path) -> Any:
 
 
 def _failure_in(path: Path, error: Exception) -> DataError:
+    """Returns an error that names the line of the user's file at which `error` arose."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
-    return DataError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}")
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    return DataError(f"{where}: {type(error).__name__}: {error}")
 
 
 def _cast(batch: Any, dtype: torch.dtype) -> Any:
+    """Returns the batch with its floating-point tensors in `dtype`."""
     from meshwright.trees import map_nested
 
     def cast(name: str, leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Results go to standard output, and everything else to standard error."""
+"""The commands' output. Results go to standard output, and everything else to standard error."""
 
 import contextlib
 import json
@@ -19,7 +19,10 @@ _STDOUT, _STDERR = 1, 2
 
 @contextlib.contextmanager
 def chatter_to_stderr() -> Iterator[None]:
-    """A user's model may print, as may its extensions and child processes. None must spoil `--json`."""
+    """Redirects standard output to standard error, also for extensions and child processes.
+
+    A user's model may print, and that must not spoil `--json`.
+    """
     sys.stdout.flush()
     original = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
@@ -33,16 +36,18 @@ def chatter_to_stderr() -> Iterator[None]:
 
 
 def note(message: str) -> None:
+    """Prints a message to standard error, on rank 0 only."""
     if current_launch().rank == 0:
         click.echo(message, err=True)
 
 
 def show(text: str, document: dict[str, Any], as_json: bool) -> None:
+    """Prints a command's result: `text`, or with `--json`, `document`."""
     click.echo(json.dumps(document, indent=1) if as_json else text)
 
 
 def check_writable(out: Path, folder: Path, flag: str = "--out") -> None:
-    """Find out before the work, not after it."""
+    """Raises unless a file can be made in `folder`, so that a bad `out` is found before the work."""
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
@@ -50,7 +55,10 @@ def check_writable(out: Path, folder: Path, flag: str = "--out") -> None:
 
 
 def check_files(by_flag: dict[str, Path | None], read: dict[str, Path | None]) -> None:
-    """No file may be written over another that the command writes or reads."""
+    """Raises unless each output is a writable plain file, and differs from the other outputs and inputs.
+
+    `by_flag` has the outputs, and `read` has the inputs by their description.
+    """
     taken = {os.path.realpath(path): what for what, path in read.items() if path}
     for flag, path in by_flag.items():
         if path is not None:

@@ -51,8 +51,8 @@ def plan(
             output.note(
                 f"Planning for {size.rows_on(mesh):,} rows. The best mesh depends on that: give --batch."
             )
-        made = api.plan(model, batch, **options)
+        result = api.plan(model, batch, **options)
     if out:
-        made.save(out)
+        result.save(out)
         output.note(f"wrote {out}")
-    views.show(made)
+    views.show(result)

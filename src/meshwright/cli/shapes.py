@@ -6,6 +6,7 @@ from typing import Any
 def _decoder(
     family: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **rest: Any
 ) -> dict[str, Any]:
+    """Returns the config fields of a decoder-only transformer."""
     return {
         "model_type": family,
         "num_hidden_layers": layers,

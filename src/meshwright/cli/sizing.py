@@ -1,4 +1,4 @@
-"""One step, planned on clusters of several sizes."""
+"""The work of `meshwright size`: plans one step on clusters of several sizes, and tabulates them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +20,8 @@ from meshwright.report.text import batch_text
 
 @dataclass(frozen=True)
 class Size:
+    """The best plan's figures on one cluster."""
+
     machines: int
     devices: int
     fits: bool = False
@@ -27,10 +29,10 @@ class Size:
     mesh: dict[str, int] | None = None
     microbatches: int | None = None
     step_time: float | None = None
-    rate: float | None = None
+    rate: float | None = None  # Tokens, or else rows, a second.
     utilisation: float | None = None
     peak_memory: int | None = None
-    efficiency: float | None = None  # The rate of each device, as a share of that on the smallest that fits.
+    efficiency: float | None = None  # The rate per device, relative to the smallest cluster that fits.
 
     @property
     def device_seconds(self) -> float:
@@ -38,21 +40,25 @@ class Size:
 
     @property
     def cells(self) -> tuple[str, ...]:
+        """This cluster's row of the table."""
         counts = f"{self.machines:,}", f"{self.devices:,}"
         if not self.fits:
             return *counts, *["-"] * 5, "none fits"
         assert self.step_time is not None and self.peak_memory is not None and self.mesh is not None
         plan = ", ".join(f"{axis}={count}" for axis, count in self.mesh.items())
-        plan += f", {self.microbatches} microbatches" * (self.microbatches != 1)
+        if self.microbatches != 1:
+            plan += f", {self.microbatches} microbatches"
         shares = f"{self.efficiency:.0%}", f"{self.utilisation:.0%}"
         return *counts, seconds(self.step_time), f"{self.rate:,.0f}", *shares, size(self.peak_memory), plan
 
 
 @dataclass(frozen=True)
 class Sizing:
+    """The result of `meshwright size`, as text, JSON or a page."""
+
     subject: Subject
-    largest: str
-    sizes: list[Size]
+    largest: str  # The largest cluster's summary.
+    sizes: list[Size]  # From the smallest cluster to the largest.
 
     @property
     def smallest(self) -> Size | None:
@@ -79,7 +85,7 @@ class Sizing:
     def verdict(self) -> str:
         if (smallest := self.smallest) is None:
             return "None of these clusters fits."
-        machines = f"{smallest.machines:,} machine{'s' * (smallest.machines > 1)}"
+        machines = "1 machine" if smallest.machines == 1 else f"{smallest.machines:,} machines"
         return f"The smallest of these clusters that fits has {machines}, with {smallest.devices:,} devices."
 
     @property
@@ -112,7 +118,11 @@ def sweep(
     options: Mapping[str, Any],
     tell: Callable[[str], None],
 ) -> Sizing:
-    """An option may not suit some of the clusters. If it suits none, that is the error."""
+    """Plans the step on each cluster, and calls `tell` with its progress.
+
+    A cluster that the options do not suit gets a `problem`. If they suit no cluster, the first error is
+    raised.
+    """
     sizes, refusals = [], []
     for cluster in clusters:
         tell(f"planning on {cluster.summary}")
@@ -120,7 +130,8 @@ def sweep(
             sizes.append(_size_of(api.plan(model, batch, cluster=cluster, **options)))
         except (PlanError, MeshError) as error:
             sizes.append(Size(cluster.machine_count, len(cluster), problem=str(error)))
-            refusals += [] if isinstance(error, FitError) else [error]
+            if not isinstance(error, FitError):
+                refusals.append(error)
     if len(refusals) == len(clusters):
         raise refusals[0]
     least = next((each.device_seconds for each in sizes if each.fits), 0.0)

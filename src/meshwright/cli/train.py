@@ -1,4 +1,4 @@
-"""`meshwright train`: check everything that can be checked, then start the ranks."""
+"""`meshwright train`: checks all that it can in this process, and then starts the ranks."""
 
 import functools
 import math
@@ -80,8 +80,8 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
     report = launch.run_on_ranks(functools.partial(run_training, recipe), ranks)
     if launch.is_first_rank():
         losses = report["losses"]
-        fate = f"Saved to {recipe.out}." if recipe.out else "No model was exported: that takes --out."
-        text = f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps. {fate}"
+        ending = f"Saved to {recipe.out}." if recipe.out else "No model was exported: that takes --out."
+        text = f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps. {ending}"
         output.show(text, report, as_json)
 
 
@@ -97,6 +97,7 @@ def _recipe(
     save_every: int | None,
     **others: Any,
 ) -> Any:
+    """Fills in the flags' defaults, and returns the checked `TrainingJob`."""
     from meshwright.cli.examples import BatchSize
     from meshwright.cli.lora import Lora
     from meshwright.cli.training_recipe import TrainArgs, prepare

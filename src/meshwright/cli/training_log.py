@@ -23,7 +23,11 @@ def resident_bytes() -> int:
 
 
 class Log:
-    """Every rank makes each call, and rank 0 prints."""
+    """The progress bar and the log of a run. Every rank makes each call, and rank 0 prints.
+
+    `tokens` is the number in a step. `idle_bytes` is the process's memory without the model, which a CPU's
+    figure leaves out.
+    """
 
     def __init__(self, job: Job, plan: Plan, steps: int, tokens: int, idle_bytes: int) -> None:
         self._job = job
@@ -42,19 +46,20 @@ class Log:
         self._task = self._bar.add_task("", total=steps)
         self._idle_bytes, self._peak = idle_bytes, 0
         self._seconds: list[float] = []
-        self._shown = 0  # How many of them earlier lines covered.
+        self._shown = 0  # How many of those steps earlier lines have covered.
 
     def say(self, text: str) -> None:
         self._console.print(text)
 
     @contextlib.contextmanager
     def running(self, done: int) -> Iterator[None]:
+        """Shows the progress bar, starting from `done` steps."""
         self._bar.reset(self._task, completed=done)
         with self._bar:
             yield
 
     def step(self, step: int, loss: float, rate: float, seconds: float) -> None:
-        """A bar, and above it some lines that also stay in a file."""
+        """Records a step. For the first, the last and every few steps, it also prints a line."""
         self._seconds.append(seconds)
         self._bar.update(self._task, advance=1, description=f"loss {loss:.4f}")
         gap = min(math.ceil(self._steps / _LINES_SHOWN), _LONGEST_GAP)
@@ -73,7 +78,11 @@ class Log:
         self.say(f"{self._label(step)}  evaluation loss {loss:.4f}")
 
     def figures(self) -> dict[str, Any]:
-        """The first step warms up, and counts only if it is alone. A run that had no steps left has none."""
+        """Returns the measured and predicted figures of `--json`.
+
+        The first step is a warm-up, and counts only if it is the only one. If no step ran, the measured
+        figures are None.
+        """
         seconds = statistics.fmean(self._seconds[1:] or self._seconds) if self._seconds else None
         predicted = self._plan.step_time
         return {
@@ -91,6 +100,7 @@ class Log:
         return f"step {step:>{len(str(self._steps))}}"
 
     def _memory(self) -> int:
+        """Returns this rank's peak memory so far."""
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
         return resident_bytes() - self._idle_bytes  # The allocator keeps what is freed, so this is a peak.

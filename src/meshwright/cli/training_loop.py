@@ -1,4 +1,4 @@
-"""What each rank does for `meshwright train`."""
+"""The training loop that each rank runs for `meshwright train`."""
 
 import math
 import time
@@ -33,30 +33,30 @@ _OPTIMIZERS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Rates:
-    """The learning rate follows from the step alone, so there is nothing of it to resume."""
+    """The learning-rate schedule. It depends only on the step, so it has no state to save."""
 
     peak: float
     shape: str
     warmup: int
 
     def at(self, step: int, steps: int) -> float:
-        """Steps count from 1. A decay would reach zero one step after the last."""
+        """Returns the rate of a step, counted from 1. A decay would reach zero one step after the last."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
-        gone = (step - 1 - self.warmup) / (steps - self.warmup)
-        shares = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
-        return self.peak * shares[self.shape]
+        progress = (step - 1 - self.warmup) / (steps - self.warmup)
+        factors = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.peak * factors[self.shape]
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """A run, already checked."""
+    """All that the ranks need for a run, already checked. It is pickled to reach them."""
 
     source: Source
     lora: Lora | None
     tokenizer: Any
     tokens: np.ndarray
-    held_out: np.ndarray | None  # Rows of tokens.
+    held_out: np.ndarray | None  # The tokens of `--eval-data`, as [rows, length].
     record: RunRecord
     steps: int
     rates: Rates
@@ -70,49 +70,55 @@ class TrainingJob:
 
 
 class _UnreadStep(NamedTuple):
-    """A step that the GPU may still be running."""
+    """A step whose results have not been read, since the GPU may still be running it."""
 
     number: int
     rate: float
-    seconds: Callable[[], float]  # Once it is done.
+    seconds: Callable[[], float]  # Returns its time. Call it only once the step is done.
     figures: Callable[[], list[torch.Tensor]]  # Waits for its loss and its gradients' norm.
 
 
 def run_training(recipe: TrainingJob) -> dict[str, Any]:
+    """Trains on this rank, and returns the report that `--json` prints."""
     return _Training(recipe, Job.join()).run()
 
 
 class _Training:
+    """One rank's run. Building it parallelizes the model and builds the optimizer."""
+
     def __init__(self, recipe: TrainingJob, job: Job) -> None:
         self._recipe, self._job = recipe, job
-        rows, length = recipe.record.rows, recipe.record.length
+        batch_size, length = recipe.record.rows, recipe.record.length
         torch.manual_seed(recipe.seed)
         original, weights = recipe.source.for_training()
         original = (recipe.lora.added_to(original) if recipe.lora else original).train()
-        original.register_forward_hook(_only_the_loss)
-        idle_bytes = resident_bytes() - (0 if next(original.parameters()).is_meta else weight_bytes(original))
-        example = self._batch(next(corpus.batches(recipe.tokens, rows, length, recipe.seed)))
+        original.register_forward_hook(_keep_only_loss)
+        idle_bytes = resident_bytes()
+        if not next(original.parameters()).is_meta:
+            idle_bytes -= weight_bytes(original)
+        example = self._batch(next(corpus.batches(recipe.tokens, batch_size, length, recipe.seed)))
         options = dict(recipe.options)
         if recipe.plan is None and job.device.type == "cuda" and options.get("optimizer") != "sgd":
-            options["optimizer"] = "fused_adamw"  # As it is built below, so no scratch need be set aside.
+            options["optimizer"] = "fused_adamw"  # As built below, so the plan reserves no scratch memory.
         self._model = model = mw.parallelize(original, example, recipe.plan, weights=weights, **options)
         self._optimizer = _OPTIMIZERS[model.plan.options.optimizer](
             [parameter for parameter in model.parameters() if parameter.requires_grad], fused=True
         )
-        self._log = Log(job, model.plan, recipe.steps, rows * length, idle_bytes)
+        self._log = Log(job, model.plan, recipe.steps, batch_size * length, idle_bytes)
         self._losses: list[float] = []
         self._evaluations: list[dict[str, float]] = []
 
     def run(self) -> dict[str, Any]:
+        """Resumes if it can, trains, evaluates, saves and exports. Returns the report."""
         recipe, plan, log = self._recipe, self._model.plan, self._log
-        rows, length = recipe.record.rows, recipe.record.length
-        log.say(f"Training {plan.subject.name} on {plan.mesh}, {rows} x {length} tokens a step")
+        batch_size, length = recipe.record.rows, recipe.record.length
+        log.say(f"Training {plan.subject.name} on {plan.mesh}, {batch_size} x {length} tokens a step")
         if not plan.fits:
             log.say(f"Warning: a step is predicted to take {size(plan.peak_memory)}, over the limit.")
         done = self._resume(recipe.checkpoint) if recipe.checkpoint else 0
         if recipe.held_out is not None and not done:
             self._evaluate(recipe.held_out, 0)
-        batches = corpus.batches(recipe.tokens, rows, length, recipe.seed, skipped=done)
+        batches = corpus.batches(recipe.tokens, batch_size, length, recipe.seed, skipped=done)
         unread: list[_UnreadStep] = []
         with log.running(done):
             for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
@@ -122,7 +128,7 @@ class _Training:
                 saves = recipe.checkpoint is not None and (is_last or step % recipe.save_every == 0)
                 # A GPU's step is read once the next is under way, so that the GPU never waits for the host.
                 runs_ahead = self._job.device.type == "cuda" and not (is_last or evaluates or saves)
-                while len(unread) > runs_ahead:
+                while len(unread) > (1 if runs_ahead else 0):
                     self._read(unread.pop(0))
                 if evaluates and recipe.held_out is not None:
                     self._evaluate(recipe.held_out, step)
@@ -142,7 +148,7 @@ class _Training:
         }
 
     def _resume(self, folder: Path) -> int:
-        """Returns how many steps are done."""
+        """Loads the checkpoint if there is one, writes the run's record, and returns the steps done."""
         if self._job.all_gather_object(has_state(folder))[0]:
             history = mw.load(state_in(folder), self._model, self._optimizer)
             self._losses, self._evaluations = history["losses"], history["evaluations"]
@@ -158,6 +164,7 @@ class _Training:
         return len(self._losses)
 
     def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:
+        """Starts one optimizer step, without waiting for the GPU."""
         start, rate = self._now(), self._recipe.rates.at(step, self._recipe.steps)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -170,7 +177,7 @@ class _Training:
         return _UnreadStep(step, rate, lambda: _seconds_between(start, end), start_to_host([loss, norm]))
 
     def _now(self) -> Any:
-        """On a GPU, the moment at which it gets to this point."""
+        """Returns the time or, on a GPU, an event that records when the GPU gets to this point."""
         if self._job.device.type != "cuda":
             return time.perf_counter()
         event = torch.Event(self._job.device, enable_timing=True)
@@ -178,6 +185,7 @@ class _Training:
         return event
 
     def _read(self, step: _UnreadStep) -> None:
+        """Waits for a step's loss, and logs it. Raises if training has diverged."""
         loss, norm = (x.item() for x in step.figures())
         skips_overflows = self._model.plan.options.precision == "fp16"
         if not math.isfinite(loss) or not (skips_overflows or math.isfinite(norm)):
@@ -189,6 +197,7 @@ class _Training:
 
     @torch.no_grad()
     def _evaluate(self, held_out: np.ndarray, step: int) -> None:
+        """Measures and logs the mean loss on the held-out rows."""
         parts = np.array_split(held_out, math.ceil(len(held_out) / self._recipe.record.rows))
         self._model.eval()
         loss = sum(self._model(**self._batch(part)).item() * len(part) for part in parts) / len(held_out)
@@ -207,8 +216,8 @@ def _seconds_between(start: Any, end: Any) -> float:
     return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
-def _only_the_loss(model: nn.Module, args: Any, result: Any) -> torch.Tensor:
-    """An evaluation would otherwise gather the logits on every rank."""
+def _keep_only_loss(model: nn.Module, args: Any, result: Any) -> torch.Tensor:
+    """A forward hook that returns only the loss. An evaluation would otherwise gather the logits."""
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
     if not isinstance(loss, torch.Tensor) or loss.ndim:
         raise UsageError("The model returns no loss. Return a scalar, or a result with a `loss` in it.")

@@ -1,4 +1,4 @@
-"""From the flags of `meshwright train` to a recipe, with everything checked that needs no ranks."""
+"""Turns the flags of `meshwright train` into a `TrainingJob`, with every check that needs no ranks."""
 
 import math
 import os
@@ -29,14 +29,15 @@ from meshwright.formatting import size
 from meshwright.ir.mesh import Mesh
 from meshwright.report.plan import Plan
 
-_SHORTEST = 16
+_SHORTEST = 16  # The fewest tokens that the data may have, without --seq.
 _EVALUATED_BATCHES = 50
+# The options that a run keeps when it resumes on a number of ranks that its mesh does not fit.
 _FOR_ANY_MESH = ("precision", "optimizer", "rng", "recompute", "memory_limit", "microbatches", "compile")
 
 
 @dataclass(frozen=True)
 class TrainArgs:
-    """The flags, as they were given."""
+    """The flags of `meshwright train`."""
 
     name: str
     data: Path
@@ -59,20 +60,28 @@ class TrainArgs:
 
 
 def prepare(args: TrainArgs, ranks: int) -> TrainingJob:
+    """Reads and checks the folders, options, model and data, and returns the job for `ranks` ranks.
+
+    A mistake is thus reported once, before any rank starts or any weights are loaded.
+    """
     earlier = _check_folders(args)
     text, options = corpus.read_text(args.data), args.options
     saved = flags.saved_plan(args.plan_file, options)
-    flags_suit = ranks
-    if earlier and not _fits(options, saved, ranks) and _fits(options, saved, earlier.ranks):
+    ranks_of_flags = ranks
+    if earlier and not _mesh_fits(options, saved, ranks) and _mesh_fits(options, saved, earlier.ranks):
         output.note(f"The run began on {earlier.ranks} ranks and now has {ranks}, so it is planned again.")
-        settled, flags_suit = vars(saved.options) if saved else options, earlier.ranks
-        options, saved = {name: settled[name] for name in _FOR_ANY_MESH if name in settled}, None
+        ranks_of_flags = earlier.ranks
+        chosen = vars(saved.options) if saved else options
+        options = {name: chosen[name] for name in _FOR_ANY_MESH if name in chosen}
+        saved = None
     if earlier and not saved and args.checkpoint and has_state(args.checkpoint):
         options = earlier.resumed_options(options)
     mesh = _checked_mesh(options, saved, ranks)
+
     source = find_model(args.name, args.layers, "fp32", lambda repo: _hub_model(repo, args.checkpoint))
     base, _ = source.outline()
-    tokenizer, (vocabulary, width) = _tokenizer_for(base, source.home), token_table(base)
+    tokenizer = _tokenizer_for(base, source.home)
+    vocabulary, width = token_table(base)
     asked = args.size
     rows, longest = asked.rows_on(mesh), asked.length_for(base)
     if earlier and args.checkpoint and has_state(args.checkpoint):
@@ -81,13 +90,15 @@ def prepare(args: TrainArgs, ranks: int) -> TrainingJob:
     outline = args.lora.added_to(base) if args.lora else base
     if saved:
         saved.check_model(outline)
-    _check_room(source, outline, mesh, "mesh" in options or bool(saved), _optimizer_of(options, saved))
+    _check_memory(source, outline, mesh, "mesh" in options or bool(saved), _optimizer_of(options, saved))
+
     wanted = corpus.tokens_for(args.steps * rows, longest)
     tokens = corpus.tokenise(corpus.passages_of(text, args.data, tokenizer), tokenizer, wanted, args.seed)
     _check_tokens(tokens, args.data, asked.length or min(_SHORTEST, longest), vocabulary)
-    record = _record(args, text, earlier, flags_suit, rows, min(longest, len(tokens)))
+    record = _record(args, text, earlier, ranks_of_flags, rows, min(longest, len(tokens)))
     held_out = _held_out(args.eval_data, tokenizer, record, vocabulary) if args.eval_data else None
-    if "hints" in options:  # Only planning finds a bad one. It takes seconds, so other runs are spared it.
+
+    if "hints" in options:  # Only planning finds a bad hint. It takes seconds, so other runs skip it.
         api.plan(outline, example, **{"mesh": mesh} | options)
     if source.weights is None and hasattr(source, "config"):
         output.note(f"{args.name} has no weights, so training starts from random ones.")
@@ -110,8 +121,8 @@ def prepare(args: TrainArgs, ranks: int) -> TrainingJob:
     )
 
 
-def _hub_model(repo: str, checkpoint: Path | None) -> hub.Home:
-    """At the commit that the run began with, or else at the latest that rank 0 finds."""
+def _hub_model(repo: str, checkpoint: Path | None) -> hub.Location:
+    """Returns the hub model at the commit that the run began with, or else at rank 0's latest."""
     if checkpoint and has_state(checkpoint) and (kept := read_hub_model(checkpoint)) and kept.repo == repo:
         return kept
     found = pinned(repo, Job.join()) if current_launch().launcher else None
@@ -119,7 +130,10 @@ def _hub_model(repo: str, checkpoint: Path | None) -> hub.Home:
 
 
 def _check_folders(args: TrainArgs) -> RunRecord | None:
-    """Returns the record of an earlier attempt, which may have begun to fill --out."""
+    """Checks `--out` and `--checkpoint`, and returns the record of an earlier attempt, if there is one.
+
+    `--out` may hold files if that attempt wrote them.
+    """
     out, checkpoint = args.out, args.checkpoint
     for flag, folder in (("--out", out), ("--checkpoint", checkpoint)):
         if folder:
@@ -139,6 +153,7 @@ def _check_folders(args: TrainArgs) -> RunRecord | None:
 def _record(
     args: TrainArgs, text: str, earlier: RunRecord | None, ranks: int, rows: int, length: int
 ) -> RunRecord:
+    """Returns this run's record. Raises if the checkpoint to resume belongs to another run."""
     lora, contents = args.lora, text.encode()
     fixed = {
         "MODEL": os.path.normpath(args.name),
@@ -157,7 +172,10 @@ def _record(
 
 
 def _held_out(path: Path, tokenizer: Any, record: RunRecord, vocabulary: int) -> np.ndarray:
-    """Rows of one length, so that each counts alike. They are the same whatever the seed."""
+    """Returns the evaluation tokens, as rows of one length so that all count equally.
+
+    They do not depend on `--seed`.
+    """
     wanted = _EVALUATED_BATCHES * record.rows * record.length
     passages = corpus.passages_of(corpus.read_text(path, "--eval-data"), path, tokenizer)
     tokens = corpus.tokenise(passages, tokenizer, wanted, seed=0)[:wanted]
@@ -167,6 +185,7 @@ def _held_out(path: Path, tokenizer: Any, record: RunRecord, vocabulary: int) ->
 
 
 def _check_tokens(tokens: np.ndarray, data: Path, needed: int, vocabulary: int) -> None:
+    """Raises if there are fewer than `needed` tokens, or one is outside the model's vocabulary."""
     if len(tokens) < needed:
         raise DataError(
             f"{data} is too short: it has {len(tokens)} tokens, and a row needs {needed}. "
@@ -179,13 +198,14 @@ def _check_tokens(tokens: np.ndarray, data: Path, needed: int, vocabulary: int) 
         )
 
 
-def _fits(options: dict[str, Any], saved: Plan | None, ranks: int) -> bool:
+def _mesh_fits(options: dict[str, Any], saved: Plan | None, ranks: int) -> bool:
+    """Whether the mesh that the flags ask for has exactly this many ranks."""
     return sorted(flags.mesh_of(options, saved, ranks).ranks) == list(range(ranks))
 
 
 def _checked_mesh(options: dict[str, Any], saved: Plan | None, ranks: int) -> Mesh:
     mesh = flags.mesh_of(options, saved, ranks)
-    if not _fits(options, saved, ranks):
+    if not _mesh_fits(options, saved, ranks):
         raise MeshError(
             f"{mesh} has {len(mesh)} ranks, and this job has {ranks}. "
             f"Start that many, as with --nproc {len(mesh)}, or use a mesh of {ranks}."
@@ -197,7 +217,8 @@ def _optimizer_of(options: dict[str, Any], saved: Plan | None) -> str:
     return saved.options.optimizer if saved else options.get("optimizer", "adamw")
 
 
-def _tokenizer_for(model: nn.Module, home: hub.Home | None) -> Any:
+def _tokenizer_for(model: nn.Module, home: hub.Location | None) -> Any:
+    """Returns the model's tokenizer, or else one of bytes. Raises unless it is a causal language model."""
     if task_of(model) is not hub.HubTask.CAUSAL:
         raise UsageError(
             f"`train` takes causal language models, with input_ids and labels, and {type(model).__name__} is "
@@ -210,9 +231,11 @@ def _tokenizer_for(model: nn.Module, home: hub.Home | None) -> Any:
     return tokenizer
 
 
-def _check_room(source: Source, outline: nn.Module, mesh: Mesh, is_given: bool, optimizer: str) -> None:
-    """A lower bound on what this machine's ranks hold."""
-    shards = len(mesh) // (mesh.size("dp") if is_given and "dp" in mesh else 1)
+def _check_memory(
+    source: Source, outline: nn.Module, mesh: Mesh, is_mesh_given: bool, optimizer: str
+) -> None:
+    """Raises if a lower bound on what this machine's ranks hold exceeds its memory."""
+    shards = len(mesh) // (mesh.size("dp") if is_mesh_given and "dp" in mesh else 1)
     state = 0.0
     for parameter in outline.parameters():
         if parameter.requires_grad:
@@ -220,10 +243,10 @@ def _check_room(source: Source, outline: nn.Module, mesh: Mesh, is_given: bool, 
             state += parameter.numel() * per_element.model_state
         else:  # A frozen weight may be kept in 16 bits.
             state += parameter.nbytes / 2
-    each = max(
-        0 if torch.cuda.is_available() else state / shards, 0 if source.is_lazy else weight_bytes(outline)
-    )
-    needed = math.ceil((current_launch().local_size or len(mesh)) * each)
+    training_bytes = 0 if torch.cuda.is_available() else state / shards
+    loading_bytes = 0 if source.is_lazy else weight_bytes(outline)
+    per_rank = max(training_bytes, loading_bytes)
+    needed = math.ceil((current_launch().local_size or len(mesh)) * per_rank)
     if needed > (total := psutil.virtual_memory().total):
         raise UsageError(
             f"Training takes at least {size(needed)} of this machine's memory, and it has {size(total)}. "

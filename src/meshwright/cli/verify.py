@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from meshwright.report.plan import Plan
 
 _ROWS, _LENGTH, _RANKS = 4, 32, 2
-# Beside the ranks' own: the model, the gradients put together, and the reference with its gradients.
-_WHOLE_COPIES = 4
+# Copies of the weights beside the ranks' own: the model, its gathered gradients, and the reference's two.
+_FULL_COPIES = 4
 
 
 @click.command(epilog=flags.MODEL_HELP)
@@ -53,21 +53,25 @@ def verify(
     saved = flags.saved_plan(plan_file, options)
     with output.chatter_to_stderr():
         source = find_model(name, layers, dtype)
-        made, errors = _simulate(source, BatchSize(rows, length, _ROWS, _LENGTH), options, saved)
+        plan, errors = _simulate(source, BatchSize(rows, length, _ROWS, _LENGTH), options, saved)
     worst = max(errors, key=errors.__getitem__)
     lines = [
-        f"{made.subject.name} on {made.mesh} gives the results of one device.",
+        f"{plan.subject.name} on {plan.mesh} gives the results of one device.",
         f"Of {len(errors)} outputs, gradients and buffers, {worst} differs most: "
         f"a relative error of {errors[worst]:.2g}.",
     ]
-    mesh = dict(zip(made.mesh.axes, made.mesh.shape))
-    document = {"model": made.subject.name, "mesh": mesh, "max_error": errors[worst], "errors": errors}
+    mesh = dict(zip(plan.mesh.axes, plan.mesh.shape))
+    document = {"model": plan.subject.name, "mesh": mesh, "max_error": errors[worst], "errors": errors}
     output.show("\n".join(lines), document, as_json)
 
 
 def _simulate(
     source: Source, size: BatchSize, options: dict[str, Any], saved: Plan | None
 ) -> tuple[Plan, dict[str, float]]:
+    """Plans on `meta`, checks that the simulation fits in memory, and only then builds and verifies.
+
+    Returns the plan, and each result's relative error.
+    """
     import torch
 
     from meshwright import api
@@ -81,27 +85,28 @@ def _simulate(
     mesh = flags.mesh_of(options, saved, _RANKS)
     outline, own_batch = source.outline()
     weights = weight_bytes(outline)
-    _check_room(weights, len(mesh), per_rank=weights)
+    _check_memory(weights, len(mesh), per_rank=weights)
     batch = example_batch(outline, own_batch, size, mesh)
     if saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
         captured = capture_for_planning(outline, Batch.of_example(outline, batch), saved.options)
-        made, held = saved, compile_options(captured, saved.options).prediction.memory
+        plan, memory = saved, compile_options(captured, saved.options).prediction.memory
     else:
-        made = api.plan(outline, batch, **(options if "cluster" in options else {"mesh": mesh} | options))
-        held = made.prediction.memory
-    _check_room(weights, len(mesh), per_rank=sum(held.values()) - held.get(OPTIMIZER, 0))
+        plan = api.plan(outline, batch, **(options if "cluster" in options else {"mesh": mesh} | options))
+        memory = plan.prediction.memory
+    _check_memory(weights, len(mesh), per_rank=sum(memory.values()) - memory.get(OPTIMIZER, 0))
     torch.manual_seed(0)
     model, own_batch = source.build()
-    return made, api.verify(model, example_batch(model, own_batch, size, mesh), made)
+    return plan, api.verify(model, example_batch(model, own_batch, size, mesh), plan)
 
 
-def _check_room(weights: int, ranks: int, per_rank: int) -> None:
+def _check_memory(weights: int, ranks: int, per_rank: int) -> None:
+    """Raises if simulating this many ranks would not fit in free memory. Sizes are in bytes."""
     import psutil
 
     from meshwright.formatting import size
 
-    needed, free = _WHOLE_COPIES * weights + ranks * per_rank, psutil.virtual_memory().available
+    needed, free = _FULL_COPIES * weights + ranks * per_rank, psutil.virtual_memory().available
     if needed > free:
         raise UsageError(
             f"Simulating {ranks:,} ranks of a model with {size(weights)} of weights takes at least "

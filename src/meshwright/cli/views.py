@@ -20,12 +20,15 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 @dataclasses.dataclass(frozen=True)
 class Views:
+    """The flags that say how to present a plan: `--report`, `--trace`, `--explain` and `--json`."""
+
     report: Path | None
     trace: Path | None
     explained: tuple[str, ...]
     as_json: bool
 
     def show(self, plan: Plan) -> None:
+        """Writes the files that were asked for, and prints the plan or the explanations."""
         for path, write in ((self.report, plan.report), (self.trace, plan.chrome_trace)):
             if path:
                 write(path)
@@ -36,7 +39,7 @@ class Views:
 
 
 def view_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes the flags as `views`."""
+    """Adds the flags of `Views` to a command, which gets them as `views`. It checks the outputs first."""
 
     @click.option("--report", type=FILE, help="Write a page, as one HTML file.")
     @click.option("--trace", type=FILE, help="Write the timeline, as a Chrome trace.")
@@ -56,6 +59,7 @@ def view_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def figures(plan: Plan) -> dict[str, Any]:
+    """Returns a plan's figures, as `--json` prints them."""
     from meshwright.report.text import parameter_count
 
     subject, prediction, options = plan.subject, plan.prediction, plan.options
