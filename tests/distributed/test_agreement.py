@@ -76,6 +76,6 @@ def test_backward_after_a_step_or_for_second_derivatives_is_refused():
         torch.autograd.grad(parallel(**text()).loss, parallel.embed.weight, create_graph=True)
     loss = parallel(**text()).loss
     with torch.no_grad():
-        parallel.embed.weight.add_(1)
+        parallel.blocks[0].qkv.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

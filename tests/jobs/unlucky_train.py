@@ -45,7 +45,7 @@ def failing(self, step, rows, original=_Training._step):
     if step == 2 and rank == 1:
         Path(f"{fault}.start").write_text(str(time.time()))
         time.sleep(1000) if fault == "stall" else 1 / 0
-    original(self, step, rows)
+    return original(self, step, rows)
 
 
 if fault in ("stall", "exception"):

@@ -51,7 +51,9 @@ def test_simplify_sums_partials_before_reducing():
 def test_buckets_move_the_same_bytes_in_fewer_collectives(axis):
     plain, bucketed = (large(mesh=mw.Mesh(**{axis: 8}), passes=passes) for passes in ([], ["bucket"]))
     total = [sum(c.bytes * c.count for c in plan.collectives) for plan in (plain, bucketed)]
-    assert total[0] == total[1]
+    # A bucket pads `up` to 8 shards of 257 rows. In each of 4 blocks its weight travels 3 times, its bias 2.
+    padding = 4 * (8 * 257 - 2050) * (3 * 1024 + 2) * torch.bfloat16.itemsize if axis == "fsdp" else 0
+    assert total[1] == total[0] + padding
     assert len(bucketed.collectives) < len(plain.collectives) / 2
     assert bucketed.step_time < plain.step_time
 

@@ -11,6 +11,9 @@ from meshwright.checkpoint.huggingface.revisions import HubModel
 from meshwright.compiler.options import Options
 from meshwright.errors import CheckpointError
 from meshwright.files import write_atomically, write_whole
+from meshwright.passes import STANDARD
+from meshwright.passes.base import as_pass
+from meshwright.passes.compile import Compile
 from meshwright.passes.keep_gathered import KeepGathered
 from meshwright.plans.file import as_released, pass_entry
 
@@ -48,19 +51,21 @@ class RunRecord(pydantic.BaseModel):
             raise CheckpointError(f"Cannot write to {folder}: {error.strerror}.") from error
 
     def with_passes_of(self, options: Options) -> "RunRecord":
-        """What only suits one mesh is left out, since a run may resume on another."""
+        """Returns the record with a plan's passes, less those that suit only its mesh, which may change."""
         passes = [pass_entry(each) for each in options.passes.passes if not isinstance(each, KeepGathered)]
         return self.model_copy(update={"passes": passes})
 
     def resumed_options(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns the flags' options with this run's passes, so that it goes on rounding as it began."""
         if self.version == 1:
-            passes = list(map(as_released, given.get("passes", _PASSES_OF_VERSION_1)))
-        elif "passes" in given or self.passes is None:
+            return given | {"passes": list(map(as_released, given.get("passes", _PASSES_OF_VERSION_1)))}
+        if "passes" in given or self.passes is None:
             return given
-        else:
-            passes = [each for each in self.passes if each.get("name") != "compile" or "compile" not in given]
-        return given | {"passes": passes}
+        unfused = [each for each in self.passes if each.get("name") != Compile.name]
+        if unfused == [pass_entry(as_pass(name)) for name in STANDARD]:
+            # With no list of passes, the search stays free to keep weights gathered, as it was at first.
+            return {"compile": len(unfused) < len(self.passes)} | given
+        return given | {"passes": unfused if "compile" in given else self.passes}
 
     def check_continues(self, earlier: "RunRecord", folder: Path) -> None:
         now, then = ({**x.fixed, "--batch": x.rows, "--seq": x.length} for x in (self, earlier))
@@ -73,7 +78,7 @@ class RunRecord(pydantic.BaseModel):
 
 
 def keep_hub_model(folder: Path, model: HubModel) -> None:
-    """So that a resumed run reads the same config and tokenizer, whatever has been pushed since."""
+    """Stores the model's commit, so that a resumed run reads the same config and tokenizer."""
     write_whole(json.dumps(dataclasses.asdict(model)), folder / _HUB_MODEL, "the model's commit")
 
 
@@ -93,5 +98,5 @@ def state_in(folder: Path) -> Path:
 
 
 def has_state(folder: Path) -> bool:
-    """`mw.save` makes the path only once it can be loaded."""
+    """Whether there is a checkpoint to resume. `mw.save` makes the path only once it can be loaded."""
     return state_in(folder).exists()
