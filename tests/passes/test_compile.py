@@ -178,6 +178,14 @@ def test_a_block_is_one_region_with_one_collective_of_each_kind(options):
         assert runs.count(region) == 1
 
 
+def test_weights_that_a_gpu_uses_in_fp32_travel_with_their_block():
+    plan = mw.plan(
+        gpt2(3), tokens(), cluster="1x2xH100", mesh=mw.Mesh(fsdp=2), precision="bf16", search=False
+    )
+    own = [c.op for c in plan.collectives if c.module.startswith("transformer.h") for _ in range(c.count)]
+    assert sorted(own) == ["all_gather"] * 6 + ["reduce_scatter"] * 3
+
+
 def test_a_fused_block_saves_only_what_matmuls_and_attention_made():
     def saved(compile):
         step = step_of(llama(), tokens(), cluster="1x1xH100", precision="bf16", compile=compile)

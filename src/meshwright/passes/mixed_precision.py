@@ -11,6 +11,7 @@ from meshwright.errors import PlanError
 from meshwright.ir.analysis import Flow, owner
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import DATA_AXES
+from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Value
 from meshwright.ir.rewrite import (
     cast_op,
@@ -101,7 +102,11 @@ def _with_gradients_upcast(step: Program, stored: dict[str, torch.dtype], before
     With `before_reducing`, the cast goes before the reshards that finish the gradient.
     """
     gradients = {port.value for port in step.ports(Role.GRADIENT)}
-    about = [op for op in step.ops if type(op.target) is Reshard or not gradients.isdisjoint(op.outputs)]
+    about = [
+        op
+        for op in step.ops
+        if type(op.target) is Reshard or op.target is cast or not gradients.isdisjoint(op.outputs)
+    ]
     flow, results = Flow(step, about), {}
     new: dict[Op, list[Op]] = {}
     for port in step.ports(Role.GRADIENT):
@@ -112,22 +117,37 @@ def _with_gradients_upcast(step: Program, stored: dict[str, torch.dtype], before
             raise PlanError(
                 f"{port.name} was frozen under mw.parallelize, so it has no fp32 copy. Unfreeze it first."
             )
-        source = port.value
-        moves: list[Op] = []
-        while before_reducing and (op := flow.maker.get(source)) and isinstance(op.target, Reshard):
-            readers_in_chain = 1 if moves else 0
-            if len(flow.readers[source]) > readers_in_chain:
-                break
-            moves.insert(0, op)
-            source = op["x"]
+        moves = _finishing_reshards(port.value, dtype, flow) if before_reducing else []
+        source = moves[0]["x"] if moves else port.value
         last = flow.maker.get(port.value) or step.backward[-1]
-        chain = [cast_op(source, dtype, last.module)]
+        chain = [cast_op(source, dtype, last.module)] if source.dtype != dtype else []
         for op in moves:
+            operand = chain[-1].output if chain else source
             chain.append(
-                op.with_inputs([chain[-1].output], outputs=(Value(op.output.shape, dtype, op.output.layout),))
+                op.with_inputs([operand], outputs=(Value(op.output.shape, dtype, op.output.layout),))
             )
         new[last], results[port.value] = [*new.get(last, [last]), *chain], chain[-1].output
     return with_ops_replaced(with_outputs(step, results), new)
+
+
+def _finishing_reshards(gradient: Value, stored: torch.dtype, flow: Flow) -> list[Op]:
+    """Returns the reshards that lead up to a gradient, and whose results nothing else reads.
+
+    A weight that is used in fp32, as a layer norm's is under autocast, has its gradient reduced in fp32 and
+    then cast down. That cast is stepped over, so that `simplify` can make one reduce-scatter of the chain.
+    """
+    moves: list[Op] = []
+    value = gradient
+    while op := flow.maker.get(value):
+        readers_in_chain = 0 if value is gradient else 1
+        if len(flow.readers[value]) > readers_in_chain:
+            break
+        if isinstance(op.target, Reshard):
+            moves.insert(0, op)
+        elif op.target is not cast or op["x"].dtype != stored:
+            break
+        value = op["x"]
+    return moves
 
 
 def _with_fp32_batch_sums(step: Program) -> Program:
