@@ -1,4 +1,4 @@
-"""How often each op of a one-microbatch program runs in a step."""
+"""Gradient accumulation: how a batch splits into microbatches, and when each op runs among them."""
 
 import functools
 import itertools
@@ -17,19 +17,24 @@ class MicrobatchSplit:
     """How a batch is divided into microbatches."""
 
     rows: sympy.Symbol  # The batch size.
-    count: int
-    replicas: int
+    count: int  # How many microbatches are wanted.
+    replicas: int  # How many ways data parallelism splits each microbatch.
 
     def bounds(self, sizes: Bindings) -> list[tuple[int, int]]:
-        """Returns each microbatch's first row and size: as equal as the replicas allow, and none empty."""
+        """Returns the first row and the size of each microbatch.
+
+        Sizes are as equal as they can be while every edge is a multiple of `replicas`. No microbatch is
+        empty, so a small batch gives fewer than `count`.
+        """
         rows = sizes[self.rows]
-        rounds = -(-rows // self.replicas)
-        count = min(self.count, rounds)
-        edges = [min(rows, self.replicas * -(-rounds * part // count)) for part in range(count + 1)]
+        per_replica = -(-rows // self.replicas)
+        count = min(self.count, per_replica)
+        edges = [min(rows, self.replicas * -(-per_replica * part // count)) for part in range(count + 1)]
         return [(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
 def mentions_rows(op: Op) -> bool:
+    """Whether the op's shapes or arguments depend on the microbatch's size or on its first row."""
     if any(_has_rows(value.shape) for value in op.inputs + op.outputs):
         return True
     return _has_rows(tuple([size for size in leaves(op.args.values()) if isinstance(size, sympy.Basic)]))
@@ -43,10 +48,12 @@ def _has_rows(sizes: Shape) -> bool:
 class AccumulationPhases:
     """Sorts the ops of a one-microbatch program by when they run in a step of many microbatches.
 
-    - `before_schedule`: sums over the batch that need no weights, such as the count of labels. They are made
-      for all microbatches first, in rounds, since one such sum may read another.
-    - `first_only`: ops that only the first microbatch runs. Their results stay for the others.
-    - `last_only`: values that read a sum which is complete only with the last microbatch.
+    - `before_schedule`: sums over the batch that need no weights, such as the count of labels. They are
+      computed over all microbatches before the schedule starts. There is one list for each round, since one
+      such sum may read another.
+    - `sums`: the sums over the batch that do need weights, such as the loss and the gradients.
+    - `first_only`: ops that only the first microbatch runs. Their results are kept for the others.
+    - `last_only`: values that depend on one of `sums`, and so exist only after the last microbatch.
     """
 
     def __init__(self, program: Program) -> None:
@@ -55,20 +62,20 @@ class AccumulationPhases:
         self.first_only: set[Op] = set()
         self.last_only: dict[Value, Op | None] = {}  # The sum on which each value waits, if it is made here.
         self.coupling: Op | None = None  # A sum that some microbatch would need before it is complete.
-        self._early: dict[Op, int] = {}
+        self._round_of: dict[Op, int] = {}
         if ROWS in program.sizes:
-            self._follow(program)
+            self._classify(program)
 
     def of(self, op: Op) -> Hashable:
-        """Ops may be fused into one only where this is equal."""
-        return op in self.first_only, op.output in self.last_only, self._early.get(op)
+        """Returns a key for when the op runs. Ops may be merged into one only if their keys are equal."""
+        return op in self.first_only, op.output in self.last_only, self._round_of.get(op)
 
-    def _follow(self, program: Program) -> None:
+    def _classify(self, program: Program) -> None:
         weighted = {port.value for port in program.ports(Role.PARAMETER, Role.RECEIVED)}
         varying = {port.value for port in program.inputs if ROWS in port.value.shape}
         self.last_only = {port.value: None for port in program.inputs if port.route and port.route.is_once}
-        depth: dict[Value, int] = {}
-        stay: set[Value] = set()
+        depth: dict[Value, int] = {}  # How many rounds of `before_schedule` each value waits for.
+        kept: set[Value] = set()
         for op in program.ops:
             level = 0 if depth.keys().isdisjoint(op.inputs) else max([depth.get(v, 0) for v in op.inputs])
             is_weighted = not weighted.isdisjoint(op.inputs)
@@ -82,16 +89,17 @@ class AccumulationPhases:
                     self.sums.append(op)
                     self.last_only[op.output] = op
                 else:
-                    self.before_schedule += [[]] * (level == len(self.before_schedule))
+                    if level == len(self.before_schedule):
+                        self.before_schedule.append([])
                     self.before_schedule[level].append(op)
                     level += 1
             elif (
                 op.is_kept
                 or (level and not is_varying and not is_weighted)
-                or (op.target is Control.WAIT and op.inputs[0] in stay)
+                or (op.target is Control.WAIT and op.inputs[0] in kept)
             ):
                 self.first_only.add(op)
-                stay.update(op.outputs)
+                kept.update(op.outputs)
             if level:
                 depth.update(dict.fromkeys(op.outputs, level))
             if is_weighted:
@@ -99,4 +107,4 @@ class AccumulationPhases:
             if is_varying:
                 varying.update(op.outputs)
         for level, sums in reversed(list(enumerate(self.before_schedule))):
-            self._early |= dict.fromkeys(live_ops(program.ops, {op.output for op in sums}), level)
+            self._round_of |= dict.fromkeys(live_ops(program.ops, {op.output for op in sums}), level)

@@ -21,9 +21,10 @@ _SUMS_AND_SCALES = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 class Flow:
-    """Who makes and who reads each value of a program.
+    """Looks up the op that produces each value of a program, and the ops that read it.
 
-    With `about`, it knows only those ops' results: any other value seems to have no maker and no reader.
+    If `about` is given, only those ops' results are indexed, which is faster. Any other value then seems to
+    have no producer and no reader.
     """
 
     def __init__(self, program: Program, about: Sequence[Op] | None = None) -> None:
@@ -44,11 +45,15 @@ class Flow:
         return readers
 
     def made_by(self, value: Any, *targets: Any) -> Op | None:
+        """Returns the op that produces a value, if its target is one of `targets`."""
         op = self.maker.get(value)
         return op if op is not None and op.target in targets else None
 
     def only_reader(self, value: Value, *targets: Any) -> Op | None:
-        """The op that alone needs a value, if it has one of the targets given."""
+        """Returns the one op that reads a value, or None if it has no single use or the program returns it.
+
+        If `targets` are given, that op's target must be one of them.
+        """
         readers = self.readers.get(value, ())
         if len(readers) != 1 or value in self.returned or (targets and readers[0].target not in targets):
             return None
@@ -76,7 +81,7 @@ def converts_into_copy(op: Op) -> bool:
 
 
 def carries_gradient(op: Op) -> bool:
-    """Whether the op hands one gradient on: it relabels it, or sums it over the microbatches."""
+    """Whether the op only passes a gradient on: by a reshard, view, cast or sum over microbatches."""
     return is_relabelling(op) or op.target is over_microbatches
 
 
@@ -102,7 +107,7 @@ def weight_ops(program: Program, follows: Callable[[Op], bool] = is_relabelling)
     """Returns the ops that bring parameters into the form in which they are used.
 
     These are the gathers, casts and views that read only parameters and each other's results.
-    `follows` may narrow the kinds of op that count.
+    `follows` may restrict the kinds of op that count.
     """
     return set(_weight_ops_in_order(program, follows))
 
@@ -142,8 +147,9 @@ def gradient_tails(program: Program) -> set[Op]:
 
 
 def gradient_forms(program: Program) -> dict[Value, str]:
-    """Maps each gradient, and each value that ops only carry to it, to the key of the input that it is for.
+    """Maps each gradient to the key of the input that it belongs to.
 
+    A gradient's earlier forms are included: the values that reach it through `carries_gradient` ops alone.
     The program must have no buckets yet.
     """
     names = {port.value: port.name for port in program.ports(Role.GRADIENT)}

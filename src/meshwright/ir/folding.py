@@ -1,4 +1,8 @@
-"""Between a flat program and one in which every op lies in a function that is held once."""
+"""Folds repeated runs of ops into shared functions, and inlines them again.
+
+In a folded program every top-level op calls a `Function`, and equal blocks call the same one. Layouts are
+then chosen once for all of them.
+"""
 
 import functools
 import itertools
@@ -11,9 +15,10 @@ from meshwright.ir.program import SCOPE, Function, Op, Program, Value, map_leave
 
 
 def fold(program: Program, scope_of: Callable[[Op], str], traits: Mapping[Value, Hashable]) -> Program:
-    """Cut the program where the scope changes, and share the runs of ops that are exactly alike.
+    """Returns the program as a list of calls, in which identical runs of ops share one function.
 
-    Runs are kept apart where their inputs' `traits` differ.
+    A run ends wherever `scope_of` changes. Two runs share a function only if their inputs also have equal
+    `traits`. Two runs of backward also need their scopes to have shared a function in forward.
     """
     phases = [
         [(scope, list(ops)) for scope, ops in itertools.groupby(phase, scope_of)]
@@ -27,8 +32,8 @@ def fold(program: Program, scope_of: Callable[[Op], str], traits: Mapping[Value,
     def call(scope: str, ops: list[Op], phase: str) -> Op:
         inputs, outputs = _boundary(ops, readers)
         draws = tuple(dict.fromkeys(draw for op in ops for draw in op.draws))
-        twin = forward_of.get(scope) if phase == "backward" else None
-        key = (phase, twin, tuple(map(traits.get, inputs)), _structure(scope, inputs, ops, outputs))
+        its_forward = forward_of.get(scope) if phase == "backward" else None
+        key = (phase, its_forward, tuple(map(traits.get, inputs)), _structure(scope, inputs, ops, outputs))
         if (function := functions.get(key)) is None:
             function = functions[key] = _function(
                 f"{phase}{len(functions)}", scope, inputs, ops, outputs, draws
@@ -43,26 +48,29 @@ def fold(program: Program, scope_of: Callable[[Op], str], traits: Mapping[Value,
 
 
 def _boundary(ops: list[Op], readers: Counter[Value]) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """Returns the values that a run of ops reads from outside, and its results that are read outside."""
     inside = Counter(value for op in ops for value in op.inputs)
     made = dict.fromkeys(value for op in ops for value in op.outputs)
     return tuple(v for v in inside if v not in made), tuple(v for v in made if readers[v] > inside[v])
 
 
 def _relative(module: str, scope: str) -> str:
+    """Returns a module's path with the prefix `scope` replaced by `SCOPE`."""
     return SCOPE + module[len(scope) :] if scope and f"{module}.".startswith(f"{scope}.") else module
 
 
 def _structure(scope: str, inputs: Sequence[Value], ops: list[Op], outputs: Sequence[Value]) -> Hashable:
+    """Returns a key that is equal for runs with the same ops, arguments, wiring, shapes and dtypes."""
     values = [*inputs, *(value for op in ops for value in op.outputs)]
     number = {value: position for position, value in enumerate(values)}
 
     relative = functools.cache(lambda module: _relative(module, scope))
 
     def leaf_key(leaf: Any) -> Hashable:
-        # Python holds 1, 1.0 and True equal, and 0.0 and -0.0; ops do not.
-        return (
-            number[leaf] if type(leaf) is Value else repr(leaf) if isinstance(leaf, (int, float)) else (leaf,)
-        )
+        if type(leaf) is Value:
+            return number[leaf]
+        # In Python 1 == 1.0 == True and 0.0 == -0.0, but ops tell them apart.
+        return repr(leaf) if isinstance(leaf, (int, float)) else (leaf,)
 
     body = [
         (
@@ -85,6 +93,7 @@ def _function(
     outputs: Sequence[Value],
     draws: Sequence[int],
 ) -> Function:
+    """Copies a run of ops into a function. Inside it, a random op's id is its index in the call's `draws`."""
     own = {value: value.twin() for value in inputs}
     body = [_copy(op, own, _relative(op.module, scope), tuple(map(draws.index, op.draws))) for op in ops]
     return Function(name, tuple(own[v] for v in inputs), tuple(body), tuple(own[v] for v in outputs))
@@ -96,12 +105,12 @@ def _copy(op: Op, renamed: dict[Value, Value], module: str, draws: tuple[int, ..
 
 
 def module_path(module: str, call: Op) -> str:
-    """The full path of a module that is named inside the function which `call` calls."""
+    """Returns the full path of a module, given its path inside the function that `call` calls."""
     return call.module + module[len(SCOPE) :] if module.startswith(SCOPE) else module
 
 
 def inline(program: Program) -> Program:
-    """The flat program that a folded one stands for."""
+    """Returns the flat program, with each call replaced by a copy of its function's ops."""
     actual = {port.value: port.value for port in program.inputs}
 
     def expand(ops: Iterable[Op]) -> Iterable[Op]:
@@ -113,11 +122,9 @@ def inline(program: Program) -> Program:
             path_of = functools.cache(functools.partial(module_path, call=op))
             for inner in op.target.ops:
                 copy = inner.copy(local, path_of(inner.module))
-                yield (
-                    replace(copy, draws=tuple(op.draws[draw] for draw in inner.draws))
-                    if inner.draws
-                    else copy
-                )
+                if inner.draws:
+                    copy = replace(copy, draws=tuple(op.draws[draw] for draw in inner.draws))
+                yield copy
             actual.update(zip(op.outputs, (local[value] for value in op.target.outputs)))
 
     forward, backward = tuple(expand(program.forward)), tuple(expand(program.backward))

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 @dataclass(frozen=True, eq=False)
 class FusedRegion:
+    """Identifies a group of ops that are compiled together. Regions are compared by identity."""
+
     backend: str
     only_on_gpu: bool
 
 
 class KernelTraffic(NamedTuple):
-    """What a memory-bound op adds to the kernel that it is expected to share with its neighbours."""
+    """The memory traffic that a memory-bound op adds to the fused kernel that it is expected to join."""
 
     starts_kernel: bool
     reads: tuple[bool, ...]  # For each operand, whether the kernel loads it from memory for this op.
@@ -23,5 +25,7 @@ class KernelTraffic(NamedTuple):
 
 
 class Fusion(NamedTuple):
+    """The mark that the `compile` pass puts on an op."""
+
     region: FusedRegion
     traffic: KernelTraffic | None = None  # None for an op that keeps a kernel of its own, as a matmul does.

@@ -1,4 +1,4 @@
-"""Checks on what users write as hints, and matching of their patterns."""
+"""Validates the user's sharding hints, and matches their patterns to names."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,11 @@ from meshwright.ir.mesh import Mesh
 
 
 def parse_spec(spec: Any, where: str) -> Spec:
+    """Returns a user's spec in canonical form, or raises a `HintError` that names `where` it was given.
+
+    Each entry becomes None, one axis name, or a tuple of two or more.
+    """
+
     def is_entry(entry: Any) -> bool:
         names = entry if isinstance(entry, tuple | list) else [entry]
         return entry is None or all(isinstance(name, str) for name in names)
@@ -29,6 +34,7 @@ def parse_spec(spec: Any, where: str) -> Spec:
 
 
 def check_axes(spec: Spec, mesh: Mesh, where: str) -> None:
+    """Raises `HintError` if the spec names `pp`, or an axis that the mesh lacks."""
     for axis in (axis for entry in spec for axis in axes_of(entry)):
         if axis == "pp":
             raise HintError(
@@ -43,6 +49,7 @@ def check_axes(spec: Spec, mesh: Mesh, where: str) -> None:
 
 
 def check_ndim(spec: Spec, shape: Iterable[Any], where: str) -> None:
+    """Raises `HintError` unless the spec has one entry for each dim."""
     shape = list(shape)
     if len(spec) != len(shape):
         raise HintError(
@@ -56,7 +63,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def spec_for(names: Iterable[str], hints: Mapping[str, Spec]) -> Spec | None:
-    """The hint for a tensor that goes by these names. A tied weight has several."""
+    """Returns the hint that matches any of a tensor's names, or None. A tied weight has several names.
+
+    Raises `HintError` if the hints that match disagree.
+    """
     found = {
         spec: (pattern, name) for name in names for pattern, spec in hints.items() if matches(name, pattern)
     }
@@ -67,6 +77,7 @@ def spec_for(names: Iterable[str], hints: Mapping[str, Spec]) -> Spec | None:
 
 
 def check_patterns(patterns: Iterable[str], names: list[str]) -> None:
+    """Raises `HintError`, with the nearest names, if a pattern matches no name."""
     for pattern in patterns:
         if any(matches(name, pattern) for name in names):
             continue

@@ -15,11 +15,14 @@ Coordinates: TypeAlias = Mapping[str, Size]
 
 
 class Cut(NamedTuple):
-    """One mesh axis on one dim: see the dim as `[blocks, extent, rest]` and chunk `extent`.
+    """A split of one tensor dim over one mesh axis.
 
-    Six heads of 64 on four ranks are `(1, 6)`, which never cuts inside a head. Fused QKV on two ranks
-    is `(3, 2)`. An even cut is always written with its axis's size as extent, so equal layouts compare
-    equal. Cuts with the same blocks and extent nest: the later one chunks the earlier one's piece.
+    The dim is viewed as three sub-dims, `[blocks, extent, rest]`, and only `extent` is split, as by
+    `torch.chunk`. Six heads of 64 on four ranks have `blocks=1, extent=6`, so no head is ever split. A fused
+    QKV weight on two ranks has `blocks=3, extent=2`, so each rank gets half of Q, of K and of V.
+
+    An even split is always written with the axis's size as `extent`, so that equal layouts compare equal.
+    Cuts with the same `blocks` and `extent` nest: the later one splits the piece that the earlier one left.
     """
 
     axis: str
@@ -28,9 +31,11 @@ class Cut(NamedTuple):
 
     @property
     def subdim(self) -> tuple[Size, Size]:
+        """Identifies the sub-dim that this cut splits."""
         return self.blocks, self.extent
 
     def is_outside(self, other: "Cut") -> bool:
+        """Whether this cut's sub-dim lies within the `blocks` of `other`, so that they do not overlap."""
         return divides(product(self.subdim), other.blocks)
 
 
@@ -38,7 +43,10 @@ Cuts: TypeAlias = tuple[Cut, ...]
 
 
 def cuts_over(axes: Sequence[str], blocks: Size, extent: Size, mesh: Mesh) -> Cuts:
-    """Chunk one range by each axis in turn."""
+    """Returns the cuts that split the sub-dim `(blocks, extent)` over each axis in turn.
+
+    Axes of size 1 get no cut. Once an axis does not divide what is left, it and the later ones nest.
+    """
     axes = [axis for axis in axes if mesh.size(axis) > 1]
     cuts: list[Cut] = []
     for position, axis in enumerate(axes):
@@ -53,19 +61,19 @@ def cuts_over(axes: Sequence[str], blocks: Size, extent: Size, mesh: Mesh) -> Cu
 
 
 def joined(cuts: Cuts, new: Cut) -> Cuts | None:
-    """`cuts` and `new` on one dim, outermost first, or None where they overlap."""
+    """Returns a dim's cuts with `new` added, outermost first, or None if `new` overlaps one of them."""
     if all(cut.subdim == new.subdim or cut.is_outside(new) or new.is_outside(cut) for cut in cuts):
         return tuple(sorted((*cuts, new), key=lambda cut: magnitude(cut.blocks)))
     return None
 
 
 def is_spent(cuts: Cuts, new: Cut, mesh: Mesh) -> bool:
-    """Whether each rank already holds one index of the digit, so that `new` would only leave ranks idle."""
+    """Whether `new` would only leave ranks idle, because each already holds just one index of its sub-dim."""
     return any(cut.subdim == new.subdim and cut.extent == mesh.size(cut.axis) for cut in cuts)
 
 
 class LocalRange(NamedTuple):
-    """The range that one rank holds of a digit of a dim."""
+    """The range of indices that one rank holds of the sub-dim `(blocks, extent)`."""
 
     blocks: Size
     extent: Size
@@ -74,7 +82,10 @@ class LocalRange(NamedTuple):
 
 
 def spans(cuts: Cuts, mesh: Mesh, coordinates: Coordinates | None = None) -> list[LocalRange]:
-    """What a rank holds of each cut digit; with no coordinates, as expressions that suit every rank."""
+    """Returns the range that a rank holds of each sub-dim that is split.
+
+    Without `coordinates`, the ranges are expressions in the rank's coordinates, and so hold for every rank.
+    """
     result = []
     for (blocks, extent), nested in itertools.groupby(cuts, key=lambda cut: cut.subdim):
         start, length = 0, extent
@@ -88,6 +99,7 @@ def spans(cuts: Cuts, mesh: Mesh, coordinates: Coordinates | None = None) -> lis
 
 @functools.lru_cache(maxsize=1 << 14)
 def local_size(size: Size, cuts: Cuts, mesh: Mesh) -> Size:
+    """Returns the size of a rank's shard of a dim. If the split is uneven, it depends on the rank."""
     held = spans(cuts, mesh)
     uncut = quotient(size, product(span.extent for span in held))
     assert uncut is not None, f"{cuts} do not fit a size of {size}"
@@ -95,7 +107,7 @@ def local_size(size: Size, cuts: Cuts, mesh: Mesh) -> Size:
 
 
 def is_one_range(cuts: Cuts, mesh: Mesh) -> bool:
-    """Whether each rank's share of the dim is a single run of indices."""
+    """Whether each rank's shard of the dim is one contiguous range of indices."""
     blocks: Size | None = 1
     for span in spans(cuts, mesh):
         if span.blocks != blocks:
@@ -105,24 +117,33 @@ def is_one_range(cuts: Cuts, mesh: Mesh) -> bool:
 
 
 def local_start(size: Size, cuts: Cuts, mesh: Mesh) -> Size:
+    """Returns the index in the full dim at which a rank's shard starts. The shard must be contiguous."""
     assert is_one_range(cuts, mesh)
     return sum(s.start * quotient(size, product((s.blocks, s.extent))) for s in spans(cuts, mesh))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The cuts of each dim, and the axes along which ranks hold terms of a pending reduction."""
+    """How a tensor is spread over a mesh: the cuts of each dim, and the axes over which it is partial.
+
+    Over a partial axis, each rank holds one term of a sum, max or min that has not been reduced yet. Over any
+    axis that the layout does not name, the tensor is replicated.
+    """
 
     dims: tuple[Cuts, ...]
     partial: tuple[tuple[str, str], ...] = ()  # (axis, "sum" | "max" | "min"), sorted
 
     @classmethod
     def whole(cls, ndim: int) -> "Layout":
+        """Returns the layout of a tensor that is replicated on every rank."""
         return cls(((),) * ndim)
 
     @classmethod
     def of(cls, spec: Spec, shape: Shape, mesh: Mesh, **partial: str) -> "Layout":
-        """Plain `torch.chunk` pieces of each dim that the spec names."""
+        """Returns the layout that splits each dim as `torch.chunk` does, over the axes that the spec names.
+
+        Keywords name the partial axes, as in `tp="sum"`.
+        """
         if len(spec) != len(shape):
             raise HintError(f"The spec {spec} has {len(spec)} dims, and the tensor has shape {shape}.")
         named = [*partial, *(axis for entry in spec for axis in axes_of(entry))]
@@ -143,14 +164,17 @@ class Layout:
 
     @functools.cached_property
     def cut_axes(self) -> tuple[str, ...]:
+        """The mesh axes that split some dim."""
         return tuple(cut.axis for cuts in self.dims for cut in cuts)
 
     @functools.cached_property
     def axes(self) -> frozenset[str]:
+        """The mesh axes over which the tensor is split or partial."""
         return frozenset((*self.cut_axes, *dict(self.partial)))
 
     @property
     def spec(self) -> Spec:
+        """The axes that split each dim, as a hint gives them. It leaves out sub-dims and partial axes."""
         names = [tuple(cut.axis for cut in cuts) for cuts in self.dims]
         return tuple(axes if len(axes) > 1 else next(iter(axes), None) for axes in names)
 
@@ -158,21 +182,24 @@ class Layout:
         return tuple(local_size(size, cuts, mesh) if cuts else size for size, cuts in zip(shape, self.dims))
 
     def with_cut(self, dim: int, cut: Cut) -> "Layout | None":
+        """Returns the layout with one more cut, or None if its axis is in use or it overlaps another cut."""
         cuts = None if cut.axis in self.axes else joined(self.dims[dim], cut)
         return None if cuts is None else replace(self, dims=(*self.dims[:dim], cuts, *self.dims[dim + 1 :]))
 
     def with_partial(self, partial: Iterable[tuple[str, str]]) -> "Layout":
+        """Returns the same cuts with these `(axis, reduction)` pairs in place of the layout's own."""
         return Layout(self.dims, tuple(sorted(partial)))
 
     def without(self, axes: Iterable[str]) -> "Layout":
+        """Returns the layout made replicated over these axes."""
         dropped = set(axes)
         return Layout(
             tuple(tuple(cut for cut in cuts if cut.axis not in dropped) for cuts in self.dims),
-            tuple(pending for pending in self.partial if pending[0] not in dropped),
+            tuple((axis, kind) for axis, kind in self.partial if axis not in dropped),
         )
 
     def describe(self, shape: Shape) -> str:
-        """As in `[B@dp, S, 1536@tp/3] partial(fsdp)`, where `/3` is a block count."""
+        """Returns text such as `[B@dp, S, 1536@tp/3] partial(fsdp)`, where `/3` is a cut's `blocks`."""
         dims = []
         for size, cuts in zip(shape, self.dims):
             text, blocks = str(size), [1]
@@ -180,10 +207,10 @@ class Layout:
                 text += f"@{cut.axis}" + ("" if cut.blocks in blocks else f"/{cut.blocks}")
                 blocks = [cut.blocks, product(cut.subdim)]
             dims.append(text)
-        pending = ", ".join(axis if kind == "sum" else f"{kind} {axis}" for axis, kind in self.partial)
-        return f"[{', '.join(dims)}]" + (f" partial({pending})" if pending else "")
+        partial = ", ".join(axis if kind == "sum" else f"{kind} {axis}" for axis, kind in self.partial)
+        return f"[{', '.join(dims)}]" + (f" partial({partial})" if partial else "")
 
 
 def axes_of(entry: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The axes that one entry of a spec names."""
+    """Returns the axes that one entry of a spec names."""
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def last_reads(ops: Sequence[Op], kept: Iterable[Value]) -> list[list[Value]]:
-    """For each op, the values that nothing needs after it."""
+    """Returns, for each op, the values that can be freed after it. Those in `kept` are never freed."""
     needed = set(kept)
     dying: list[list[Value]] = []
     for op in reversed(ops):
@@ -35,7 +35,7 @@ def may_alias(target: Any) -> bool:
 
 
 def memory_roots(ops: Iterable[Op]) -> dict[Value, Value]:
-    """For each value that may be a view, the value whose memory it may share."""
+    """Maps each value that may be a view to the base value whose memory it may share."""
     roots: dict[Value, Value] = {}
     for op in ops:
         if may_alias(op.target):
@@ -44,9 +44,10 @@ def memory_roots(ops: Iterable[Op]) -> dict[Value, Value]:
 
 
 def overwritable(ops: Sequence[Op], kept: Iterable[Value], owned: Iterable[Value] = ()) -> list[list[Value]]:
-    """For each op, the operands whose memory nothing else needs once it has run.
+    """Returns, for each op, the operands that it may overwrite because nothing needs their memory later.
 
-    Inputs are among them only if they are `owned`. Memory that is seen in part or broadcast never is.
+    Values in `kept` are needed to the end. An input of the program qualifies only if it is in `owned`. Memory
+    that has a sliced or broadcast view never does.
     """
     roots = memory_roots(ops)
     made = {value for op in ops for value in op.outputs}.union(owned)
@@ -75,16 +76,20 @@ _IN_PLACE = {
 
 
 def in_place(op: Op, free: Sequence[Value]) -> Op:
-    """The same op writing over a dying operand, which spares an allocation and keeps the cache warm."""
+    """Returns an add, mul or div as its in-place form, if an operand in `free` can hold the result.
+
+    That saves an allocation and keeps the cache warm. Any other op is returned unchanged.
+    """
     if op.target not in _IN_PLACE:
         return op
     commutes = op.target is not aten.div.Tensor and op.args.get("alpha", 1) == 1
-    for first, second in [("self", "other"), ("other", "self")][: 1 + commutes]:
+    orders = [("self", "other")]
+    if commutes:
+        orders.append(("other", "self"))
+    for first, second in orders:
         x, result = op[first], op.output
-        if x in free and (x.shape, x.dtype, x.layout.dims) == (
-            result.shape,
-            result.dtype,
-            result.layout.dims,
-        ):
+        if x not in free:
+            continue
+        if x.shape == result.shape and x.dtype == result.dtype and x.layout.dims == result.layout.dims:
             return replace(op, target=_IN_PLACE[op.target], args={**op.args, "self": x, "other": op[second]})
     return op

@@ -10,13 +10,17 @@ import numpy as np
 from meshwright.errors import MeshError
 
 MAX_RANKS = 1 << 20
-ROLES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # As they suit a cluster, from slow links to fast ones.
+ROLES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # Outermost first: the last needs the fastest links.
 BATCH_AXES = ("dp", "fsdp", "ep")
-DATA_AXES = (*BATCH_AXES, "cp")  # Weights are whole along these when they are used, but for experts.
+DATA_AXES = (*BATCH_AXES, "cp")  # Weights in use are replicated over these, except for experts.
 
 
 class Mesh:
-    """`Mesh(dp=2, tp=4)`: named axes, outermost first, over `ranks` in row-major order."""
+    """A grid of ranks with named axes, as in `Mesh(dp=2, tp=4)`.
+
+    Axes are given outermost first. `ranks` fills the grid in row-major order, and defaults to 0, 1, 2 and so
+    on.
+    """
 
     def __init__(self, *, ranks: Iterable[int] | None = None, **sizes: int) -> None:
         for axis, size in sizes.items():
@@ -35,7 +39,7 @@ class Mesh:
                 f"A mesh of shape {self.shape} needs {count} different ranks from 0 up, "
                 f"and got {list(self._ranks)}."
             )
-        # Without the names, whose hashes differ between the processes that a pickled mesh may visit.
+        # Axis names are left out: a string's hash differs between processes, and a mesh may be pickled.
         self._hash = hash((self.shape, self._ranks))
 
     @property
@@ -51,16 +55,17 @@ class Mesh:
         return self._ranks
 
     def size(self, *axes: str | int) -> int:
-        """How many ranks lie along the given axes, by name or index; with none, in the whole mesh."""
+        """Returns the number of ranks along some axes, by name or index. With none, counts all ranks."""
         return math.prod(self._sizes[name] for name in self._names(axes)) if axes else len(self._ranks)
 
     def coordinates(self, rank: int) -> dict[str, int]:
+        """Returns a rank's index along each axis."""
         if rank not in self:
             raise MeshError(f"Rank {rank} is not in {self}.")
         return dict(zip(self.axes, map(int, np.unravel_index(self._positions[rank], self.shape))))
 
     def submesh(self, **fixed: int) -> "Mesh":
-        """The mesh that is left when some axes are held at an index: `mesh.submesh(dp=0)`."""
+        """Returns the mesh that is left when some axes are fixed at an index, as in `mesh.submesh(dp=0)`."""
         for axis, index in fixed.items():
             if not -self.size(axis) <= index < self.size(axis):
                 raise MeshError(f"Index {index} is outside axis {axis!r} of {self}.")
@@ -69,7 +74,7 @@ class Mesh:
         return Mesh(ranks=np.ravel(grid).tolist(), **rest)
 
     def stage(self, index: int) -> "Mesh":
-        """The sub-mesh at an index along `pp`. A mesh with no such axis is its own only one."""
+        """Returns the sub-mesh of one pp rank. A mesh with no `pp` axis is its own stage 0."""
         return self._stages[index]
 
     @functools.cached_property
@@ -78,7 +83,7 @@ class Mesh:
 
     @property
     def depth(self) -> int:
-        """How many sub-meshes the pipeline has."""
+        """The size of the `pp` axis, or 1 if there is none."""
         return self._sizes.get("pp", 1)
 
     @property
@@ -87,19 +92,19 @@ class Mesh:
         return math.prod(self._sizes.get(axis, 1) for axis in BATCH_AXES)
 
     def groups(self, *axes: str | int) -> list[tuple[int, ...]]:
-        """Every set of ranks that differ only along the given axes."""
+        """Returns the process groups for these axes: each set of ranks that differ only along them."""
         along = [self.axes.index(name) for name in self._names(axes)]
         grid = np.moveaxis(self._grid, along, range(-len(along), 0))
         return list(map(tuple, grid.reshape(-1, math.prod(self.shape[i] for i in along)).tolist()))
 
     def group(self, rank: int, axes: Sequence[str]) -> tuple[int, ...]:
-        """The ranks, ascending, that differ from `rank` only along `axes`."""
+        """Returns the process group of `rank` along `axes`, in ascending order."""
         along = self._names(axes)
         fixed = {axis: index for axis, index in self.coordinates(rank).items() if axis not in along}
         return tuple(sorted(self.submesh(**fixed).ranks))
 
     def ascending(self) -> "Mesh | None":
-        """A mesh with the same groups whose ranks ascend along every axis, if there is one."""
+        """Returns a mesh with the same groups whose ranks ascend along every axis, if one exists."""
         grid = self._grid
         for axis in range(grid.ndim):
             grid = np.sort(grid, axis)

@@ -1,4 +1,4 @@
-"""The ops of our own that the compiler's stages give a meaning to: casts and markers."""
+"""The compiler's own ops: a cast, and markers that return their operand but tell a later stage what to do."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,20 @@ from meshwright.ir.layout import Spec
 
 
 def constrain(x: Tensor, spec: Spec) -> Tensor:
-    """`x`, with its layout pinned by a hint."""
+    """Marks `x` as having the layout that a hint gives."""
     return x
 
 
 def store(x: Tensor, like: Tensor) -> Tensor:
-    """`x`, laid out as the program's input `like` is stored: its gradient, or its new contents."""
+    """Marks `x` as needing the layout in which the input `like` is stored.
+
+    `x` is that input's gradient, or its new contents.
+    """
     return x
 
 
 def over_microbatches(x: Tensor, cause: str) -> Tensor:
-    """The sum of `x` over a step's microbatches. `cause` names the op that summed over the batch."""
+    """Marks `x` as summed over a step's microbatches. `cause` names the op that summed over the batch."""
     return x
 
 

@@ -1,4 +1,4 @@
-"""Programs as text, as in `%3: bf16[B@dp, S, 1024@tp] = mw.linear(%1, %2)  # mlp.up`."""
+"""Prints programs, with lines such as `%3: bf16[B@dp, S, 1024@tp] = mw.linear(%1, %2)  # mlp.up`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,11 +9,13 @@ from meshwright.torch_internals import OpOverload, schema
 
 
 def format_type(value: Value) -> str:
+    """Returns a value's dtype, full shape and layout, as in `bf16[B@dp, S, 1024@tp]`."""
     dtype = str(value.dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
     return dtype + (value.layout or Layout.whole(value.ndim)).describe(value.shape)
 
 
 def format_program(program: Program) -> str:
+    """Returns a program as text: its functions, inputs, forward, backward and outputs."""
     names: dict[Value, str] = {}
     types: dict[object, str] = {}
     regions: dict[object, int] = {}

@@ -1,4 +1,7 @@
-"""Programs: immutable, single-assignment lists of ops, with repeated blocks held once as functions."""
+"""The IR: a program is an immutable, single-assignment list of ops on tensor values.
+
+A flat program lists every op. A folded one calls functions, so that a repeated block is stored once.
+"""
 
 import enum
 import functools
@@ -20,10 +23,10 @@ _SEQUENCES = frozenset({tuple, list, torch.Size})
 
 
 class Symbolic(enum.Enum):
-    """Arguments that only a running rank knows."""
+    """Placeholders for the arguments that only a running rank knows."""
 
     DEVICE = "device"
-    RANK = "rank"  # The argument `rank` of a kernel that communicates, along the mesh axes in `axes`.
+    RANK = "rank"  # Passed as `rank` to a kernel that communicates over the mesh axes in its `axes`.
 
 
 class Reshard(enum.StrEnum):
@@ -45,17 +48,23 @@ _LOCAL = (Reshard.SLICE, Reshard.TO_PARTIAL)
 
 
 class Control(enum.StrEnum):
+    """Ops that only synchronise."""
+
     WAIT = "wait"  # Gives the results of a collective that was started with `later`.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """A tensor. Its shape is always the whole tensor's; it has a layout once the program is partitioned."""
+    """A tensor in a program. Values are compared by identity.
+
+    `shape` is always that of the full tensor, not of a shard. `layout` is None until the program is
+    partitioned. `token` stands for the shape, dtype and layout in cache keys, since it hashes much faster.
+    """
 
     shape: Shape
     dtype: torch.dtype
     layout: Layout = None  # type: ignore[assignment]
-    token: object = field(init=False, repr=False)  # Stands for those three in a key, and hashes much faster.
+    token: object = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         _set(self, "token", _token(self.shape, self.dtype, self.layout))
@@ -65,6 +74,7 @@ class Value:
         return len(self.shape)
 
     def twin(self) -> "Value":
+        """Returns a new value with the same shape, dtype and layout."""
         twin: Any = _UnfrozenValue()
         twin.shape, twin.dtype, twin.layout, twin.token = self.shape, self.dtype, self.layout, self.token
         twin.__class__ = Value
@@ -72,7 +82,7 @@ class Value:
 
 
 class _UnfrozenValue:
-    """A value while it is filled in. Setting a frozen one's fields takes three times as long."""
+    """A `Value` under construction. Setting the fields of a frozen dataclass takes three times as long."""
 
     __slots__ = Value.__slots__
 
@@ -83,12 +93,14 @@ def _token(*traits: Hashable) -> object:
 
 
 def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Applies `function` to each leaf of an op's argument. Nested lists come back as tuples."""
     if type(argument) in _SEQUENCES:
         return tuple([map_leaves(function, item) for item in argument])
     return function(argument)
 
 
 def leaves(arguments: Iterable[Any]) -> Iterator[Any]:
+    """Yields the items of nested tuples and lists."""
     for argument in arguments:
         if type(argument) in (tuple, list):
             yield from leaves(argument)
@@ -107,16 +119,20 @@ def _values_in(arguments: Iterable[Any], found: list[Value]) -> list[Value]:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Op:
-    """A call of an ATen op, one of our kernels, a `Reshard` or a `Function`."""
+    """A call of an ATen op, one of our kernels, a `Reshard` or a `Function`.
+
+    `args` holds every argument by name, and `op["dim"]` reads one. `inputs` lists the `Value`s among them, in
+    order. `module` is the path of the `nn.Module` that the op belongs to.
+    """
 
     target: Any
     args: Mapping[str, Any]
     outputs: tuple[Value, ...]
     module: str = ""
-    slots: tuple[int, ...] | None = None  # Where the outputs lie in a returned sequence; None for a tensor.
+    slots: tuple[int, ...] | None = None  # The outputs' indices in the returned tuple. None for one tensor.
     draws: tuple[int, ...] = ()  # The id of a random op, or the ids of those in a called function.
     extents: tuple[Size, ...] = ()  # Local sizes; a rank on which one is zero has nothing to compute.
-    ranks: tuple[int, ...] = ()  # The sub-mesh on which a hint in the model's code puts it.
+    ranks: tuple[int, ...] = ()  # The ranks of the pipeline stage that a hint pins the op to, if any.
     fusion: Fusion | None = None  # Set by the `compile` pass.
     inputs: tuple[Value, ...] = field(init=False)
 
@@ -150,11 +166,14 @@ class Op:
         return bool(self.args.get("kept"))
 
     def with_args(self, target: Any = None, /, **args: Any) -> "Op":
-        """The same op with some arguments changed, or another target with these arguments alone."""
+        """Returns a copy with these arguments changed. With a new `target`, they replace all the old ones."""
         return replace(self, target=target or self.target, args=args if target else {**self.args, **args})
 
     def with_inputs(self, inputs: Iterable[Value], **changes: Any) -> "Op":
-        """Passes spend much of their time here, so it goes round `replace` and the search for operands."""
+        """Returns a copy that reads `inputs` in place of its operands, with the fields in `changes` replaced.
+
+        Passes spend much of their time here, so it avoids `dataclasses.replace` and `__post_init__`.
+        """
         operands, args, count = tuple(inputs), dict(self.args), 0
         assert len(operands) == len(self.inputs), f"{self.name} has {len(self.inputs)} operands"
         for name, argument in self.args.items():
@@ -187,7 +206,11 @@ class Op:
     def copy(
         self, renamed: dict[Value, Value], module: str, twin: Callable[[Value], Value] = Value.twin
     ) -> "Op":
-        """It reads what `renamed` puts in its operands' place, and `renamed` gains its results."""
+        """Returns a copy in `module` that has new outputs, and whose operands are mapped through `renamed`.
+
+        `twin` makes each new output, which is then added to `renamed`. So copying a list of ops with one dict
+        keeps them connected.
+        """
         op: Any = _UnfrozenOp()
         op.args, inputs, outputs = {**self.args}, [], []
         for name, argument in self.args.items():
@@ -208,10 +231,13 @@ class Op:
 
 
 class _UnfrozenOp:
+    """An `Op` under construction. See `_UnfrozenValue`."""
+
     __slots__ = Op.__slots__
 
 
 def target_name(target: Any) -> str:
+    """Returns the name of an op's target, as in `aten.relu.default`, `mw.linear` or `all_gather`."""
     if isinstance(target, Function):
         return target.name
     if isinstance(target, OpOverload | enum.StrEnum):
@@ -221,6 +247,8 @@ def target_name(target: Any) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Function:
+    """A run of ops that a folded program stores once, and calls for each block that repeats it."""
+
     name: str
     inputs: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -228,11 +256,13 @@ class Function:
 
 
 class Role(enum.StrEnum):
+    """What an input or an output of a program is."""
+
     PARAMETER = "parameter"
     BUFFER = "buffer"
     CONSTANT = "constant"
     BATCH = "batch"
-    HOST = "host"  # The host's copy of the input whose key is this port's name.
+    HOST = "host"  # A CPU copy of the input whose key is this port's name.
     COTANGENT = "cotangent"  # The gradient of the output of the same name.
     OUTPUT = "output"
     UPDATE = "update"  # The new contents of the input whose key is this port's name.
@@ -241,15 +271,16 @@ class Role(enum.StrEnum):
     SENT = "sent"
 
     def key(self, name: str) -> str:
+        """Returns a name that is unique across roles. Parameters and buffers keep their own names."""
         return name if self in (Role.PARAMETER, Role.BUFFER) else f"{self}:{name}"
 
 
 class StageRoute(NamedTuple):
-    """From one stage to another: to a later one after forward, and to an earlier one after backward."""
+    """The stages between which a value is sent: to a later one in forward, and an earlier one in backward."""
 
     source: int
     target: int
-    is_once: bool = False  # With the last microbatch alone.
+    is_once: bool = False  # Whether it is sent only with the last microbatch.
 
 
 @dataclass(frozen=True)
@@ -274,13 +305,13 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One step. Backward may read any value of forward."""
+    """The forward and backward of one step. Backward may read any value of forward."""
 
     inputs: tuple[Port, ...]
     forward: tuple[Op, ...]
     backward: tuple[Op, ...]
     outputs: tuple[Port, ...]
-    sizes: Mapping[sympy.Symbol, int]  # The symbols, at the example batch's values.
+    sizes: Mapping[sympy.Symbol, int]  # The value of each symbolic size in the example batch.
 
     @functools.cached_property
     def ops(self) -> tuple[Op, ...]:
@@ -288,7 +319,7 @@ class Program:
 
     @property
     def functions(self) -> list[Function]:
-        """In the order of their first calls."""
+        """The functions that the program calls, in the order of their first calls."""
         return list(dict.fromkeys(op.target for op in self.ops if isinstance(op.target, Function)))
 
     def ports(self, *roles: Role) -> list[Port]:
@@ -296,7 +327,7 @@ class Program:
 
 
 def live_ops(ops: Sequence[Op], needed: set[Value]) -> tuple[Op, ...]:
-    """The ops that `needed` depends on. It gains their inputs."""
+    """Returns the ops that the values in `needed` depend on, in order. Adds their inputs to `needed`."""
     live = []
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs):
@@ -306,6 +337,7 @@ def live_ops(ops: Sequence[Op], needed: set[Value]) -> tuple[Op, ...]:
 
 
 def without_dead_ops(program: Program) -> Program:
+    """Returns the program without the ops that no output depends on."""
     needed = {port.value for port in program.outputs}
     backward = live_ops(program.backward, needed)
     return replace(program, forward=live_ops(program.forward, needed), backward=backward)

@@ -1,4 +1,4 @@
-"""Several ops as one callable."""
+"""An op target that runs several ops as one callable."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from meshwright.ir.program import Op
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A run of ops that has become one callable, which is priced as those ops."""
+    """A callable that replaces a run of ops. The cost model still prices it as those `ops`."""
 
     function: Callable[..., Sequence[Tensor]]
     ops: tuple[Op, ...]
@@ -21,7 +21,7 @@ class Region:
     def __call__(self, operands: Sequence[Any]) -> list[Tensor]:
         seen = {x.untyped_storage().data_ptr() for x in operands if isinstance(x, Tensor)}
         results = []
-        for result in self.function(*operands):  # The program takes each result for new memory.
+        for result in self.function(*operands):  # The program assumes that no result is an alias.
             results.append(result.clone() if result.untyped_storage().data_ptr() in seen else result)
             seen.add(results[-1].untyped_storage().data_ptr())
         return results

@@ -14,29 +14,33 @@ aten = torch.ops.aten
 
 
 def map_phases(program: Program, rewrite: Callable[[Sequence[Op]], Iterable[Op]]) -> Program:
+    """Returns the program with `rewrite` applied to its forward and to its backward."""
     return replace(
         program, forward=tuple(rewrite(program.forward)), backward=tuple(rewrite(program.backward))
     )
 
 
 def with_ops_replaced(program: Program, new: Mapping[Op, Sequence[Op]]) -> Program:
+    """Returns the program with each op in `new` replaced by its list of ops, and with dead ops removed."""
     return without_dead_ops(
         map_phases(program, lambda ops: (made for op in ops for made in new.get(op, (op,))))
     )
 
 
 def substituted(op: Op, values: Mapping[Value, Value]) -> Op:
+    """Returns the op with its operands mapped through `values`. It keeps its outputs."""
     return (
         op if values.keys().isdisjoint(op.inputs) else op.with_inputs([values.get(v, v) for v in op.inputs])
     )
 
 
 def copied(op: Op, values: Mapping[Value, Value]) -> Op:
-    """With results of its own."""
+    """Returns a copy of the op that has new outputs, with its operands mapped through `values`."""
     return op.copy({value: values[value] for value in op.inputs if value in values}, op.module)
 
 
 def with_outputs(program: Program, values: Mapping[Value, Value]) -> Program:
+    """Returns the program with its outputs mapped through `values`."""
     return replace(
         program,
         outputs=tuple(replace(p, value=values[p.value]) if p.value in values else p for p in program.outputs),
@@ -44,7 +48,7 @@ def with_outputs(program: Program, values: Mapping[Value, Value]) -> Program:
 
 
 def in_dependency_order(ops: Sequence[Op]) -> list[Op]:
-    """The given order, but that an op waits until its operands are made."""
+    """Returns the ops in the given order, except that each is delayed until its operands have been made."""
     missing = {value for op in ops for value in op.outputs}
     ordered: list[Op] = []
     waiting: list[Op] = []
@@ -73,17 +77,21 @@ def reshard_op(kind: Reshard, axes: tuple[str, ...], value: Value, layout: Layou
 
 
 def ones_op(scalar: Value) -> Op:
+    """Returns an op that makes ones with the shape, dtype and layout of `scalar`."""
     args = {"size": scalar.shape, "fill_value": 1, "dtype": scalar.dtype, "device": Symbolic.DEVICE}
     return Op(aten.full.default, args, (scalar.twin(),))
 
 
 def scaled_op(target: Any, value: Value, scalar: Value, module: str, result: Value | None = None) -> Op:
-    """`value`, multiplied or divided by a tensor with one element."""
+    """Returns an op that multiplies or divides `value`, as `target` says, by a tensor with one element."""
     return Op(target, {"self": value, "other": scalar}, (result or value.twin(),), module)
 
 
 def with_setup_step(setup: Program, steps: Mapping[str, Callable[[Value], Op]]) -> Program:
-    """Add one more op to the setup of some parameters."""
+    """Returns the setup program with one more op applied to some of its outputs.
+
+    `steps` maps a parameter's name to a function that builds that op from the parameter's current value.
+    """
     ops = {port.value: steps[port.name](port.value) for port in setup.outputs if port.name in steps}
     extended = replace(setup, forward=(*setup.forward, *ops.values()))
     return with_outputs(extended, {value: op.output for value, op in ops.items()})

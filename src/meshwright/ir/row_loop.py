@@ -1,4 +1,4 @@
-"""An output projection and the ops on its logits, as a loop over chunks of rows."""
+"""The op target for a chunked loss: the output projection and the loss, run on a few rows at a time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,20 +6,20 @@ from typing import NamedTuple
 from meshwright.ir.program import Program
 from meshwright.ir.sizes import symbol
 
-CHUNK = symbol("n")  # The number of rows in the chunk at hand.
+CHUNK = symbol("n")  # The number of rows in the current chunk.
 
 # What a port of the body holds. Each port's name is one of these.
 LOGITS = "logits"  # Input: the chunk's logits, as `[CHUNK, classes]`.
 ROWS = "rows"  # Input or output: a number for each row, as `[CHUNK, 1]`.
-WINDOW_ROWS = "rows in the window"  # The same, for a tensor that outside the loop has only those rows.
-OUTSIDE_WINDOW = "outside the window"  # Input: which rows those are not.
+WINDOW_ROWS = "rows in the window"  # Like `ROWS`, but the full tensor has only the window's rows.
+OUTSIDE_WINDOW = "outside the window"  # Input: a mask of the chunk's rows that lie outside the window.
 SHARED = "shared"  # Input: a scalar, or a number for each class.
 SUM = "sum"  # Output: a term of a sum over all rows.
 GRADIENT = "gradient"  # Output: the gradient of the chunk's logits.
 
 
 class RowWindow(NamedTuple):
-    """A slice of the logits' rows, as a loss for the next token takes."""
+    """The slice of the logits that the loss reads, such as `logits[:, :-1]` for next-token prediction."""
 
     dim: int
     start: int | None
@@ -28,11 +28,14 @@ class RowWindow(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RowLoop:
-    """The target of an op with the arguments `x`, `weight`, `operands`, `shapes`, `sizes` and `rank`.
+    """The target of an op that computes logits and their loss in chunks, so that the full logits never exist.
 
-    For each chunk it computes `linear(x, weight)` and runs `body`, whose `ROWS`, `WINDOW_ROWS` and `SHARED`
-    inputs are the `operands`. It returns the body's outputs but `GRADIENT`, in the local `shapes`, and
-    then the gradients of `x` and `weight` that are `wanted`. `sizes` gives the body's other symbols.
+    The op's arguments are `x`, `weight`, `operands`, `shapes`, `sizes` and `rank`. For each chunk of rows it
+    computes `linear(x, weight)` and runs `body`. The `operands` are the body's `ROWS`, `WINDOW_ROWS` and
+    `SHARED` inputs, and `sizes` gives the values of its symbols other than `CHUNK`.
+
+    The op returns the body's outputs except `GRADIENT`, with the local `shapes`. Then come the gradients of
+    `x` and of `weight`, each if `wanted` says so.
     """
 
     body: Program

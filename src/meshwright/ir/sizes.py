@@ -1,4 +1,4 @@
-"""Sizes, which are integers or expressions over the batch's symbols and a rank's coordinates."""
+"""Symbolic sizes: integers, or sympy expressions in the batch's sizes and a rank's coordinates."""
 
 import functools
 import math
@@ -25,12 +25,13 @@ FIRST_ROW = sympy.Symbol("o", integer=True, nonnegative=True)
 
 
 def coordinate_symbol(axis: str) -> sympy.Symbol:
-    """A rank's position along a mesh axis."""
+    """Returns the symbol for a rank's index along a mesh axis."""
     return sympy.Symbol(f"@{axis}", integer=True, nonnegative=True)
 
 
 @functools.lru_cache(maxsize=1 << 14, typed=True)
 def normal(size: Size) -> Size:
+    """Returns a size in canonical form: expanded, and a plain `int` if it is constant."""
     if not isinstance(size, sympy.Expr):
         return size
     size = sympy.expand(size)
@@ -38,6 +39,7 @@ def normal(size: Size) -> Size:
 
 
 def is_whole(number: Any) -> bool:
+    """Whether this is an integer, or an expression that is known to be one."""
     return isinstance(number, int) or (isinstance(number, sympy.Expr) and bool(number.is_integer))
 
 
@@ -52,7 +54,7 @@ def _product(sizes: Shape) -> Size:
 
 @functools.lru_cache(maxsize=1 << 14)
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """`size / divisor` if that is whole for every value of the symbols."""
+    """Returns `size / divisor`, or None unless the division is exact for every value of the symbols."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and size % divisor == 0 else None
     if divisor == 0:
@@ -78,7 +80,7 @@ _CHUNK_SIZE = sympy.Function("chunk_size", integer=True)
 
 
 def chunk(size: Size, parts: int, index: Size) -> tuple[Size, Size]:
-    """The start and length of one of `torch.chunk`'s pieces; late pieces may be empty."""
+    """Returns the start and length of piece `index` of `torch.chunk`. The last pieces may be empty."""
     if isinstance(size, int) and size % parts == 0:
         return size // parts * index, size // parts
     if isinstance(size, int) and isinstance(index, int):
@@ -87,6 +89,8 @@ def chunk(size: Size, parts: int, index: Size) -> tuple[Size, Size]:
 
 
 class _Printer(PythonPrinter):
+    """Prints a size, or a condition on sizes, as Python source."""
+
     def _print_Function(self, call: sympy.Function) -> str:
         return f"{call.func.__name__}({', '.join(map(self._print, call.args))})"
 
@@ -102,7 +106,7 @@ class _Printer(PythonPrinter):
 
 
 def evaluator(expressions: Sequence[Size], symbols: Sequence[sympy.Symbol]) -> Callable[..., tuple[Any, ...]]:
-    """Compile expressions to a function of their symbols' values, in the order given."""
+    """Compiles expressions to one Python function, which takes the values of `symbols` in order."""
     renamed = {old: sympy.Symbol(f"s{i}", **old.assumptions0) for i, old in enumerate(symbols)}
     printer = _Printer()
     body = "".join(f"{printer.doprint(sympy.sympify(e).xreplace(renamed))}, " for e in expressions)
@@ -117,6 +121,7 @@ def _compiled(expression: sympy.Basic) -> tuple[tuple[sympy.Symbol, ...], Callab
 
 
 def evaluate(size: Size, bindings: Bindings) -> Any:
+    """Returns the value of a size, or of a condition on sizes, for the given values of its symbols."""
     if not isinstance(size, sympy.Basic):
         return size
     symbols, function = _compiled(size)
@@ -128,5 +133,5 @@ def evaluate_shape(shape: Shape, bindings: Bindings) -> tuple[int, ...]:
 
 
 def magnitude(size: Size) -> int:
-    """A number that orders sizes which divide one another."""
+    """Returns the size with every symbol set to a large number, for sorting sizes that divide one another."""
     return size if isinstance(size, int) else evaluate(size, dict.fromkeys(size.free_symbols, 1 << 20))

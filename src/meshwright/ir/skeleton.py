@@ -1,4 +1,4 @@
-"""A folded program with all but the first and last of each kind of block left out."""
+"""Shortens a folded program to the first and last block of each kind, which makes it quick to price."""
 
 from collections import defaultdict
 
@@ -6,7 +6,12 @@ from meshwright.ir.program import Function, Op, Program, Value
 
 
 def skeleton(program: Program) -> tuple[Program, dict[str, str]]:
-    """It computes nothing useful, but costs what its blocks do. Also, which block stands for each."""
+    """Returns the shortened program, and a map from each block's path to the block that represents it.
+
+    Blocks are of one kind if they call the same functions. The first represents those that are dropped, and
+    the last represents itself. The program computes nothing useful, but each of its blocks costs what it does
+    in the full program.
+    """
     calls: dict[str, list[Function]] = defaultdict(list)
     for op in program.ops:
         if isinstance(op.target, Function) and op.module:
