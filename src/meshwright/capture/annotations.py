@@ -1,4 +1,4 @@
-"""Hints written inside model code. On one device they do nothing."""
+"""Sharding hints that are written inside a model's code. On one device they change nothing."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,9 +23,11 @@ SpecLike = Sequence[str | Sequence[str] | None]
 
 
 def shard(x: torch.Tensor, *spec: str | Sequence[str] | None, mesh: Mesh | None = None) -> torch.Tensor:
-    """Pin the layout of `x`, with `None`, an axis or a tuple of axes for each dim.
+    """Pins the layout of `x`, and returns `x`.
 
-    `mesh`, such as `mesh.submesh(pp=1)`, pins the stage that makes it. With no spec, it pins only that.
+    `spec` has an entry for each dim: `None`, a mesh axis, or a tuple of axes. `mesh`, such as
+    `mesh.submesh(pp=1)`, pins the pipeline stage that computes `x`. With `mesh` and no spec, only the stage
+    is pinned.
     """
     if isinstance(x, TracedTensor) and mesh is not None:
         x.alias.value = x.recorder.graph.place(x.recorder.value_of(x), _ranks(mesh))
@@ -49,9 +51,10 @@ def shard_call(
     *,
     mesh: Mesh | None = None,
 ) -> Callable[..., Any]:
-    """`function`, with a spec for each tensor that it takes and returns, in order. `None` leaves one free.
+    """Wraps `function` so that the layouts of the tensors that it takes and returns are pinned.
 
-    `mesh`, such as `mesh.submesh(pp=1)`, pins the stage on which the whole call runs.
+    `inputs` and `outputs` have a spec for each tensor, in order, or `None` to leave one free. `mesh`, such as
+    `mesh.submesh(pp=1)`, pins the pipeline stage on which the whole call runs.
     """
 
     def pin(side: str, specs: Sequence[SpecLike | None] | None, given: Any) -> None:
@@ -82,9 +85,10 @@ def shard_call(
 def local_map(
     function: Callable[..., Any], inputs: Sequence[SpecLike], outputs: Sequence[SpecLike]
 ) -> Callable[..., Any]:
-    """Call `function(ranks, *args)` on each rank's own shards, with a spec for each tensor in and out.
+    """Wraps `function` so that each rank calls `function(ranks, *args)` on its own shards.
 
-    `ranks` has the collectives. On one device, the function gets whole tensors.
+    `inputs` and `outputs` have a spec for each tensor, in order. The argument `ranks` provides the
+    collectives. On one device, the function gets full tensors.
     """
     if not all(isinstance(specs, list | tuple) for specs in (inputs, outputs)):
         raise HintError("mw.local_map takes a list of specs for the inputs, and one for the outputs.")

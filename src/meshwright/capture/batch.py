@@ -1,4 +1,4 @@
-"""A call's arguments: their names, what a program fixes of them, and which sizes stay symbolic."""
+"""The arguments of a forward call: their names, which of them a program fixes, and which sizes may vary."""
 
 import enum
 import inspect
@@ -33,14 +33,19 @@ DimOf = tuple[str, int]  # A tensor's name and one of its dims.
 
 @dataclass(frozen=True)
 class Batch:
+    """The arguments of one forward call, with its tensors indexed by dotted name."""
+
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    names: tuple[str, ...]  # Of the positional arguments.
+    names: tuple[str, ...]  # The names of the positional arguments.
     tensors: dict[str, torch.Tensor]
-    signature: str  # All but the tensors' sizes and contents.
+    signature: (
+        str  # Describes everything but the tensors' sizes and contents. A program is for one signature.
+    )
 
     @classmethod
     def of_example(cls, model: torch.nn.Module, example: Any) -> "Batch":
+        """Reads an example batch: a mapping of keyword arguments, a tuple of arguments, or one tensor."""
         if isinstance(example, Mapping):
             return cls.of_call(model, (), dict(example))
         if isinstance(example, tuple | list | torch.Tensor):
@@ -52,6 +57,7 @@ class Batch:
 
     @classmethod
     def of_call(cls, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Batch":
+        """Reads a call's arguments. Raises `BatchError` if they do not suit `forward` or capture."""
         signature = inspect.signature(model.forward)
         try:
             signature.bind(*args, **kwargs)
@@ -76,19 +82,23 @@ class Batch:
         return cls(args, kwargs, tuple(names), tensors, repr(described))
 
     def call(self, model: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:
-        """Call the model with other tensors in place of this batch's."""
+        """Calls the model with `tensors` in place of this batch's own."""
         named = map_nested(tensors.get, {**dict(zip(self.names, self.args)), **self.kwargs})
         positional = [named.pop(name) for name in self.names]
         return model(*positional, **named)
 
     @property
     def rows(self) -> int | None:
-        """The batch size: the most common length of a first dim."""
+        """The batch size: the most common size of a first dim, and 1 only if there is no larger one."""
         lengths = Counter(tensor.shape[0] for tensor in self.tensors.values() if tensor.ndim)
         return max(lengths, key=lambda rows: (rows > 1, lengths[rows]), default=None)
 
     def likely_to_vary(self) -> frozenset[DimOf]:
-        """Rows and lengths. Features and pixels are taken as fixed until they change."""
+        """Returns the dims that look like a batch size or a sequence length.
+
+        These are every first dim, every dim of a tensor that is not floating, and the middle dim of a 3-D
+        one. Features and pixels are taken as fixed until they change.
+        """
         return frozenset(
             (name, dim)
             for name, tensor in self.tensors.items()
@@ -97,12 +107,18 @@ class Batch:
         )
 
     def symbol_names(self, varying: Collection[DimOf]) -> dict[DimOf, str]:
-        """Dims of equal size share a symbol, but the batch size has its own. PyTorch fixes sizes 0 and 1."""
+        """Returns a symbol's name for each varying dim: `B` for the batch size, then `S`, `S1` and so on.
+
+        Other dims of equal size share a symbol. Dims of size 0 or 1 get none, since PyTorch specialises on
+        them.
+        """
         names: dict[DimOf, str] = {}
         lengths: dict[int, str] = {}
         for name, tensor in self.tensors.items():
             for dim, size in enumerate(tensor.shape):
                 if size > 1 and (name, dim) in varying:
-                    is_rows = dim == 0 and size == self.rows
-                    names[name, dim] = "B" if is_rows else lengths.setdefault(size, f"S{len(lengths) or ''}")
+                    is_batch_size = dim == 0 and size == self.rows
+                    names[name, dim] = (
+                        "B" if is_batch_size else lengths.setdefault(size, f"S{len(lengths) or ''}")
+                    )
         return names

@@ -1,4 +1,4 @@
-"""From the recorder's list of ops to a program that is worth planning."""
+"""Cleans up the recorder's raw list of ops, so that the program is ready for planning."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,14 +18,22 @@ _SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
 def tidy(
     program: Program, marks: Mapping[str, Value], resolve: Callable[[Size], Size]
 ) -> tuple[Program, dict[str, Value]]:
-    """Also returns what has become of the marked values."""
+    """Returns the cleaned-up program, and the new value for each of `marks`.
+
+    Dead ops are removed, sizes take their final form, backward gets its own views of weights, and each
+    gradient and buffer update gets a `store` op.
+    """
     program, final = _with_final_sizes(without_dead_ops(program), resolve)
     program = without_dead_ops(_with_stores(_with_weight_views_remade(program)))
     return program, {name: final(value) for name, value in marks.items()}
 
 
 def check_rules_fit(program: Program) -> None:
-    """Raises `RuleError` where two sizes are equal only under a guard, which no rule can know."""
+    """Builds each op's sharding rule, and raises `RuleError` if one does not fit the op's symbolic sizes.
+
+    That happens where two sizes are equal only under a guard, which a rule cannot see. Capture then tries
+    again with fewer symbols.
+    """
     if program.sizes:
         kinds = {(op.target, *[value.token for value in op.inputs + op.outputs]): op for op in program.ops}
         for op in kinds.values():
@@ -35,7 +43,10 @@ def check_rules_fit(program: Program) -> None:
 def _with_final_sizes(
     program: Program, resolve: Callable[[Size], Size]
 ) -> tuple[Program, Callable[[Value], Value]]:
-    """Tracing may learn late that two sizes are equal, or that one is fixed."""
+    """Returns the program with `resolve` applied to every size, and a map from old values to new ones.
+
+    Tracing may learn only late that two sizes are equal, or that one is fixed.
+    """
     types: dict[object, Value] = {}
     renamed: dict[Value, Value] = {}
 
@@ -63,7 +74,7 @@ def _with_final_sizes(
 
 
 def _is_view_or_cast(op: Op) -> bool:
-    """Whether the op relabels its operand, and has a rule that carries any layout through."""
+    """Whether the op is a view or a cast, with a rule that carries any layout through."""
     rule = rule_for(op) if is_relabelling(op) else None
     return rule is not None and rule.kind is not RuleKind.OTHER
 
@@ -93,7 +104,7 @@ def _with_weight_views_remade(program: Program) -> Program:
 
 
 def _with_stores(program: Program) -> Program:
-    """Put each gradient and update into its input's stored layout as soon as it is made."""
+    """Adds a `store` op right after each gradient and update, to put it in its input's stored layout."""
     inputs = {port.key: port.value for port in program.inputs}
     waiting: dict[Value, list[Port]] = {}
     for port in program.ports(Role.GRADIENT, Role.UPDATE):

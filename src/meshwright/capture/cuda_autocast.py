@@ -1,7 +1,7 @@
-"""Makes autocast treat CPU tensors as it treats CUDA tensors, so that capturing for a GPU needs none.
+"""Makes autocast treat CPU tensors as it treats CUDA tensors, so that capturing for a GPU needs no GPU.
 
-The two sets of rules differ: CUDA's, for one, run layer norm and softmax in fp32. No list of them is kept
-here. Each kind of call is put to PyTorch's own CUDA autocast once, and the casts that it makes are repeated.
+The two devices have different rules: for example, CUDA runs layer norm and softmax in fp32. We keep no list
+of the rules. Each kind of call is shown to PyTorch's own CUDA autocast once, and its casts are then repeated.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ from meshwright.torch_internals import AutocastPolicy, OpOverload, schema
 _OTHER_DEVICE = {"cpu": "cuda", "cuda": "cpu"}
 _POLICIES: dict[Hashable, AutocastPolicy] = {}
 
-# By the weight's id and the grad mode. The weight is kept, so that its id stays its own.
+# Maps (the weight's id, grad mode) to (the weight, its cast). Holding the weight stops its id being reused.
 _WeightCasts = dict[tuple[int, bool], tuple[Tensor, Tensor]]
 
 
 @contextlib.contextmanager
 def cuda_autocast_on_cpu() -> Iterator[None]:
-    """Inside, and in every thread, autocast for "cpu" and for "cuda" are one switch, with CUDA's rules."""
+    """Gives CPU autocast the rules of CUDA's, in every thread. Switching either one then switches both."""
     weight_casts: _WeightCasts = {}
     kernels: dict[OpOverload, Any] = dict.fromkeys(
         internals.ops_with_kernel("AutocastCPU"), torch.library.fallthrough_kernel
@@ -38,6 +38,7 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
 
 
 def _autocast_kernel(op: OpOverload, weight_casts: _WeightCasts, *args: Any, **kwargs: Any) -> Any:
+    """Replaces an op's CPU autocast kernel: casts the operands as CUDA would, and calls the op."""
     named = schema(op).bind(args, kwargs)
     tensors = [leaf for leaf in leaves(named.values()) if isinstance(leaf, Tensor)]
     policy = _policy(op, named, tensors)
@@ -59,6 +60,7 @@ def _autocast_kernel(op: OpOverload, weight_casts: _WeightCasts, *args: Any, **k
 
 
 def _policy(op: OpOverload, named: dict[str, Any], tensors: Sequence[Tensor]) -> AutocastPolicy:
+    """Returns CUDA's autocast policy for a call, cached by the op and its operands' dtypes."""
     given = tuple(leaf is None for leaf in leaves(named.values()))
     key = op, torch.get_autocast_dtype("cpu"), named.get("dtype"), given, *(x.dtype for x in tensors)
     if key not in _POLICIES:
@@ -68,7 +70,7 @@ def _policy(op: OpOverload, named: dict[str, Any], tensors: Sequence[Tensor]) ->
 
 
 def _cast(x: Tensor, dtype: torch.dtype, weight_casts: _WeightCasts) -> Tensor:
-    """As PyTorch does, narrow an fp32 weight once for all its uses."""
+    """Casts an operand. As in PyTorch, an fp32 weight is cast to low precision once for all its uses."""
     is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf
     if not is_weight or dtype != torch.get_autocast_dtype("cpu") or not torch.is_autocast_cache_enabled():
         return x.to(dtype)
@@ -79,6 +81,7 @@ def _cast(x: Tensor, dtype: torch.dtype, weight_casts: _WeightCasts) -> Tensor:
 
 
 def _copy_switch(device: str) -> None:
+    """Copies the autocast state of "cpu" to "cuda", or the reverse."""
     if other := _OTHER_DEVICE.get(device):
         torch.set_autocast_enabled(other, torch.is_autocast_enabled(device))
         torch.set_autocast_dtype(other, torch.get_autocast_dtype(device))
@@ -86,7 +89,10 @@ def _copy_switch(device: str) -> None:
 
 @contextlib.contextmanager
 def _one_switch(weight_casts: _WeightCasts) -> Iterator[None]:
-    """So that code which names "cuda", as in `torch.autocast("cuda", enabled=False)`, has its effect."""
+    """Patches `torch.autocast` so that entering or leaving it for "cpu" or "cuda" does so for both.
+
+    Model code such as `torch.autocast("cuda", enabled=False)` then affects CPU tensors too.
+    """
     init, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
 
     def init_without_gpu(self: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Says where and why a capture failed, in the model's own terms."""
+"""Turns an exception from capture into an error that points at the model's code."""
 
 import contextlib
 import traceback
@@ -14,6 +14,7 @@ _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(c
 
 
 def explain(error: Exception) -> MeshwrightError:
+    """Returns the error to raise in place of `error`: the cause, a remedy if known, and the model's line."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""Turns writes, also through views, into new values."""
+"""Functionalization: turns in-place writes, including those through views, into new values."""
 
 import functools
 from typing import Any
@@ -15,7 +15,11 @@ aten = torch.ops.aten
 
 
 class Alias:
-    """The value that one of the model's tensors holds now."""
+    """Tracks which IR value one of the model's tensors holds now, as it or its views are written to.
+
+    A view's alias has its base as `parent`, and the op that made it as `view`. A write goes up to the `root`.
+    Other views of that root are then stale, and replay their view op when they are next read.
+    """
 
     __slots__ = ("parent", "root", "slot", "value", "view", "writes")
 
@@ -25,9 +29,11 @@ class Alias:
         self.view = view  # None where the view changes nothing.
         self.slot = view.outputs.index(value) if view else 0
         self.root: Alias = parent.root if parent else self
-        self.writes: int = parent.root.writes if parent else 0  # How many writes to the root `value` shows.
+        # How many of the writes to the root are reflected in `value`.
+        self.writes: int = parent.root.writes if parent else 0
 
     def read(self, graph: Graph) -> Value:
+        """Returns the current value. A stale view is first made again from its base."""
         if self.parent is not None and self.writes != self.root.writes:
             self.value = self.parent.read(graph)
             if view := self.view:
@@ -39,13 +45,14 @@ class Alias:
         return self.value
 
     def write(self, graph: Graph, value: Value) -> None:
+        """Sets the value. For a view, it also adds the ops that write the value into its base."""
         if self.parent is None:
             self.writes += 1
         else:
-            whole = (
-                _put_back(graph, self.view, self.slot, self.parent.read(graph), value) if self.view else value
-            )
-            self.parent.write(graph, whole)
+            base = value
+            if self.view:
+                base = _put_back(graph, self.view, self.slot, self.parent.read(graph), value)
+            self.parent.write(graph, base)
             self.writes = self.root.writes
         self.value = value
 
@@ -58,32 +65,30 @@ _SCATTERS = {
 }
 
 
-def _put_back(graph: Graph, view: Op, slot: int, whole: Value, part: Value) -> Value:
-    """`whole`, with what the view shows replaced by `part`."""
+def _put_back(graph: Graph, view: Op, slot: int, base: Value, part: Value) -> Value:
+    """Returns `base` with the elements that output `slot` of `view` shows replaced by `part`."""
     if view.target in _SCATTERS:
         rest = {name: argument for name, argument in view.args.items() if name != "self"}
-        return graph.emit(_SCATTERS[view.target], whole, self=whole, src=part, **rest)
+        return graph.emit(_SCATTERS[view.target], base, self=base, src=part, **rest)
     if view.target is aten.permute.default:
         dims = tuple(view["dims"].index(dim) for dim in range(part.ndim))
-        return graph.emit(view.target, whole, self=part, dims=dims)
+        return graph.emit(view.target, base, self=part, dims=dims)
     if view.target is aten.unbind.int:
-        return graph.emit(
-            aten.select_scatter.default, whole, self=whole, src=part, dim=view["dim"], index=slot
-        )
+        return graph.emit(aten.select_scatter.default, base, self=base, src=part, dim=view["dim"], index=slot)
     if view.target is aten.split_with_sizes.default:
         start, end = (normal(sum(view["split_sizes"][:count])) for count in (slot, slot + 1))
         bounds = {"dim": view["dim"], "start": start, "end": end, "step": 1}
-        return graph.emit(aten.slice_scatter.default, whole, self=whole, src=part, **bounds)
+        return graph.emit(aten.slice_scatter.default, base, self=base, src=part, **bounds)
     if view.target is aten.reshape.default or (
-        view.target is aten.expand.default and product(part.shape) == product(whole.shape)
+        view.target is aten.expand.default and product(part.shape) == product(base.shape)
     ):
-        return graph.reshape(part, whole.shape)
+        return graph.reshape(part, base.shape)
     raise CaptureError(f"The model writes to a view made by {view.name}. Write to a clone of it instead.")
 
 
 @functools.cache
 def out_of_place(op: OpOverload) -> OpOverload:
-    """The op that returns what `op` writes."""
+    """Returns the functional form of an in-place or `out=` op, such as `add` for `add_`."""
     written = schema(op).written
     namespace, name = op.name().split(".")[0].split("::")
     wanted = [pair for pair in schema(op).types.items() if pair[0] != "out"]
@@ -91,7 +96,8 @@ def out_of_place(op: OpOverload) -> OpOverload:
     for packet_name in (name.removesuffix("_"), name.removesuffix("_") + "_functional"):
         packet = getattr(getattr(torch.ops, namespace), packet_name, None)
         candidates += [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    for candidate in candidates if written in (("self",), ("out",)) else []:
-        if not schema(candidate).written and list(schema(candidate).types.items()) == wanted:
-            return candidate
+    if written in (("self",), ("out",)):
+        for candidate in candidates:
+            if not schema(candidate).written and list(schema(candidate).types.items()) == wanted:
+                return candidate
     raise CaptureError(f"{op} writes to its arguments {written}. Use a form that returns its result instead.")

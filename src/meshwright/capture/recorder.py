@@ -1,4 +1,4 @@
-"""The dispatch mode that turns each op on stand-in tensors into IR."""
+"""The dispatch mode that records each op as IR, and the data-less tensors that the model runs on."""
 
 import functools
 import math
@@ -31,7 +31,8 @@ from meshwright.torch_internals import OpOverload, schema
 aten = torch.ops.aten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_VERDICTS: dict[Any, Callable[..., Any]] = {
+# Ops that return a Python bool, each rewritten so that only its final result is read.
+_PREDICATES: dict[Any, Callable[..., Any]] = {
     aten.equal.default: lambda x, y: x.shape == y.shape and (x == y).all(),
     aten.allclose.default: lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
     aten.is_nonzero.default: lambda x: (x != 0).item(),
@@ -41,16 +42,22 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TensorMeta:
-    """Sizes, strides and dtype. Equal forms are one object, which makes results cheap to remember."""
+    """A tensor's sizes, strides and dtype.
 
-    fake: torch.Tensor
+    A recorder keeps one object for equal metadata, so that it is a cheap key for caching shape inference.
+    """
+
+    fake: torch.Tensor  # For shape inference.
     shape: Any
     strides: Any
-    type: Value
+    type: Value  # The same shape and dtype as an IR value. Each tensor gets a `twin` of it.
 
 
 class TracedTensor(internals.FakeTensor):
-    """What the model sees. Libraries take a fake tensor as the sign that they must not read values."""
+    """The tensor with no data that the model sees during capture. `alias` holds its current IR value.
+
+    It is a `FakeTensor` because libraries take that as the sign that they must not read values.
+    """
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
     device = internals.PLAIN_DEVICE
@@ -109,6 +116,12 @@ class TracedTensor(internals.FakeTensor):
 
 
 class Recorder(internals.TorchDispatchMode):
+    """Records each dispatched op in `graph`, and returns `TracedTensor`s for its results.
+
+    On the way, composite ops are decomposed, in-place ops are functionalized, and ops are rewritten in
+    canonical form. Shapes come from fake tensors, and are cached so that a repeated layer only looks them up.
+    """
+
     def __init__(self, device: torch.device, current_module: Callable[[], str]) -> None:
         super().__init__()
         self.device = device
@@ -117,36 +130,40 @@ class Recorder(internals.TorchDispatchMode):
         self.inputs: list[tuple[Port, Alias]] = []
         self.constants: dict[str, torch.Tensor] = {}
         self.symbols: dict[sympy.Basic, torch.SymInt] = {}
-        self.given: dict[Value, torch.Tensor] = {}  # The batch's integers, which Python may read.
-        self.readings: list[tuple[Value, Any]] = []  # What it read of them, and the answers.
-        self.counts: dict[int, torch.SymInt] | None = None  # Where such answers may be symbols: by value.
+        self.given: dict[Value, torch.Tensor] = {}  # The batch's integer tensors, which Python may read.
+        self.readings: list[tuple[Value, Any]] = []  # Each value read from them, and what it held.
+        # The symbol for each integer that `.item()` has read, by its value. None to make no such symbols.
+        self.counts: dict[int, torch.SymInt] | None = None
         self.draw_count = 0
-        self.tries_ops_out = True  # Those with no fake kernel.
+        self.tries_ops_out = True  # Whether an op with no fake kernel is run on zeros to learn its shapes.
         self._examples: dict[sympy.Basic, int] = {}
         self._draws = Draws()
-        self._drawn: dict[int, Sequence[Value]] = {}
+        self._random_results: dict[int, Sequence[Value]] = {}
         self._forms: dict[Hashable, TensorMeta] = {}
         self._inferred: dict[Hashable, Any] = {}
         self._captured: dict[int, TracedTensor] = {}
 
     def new_size(self, name: str, example: int) -> torch.SymInt:
+        """Returns a new symbolic size, whose value in the example batch is `example`."""
         size = self.shapes.new_size(name, example)
         self.symbols[internals.expression_of(size)] = size
         self._examples[internals.expression_of(size)] = example
         return size
 
     def example_size(self, size: Any, at_most: float = math.inf) -> Any:
-        """Its value for the example batch, with no guard."""
+        """Returns a size's value for the example batch, with symbols capped at `at_most`. Adds no guard."""
         return _substituted(size, lambda symbol: min(self._examples[symbol], at_most))
 
     def fixed_size(self, size: Any) -> Any:
-        """Its value for the example batch, which the program then assumes."""
+        """Returns a size's value for the example batch, and adds guards that fix its symbols."""
         return _substituted(size, lambda symbol: int(self.symbols[symbol]))
 
     def traced_size(self, size: Any) -> Any:
+        """Returns an IR size as PyTorch takes it: an `int` or a `SymInt`."""
         return self.shapes.traced(size, self.example_size(size)) if isinstance(size, sympy.Basic) else size
 
     def new_input(self, role: Role, name: str, shape: Sequence[Any], dtype: torch.dtype) -> TracedTensor:
+        """Adds an input to the program, and returns a contiguous tensor that stands for it."""
         with internals.without_modes():
             form = self._infer(
                 aten.empty.memory_format, {"size": tuple(shape), "dtype": dtype, "device": _CPU}
@@ -156,21 +173,26 @@ class Recorder(internals.TorchDispatchMode):
         return tensor
 
     def tensor(self, form: TensorMeta, value: Value) -> TracedTensor:
+        """Returns a new tensor that holds an IR value."""
         return self._tensor(form, Alias(value))
 
     def new_draw(self, outputs: Sequence[Value]) -> int:
-        """The id for a copy of a random op."""
+        """Returns a new id for a random op that was copied, and not dispatched."""
         self.draw_count += 1
         with internals.without_modes():
             draw = self._draws.next_id(may_replay=False)
-        self._drawn[draw] = outputs
+        self._random_results[draw] = outputs
         return draw
 
     def value_of(self, tensor: torch.Tensor) -> Value:
+        """Returns the IR value that a tensor holds now. A real tensor becomes a constant input."""
         return self._traced(tensor).alias.read(self.graph)
 
     def define(self, results: Sequence[Any], kernel: Any, in_sequence: bool = False, **args: Any) -> None:
-        """Say that some empty tensors hold what one of our kernels returns."""
+        """Records a call of one of our kernels, and makes the empty tensors in `results` hold its outputs.
+
+        `in_sequence` says that the kernel returns a sequence even if it has only one result.
+        """
         named = {name: map_leaves(self.argument, argument) for name, argument in args.items()}
         values = [result.form.type.twin() for result in results]
         slots = tuple(range(len(values))) if in_sequence or len(values) > 1 else None
@@ -179,23 +201,27 @@ class Recorder(internals.TorchDispatchMode):
             result.alias.value = value
 
     def assign(self, tensor: Any, new: torch.Tensor) -> None:
-        """Give an input new contents, and leave `tensor` with those that autograd may have saved."""
+        """Records that the input behind `tensor` is updated to `new`, as when forward rebinds a buffer.
+
+        `tensor` itself keeps its old value, which autograd may have saved.
+        """
         for position, (port, alias) in enumerate(self.inputs):
             if alias is tensor.alias:
                 self.inputs[position] = port, Alias(alias.value)
                 self.inputs[position][1].write(self.graph, self.value_of(new))
 
     def forget_constants(self) -> None:
-        """The next call reads unregistered tensors afresh, without this call's writes."""
+        """Makes the next forward call read unregistered tensors afresh, without this call's writes."""
         self._captured.clear()
 
     def pin(self, tensor: TracedTensor, spec: Spec) -> None:
+        """Applies a layout hint to a tensor, by passing its value through a `constrain` op."""
         tensor.alias.value = self.graph.emit(constrain, tensor.form.type, x=self.value_of(tensor), spec=spec)
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = schema(func), kwargs or {}
         check_no_collective(func)
-        if func in _VERDICTS or func is aten._local_scalar_dense.default:
+        if func in _PREDICATES or func is aten._local_scalar_dense.default:
             return self._read(func, args, kwargs)
         if func in DECOMPOSITIONS or signature.is_composite:
             with self:
@@ -212,6 +238,7 @@ class Recorder(internals.TorchDispatchMode):
         return self._record(func, named)
 
     def _record(self, func: OpOverload, named: dict[str, Any]) -> Any:
+        """Records an op that writes to no argument, and returns what PyTorch expects of it."""
         forms = self._infer(func, named)
         is_single = isinstance(forms, TensorMeta)
         if not is_single and not isinstance(forms, tuple):
@@ -229,6 +256,7 @@ class Recorder(internals.TorchDispatchMode):
         return [tensors[slots.index(i)] if i in slots else form for i, form in enumerate(forms)]
 
     def _emit(self, func: Any, args: dict[str, Any], outs: list[Value], slots: Any) -> Sequence[Value]:
+        """Adds an op to the graph, in canonical form if it has one, and returns its results."""
         if "device" in args:
             args["device"] = Symbolic.DEVICE
             args.update({"dtype": outs[0].dtype} if "dtype" in args else {})  # The default may change.
@@ -239,30 +267,31 @@ class Recorder(internals.TorchDispatchMode):
                 args["self"] = self.graph.full(args["self"], 0)  # Only its shape matters.
             self.draw_count += 1
             draw = self._draws.next_id(may_replay=internals.running_autograd_id() is not None)
-            if draw not in self._drawn:  # Else the model's own checkpointing replays it.
-                self._drawn[draw] = self.graph.add(func, args, outs, slots, (draw,)).outputs
-            return self._drawn[draw]
-        spelled = (
+            if draw not in self._random_results:  # A known id is a replay by gradient checkpointing.
+                self._random_results[draw] = self.graph.add(func, args, outs, slots, (draw,)).outputs
+            return self._random_results[draw]
+        canonical = (
             CANONICALIZERS[func](self.graph, args, outs if slots else outs[0])
             if func in CANONICALIZERS
             else None
         )
-        if spelled is None:
+        if canonical is None:
             return self.graph.add(func, args, outs, slots).outputs
-        return [spelled] if isinstance(spelled, Value) else spelled
+        return [canonical] if isinstance(canonical, Value) else canonical
 
     def _alias(self, value: Value, parent: Alias | None) -> Alias:
         view: Op | None = self.graph.producers[value] if parent and value is not parent.value else None
         return Alias(value, parent, view)
 
     def _write(self, func: OpOverload, named: dict[str, Any], given: torch.Tensor) -> torch.Tensor:
+        """Records an in-place or `out=` op as its functional form, followed by a write to the target."""
         target = named[schema(func).written[0]]
-        twin = out_of_place(func)
+        functional = out_of_place(func)
         with self:
-            args, kwargs = schema(twin).unbind({k: v for k, v in named.items() if k != "out"})
-            result = twin(*args, **kwargs)
+            args, kwargs = schema(functional).unbind({k: v for k, v in named.items() if k != "out"})
+            result = functional(*args, **kwargs)
         is_resized = "out" in named and target.form.type.shape == (0,) and result.dtype == target.dtype
-        if is_resized or (torch.Tag.inplace_view in func.tags and schema(twin).is_view):
+        if is_resized or (torch.Tag.inplace_view in func.tags and schema(functional).is_view):
             internals.reshape_stand_in(target, result.form.shape, result.form.strides)
             target.form, target.alias = result.form, result.alias
         elif result.shape != target.shape:
@@ -274,14 +303,13 @@ class Recorder(internals.TorchDispatchMode):
         return given
 
     def _write_to_copies(self, func: OpOverload, named: dict[str, Any]) -> Any:
+        """Records a library op that writes to its arguments as a call that writes to copies of them."""
         written: list[Any] = tensors_of([named[name] for name in schema(func).written])
         forms, structure = internals.pytree.tree_flatten(self._infer(func, named))
         check_only_tensors(func, [form for form in forms if not isinstance(form, TensorMeta)])
         results = [form and self._tensor(form, Alias(form.type.twin())) for form in forms]
-        made, contents = (
-            [x.alias.value for x in results if x is not None],
-            [x.form.type.twin() for x in written],
-        )
+        made = [x.alias.value for x in results if x is not None]
+        contents = [x.form.type.twin() for x in written]
         args = {name: map_leaves(self.argument, argument) for name, argument in named.items()}
         call = opaque_call(OnCopies(func), args, made + contents)
         self.graph.add(call.target, call.args, call.outputs, call.slots)
@@ -290,20 +318,25 @@ class Recorder(internals.TorchDispatchMode):
         return internals.pytree.tree_unflatten(results, structure)
 
     def _read(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Handles an op that returns a Python value: `.item()`, or one of `_PREDICATES`."""
         if func is not aten._local_scalar_dense.default:
-            with self:  # Read the verdict, not the operands, which may differ in each batch.
-                return bool(_VERDICTS[func](*args, **kwargs))
+            with self:  # Guard on the result, and not on the operands, which may differ in each batch.
+                return bool(_PREDICATES[func](*args, **kwargs))
         before, answer = len(self.readings), self.read(args[0]).item()
         if self.counts is None or len(self.readings) == before or type(answer) is not int or answer < 2:
             return answer
-        # A count, as of the labels, differs in each batch. As a symbol it needs no new capture.
+        # A count, such as the number of labels, differs in each batch. A symbol avoids a new capture.
         if answer not in self.counts:
             self.counts[answer] = self.new_size(f"N{len(self.counts) or ''}", answer)
         self.readings[-1] = self.readings[-1][0], self.counts[answer]
         return self.counts[answer]
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its contents, if they follow from literals, sizes and the batch's integers."""
+        """Returns a tensor's real contents, or raises `ReadsValues` if capture cannot know them.
+
+        They must follow from literals, sizes and the batch's integer tensors. A value that depends on the
+        batch is added to `readings`, so that later batches can be checked against it.
+        """
         value, literals = self.value_of(tensor), self.graph.literals
         with internals.without_modes():
             if (contents := self.graph.evaluate(value, literals, self.fixed_size)) is not None:
@@ -315,20 +348,21 @@ class Recorder(internals.TorchDispatchMode):
         return contents
 
     def _infer(self, func: OpOverload, named: dict[str, Any]) -> Any:
+        """Returns an op's results with a `TensorMeta` for each tensor, cached by the op and its arguments."""
         key = (func, map_leaves(_memo_key, tuple(named.values())))
         if key not in self._inferred:
             args, kwargs = schema(func).unbind({k: map_leaves(_fake, v) for k, v in named.items()})
             if self.tries_ops_out and not internals.has_fake_kernel(func):
-                fakes = self._tried_out(func, args, kwargs)
-            elif "upsample" in func.name() and "input_size" in named:  # Their own take only fixed sizes.
+                fakes = self._run_on_zeros(func, args, kwargs)
+            elif "upsample" in func.name() and "input_size" in named:  # Its fake kernel needs fixed sizes.
                 fakes = self.shapes.infer(args[0].new_empty, named["input_size"])
             else:
                 fakes = self.shapes.infer(func, *args, **kwargs)
             self._inferred[key] = map_leaves(self._form, fakes)
         return self._inferred[key]
 
-    def _tried_out(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The results of a custom op with no fake kernel, from a call on zeros. That fixes their sizes."""
+    def _run_on_zeros(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Returns fake results for a custom op with no fake kernel, by running it. This fixes its sizes."""
 
         def real(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
@@ -347,6 +381,7 @@ class Recorder(internals.TorchDispatchMode):
         return internals.pytree.tree_map_only(torch.Tensor, fake, results)
 
     def _form(self, fake: Any) -> Any:
+        """Returns the shared `TensorMeta` for a fake tensor. Anything else is returned unchanged."""
         if not isinstance(fake, torch.Tensor):
             return fake
         if fake.layout != torch.strided:
@@ -362,6 +397,7 @@ class Recorder(internals.TorchDispatchMode):
         return tensor
 
     def argument(self, leaf: Any) -> Any:
+        """Returns one argument in its IR form: a `Value` for a tensor, and an expression for a `SymInt`."""
         if isinstance(leaf, torch.Tensor):
             return self.value_of(leaf)
         if not isinstance(leaf, SYMBOLIC):
@@ -372,6 +408,7 @@ class Recorder(internals.TorchDispatchMode):
         return self._traced(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     def _traced(self, tensor: torch.Tensor) -> TracedTensor:
+        """Returns a tensor of this capture as it is, and turns any other into a constant input."""
         if isinstance(tensor, TracedTensor) and tensor.recorder is self:
             return tensor
         if id(tensor) not in self._captured:
@@ -389,6 +426,7 @@ class Recorder(internals.TorchDispatchMode):
         return self.new_input(Role.CONSTANT, name, tensor.shape, tensor.dtype)
 
     def _literal(self, tensor: torch.Tensor) -> TracedTensor:
+        """Records a tensor that the model builds from Python numbers, as `torch.tensor([1, 2])` does."""
         constant = self._constant(tensor)
         if not tensor.is_meta:
             self.graph.literals[constant.alias.value] = tensor.cpu()
@@ -397,18 +435,19 @@ class Recorder(internals.TorchDispatchMode):
 
 @functools.lru_cache(maxsize=1 << 12, typed=True)
 def divided_out(size: Any) -> Any:
-    """Without the floor divisions that are exact, some of which PyTorch leaves in place."""
+    """Returns a size with its exact floor divisions carried out. PyTorch leaves some of them in place."""
     if not isinstance(size, sympy.Basic):
         return size
     exact = {
-        division: whole
+        division: result
         for division in size.atoms(internals.FloorDiv)
-        if all(side.is_polynomial() for side in division.args) and (whole := quotient(*division.args))
+        if all(side.is_polynomial() for side in division.args) and (result := quotient(*division.args))
     }
     return divided_out(size.xreplace(exact)) if exact else size
 
 
 def _substituted(size: Any, value_of: Callable[[sympy.Basic], Any]) -> Any:
+    """Returns a size as a number, with each symbol replaced by `value_of(symbol)`."""
     if not isinstance(size, sympy.Basic):
         return size
     number = size.xreplace({symbol: value_of(symbol) for symbol in size.free_symbols})
@@ -422,6 +461,7 @@ def _memo_key(leaf: Any) -> Any:
 
 
 def _fake(leaf: Any) -> Any:
-    return (
-        leaf.form.fake if isinstance(leaf, TracedTensor) else _CPU if isinstance(leaf, torch.device) else leaf
-    )
+    """Returns an argument as shape inference takes it, which is always on the CPU."""
+    if isinstance(leaf, TracedTensor):
+        return leaf.form.fake
+    return _CPU if isinstance(leaf, torch.device) else leaf

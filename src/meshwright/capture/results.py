@@ -1,4 +1,8 @@
-"""What a call returns: the loss, the tensors that are gathered, and those that are withheld."""
+"""The result of a forward call: which tensor is the loss, which are gathered, and which are withheld.
+
+Gathering an output such as the logits is expensive, so a training call returns only the loss, other scalars
+and the outputs that the user asked for.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,7 +17,10 @@ from meshwright.trees import has_attributes, is_record, map_nested, named_tensor
 
 
 class ResultSlot:
-    """The place of a tensor, or of a number that follows from sizes, in a result."""
+    """A placeholder in a `Template` for a tensor, or for a number that depends on the batch's sizes.
+
+    For a number, `dtype` is None and `shape` holds just its expression.
+    """
 
     __slots__ = ("dtype", "shape")
 
@@ -55,17 +62,23 @@ def _opens(item: Any) -> bool:
 
 
 def result_tensors(result: Any) -> dict[str, torch.Tensor]:
+    """Returns the tensors in a model's result, by dotted name. A bare tensor has the empty name."""
     return named_tensors(result, _opens)
 
 
 def loss_name(tensors: Mapping[str, torch.Tensor]) -> str | None:
-    return next(
-        (name for name in ("loss", "") if name in tensors and (name or tensors[name].ndim == 0)), None
-    )
+    """Returns the name of the loss: "loss" if there is one, "" if the result is a bare scalar, or None."""
+    if "loss" in tensors:
+        return "loss"
+    return "" if "" in tensors and tensors[""].ndim == 0 else None
 
 
 def returned_names(tensors: Mapping[str, torch.Tensor], wanted: Collection[str], training: bool) -> list[str]:
-    """Which of a result's tensors a call returns."""
+    """Returns the names of the tensors that a call gathers and returns.
+
+    In training these are the loss, the scalars and those in `wanted`. In evaluation, or with no loss, they
+    are all of them.
+    """
     loss = loss_name(tensors)
     if not training or loss is None:
         return list(tensors)
@@ -83,24 +96,26 @@ def _is_scalar(tensor: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Template:
-    """A result with slots for its tensors."""
+    """The structure of a model's result, with a `ResultSlot` for each tensor and symbolic number."""
 
     skeleton: Any
 
     @classmethod
     def of(cls, result: Any, size_of: Callable[[Any], Size]) -> "Template":
+        """Returns the template of a traced result. `size_of` converts traced sizes to the program's."""
+
         def slot(name: str, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 return ResultSlot(tuple(map(size_of, leaf.shape)), leaf.dtype)
-            return (
-                ResultSlot((size_of(leaf),), None)
-                if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool)
-                else leaf
-            )
+            if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return ResultSlot((size_of(leaf),), None)
+            return leaf
 
         return cls(map_nested(slot, result, _opens))
 
     def fill(self, tensors: Mapping[str, torch.Tensor], sizes: Bindings) -> Any:
+        """Returns a result with a step's real outputs, and a `Withheld` for each one not in `tensors`."""
+
         def contents(name: str, leaf: Any) -> Any:
             if not isinstance(leaf, ResultSlot):
                 return leaf

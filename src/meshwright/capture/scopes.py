@@ -1,4 +1,4 @@
-"""Which module each op belongs to, in forward and in backward."""
+"""Tracks which module each op belongs to, in forward and in backward."""
 
 import bisect
 import contextlib
@@ -14,24 +14,29 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 class Scopes:
+    """Knows the module that is running: from hooks in forward, and from the autograd node in backward."""
+
     def __init__(self) -> None:
         self._stack: list[str] = []
-        # Autograd numbers its nodes in order, so these say which module made each.
+        # Autograd numbers its nodes in order. Those from `_first_ids[i]` on were made in `_paths[i]`.
         self._first_ids, self._paths = [0], [""]
         self._latest = ""
 
     def current(self) -> str:
+        """Returns the path of the module that the op now being dispatched belongs to."""
         if self._stack:
             return self._stack[-1]
         node = running_autograd_id()
         if node is None:
             return ""
-        if node < next_autograd_id():  # Nodes that store a leaf's gradient have no place in the order.
+        if node < next_autograd_id():  # An `AccumulateGrad` node has no place in that order.
             self._latest = self._paths[bisect.bisect_right(self._first_ids, node) - 1]
         return self._latest
 
     @contextlib.contextmanager
     def following(self, model: nn.Module, on_result: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+        """Hooks every module while the context is open. `on_result` is called with each module's result."""
+
         def enter(path: str, module: nn.Module, args: Any) -> None:
             self._stack.append(path)
             self._mark()
@@ -56,7 +61,11 @@ class Scopes:
 
 
 def blocks_of(module: nn.Module, path: str = "") -> dict[str, str]:
-    """For each module inside a member of an outermost list of modules, the path of that member."""
+    """Maps the path of each module inside a block to the block's path, as `layers.3.mlp` to `layers.3`.
+
+    A block is a member of an outermost `ModuleList`, `Sequential` or `ModuleDict`. If a member is itself a
+    list of layers, its own members are the blocks instead.
+    """
     found: dict[str, str] = {}
     for name, child in module.named_children():
         child_path = f"{path}.{name}" if path else name

@@ -1,4 +1,4 @@
-"""Runs one step of a model on stand-ins, and returns it as a flat program."""
+"""The entry point of capture: traces one forward and backward, and returns them as a flat program."""
 
 import contextlib
 import functools
@@ -44,44 +44,50 @@ from meshwright.ir.sizes import Bindings, Size, evaluate, normal, symbol
 
 @dataclass(frozen=True)
 class Request:
-    """What to capture, beside the model and the batch."""
+    """The options of a capture."""
 
     hints: Mapping[str, Spec] = field(default_factory=dict)
-    outputs: Collection[str] = ()
+    outputs: Collection[str] = ()  # Fields of the result that a training call returns, besides scalars.
     training: bool = True
     device: torch.device = torch.device("cpu")  # noqa: RUF009
-    varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, beside the usual ones.
+    varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, besides `Batch.likely_to_vary`.
     weight_dtype: torch.dtype | None = None  # Capture as if floating parameters had this type.
-    only_planned: bool = False  # The program will never run, so a model on meta is spared some tracing.
+    only_planned: bool = False  # The program will never run, so a meta model's repeated blocks are copied.
     native_kernels: bool = False  # Capture norms and recurrent layers as ops with kernels of their own.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A captured program, with what is needed to call it and to tell whether it suits another batch."""
+
     program: Program
     blocks: Mapping[str, str]  # For each module in a repeated block, the block's path.
-    constants: Mapping[str, torch.Tensor]
-    template: Template
-    loss: str | None
+    constants: Mapping[str, torch.Tensor]  # Tensors that the model uses and has not registered.
+    template: Template  # The structure of the model's result.
+    loss: str | None  # The name of the loss among the outputs.
     guards: tuple[sympy.Basic, ...]  # What the program assumes of its sizes.
     marks: Mapping[str, Value]  # The first output of each module that ran.
     stashes: tuple[Place, ...]  # Attributes in which forward leaves a tensor.
-    readings: ValueGuards | None = None
+    readings: ValueGuards | None = None  # What the program assumes of the batch's contents.
 
     def bind(self, batch: Batch) -> Bindings | None:
-        """The symbols' values for a batch of the same signature, or None if this program does not suit it."""
+        """Returns the values of the symbols for a batch, or None if the batch fails a guard.
+
+        The batch must have the signature that was captured.
+        """
         pairs = [
             p
             for port in self.program.ports(Role.BATCH)
             for p in zip(port.value.shape, batch.tensors[port.name].shape)
         ]
         sizes = {size: actual for size, actual in pairs if isinstance(size, sympy.Symbol)}
-        fits = all(actual > 1 for actual in sizes.values()) and all(
-            evaluate(s, sizes) == actual for s, actual in pairs
-        )
-        # A guard on sizes alone comes first: the readings may rely on it.
-        if not fits or not all(evaluate(g, sizes) for g in self.guards if g.free_symbols <= sizes.keys()):
+        if any(actual < 2 for actual in sizes.values()):  # PyTorch takes a symbol to be 2 or more.
+            return None
+        if any(evaluate(size, sizes) != actual for size, actual in pairs):
+            return None
+        # Guards on sizes alone come first, since the value guards may rely on them.
+        if not all(evaluate(g, sizes) for g in self.guards if g.free_symbols <= sizes.keys()):
             return None
         if self.readings is None:
             return sizes
@@ -90,11 +96,15 @@ class Trace:
 
 
 def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
-    """The model and the global generators are left as they were."""
+    """Traces one step of the model. The model and the global random generators are left as they were.
+
+    It keeps as many sizes symbolic as it can, since a fixed dim costs a new capture for each new size. But
+    some code takes only plain integers. So after a failure it fixes the counts that the model read from the
+    batch, then every dim but the first, and then every dim.
+    """
     varying = batch.likely_to_vary() | request.varying
-    rows = frozenset((name, dim) for name, dim in varying if dim == 0)
-    # Some code takes only plain integers. A dim that is fixed costs a capture for each new size.
-    for attempt in dict.fromkeys((varying, rows, frozenset[DimOf]())):
+    first_dims = frozenset((name, dim) for name, dim in varying if dim == 0)
+    for attempt in dict.fromkeys((varying, first_dims, frozenset[DimOf]())):
         counts: dict[int, torch.SymInt] = {}
         try:
             try:
@@ -110,7 +120,7 @@ def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
 
 
 def _is_final(error: Exception) -> bool:
-    """Whether fixing sizes could not help."""
+    """Whether another attempt, with more sizes fixed, would fail in the same way."""
     is_about_values = isinstance(error, ReadsValues | internals.DynamicOutputShapeException)
     return is_about_values or (isinstance(error, MeshwrightError) and not isinstance(error, RuleError))
 
@@ -123,6 +133,7 @@ def _capture(
     counts: dict[int, Any] | None,
     copies_repeats: bool = True,
 ) -> Trace:
+    """Makes one attempt, with the dims in `varying` symbolic. `counts` is as in `Recorder.counts`."""
     original = Snapshot(model)
     with (
         torch.random.fork_rng(devices=[]),
@@ -149,13 +160,15 @@ def _capture(
             original.restore()
             step.recorder.graph.clear()
             torch.clear_autocast_cache()
-    # Whatever went wrong, tracing every block either mends it or tells what it is.
+    # It failed while copying repeated blocks. Tracing them all either works or raises the real error.
     if counts:
         counts.clear()
     return _capture(model, batch, request, varying, counts, copies_repeats=False)
 
 
 class _StepTracer:
+    """The state of one attempt at capture. `places` are where the model holds its parameters and buffers."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -183,7 +196,7 @@ class _StepTracer:
         self.is_only_planned = request.only_planned and any(tensor.is_meta for _, _, tensor in self.state)
 
     def plain_blocks(self) -> dict[str, nn.Module]:
-        """Those that need not be traced if they repeat another. A hint inside a block sets it apart."""
+        """Returns the blocks that may be copied from an earlier one. One with a hint inside is traced."""
         if not self.is_only_planned:
             return {}
         hinted = {
@@ -195,11 +208,12 @@ class _StepTracer:
         return {path: firsts[path] for path in firsts.keys() & {*self.blocks.values()} - hinted}
 
     def on_result(self, module: nn.Module, result: Any) -> None:
+        """Applies any hint on a module to its first output, and notes that output in `marks`."""
         paths = self.paths[module]
         spec = spec_for(filter(None, paths), self.request.hints)
         first = next(iter(result_tensors(result).values()), None)
         if isinstance(first, TracedTensor) and first.recorder is not self.recorder:
-            return  # It lies inside experts, which are recorded apart, or inside a repeat.
+            return  # It is an expert's activation, which has its own recorder, or in a copied block.
         if spec is not None:
             if not isinstance(first, TracedTensor):
                 raise HintError(
@@ -211,6 +225,7 @@ class _StepTracer:
             self.marks.update(dict.fromkeys(paths, self.recorder.value_of(first)))
 
     def run(self) -> Trace:
+        """Traces forward and backward, checks that the program holds for later calls, and cleans it up."""
         recorder, graph = self.recorder, self.recorder.graph
         leaves, result, first = self._forward()
         tensors = result_tensors(result)
@@ -230,7 +245,7 @@ class _StepTracer:
         self.repeats.check(backward)
         readings = list(recorder.readings)
         stashes: list[Place] = []
-        # State may hide where no snapshot looks. A model on meta is only planned, and is spared the time.
+        # Trace forward again, since state may hide where no snapshot looks. Planning on meta skips this.
         if first.changes or not self.is_only_planned:
             stashes = check_next_call(
                 self.model, recorder, first, lambda: self._forward()[2], self._resolver()
@@ -246,12 +261,22 @@ class _StepTracer:
         check_batch_only(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
         template = Template.of(result, self.size_of)
-        facts = tuple(guards), marks, tuple(stashes), self._readings(readings, inputs, sizes)
-        return Trace(program, self.blocks, recorder.constants, template, loss_name(tensors), *facts)
+        return Trace(
+            program=program,
+            blocks=self.blocks,
+            constants=recorder.constants,
+            template=template,
+            loss=loss_name(tensors),
+            guards=tuple(guards),
+            marks=marks,
+            stashes=tuple(stashes),
+            readings=self._value_guards(readings, inputs, sizes),
+        )
 
-    def _readings(
+    def _value_guards(
         self, read: list[tuple[Value, Any]], inputs: tuple[Port, ...], sizes: Any
     ) -> ValueGuards | None:
+        """Returns the guards on what the model read of the batch's contents, or None if it read nothing."""
         if not read:
             return None
         graph, needed = self.recorder.graph, {value for value, _ in read}
@@ -268,23 +293,24 @@ class _StepTracer:
         )
 
     def _symbols(self) -> dict[sympy.Basic, sympy.Symbol]:
-        """Our name for each traced one. Those past the batch's sizes are counts that the model read."""
+        """Maps PyTorch's symbols to ours: first the batch's sizes, then the counts `N`, `N1` and so on."""
         names = itertools.chain(self.sizes, (f"N{number or ''}" for number in itertools.count()))
         return {traced: symbol(name) for traced, name in zip(self.recorder.symbols, names)}
 
     def _resolver(self) -> Callable[[Any], Any]:
+        """Returns a cached `size_of` that leaves anything but a sympy expression unchanged."""
         size_of = functools.lru_cache(maxsize=None, typed=True)(self.size_of)
         return lambda argument: size_of(argument) if isinstance(argument, sympy.Basic) else argument
 
     def size_of(self, size: Any) -> Size:
-        """A traced number in our own symbols."""
+        """Returns a traced number as an expression in our own symbols."""
         size = internals.expression_of(size) if isinstance(size, SYMBOLIC) else size
         if not isinstance(size, sympy.Basic):
             return size
         return normal(divided_out(self.recorder.shapes.resolve(size).xreplace(self._symbols())))
 
     def _forward(self) -> tuple[dict[str, torch.Tensor], Any, ForwardCall]:
-        """Returns the inputs by key, the result, and what the call did."""
+        """Traces one forward call on new stand-ins. Returns them by key, the result, and what it did."""
         recorder = self.recorder
         leaves: dict[str, torch.Tensor] = {}
         recorder.forget_constants()
@@ -332,7 +358,10 @@ class _StepTracer:
         return leaves, result, ForwardCall(inputs, recorder.graph.ops[first_op:], results, changes, left)
 
     def _take_assignments(self, state: Mapping[int, torch.Tensor]) -> None:
-        """A buffer that forward rebinds is updated. With a new shape, it counts as a plain attribute."""
+        """Records `self.buffer = new` in forward as an update of the buffer.
+
+        A buffer that gets another shape or dtype is treated as a plain attribute from then on.
+        """
         tables = {id(table) for module in self.paths for table in internals.tensor_tables(module)}
         kept = []
         for place, tensor in self.places:
@@ -346,12 +375,14 @@ class _StepTracer:
         self.places = kept
 
     def _updates(self, first_input: int = 0) -> list[Port]:
+        """Returns an output port for each input that the model has written to."""
         inputs = self.recorder.inputs[first_input:]
         return [Port(Role.UPDATE, port.key, alias.value) for port, alias in inputs if alias.writes]
 
     def _backward(
         self, returned: Mapping[str, torch.Tensor], leaves: Mapping[str, torch.Tensor]
     ) -> list[Port]:
+        """Traces backward from the outputs that need a gradient, and returns the gradients' ports."""
         roots = {name: tensor for name, tensor in returned.items() if tensor.requires_grad}
         if not roots or not self.request.training:
             return []

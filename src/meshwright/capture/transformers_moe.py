@@ -1,4 +1,7 @@
-"""Puts our kernels in the place of the experts of `transformers`, whichever way those were built to run."""
+"""Captures the mixture-of-experts layers of `transformers` as calls of our own expert kernels.
+
+A layer that our kernels cannot express keeps its own code.
+"""
 
 import contextlib
 import functools
@@ -21,11 +24,13 @@ from meshwright.kernels.moe.experts import Gate, experts_backward, experts_down,
 from meshwright.rules.pointwise import is_elementwise
 from meshwright.torch_internals import without_modes
 
-# The ways that compute the same thing. One that the user has registered may not.
+# The experts implementations that all compute the same thing. One that a user has registered may not.
 _EQUIVALENT = (None, "eager", "grouped_mm", "batched_mm", "auto")
 
 
 class _Experts(torch.autograd.Function):
+    """Records the expert kernels of forward and backward. Its tensors are traced, so it computes nothing."""
+
     @staticmethod
     def forward(ctx: Any, x: Any, up: Any, down: Any, bias: Any, index: Any, weights: Any, gate: Gate) -> Any:
         define, ctx.gate = x.recorder.define, gate
@@ -84,6 +89,7 @@ class _Experts(torch.autograd.Function):
 
 @as_one_call
 def _experts(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
+    """Records an experts module's forward with our kernels, or returns None if they cannot express it."""
     if module._is_expert_parallel or getattr(module, "has_post_expert_norm", False):
         return None
     if x.ndim != 2 or index.ndim != 2 or index.shape != weights.shape or x.shape[0] != index.shape[0]:
@@ -100,15 +106,16 @@ def _experts(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor |
     gate = recorded_gate(activation, up.shape[1], down.shape[2], dtype, x.device)
     if gate is None:
         return None
-    narrowed = (None if operand is None else operand.to(dtype) for operand in (x, up, down, bias))
-    result = _Experts.apply(*narrowed, index, weights, gate)
-    if module.has_bias:  # Its own add, so that it meets a pending sum once.
+    operands = (None if operand is None else operand.to(dtype) for operand in (x, up, down, bias))
+    result = _Experts.apply(*operands, index, weights, gate)
+    if module.has_bias:  # A separate add, so that a partial result gets the bias only once.
         by_expert = weights.new_zeros(x.shape[0], up.shape[0]).scatter_add(1, index, weights)
         result = result + by_expert.to(dtype) @ module.down_proj_bias.to(dtype)
     return result.to(x.dtype)
 
 
 def _when_traced(theirs: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `_experts` if the tensors are traced, and falls back to the implementation `theirs`."""
     named = inspect.signature(eager).bind(*args, **kwargs).args
     # Other threads may run experts on real tensors while we trace.
     is_traced = len(named) == 4 and all(isinstance(x, TracedTensor) for x in named[1:])
@@ -118,7 +125,10 @@ def _when_traced(theirs: Callable[..., Any], eager: Callable[..., Any], *args: A
 
 @contextlib.contextmanager
 def with_our_experts() -> Iterator[None]:
-    """Every experts module asks one table for its forward function, so a subclass keeps its own code."""
+    """Patches the table in which `transformers` looks up an experts module's forward function.
+
+    The classes are not patched, so a subclass that overrides `forward` keeps its own code.
+    """
     library = sys.modules.get("transformers.integrations.moe")
     if library is None:
         yield
@@ -144,7 +154,11 @@ _ROWS = 2
 def recorded_gate(
     function: Callable[[Tensor], Tensor], width: int, features: int, dtype: torch.dtype, device: torch.device
 ) -> Gate | None:
-    """None for a function that has parameters, draws, or mixes features."""
+    """Traces the activation between an expert's two matmuls, which maps `width` columns to `features`.
+
+    Returns its forward and backward as elementwise formulas. Returns None if it has parameters, uses random
+    ops, or mixes features.
+    """
     with without_modes(), torch.random.fork_rng(devices=[]):
         recorder = Recorder(device, lambda: "")
     # The hooks keep a checkpoint around the layer from seeing these tensors.
@@ -165,6 +179,7 @@ def recorded_gate(
 
 
 def _gate(graph: Graph, hidden: Value, result: Value, grad: Value, hidden_grad: Value) -> Gate | None:
+    """Builds a `Gate` from a traced activation of all of `hidden`, or of its two halves as in SwiGLU."""
     if hidden.shape == result.shape:
         parts, parts_grad, is_interleaved = [hidden], [hidden_grad], False
     else:
@@ -174,15 +189,13 @@ def _gate(graph: Graph, hidden: Value, result: Value, grad: Value, hidden_grad: 
         parts_grad = _halves_of_gradient(graph, hidden_grad, is_interleaved)
         if not parts or not parts_grad or any(value.shape != result.shape for value in parts_grad):
             return None
-    forward, backward = (
-        _formula(graph, parts, [result]),
-        _formula(graph, [*parts, grad], [result, *parts_grad]),
-    )
+    forward = _formula(graph, parts, [result])
+    backward = _formula(graph, [*parts, grad], [result, *parts_grad])
     return Gate(len(parts), is_interleaved, forward, backward) if forward and backward else None
 
 
 def _halves(readers: Sequence[Op], like: Value, is_interleaved: bool) -> list[Value]:
-    """The two parts that the gate takes of its operand, in the order in which they start."""
+    """Returns the two halves that the activation takes of its input, or [] if it splits it another way."""
     features = like.shape[1]
     bounds = [(0, 2), (1, 2)] if is_interleaved else [(0, 1), (features, 1)]
     found: dict[tuple[int, int], Value] = {}
@@ -196,6 +209,7 @@ def _halves(readers: Sequence[Op], like: Value, is_interleaved: bool) -> list[Va
 
 
 def _halves_of_gradient(graph: Graph, grad: Value, is_interleaved: bool) -> list[Value]:
+    """Returns the gradients of the two halves, found from the op that joins them, or else []."""
     if not is_interleaved:
         cat = graph.made_by(grad, aten.cat.default)
         return list(cat.inputs) if cat and len(cat.inputs) == 2 else []
@@ -206,6 +220,7 @@ def _halves_of_gradient(graph: Graph, grad: Value, is_interleaved: bool) -> list
 
 
 def _formula(graph: Graph, operands: Sequence[Value], results: Sequence[Value]) -> Formula | None:
+    """Returns the ops from `operands` to `results`, if they are elementwise and read nothing else."""
     needed = set(results)
     ops = live_ops([op for op in graph.ops if set(operands).isdisjoint(op.outputs)], needed)
     is_closed = needed <= {*operands, *(value for op in ops for value in op.outputs)}

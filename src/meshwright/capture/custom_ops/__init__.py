@@ -1,1 +1,1 @@
-"""Users' own `autograd.Function`s and `torch.library` ops under capture."""
+"""Captures users' own `autograd.Function`s and `torch.library` ops."""

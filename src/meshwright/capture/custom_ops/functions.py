@@ -1,7 +1,8 @@
-"""Custom `autograd.Function`s. One is traced like other code, unless it has a rule or cannot be traced.
+"""Captures custom `autograd.Function`s.
 
-Then it becomes a single op that calls it on real tensors. `torch.library` ops get their backward from a
-`Function` too, so theirs is treated alike.
+A function is traced like any other code, unless it has a registered sharding rule or cannot be traced. Then
+it becomes one opaque op, which calls it on real tensors at run time. A `torch.library` op gets its backward
+from a `Function` too, so that backward is handled in the same way.
 """
 
 import functools
@@ -27,7 +28,11 @@ from meshwright.torch_internals import OpOverload, pytree, schema
 
 @as_one_call
 def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `Function.apply` during a capture."""
+    """Replaces `Function.apply` during capture. `native` is the real `apply`.
+
+    It traces the function if it can, and otherwise records it as one op. If only the backward cannot be
+    traced, only the backward becomes one op.
+    """
     recorder = next((x.recorder for x in args if isinstance(x, TracedTensor)), None)
     if recorder is None or function.__module__.startswith("meshwright."):
         return native(*args, **kwargs)
@@ -57,20 +62,24 @@ def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwa
 
 
 def _effects(recorder: Recorder, args: Sequence[Any]) -> tuple[int, ...]:
-    """Counts that a random draw, or a write to an argument, would raise."""
+    """Returns counters that change if a random op runs, or if one of `args` is written to."""
     writes = [x.alias.root.writes for x in tensors_of(args) if isinstance(x, TracedTensor)]
     return recorder.draw_count, *writes
 
 
 def _blank(output: Any) -> Callable[[], Tensor] | None:
-    """Makes zeros like an output, without keeping the output and its graph alive."""
+    """Returns a factory of zeros like `output`, which does not keep it or its autograd graph alive."""
     if not isinstance(output, Tensor):
         return None
     return functools.partial(torch.zeros, output.shape, dtype=output.dtype, device=output.device)
 
 
 class FunctionCall:
-    """A call of a user's function, with the values that its tensors held at the time."""
+    """One call of a user's function, whose forward or backward can be recorded as one opaque op.
+
+    It keeps the IR values that the arguments held at the time of the call. `extra` are further arguments for
+    the op.
+    """
 
     def __init__(
         self, recorder: Recorder, kernel: Opaque, args: Sequence[Any], kwargs: Any, **extra: Any
@@ -85,17 +94,22 @@ class FunctionCall:
 
     @classmethod
     def of_op(cls, recorder: Recorder, op: Op, args: Sequence[Any]) -> "FunctionCall":
+        """Returns the call for a library op that was recorded. `args` are those of its `Function`."""
         call = cls(recorder, Opaque(op.target), *schema(op.target).unbind(op.args))
         call.args = tuple(args)
         return call
 
     @property
     def is_plain(self) -> bool:
-        """A callable or a module among the arguments may hide tensors."""
+        """Whether every argument is a tensor or a plain, hashable value. A callable could hide tensors."""
         return all(not callable(leaf) and type(leaf).__hash__ for leaf in self.leaves)
 
     def traced_results(self, native: Callable[..., Any]) -> Any:
-        """For their shapes alone, or None. Tracing needs no memory, and keeps the sizes symbolic."""
+        """Traces the function only to learn its results' shapes. Returns None if it cannot be traced.
+
+        This is preferred to running it, since tracing needs no memory and keeps the sizes symbolic. Raises
+        `CaptureError` if the function has side effects or reads tensors that it was not given.
+        """
         recorder, given = self.recorder, (self.args, self.kwargs)
         start, effects = len(recorder.graph.ops), _effects(recorder, given)
         try:
@@ -118,6 +132,10 @@ class FunctionCall:
         return result
 
     def as_one_op(self, like: Any) -> Any:
+        """Records the call as one op, and returns its results.
+
+        `like` is an example of the results. If it is None, the function is run on made-up tensors to get one.
+        """
         if not self.is_plain:
             raise CaptureError(
                 f"{name_of(self.function)} must run as one op, so it may take only tensors and plain values."
@@ -131,12 +149,13 @@ class FunctionCall:
         )
 
     def emit(self, kernel: Opaque, results: Sequence[Tensor], **args: Any) -> None:
+        """Records a call of `kernel` on this call's arguments, and makes `results` hold its outputs."""
         shapes = tuple(tuple(x.shape) for x in results)
         common = {"leaves": self.leaves, "structure": self.structure, "autocast": self.autocast}
         self.recorder.define(results, kernel, in_sequence=True, **common, **self.extra, **args, shapes=shapes)
 
     def gradients(self, grads: Sequence[Tensor], wanted: Sequence[int], must_run: bool = False) -> list[Any]:
-        """One for each tensor that the function takes, or None."""
+        """Records the backward as one op. Returns a gradient, or None, for each tensor argument."""
         wanted, is_linear = self.probe.backward(wanted, must_run)
         operands = [leaf for leaf in self.leaves if isinstance(leaf, Value)]
         found = {i: self.probe.stand_in(operands[i]) for i in wanted}
@@ -146,10 +165,14 @@ class FunctionCall:
         return [found.get(position) for position in range(len(operands))]
 
     def backward_or_one_op(self, native: Any, args: Sequence[Any], blanks: Sequence[Any], *grads: Any) -> Any:
-        """Trace the backward, unless that fails, or loses the rule that the op has."""
+        """Traces the backward `native`, and falls back to recording it as one op.
+
+        It falls back if tracing fails, or if the function has a sharding rule and some traced op has none.
+        """
         ops, failure = self.recorder.graph.ops, None
         start, declared = len(ops), declared_for(self.function)
-        self.recorder.tries_ops_out = not declared  # That would fix the sizes, for an op that is dropped.
+        # Running an op on zeros would fix the sizes, even if the traced backward is then dropped.
+        self.recorder.tries_ops_out = not declared
         try:
             result = native(*grads)
             if not declared or all(map(rule_for, ops[start:])):
@@ -173,6 +196,8 @@ class FunctionCall:
 
 
 class _OneOp(torch.autograd.Function):
+    """Connects an opaque op, and the opaque op of its backward, to autograd."""
+
     @staticmethod
     def forward(ctx: Any, call: FunctionCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, results = call, tuple(blank() for blank in call.blanks if blank)
@@ -186,7 +211,10 @@ class _OneOp(torch.autograd.Function):
 
 
 def check_batch_only(program: Program) -> None:
-    """A weight whose first dim happens to equal a fixed batch size must not be split as the batch is."""
+    """Raises `CaptureError` where the rule `BATCH_ONLY` could mistake a weight for part of the batch.
+
+    That happens if the batch size is fixed, and a weight's first dim happens to equal it.
+    """
     varies = {port.value for port in program.ports(Role.BATCH)}
     for op in program.forward:
         if varies.isdisjoint(op.inputs):

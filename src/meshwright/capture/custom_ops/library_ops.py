@@ -1,4 +1,4 @@
-"""`torch.library` ops that a program cannot call as they stand: those that write, or have no fake kernel."""
+"""Wraps the `torch.library` ops that write to their arguments, or that have no fake kernel."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,13 +14,13 @@ from meshwright.torch_internals import OpOverload, has_fake_kernel, pytree, sche
 
 
 def check_only_tensors(op: OpOverload, results: Any) -> None:
-    """Anything else that a call on made-up tensors returns would be frozen into the program."""
+    """Raises `CaptureError` if an op returns a Python value, which would be frozen into the program."""
     if not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(results)):
         raise CaptureError(f"{op} returns a Python value, which capture cannot know. Return a tensor.")
 
 
 def opaque_call(function: OpOverload | OnCopies, named: dict[str, Any], outputs: Sequence[Value]) -> Op:
-    """Each run of it checks the shapes of the results."""
+    """Returns an op that calls `function`, and checks the shapes of its results on each run."""
     op = function.op if isinstance(function, OnCopies) else function
     leaves, structure = pytree.tree_flatten(schema(op).unbind(named))
     shapes = tuple(value.shape for value in outputs)
@@ -29,7 +29,10 @@ def opaque_call(function: OpOverload | OnCopies, named: dict[str, Any], outputs:
 
 
 def with_shapes_checked(program: Program) -> Program:
-    """An op with no fake kernel showed its shapes on zeros, and other values may give other shapes."""
+    """Wraps the ops that have no fake kernel in an `opaque_call`, which checks their results' shapes.
+
+    Those shapes came from a run on zeros, and real data may give others.
+    """
 
     def checked(op: Op) -> Op:
         if not isinstance(op.target, OpOverload) or has_fake_kernel(op.target):

@@ -1,4 +1,4 @@
-"""Learns what tracing cannot about a user's function, by calling it on made-up tensors."""
+"""Runs a user's function on made-up tensors, to learn what tracing cannot."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +25,8 @@ _SCALES = (2.0**-10, 2.0**10)  # Powers of two, which round nothing.
 
 @dataclass(frozen=True)
 class Probe:
+    """Runs one call of a user's function for real. `leaves` and `structure` are its flattened arguments."""
+
     recorder: Recorder
     kernel: Opaque
     leaves: tuple[Any, ...]
@@ -32,12 +34,13 @@ class Probe:
     autocast: torch.dtype | None
 
     def stand_in(self, like: Value) -> Tensor:
+        """Returns a traced tensor with the shape and dtype of an IR value."""
         shape = [self.recorder.traced_size(size) for size in like.shape]
         return torch.zeros(shape, dtype=like.dtype, device=self.recorder.device)
 
     def results(self) -> Any:
-        """What the function returns, with a stand-in for each tensor."""
-        with self._really(self.recorder.example_size) as leaves:
+        """Runs the function at the example's sizes. Returns its result, with a stand-in for each tensor."""
+        with self._real_arguments(self.recorder.example_size) as leaves:
             before = [x.clone() for x in tensors_of(leaves)]
             result = self.kernel.forward(leaves, self.structure, self.autocast)
             if not all(map(torch.equal, before, tensors_of(leaves))):
@@ -51,7 +54,10 @@ class Probe:
         )
 
     def _symbolic(self, outputs: list[Value]) -> list[Value]:
-        """A rule ties the results' sizes to the operands'. Any size that it does not explain gets fixed."""
+        """Returns the outputs with symbolic sizes, where the function's rule ties them to the operands'.
+
+        If the rule does not explain every output size, the operands' other sizes are fixed by guards.
+        """
         operands = [leaf for leaf in self.leaves if isinstance(leaf, Value)]
         loose = [size for value in operands for size in value.shape]
         if declared := declared_for(self.kernel.function):
@@ -73,10 +79,14 @@ class Probe:
         return outputs
 
     def backward(self, wanted: Sequence[int], must_run: bool) -> tuple[list[int], bool]:
-        """Which operands get a gradient, and whether backward is seen to be linear in what it is given."""
+        """Runs the backward. Returns which of `wanted` get a gradient, and whether it is linear in its input.
+
+        With `must_run`, it runs at the example's sizes and a failure is raised. Otherwise it runs at small
+        sizes, and a failure is taken to mean that all get a gradient and that it is not linear.
+        """
         size_of = self.recorder.example_size if must_run else self._small
         try:
-            with self._really(size_of) as leaves:
+            with self._real_arguments(size_of) as leaves:
                 results = tensors_of(self.kernel.forward(leaves, self.structure, self.autocast))
                 grads = [self._made_up(x.shape, x.dtype) for x in results]
                 plain, *scaled = (
@@ -95,15 +105,15 @@ class Probe:
         except Exception as error:
             if must_run or isinstance(error, CaptureError):
                 raise
-            return list(wanted), False  # As for a GPU's kernel, on a machine that only plans.
+            return list(wanted), False  # For example, a GPU kernel on a machine with no GPU.
         return [position for position, x in zip(wanted, plain) if x is not None], is_linear
 
     def _small(self, size: Any) -> Any:
         return self.recorder.example_size(size, at_most=_SMALL)
 
     @contextlib.contextmanager
-    def _really(self, size_of: Callable[[Any], Any]) -> Iterator[list[Any]]:
-        """Outside the capture, with real tensors for leaves."""
+    def _real_arguments(self, size_of: Callable[[Any], Any]) -> Iterator[list[Any]]:
+        """Suspends the capture, and yields the leaves as real values. Raises if a random op then runs."""
         with internals.without_modes():
             before = self._randomness()
             yield [
@@ -120,13 +130,12 @@ class Probe:
 
     def _randomness(self) -> Any:
         device = self.recorder.device
-        states = [
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-        ]
+        states = [torch.get_rng_state()]
+        if device.type == "cuda":
+            states.append(torch.cuda.get_rng_state(device))
         return python_randomness(), [state.numpy().tobytes() for state in states]
 
     def _made_up(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Between 0 and 1, which suits most functions. Integers are 0, which is in range as an index."""
+        """Returns floats in [0, 1), which suit most functions, or integer zeros, which are valid indices."""
         numbers = torch.rand(tuple(shape), generator=torch.Generator().manual_seed(0))
         return numbers.to(self.recorder.device, dtype)

@@ -1,1 +1,1 @@
-"""What a captured program assumes of the Python around it, and the checks that it still holds."""
+"""Guards: what a captured program assumes of the Python around it, and checks that it still holds."""

@@ -1,4 +1,7 @@
-"""The Python side of a model: what a program takes as fixed, and what a forward call changes."""
+"""Snapshots of a model's Python attributes, which a captured program takes as fixed.
+
+They tell when a model has changed since capture, find what forward changes, and undo what tracing changed.
+"""
 
 import operator
 from collections.abc import Callable, Hashable
@@ -18,7 +21,7 @@ _CONTAINERS = (dict, list, tuple)
 
 
 class Place(NamedTuple):
-    """An attribute, or an entry of a container."""
+    """Where a value is kept: a key of a container. For an attribute, the container is the `__dict__`."""
 
     container: Any
     key: Hashable
@@ -29,7 +32,7 @@ class Place(NamedTuple):
 
 
 def tensor_places(model: nn.Module, current: "Snapshot | None" = None) -> list[tuple[Place, torch.Tensor]]:
-    """Wherever the model holds a parameter or a buffer: in its tables, and in plain lists and dicts."""
+    """Returns every place that holds a parameter or a buffer, including plain lists and dicts."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     boxes = {id(box): box for box, _ in (current or Snapshot(model)).filled if isinstance(box, dict | list)}
     boxes |= {id(table): table for module in model.modules() for table in tensor_tables(module)}
@@ -37,7 +40,7 @@ def tensor_places(model: nn.Module, current: "Snapshot | None" = None) -> list[t
 
 
 def _containers(model: nn.Module) -> list[tuple[str, Any]]:
-    """Each module's attributes, and the containers and plain objects, such as configs, that they reach."""
+    """Returns, by name, each module's `__dict__` and the containers and configs that it reaches."""
     seen: set[int] = set()
     found: list[tuple[str, Any]] = []
 
@@ -65,6 +68,7 @@ def _containers(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _items(container: Any) -> Any:
+    """Returns the (key, value) pairs of any watched container. An array is one item, its bytes."""
     if isinstance(container, dict):
         return container.items()
     if isinstance(container, np.ndarray):
@@ -73,10 +77,10 @@ def _items(container: Any) -> Any:
 
 
 class Snapshot:
-    """The attributes of a model at one moment."""
+    """A shallow copy of a model's attributes, and of the containers that they reach, at one moment."""
 
     def __init__(self, model: nn.Module) -> None:
-        # Most containers are empty tables of hooks, and the check below runs on every step.
+        # Most containers are empty tables of hooks. They are kept apart, as `is_current` runs on every step.
         self._empty_names: list[str] = []
         self._empty: list[Any] = []
         self._entries: list[tuple[str, Any, Any]] = []
@@ -90,7 +94,7 @@ class Snapshot:
         self._arrays = [(box, box.tobytes()) for _, box, _ in self._entries if isinstance(box, np.ndarray)]
 
     def is_current(self) -> bool:
-        """Whether nothing has changed since."""
+        """Whether nothing has changed since the snapshot was taken."""
         return (
             not any(self._empty)
             and all(_is_unchanged(box, saved) for box, saved in self.filled)
@@ -98,10 +102,12 @@ class Snapshot:
         )
 
     def changes(self) -> dict[str, Place]:
-        """Where a value differs from the snapshot's, by name."""
+        """Returns the places whose values differ from the snapshot's, by dotted name."""
+        if self.is_current():
+            return {}
         changed = {}
         were_empty = ((name, box, ()) for name, box in zip(self._empty_names, self._empty))
-        for name, box, saved in () if self.is_current() else (*self._entries, *were_empty):
+        for name, box, saved in (*self._entries, *were_empty):
             now, then = dict(_items(box)), dict(_items(saved))
             for key in now.keys() | then.keys():
                 if key not in now or key not in then or not _is_same(now[key], then[key]):
@@ -109,6 +115,7 @@ class Snapshot:
         return changed
 
     def restore(self) -> None:
+        """Puts the snapshot's contents back into every container."""
         for box in filter(len, self._empty):
             box.clear()
         for _, box, saved in self._entries:
@@ -123,6 +130,7 @@ class Snapshot:
 
 
 def _is_same(now: Any, then: Any) -> bool:
+    """Compares plain values by equality, tuples and lists item by item, and anything else by identity."""
     if now is not then and torch.SymInt in (type(now), type(then)):
         return {type(now), type(then)} <= {int, torch.SymInt} and str(now) == str(then)
     if now is then or type(now) is not type(then):

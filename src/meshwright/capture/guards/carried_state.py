@@ -21,22 +21,23 @@ _RESIZING = (torch.ops.aten.expand.default, torch.ops.aten.reshape.default, torc
 
 @dataclass(frozen=True)
 class ForwardCall:
-    """What one call of forward read, did and left behind."""
+    """What one traced call of forward read, computed and changed."""
 
     inputs: list[Port]
     ops: list[Op]
     results: dict[str, Value]  # Outputs and updates.
-    changes: dict[str, Place]  # Attributes.
+    changes: dict[str, Place]  # The attributes that it changed.
     left: dict[str, Value]  # The tensors in those attributes.
 
 
 def python_randomness() -> Hashable:
+    """Returns the state of Python's and NumPy's global random generators."""
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
 def without_mirrors(changes: Mapping[str, Place]) -> dict[str, Place]:
-    """An attribute that only lists the model's parameters, as `nn.LSTM` keeps one, is no state."""
+    """Returns the changes without attributes that only refer to parameters, such as `nn.LSTM`'s flat list."""
 
     def is_mirror(item: Any) -> bool:
         if isinstance(item, list | tuple):
@@ -47,6 +48,7 @@ def without_mirrors(changes: Mapping[str, Place]) -> dict[str, Place]:
 
 
 def tensors_in(changes: Mapping[str, Place]) -> dict[str, Value]:
+    """Returns the IR value of each changed attribute that now holds a traced tensor."""
     contents = {name: place.get() for name, place in changes.items() if isinstance(place.container, dict)}
     return {name: x.recorder.value_of(x) for name, x in contents.items() if isinstance(x, TracedTensor)}
 
@@ -58,22 +60,23 @@ def check_next_call(
     call_again: Callable[[], ForwardCall],
     resolve: Callable[[Any], Any],
 ) -> list[Place]:
-    """Another call must do with its inputs what the first did. Returns where each call leaves a tensor.
+    """Traces forward again, and raises `CaptureError` unless it computes the same function of its inputs.
 
-    A table that is filled once from constants passes: the program builds it on every step.
+    Returns the attributes in which each call leaves a tensor. A cache that is filled once from constants is
+    accepted, since the program can build it on every step.
     """
 
     def agree(earlier: ForwardCall, later: ForwardCall) -> bool:
-        recipes, names = _Recipes(recorder, resolve), earlier.left.keys() & later.left.keys()
+        numbering, names = _ValueNumbering(recorder, resolve), earlier.left.keys() & later.left.keys()
         made = [
-            recipes.of(call.results | {f".{name}": call.left[name] for name in names}, call)
+            numbering.of(call.results | {f".{name}": call.left[name] for name in names}, call)
             for call in (earlier, later)
         ]
         return made[0] == made[1]
 
     second = call_again()
     counters = second.changes.keys() - second.left.keys()
-    # What the first call learned about sizes can spare the second an op. A third shows if that is all.
+    # The second call may skip an op because of what the first learned about sizes. If so, try a third.
     has_learned = bool(recorder.shapes.assumptions()) and not first.changes
     if counters or not (agree(first, second) or (has_learned and agree(second, call_again()))):
         where = ", ".join(sorted(counters or second.changes or first.changes)) or "a global or a closure"
@@ -84,21 +87,22 @@ def check_next_call(
     return [second.changes[name] for name in second.left]
 
 
-class _Recipes:
-    """Gives two values one number if they are computed alike."""
+class _ValueNumbering:
+    """Numbers values, so that two get the same number if they are computed in the same way."""
 
     def __init__(self, recorder: Recorder, resolve: Callable[[Any], Any]) -> None:
         self._recorder, self._resolve = recorder, resolve
         self._numbers: dict[Hashable, int] = {}
 
     def of(self, results: Mapping[str, Value], call: ForwardCall) -> dict[str, int]:
+        """Returns the number of each result. Inputs are numbered by name, and constants by their contents."""
         own = {port.value for port in call.inputs}
         known: dict[Value, int] = {}
         for port, alias in self._recorder.inputs:
             is_current = port.value in own or (port.role is Role.BUFFER and not alias.writes)
             source = self._contents(port) if port.role is Role.CONSTANT else (port.key, is_current)
             known[port.value] = self._number(source)
-        first_draw = min((draw for op in call.ops for draw in op.draws), default=-1)
+        first_random_id = min((draw for op in call.ops for draw in op.draws), default=-1)
 
         def leaf(argument: Any) -> Hashable:
             if type(argument) is Value:
@@ -111,7 +115,7 @@ class _Recipes:
             ):
                 known[op.output] = known[op["self"]]  # A later call knows that the sizes are equal.
                 continue
-            draws = tuple(draw - first_draw for draw in op.draws)
+            draws = tuple(draw - first_random_id for draw in op.draws)
             number = self._number((op.target, draws, map_leaves(leaf, tuple(op.args.values()))))
             known.update({value: self._number((number, i)) for i, value in enumerate(op.outputs)})
         return {name: known[value] for name, value in results.items()}
@@ -123,5 +127,5 @@ class _Recipes:
         with without_modes():
             return tensor.shape, tensor.dtype, bytes_of(tensor).tobytes()
 
-    def _number(self, recipe: Hashable) -> int:
-        return self._numbers.setdefault(recipe, len(self._numbers))
+    def _number(self, computation: Hashable) -> int:
+        return self._numbers.setdefault(computation, len(self._numbers))

@@ -12,9 +12,10 @@ _GONE = object()
 
 
 class GlobalGuards:
-    """The numbers and strings that each `forward`, and the helpers that it names, can reach by name.
+    """Watches the numbers and strings that each `forward`, and the helpers that it names, can reach by name.
 
-    Code is read, not run, so a setting behind a computed name or a longer chain of objects is missed.
+    They are found by inspecting the code, not by running it. So a setting behind a computed name, or behind a
+    longer chain of objects, is missed.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -25,12 +26,14 @@ class GlobalGuards:
                 self._read(function, type(module))
 
     def is_current(self) -> bool:
+        """Whether every watched setting still has the value that it had at first."""
         return all(
             (now := get()) is then or (type(now) is type(then) and now == then)
             for get, then in self._settings.values()
         )
 
     def _read(self, function: Any, owner: type) -> None:
+        """Watches what a function names, and then what its helpers from the same Python module name."""
         if not isinstance(function, types.FunctionType) or (function, owner) in self._seen:
             return
         self._seen.add((function, owner))
@@ -48,6 +51,7 @@ class GlobalGuards:
         self._follow((id(scope), name), lambda: scope.get(name, _GONE), names)
 
     def _follow(self, key: Hashable, get: Callable[[], Any], names: set[str]) -> None:
+        """Watches the result of `get` if it is a setting, and otherwise its entries in `names`."""
         item = get()
         if type(item) in _SETTINGS:
             self._settings[key] = get, item
@@ -65,7 +69,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _names(code: types.CodeType) -> set[str]:
-    """Of globals, attributes and keys."""
+    """Returns every name and string in the code, each of which may be a global, an attribute or a key."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, str):

@@ -1,6 +1,8 @@
-"""Spares a model that is only planned the tracing of blocks that repeat an earlier one.
+"""Speeds up planning by copying the ops of a repeated block, in place of tracing it again.
 
-A repeat's Python still runs, against the earlier block's tape. Its ops, in both directions, are then copies.
+The first block of each kind, the original, is traced, and its torch calls are noted on a tape. A later
+block's Python still runs, but against that tape, with no op dispatched. Its forward and backward ops are then
+copies of the original's. Any difference raises `Diverged`, and capture starts again and traces every block.
 """
 
 import contextlib
@@ -31,15 +33,19 @@ class _BlockCall(NamedTuple):
 
 
 class Repeats:
+    """Intercepts the calls of blocks, and decides whether to trace each one or copy an earlier one."""
+
     def __init__(self, recorder: Recorder, marks: dict[str, Value]) -> None:
         self._recorder, self._marks = recorder, marks
-        self.was_tried = False
+        self.was_tried = False  # Whether any block was taped, so that a failure may be ours.
         self._originals: dict[Hashable, _Original] = {}
         self._differentiated: set[Value] = set()
         self._is_in_block = False
 
     @contextlib.contextmanager
     def among(self, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
+        """Intercepts the `forward` of these blocks, given by path, while the context is open."""
+
         def watched(path: str, block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
             return functools.wraps(forward)(
                 lambda *args, **kwargs: self._call(path, block, forward, args, kwargs)
@@ -51,9 +57,14 @@ class Repeats:
             yield
 
     def check(self, backward: Sequence[Op]) -> None:
-        """A function of the model's may have kept a tensor from a backward that was traced apart."""
-        unmade = set[Value]().union(*(original.unmade for original in self._originals.values()))
-        if unmade and not all(unmade.isdisjoint(op.inputs) for op in backward):
+        """Raises `Diverged` if the step's backward reads a value from an original's separate backward.
+
+        That happens if a custom function of the model's kept a tensor from it.
+        """
+        template_values = set[Value]().union(
+            *(original.template_values for original in self._originals.values())
+        )
+        if template_values and not all(template_values.isdisjoint(op.inputs) for op in backward):
             raise Diverged
 
     def _call(self, path: str, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -77,7 +88,11 @@ class Repeats:
             self._is_in_block = False
 
     def _kind(self, call: _BlockCall, given: list[TracedTensor]) -> tuple[Any, ...] | None:
-        """Equal for calls that are likely to be alike. None for one whose backward a copy would not match."""
+        """Returns a key that is equal for calls that are likely to be alike, or None if it must be traced.
+
+        A copy's backward would be wrong under checkpointing, or if an input that needs a gradient is shared
+        with an earlier block.
+        """
         values = list(map(self._recorder.value_of, call.sources))
         differentiated = {value for value, x in zip(values, call.sources) if x.requires_grad}
         is_shared = not self._differentiated.isdisjoint(differentiated)
@@ -96,18 +111,21 @@ class Repeats:
 
 
 class _Backward(NamedTuple):
+    """An original's backward ops, from its outputs' gradients (`seeds`) to its inputs' `gradients`."""
+
     seeds: list[Value]
     ops: list[Op]
     gradients: list[tuple[TensorMeta, Value] | None]
 
 
 class _Original:
-    """A call of a block, which making this object runs and traces."""
+    """The first call of a kind of block. The constructor runs it, traces it and records its tape."""
 
     def __init__(self, recorder: Recorder, marks: dict[str, Value], call: _BlockCall) -> None:
         self.recorder, self._marks = recorder, marks
         self.backward = functools.cache(self._backward)
-        self.unmade: set[Value] = set()  # Those of `backward`, which only copies bring into the program.
+        # The values of `backward`. Only copies of them belong in the program.
+        self.template_values: set[Value] = set()
         self._call, self._inputs = call, list(map(recorder.value_of, call.sources))
         self._input_edges = [get_gradient_edge(x) for x in call.sources if x.requires_grad]
         start, writes, marked = len(recorder.graph.ops), self._writes(), len(self._marks)
@@ -122,16 +140,17 @@ class _Original:
         self.output_edges = [get_gradient_edge(x) if x.requires_grad else None for x in self._results]
         self._ops, self._own_marks = recorder.graph.ops[start:], list(self._marks.items())[marked:]
         self._views = [(x.alias, x.alias.root.writes) for x in self._results if x.alias.parent]
-        # A repeat's results share memory with nothing.
+        # A copy's results are new tensors, so the original's must not alias its inputs or each other.
         roots = [x.alias.root for x in self._results]
         is_apart = len({*roots} - {x.alias.root for x in call.sources}) == len(roots)
-        self._can_repeat = self._tape.is_whole and is_apart and writes == self._writes()
+        self._can_repeat = self._tape.is_complete and is_apart and writes == self._writes()
 
     def _writes(self) -> list[int]:
         aliases = [*(x.alias for x in self._call.sources), *(alias for _, alias in self.recorder.inputs)]
         return [alias.root.writes for alias in aliases if alias.root.writes]
 
     def repeat(self, call: _BlockCall) -> Any:
+        """Runs a later block against the tape, adds a copy of this block's ops, and returns its result."""
         if not self._can_repeat:
             return call.run()
         renamed = dict(zip(self._inputs, map(self.recorder.value_of, call.sources)))
@@ -146,11 +165,12 @@ class _Original:
         return pytree.tree_map(lambda leaf: real.get(id(leaf), leaf), result)
 
     def _moved(self, module: str, path: str) -> str:
+        """Returns the path that a module of this block has in the block at `path`."""
         own = self._call.path
         return path + module[len(own) :] if f"{module}.".startswith(f"{own}.") else module
 
     def copy(self, ops: Sequence[Op], renamed: dict[Value, Value], path: str) -> None:
-        """`renamed` gains their results."""
+        """Appends copies of ops to the graph for the block at `path`. Adds their results to `renamed`."""
         moved = functools.cache(functools.partial(self._moved, path=path))
         for op in ops:
             copy = op.copy(renamed, moved(op.module))
@@ -159,28 +179,31 @@ class _Original:
             )
 
     def _backward(self, forms: tuple[TensorMeta | None, ...]) -> _Backward:
-        """For gradients of these forms. It is traced apart, before the step's own backward gets there."""
+        """Traces this block's backward alone, for output gradients of these forms, outside the graph.
+
+        A later block's backward needs the copy before the step's own backward reaches this block.
+        """
         if any(internals.gradient_hooks(x)[0] for x in self._tape.tensors):
             raise Diverged  # They would run here, and belong to this block alone.
         if any(alias.root.writes != writes for alias, writes in self._views):
             raise Diverged  # A repeat's result is no view, so a write to it is not put back.
         recorder, start = self.recorder, len(self.recorder.graph.ops)
         seeds = [recorder.tensor(form, form.type.twin()) for form in forms if form]
-        values, edges = (
-            list(map(recorder.value_of, seeds)),
-            [e for e, form in zip(self.output_edges, forms) if e and form],
-        )
+        values = list(map(recorder.value_of, seeds))
+        edges = [edge for edge, form in zip(self.output_edges, forms) if edge and form]
         found: Any = torch.autograd.grad(
             edges, self._input_edges, seeds, retain_graph=True, allow_unused=True
         )
         gradients = [None if x is None else (x.form, recorder.value_of(x)) for x in found]
         ops = recorder.graph.ops[start:]
         del recorder.graph.ops[start:]
-        self.unmade.update(values, *(op.outputs for op in ops))
+        self.template_values.update(values, *(op.outputs for op in ops))
         return _Backward(values, ops, gradients)
 
 
 class _Repeat(torch.autograd.Function):
+    """Connects a copied block to autograd. Its backward adds a copy of the original's backward ops."""
+
     @staticmethod
     def forward(ctx: Any, original: _Original, renamed: dict[Value, Value], path: str, *sources: Any) -> Any:
         ctx.original, ctx.renamed, ctx.path = original, renamed, path
@@ -197,4 +220,8 @@ class _Repeat(torch.autograd.Function):
         seeds, ops, gradients = original.backward(tuple(None if x is None else x.form for x in grads))
         renamed = ctx.renamed | dict(zip(seeds, (recorder.value_of(x) for x in grads if x is not None)))
         original.copy(ops, renamed, ctx.path)
-        return None, None, None, *(g and recorder.tensor(g[0], renamed.get(g[1], g[1])) for g in gradients)
+
+        def copied(form: TensorMeta, value: Value) -> TracedTensor:
+            return recorder.tensor(form, renamed.get(value, value))
+
+        return None, None, None, *(None if gradient is None else copied(*gradient) for gradient in gradients)

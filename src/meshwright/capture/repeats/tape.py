@@ -1,4 +1,4 @@
-"""The torch calls that one block makes, noted down so that another block can be checked against them."""
+"""Records the torch calls that one block makes, so that another block can be checked against them."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -29,11 +29,11 @@ _PLAIN = (
 
 
 class Diverged(Exception):
-    """A block does not do what the one before it did."""
+    """A block cannot be copied from the earlier one that it resembles."""
 
 
 class Ghost(TracedTensor):
-    """Stands for a tensor inside a block that is played back. It is of no capture, so any op on it raises."""
+    """A placeholder for an intermediate tensor during playback. It has no recorder, so any real op raises."""
 
     recorder: Any = None
 
@@ -47,31 +47,34 @@ class Ghost(TracedTensor):
 
 @dataclass(frozen=True, slots=True)
 class _Numbered:
-    """A tensor, by its place among the block's own and then the results of its calls."""
+    """A tensor on a tape, by its index: first the block's inputs and weights, then its calls' results."""
 
     number: int
 
 
 class _Listener(TorchFunctionMode, abc.ABC):
+    """Base class of `Tape` and `Playback`: intercepts each torch call, and describes it by a key."""
+
     def __init__(self, recorder: Recorder, numbers: dict[int, _Numbered]) -> None:
         super().__init__()
         self._recorder, self._numbers = recorder, numbers
         self._device, self._progress = recorder.device.type, self._count()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A call on a tensor from elsewhere, as a cache makes, is left off the tape. It had better add no op.
+        # A call on an outside tensor, such as a cache's, is not taped. `_count` shows if it adds an op.
         if args and isinstance(args[0], TracedTensor) and id(args[0]) not in self._numbers:
             return func(*args, **(kwargs or {}))
-        return self._hear(func, args, kwargs or {})
+        return self._on_call(func, args, kwargs or {})
 
     @abc.abstractmethod
-    def _hear(self, func: Any, args: Any, kwargs: Any) -> Any: ...
+    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
     def _count(self) -> tuple[int, int]:
-        """Between calls neither may grow, since a tape would not hold what was added."""
+        """Counts the ops and autograd nodes so far. If they grow between calls, the tape has missed one."""
         return len(self._recorder.graph.ops), internals.next_autograd_id()
 
     def _key(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Returns a description of a call that is equal for the matching call of another block."""
         autocast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         modes = autocast, torch.is_inference_mode_enabled(), internals.has_saved_tensor_hooks()
         return func, modes, self._described(args), kwargs and self._described(list(kwargs.items()))
@@ -92,23 +95,23 @@ class _Listener(TorchFunctionMode, abc.ABC):
 
 
 class Tape(_Listener):
-    """While it is entered, calls run as usual and are noted. `own` are the block's tensors."""
+    """Runs torch calls as usual, and records them. `own` are the block's inputs, parameters and buffers."""
 
     def __init__(self, recorder: Recorder, own: Sequence[TracedTensor]) -> None:
         super().__init__(recorder, _numbered(own))
         self.tensors = list(own)
         self.calls: list[tuple[Any, Any]] = []
-        self.is_whole = True  # Whether the block did nothing that these calls do not show.
+        self.is_complete = True  # Whether these calls show everything that the block did.
 
-    def _hear(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = leaves([args, list(kwargs.values())])
         is_foreign = any(isinstance(x, TracedTensor) and id(x) not in self._numbers for x in given)
-        self.is_whole &= not is_foreign and self._count() == self._progress
+        self.is_complete &= not is_foreign and self._count() == self._progress
         key = self._key(func, args, kwargs)
         result = func(*args, **kwargs)
         # Anything else, such as a node of autograd, would let a repeat reach into this block.
         is_plain = all(isinstance(x, _PLAIN) for x in internals.pytree.tree_leaves(result))
-        self.is_whole &= is_plain and not internals.has_saved_tensor_hooks()
+        self.is_complete &= is_plain and not internals.has_saved_tensor_hooks()
         self.calls.append((key, _mapped(TracedTensor, self._note, result)))
         self._progress = self._count()
         return result
@@ -120,20 +123,21 @@ class Tape(_Listener):
         return self._numbers[id(tensor)]
 
     def end(self, returned: list[Any]) -> None:
-        self._hear(_returning, (returned,), {})
+        """Records what the block returned."""
+        self._on_call(_returning, (returned,), {})
 
 
 class Playback(_Listener):
-    """While it is entered, no call runs. Each must be the tape's next, and is answered from the tape.
+    """Answers each torch call from a tape without running it. Raises `Diverged` if it is not the next one.
 
-    `tensors` stand for the tape's: this block's own, and then ghosts.
+    `tensors` stand for those of the tape: first this block's own, and then ghosts.
     """
 
     def __init__(self, recorder: Recorder, tape: Tape, tensors: Sequence[TracedTensor]) -> None:
         super().__init__(recorder, _numbered(tensors))
         self._tensors, self._calls = tensors, iter(tape.calls)
 
-    def _hear(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         key, result = next(self._calls, (None, None))
         if key != self._key(func, args, kwargs):
             self._calls = iter(())  # The model may catch the exception.
@@ -141,13 +145,14 @@ class Playback(_Listener):
         return _mapped(_Numbered, lambda noted: self._tensors[noted.number], result)
 
     def end(self, returned: list[Any]) -> None:
-        self._hear(_returning, (returned,), {})
+        """Raises `Diverged` unless the block returned what the tape did, and added no op of its own."""
+        self._on_call(_returning, (returned,), {})
         if self._count() != self._progress:
             raise Diverged
 
 
 def as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For our own functions that add ops by themselves: a tape then holds them as it does torch's."""
+    """Decorates a function of ours that adds ops directly, so that a tape sees it as one torch call."""
     return torch.overrides.wrap_torch_function(lambda *args, **kwargs: args)(function)
 
 
@@ -156,6 +161,7 @@ def _returning(returned: list[Any]) -> None:
 
 
 def _mapped(kind: type, function: Callable[[Any], Any], result: Any) -> Any:
+    """Applies `function` to each instance of `kind` in a call's result."""
     if type(result) is torch.Size or not isinstance(result, tuple | list):
         return function(result) if isinstance(result, kind) else result
     return internals.pytree.tree_map_only(kind, function, result)
