@@ -3,6 +3,7 @@ import json
 import sys
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +47,17 @@ def test_presets_round_trip(model, name, tmp_path):
     cluster.save(tmp_path / name)
     loaded = Cluster.load(tmp_path / name)
     assert (loaded, str(loaded)) == (cluster, str(cluster))
+
+
+@pytest.mark.parametrize("model", SERVERS)
+def test_the_manual_lists_each_preset(model):
+    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text(encoding="utf-8")
+    server, device = SERVERS[model], SERVERS[model].device
+    row = next((line for line in page.splitlines() if line.startswith(f"| `{model}` |")), "")
+    assert f"| {device.flops['float16'] / 1e12:.0f} " in row
+    assert f"| {device.memory / 2**30:g} GiB, {device.memory_bandwidth / 1e9:g} GB/s |" in row
+    assert f", {server.interconnect.bandwidth / 1e9:g} GB/s" in row
+    assert f"| {server.nics} x {server.nic_bandwidth * 8 / 1e9:g} Gb/s |" in row
 
 
 def test_measured_figures_round_trip_exactly():

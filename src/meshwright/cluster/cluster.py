@@ -1,4 +1,4 @@
-"""The public face of a cluster."""
+"""`Cluster`, the public class: loads and saves a description of hardware, and prices collectives on it."""
 
 import math
 import operator
@@ -39,11 +39,11 @@ class Cluster:
     """Machines, their devices and the links between them. A device's global id is its rank."""
 
     topology: Topology
-    curves: tuple[Curve, ...] = ()
+    curves: tuple[Curve, ...] = ()  # Measured times of collectives, which correct the model's.
 
     @classmethod
     def load(cls, spec: "Cluster | str | os.PathLike[str]") -> "Cluster":
-        """From a cluster file, ours or Paddle's, or from a preset such as `"4x8xA100@1600"`."""
+        """Loads a cluster file, ours or Paddle's, or a preset such as `"4x8xA100@1600"`."""
         if isinstance(spec, Cluster):
             return spec
         if not isinstance(spec, str | os.PathLike):
@@ -61,21 +61,25 @@ class Cluster:
 
     @classmethod
     def local(cls, ranks: int | None = None, ranks_per_machine: int | None = None) -> "Cluster":
-        """Machines like this one, holding `ranks` ranks: by default one a GPU, or else one a core."""
+        """Describes a cluster of `ranks` ranks on machines like this one, without measuring anything.
+
+        By default there is one machine, with a rank for each GPU, or else for each CPU core.
+        """
         return cls(local_topology(ranks, ranks_per_machine))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], source: str = "cluster") -> "Cluster":
-        """The inverse of `to_dict`. Errors name `source`."""
+        """Reads the contents of a cluster file, as `to_dict` gives them. Errors name `source`."""
         if paddle_json.recognises(data):
             return cls(paddle_json.read(data, source))
         return cls(*native.read(data, source))
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the contents of this cluster's file, with every figure written out."""
         return native_writer.write(self.topology, self.curves)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON if the name ends in `.json`, else as YAML."""
+        """Writes a cluster file: JSON if the name ends in `.json`, and otherwise YAML."""
         files.write_document(Path(path), self.to_dict())
 
     def __len__(self) -> int:
@@ -85,7 +89,7 @@ class Cluster:
         return map(self.device, range(len(self)))
 
     def __contains__(self, item: object) -> bool:
-        """Takes a rank, a `Device`, a `Link` or a `Machine`."""
+        """Whether a rank, a `Device`, a `Link` or a `Machine` belongs to the cluster."""
         if isinstance(item, Device):
             return item.global_id in self and self.device(item.global_id) == item
         if isinstance(item, Link):
@@ -108,7 +112,7 @@ class Cluster:
 
     @property
     def summary(self) -> str:
-        """One line, with whatever was assumed."""
+        """A description in one line, including whatever was assumed."""
         return describe.in_one_line(self.topology, self.curves)
 
     @property
@@ -122,10 +126,11 @@ class Cluster:
         return self.topology.machine(machine)
 
     def link(self, source: int, target: int) -> Link:
+        """Returns the link from one rank to another."""
         return self.topology.wire(source, target).between(source, target)
 
     def kinds(self, ranks: Iterable[int] | None = None) -> tuple[Device, ...]:
-        """The first device of each kind among `ranks`, or in the whole cluster."""
+        """Returns the first device of each kind among `ranks`, or in the whole cluster."""
         members = list(range(len(self)) if ranks is None else ranks)
         if not members:
             return ()
@@ -137,7 +142,7 @@ class Cluster:
         return tuple(map(self.device, found.values()))
 
     def with_devices(self, **changes: Any) -> "Cluster":
-        """A copy with these fields of every device replaced. `flops` may name only some dtypes."""
+        """Returns a copy with these fields of every device replaced. `flops` may name only some dtypes."""
         groups = []
         for group in self.topology.groups:
             changed = {kind: native.changed_device(kind, changes) for kind in set(group.devices)}
@@ -145,7 +150,10 @@ class Cluster:
         return replace(self, topology=replace(self.topology, groups=merge_groups(groups)))
 
     def with_measurements(self, rows: Iterable[tuple[str, Iterable[int], int, float]]) -> "Cluster":
-        """A copy calibrated by rows of (op, ranks, nbytes, seconds), each timed with nothing else running."""
+        """Returns a copy whose collective times are corrected by rows of (op, ranks, nbytes, seconds).
+
+        Each row should have been timed with nothing else running.
+        """
         checked = []
         for op, ranks, nbytes, seconds in rows:
             group = self._checked(op, nbytes, ranks)
@@ -166,8 +174,9 @@ class Cluster:
         *,
         concurrent: Iterable[Iterable[int]] | None = None,
     ) -> float:
-        """Seconds for `op` over `ranks`, where `nbytes` is the `size` that nccl-tests prints.
+        """Returns the seconds that `op` takes over `ranks`. `nbytes` is the `size` that nccl-tests prints.
 
+        `model` is None for our model of NCCL or gloo, "paddle" for Paddle's formulas, or a callable.
         `concurrent` lists the groups that run the same collective at once, and so share the NICs.
         """
         others = () if concurrent is None else tuple(map(tuple, concurrent))

@@ -1,4 +1,4 @@
-"""A cluster in words."""
+"""Describes a cluster as text."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ _LINK_KINDS_SHOWN = 6
 
 
 def in_one_line(topology: Topology, curves: Sequence[Curve]) -> str:
+    """Returns a summary such as `16 x A100 on 2 machines, 400 Gb/s a machine`."""
     models: Counter[str] = Counter()
     for group in topology.groups:
         for model, count in Counter(device.model for device in group.devices).items():
@@ -29,6 +30,7 @@ def in_one_line(topology: Topology, curves: Sequence[Curve]) -> str:
 
 
 def in_full(topology: Topology, curves: Sequence[Curve]) -> str:
+    """Returns the summary, and then each group of machines, the exceptional links and the measurements."""
     lines = [in_one_line(topology, curves)]
     for index, group in enumerate(topology.groups[:_GROUPS_SHOWN]):
         first, end = topology.first_ranks[index : index + 2]

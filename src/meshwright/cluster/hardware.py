@@ -1,4 +1,4 @@
-"""Devices, links and machines. Seconds, bytes, bytes/s, FLOP/s and Hz."""
+"""Devices, links and machines as plain data. Units are seconds, bytes, bytes/s, FLOP/s and Hz."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,25 +35,25 @@ class Device:
     memory_bandwidth: float
     clock: float
     cores: int  # streaming multiprocessors, compute units or CPU cores
-    sustained: float  # the share of the 16-bit peak that a large matmul holds
-    throttled: float = 1.0  # the share of that which the power limit leaves, once kernels run back to back
+    sustained: float  # the fraction of the 16-bit peak that a large matmul reaches
+    throttled: float = 1.0  # the fraction of that rate left by the power limit, in a long run of kernels
     launch_time: float  # on the device, for each kernel
     host_overhead: float  # on the host, to issue one eager op
     timings: tuple[Timing, ...] = field(default=(), repr=False)
 
     def peak_flops(self, dtype: str) -> float:
-        """A dtype with no rate of its own runs at that of float32."""
+        """Returns the peak FLOP/s in a dtype. One with no rate of its own runs at that of float32."""
         return self.flops.get(dtype) or self.flops["float32"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Wire:
-    """What a link is like, apart from its ends. Bandwidth is for one direction."""
+    """The properties of a link, without its two ends. Bandwidth is for one direction."""
 
-    type: str
+    type: str  # only a label, such as "NVL"
     bandwidth: float
     latency: float
-    hops: int = 0
+    hops: int = 0  # switches on the path; only Paddle's formulas read it
     dedicated: bool = False  # the pair's own wires; otherwise all of a device's peers share the bandwidth
 
     def between(self, source: int, target: int) -> "Link":
@@ -93,12 +93,13 @@ class MachineGroup:
     interconnect: Wire
     links: tuple[Link, ...] = ()  # exceptions to `interconnect`, by local id
     network: Network
-    switch_reduction: bool = False  # the interconnect's switch can add
-    collective_startup: float
+    switch_reduction: bool = False  # the switch can sum an all-reduce itself, as with NVLink SHARP
+    collective_startup: float  # the fixed cost of one collective
     hosts: tuple[str, ...] = ()
 
     @cached_property
     def exceptions(self) -> dict[tuple[int, int], Wire]:
+        """The wires that differ from `interconnect`, by the local ids of their ends."""
         return {(link.source, link.target): link.wire for link in self.links}
 
     @cached_property
@@ -112,6 +113,8 @@ class MachineGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """One machine of a cluster. Its devices have their ids filled in."""
+
     id: int
     hostname: str | None
     devices: tuple[Device, ...]

@@ -22,7 +22,10 @@ _LIKELIEST_MODEL = "H100"
 def import_files(
     paths: Sequence[Path], base: Cluster | None = None, op: str | None = None, ranks: int | None = None
 ) -> tuple[Cluster, list[str]]:
-    """The cluster, and a line on what each file gave. `op` and `ranks` are for logs that do not say."""
+    """Returns `base` refined by the files, and a note on what each file contributed.
+
+    With no `base`, one is guessed from the files. `op` and `ranks` are used for logs that do not give them.
+    """
     matrices: list[tuple[str, Matrix]] = []
     runs: list[tuple[str, LoggedTable]] = []
     notes = []
@@ -58,7 +61,10 @@ def import_files(
 
 
 def with_matrix(cluster: Cluster, matrix: Matrix, source: str) -> Cluster:
-    """Wires every machine by the matrix. Its NICs set the network's rate only if that was an assumption."""
+    """Returns the cluster with every machine's links taken from an `nvidia-smi topo -m` matrix.
+
+    The matrix's number of NICs changes the network's rate only if that rate was assumed.
+    """
     topology = cluster.topology
     groups, assumed = [], list(topology.assumed)
     for group in topology.groups:
@@ -75,7 +81,7 @@ def with_matrix(cluster: Cluster, matrix: Matrix, source: str) -> Cluster:
 
 
 def with_local_matrix(cluster: Cluster) -> Cluster:
-    """Wires the machines as this one is, if nvidia-smi sees just the GPUs that they hold."""
+    """Applies this machine's `nvidia-smi topo -m`, if it shows as many GPUs as each machine has."""
     gpus = cluster.machine(0).devices
     if gpus[0].type == "cpu" or len(gpus) == 1 or not shutil.which("nvidia-smi"):
         return cluster
@@ -90,6 +96,7 @@ def with_local_matrix(cluster: Cluster) -> Cluster:
 
 
 def _op(run: LoggedTable, given: str | None, place: str) -> str:
+    """Returns the collective that a run timed: the one that its log shows, or else the one `given`."""
     possible = run.possible_ops()
     if given and not run.name:
         return given
@@ -100,10 +107,11 @@ def _op(run: LoggedTable, given: str | None, place: str) -> str:
 
 
 def _size(run: LoggedTable, op: str, given: int | None, base: Cluster | None, place: str) -> int:
+    """Returns how many ranks took part in a run: from its log, or else from `given` or the base cluster."""
     if run.split:
         raise ClusterError(f"{place}: the run was split into groups; run it without NCCL_TESTS_SPLIT")
     possible = run.possible_sizes(op, MAX_DEVICES)
-    # A pasted device list may be shortened, so the table has the last word.
+    # A pasted device list may be shortened, so it counts only if the table agrees.
     listed = 0 if run.list_cut else max(run.hosts, default=-1) + 1
     if possible == range(1, 2) or (listed == 1 and op in ("send", "broadcast")):
         raise ClusterError(f"{place}: the run had one rank, so nothing crossed a link; run it on two or more")
@@ -121,7 +129,10 @@ def _size(run: LoggedTable, op: str, given: int | None, base: Cluster | None, pl
 
 
 def _ranks_per_host(run: LoggedTable, size: int) -> list[int] | None:
-    """From the device list; a shortened one still tells, if it reaches a second host with none left out."""
+    """Returns the number of ranks on each host, from the log's device list, or None if it does not tell.
+
+    A shortened list is enough if it reaches a second host with no rank left out.
+    """
     counts = list(Counter(run.hosts[rank] for rank in sorted(run.hosts)).values())
     if len(run.hosts) == size:
         return counts
@@ -131,7 +142,7 @@ def _ranks_per_host(run: LoggedTable, size: int) -> list[int] | None:
 
 
 def _place_ranks(run: LoggedTable, size: int, cluster: Cluster, place: str) -> tuple[int, ...]:
-    """The run is taken to have used the first devices of the first machines."""
+    """Returns the ranks of a run, taking it to have used the first devices of the first machines."""
     counts = _ranks_per_host(run, size)
     if counts is None and size <= len(cluster):
         return tuple(range(size))
@@ -146,7 +157,7 @@ def _place_ranks(run: LoggedTable, size: int, cluster: Cluster, place: str) -> t
 
 
 def _guessed_base(matrices: Sequence[Matrix], runs: Sequence[LoggedTable], sizes: Sequence[int]) -> Cluster:
-    """The smallest cluster that holds every run. What the files do not say is recorded as assumed."""
+    """Returns the smallest cluster that holds every run. What the files do not say is listed as assumed."""
     assumed = []
     server = next(filter(None, (presets.server_resembling(run.gpu) for run in runs)), None)
     if server is None:

@@ -1,4 +1,4 @@
-"""This machine as a cluster, from what the system reports. Nothing is timed."""
+"""Describes this machine as a cluster, from what the system reports. Nothing is timed."""
 
 import platform
 from dataclasses import replace
@@ -23,6 +23,7 @@ _GLOO_STARTUP = 150e-6
 
 
 def local_topology(ranks: int | None, ranks_per_machine: int | None) -> Topology:
+    """Returns the topology for `Cluster.local`."""
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -49,7 +50,10 @@ def local_topology(ranks: int | None, ranks_per_machine: int | None) -> Topology
 
 
 def cpu_device(cores: float, memory: int, sharers: int = 1) -> Device:
-    """One process's share of a typical CPU; `cores` is a fraction where processes outnumber them."""
+    """Returns one process's share of a typical CPU, whose memory bandwidth `sharers` processes share.
+
+    `cores` is a fraction if there are more processes than cores.
+    """
     return Device(
         type="cpu",
         model=f"{platform.machine()} CPU",
@@ -67,6 +71,7 @@ def cpu_device(cores: float, memory: int, sharers: int = 1) -> Device:
 
 
 def cpu_machines(count: int, devices: tuple[Device, ...]) -> MachineGroup:
+    """Returns machines whose processes communicate through gloo, over loopback and 10 Gb/s Ethernet."""
     return MachineGroup(
         count=count,
         devices=devices,
@@ -83,19 +88,21 @@ def _usable_cores() -> int:
 
 
 def _is_preset(name: str) -> bool:
+    """Whether a GPU's product name is that of a preset."""
     # The PCIe and NVL cards share a name with the SXM parts, but neither their rates nor their switch.
-    return presets.server_resembling(name) is not None and not {"PCIE", "NVL"} & set(
-        name.upper().replace("-", " ").split()
-    )
+    words = name.upper().replace("-", " ").split()
+    return presets.server_resembling(name) is not None and {"PCIE", "NVL"}.isdisjoint(words)
 
 
 def _nearest_server(properties: Any) -> presets.Server:
+    """Returns the preset that a GPU's name matches, or else one chosen by its compute capability."""
     by_generation = {7: "V100", 8: "A100" if properties.minor == 0 else "RTX4090", 9: "H100", 10: "B200"}
     fallback = by_generation.get(max(properties.major, 7), "RTX4090")
     return presets.server_resembling(properties.name) or presets.SERVERS[fallback]
 
 
 def _gpu_device(properties: Any) -> Device:
+    """Returns a GPU's preset with its real memory. Another GPU's rates are scaled by its number of SMs."""
     known = _nearest_server(properties).device
     device = replace(known, memory=properties.total_memory)
     if _is_preset(properties.name):
@@ -111,6 +118,7 @@ def _gpu_device(properties: Any) -> Device:
 
 
 def _gpu_machines(count: int, gpus: list[Any]) -> MachineGroup:
+    """Returns machines with these GPUs. Those that are no preset are taken to be connected by PCIe."""
     group = _nearest_server(gpus[0]).machines(count, len(gpus))
     group = replace(group, devices=tuple(map(_gpu_device, gpus)))
     if _is_preset(gpus[0].name):

@@ -1,4 +1,4 @@
-"""Which device is where and what joins any two, without storing all pairs."""
+"""Finds each rank's device and the link between any two ranks, without storing all pairs."""
 
 import operator
 from bisect import bisect_right
@@ -16,6 +16,8 @@ from meshwright.errors import ClusterError
 
 
 class DevicePosition(NamedTuple):
+    """Where a rank is: the index of its `MachineGroup`, its machine's id, and its index in that machine."""
+
     group: int
     machine: int
     local_id: int
@@ -23,6 +25,8 @@ class DevicePosition(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
+    """A cluster's hardware: groups of identical machines in rank order, and the links that are exceptions."""
+
     groups: tuple[MachineGroup, ...]
     links: tuple[Link, ...] = ()  # exceptions, by rank
     paddle: PaddleLatencies = field(default_factory=PaddleLatencies)
@@ -30,11 +34,12 @@ class Topology:
 
     @cached_property
     def first_ranks(self) -> list[int]:
-        """Of each group, then the total."""
+        """The first rank of each group, followed by the number of ranks."""
         return [0, *accumulate(group.count * len(group.devices) for group in self.groups)]
 
     @cached_property
     def first_machines(self) -> list[int]:
+        """The first machine of each group, followed by the number of machines."""
         return [0, *accumulate(group.count for group in self.groups)]
 
     @cached_property
@@ -45,6 +50,7 @@ class Topology:
         return self.first_ranks[-1]
 
     def seat(self, rank: int) -> DevicePosition:
+        """Returns a rank's position, or raises `ClusterError` if there is no such rank."""
         if not isinstance(rank, int | np.integer) or not 0 <= rank < len(self):
             raise ClusterError(f"there is no rank {rank!r}: the cluster has ranks 0 to {len(self) - 1}")
         group = bisect_right(self.first_ranks, rank) - 1
@@ -52,7 +58,7 @@ class Topology:
         return DevicePosition(group, self.first_machines[group] + machine, local_id)
 
     def seats(self, ranks: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`seat` for many ranks at once: their groups, machines and local ids."""
+        """Returns the positions of many ranks, as arrays of their groups, machines and local ids."""
         array = np.asarray(ranks)
         if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= len(self):
             for rank in ranks:
@@ -83,6 +89,7 @@ class Topology:
         )
 
     def wire(self, source: int, target: int) -> Wire:
+        """Returns the properties of the link from one rank to another."""
         return self.exceptions.get((source, target)) or self._usual_wire(source, target)
 
     def _usual_wire(self, source: int, target: int) -> Wire:
@@ -95,6 +102,7 @@ class Topology:
         return self._network_wire(here.group, there.group)
 
     def _network_wire(self, first: int, second: int) -> Wire:
+        """Returns the wire between machines of two groups, which is as slow as the slower end."""
         ends = [self.groups[group].uplink for group in sorted((first, second))]
         return replace(
             min(ends, key=operator.attrgetter("bandwidth")),
@@ -103,11 +111,12 @@ class Topology:
         )
 
     def exceptions_among(self, ranks: Iterable[int]) -> Iterator[Link]:
+        """Returns the exceptional links that have both ends among `ranks`."""
         members = set(ranks) if self.links else set()
         return (link for link in self.links if link.source in members and link.target in members)
 
     def wires_among(self, ranks: Sequence[int]) -> Counter[Wire]:
-        """The wires from each rank to every later one, counted without visiting all pairs."""
+        """Counts the wires from each of `ranks` to every later one, without visiting all pairs."""
         seats = [self.seat(rank) for rank in ranks]
         by_machine: dict[tuple[int, int], dict[int, int]] = {}
         for position, (group, machine, local_id) in enumerate(seats):
@@ -134,7 +143,7 @@ class Topology:
 
 
 def merge_groups(groups: Iterable[MachineGroup]) -> tuple[MachineGroup, ...]:
-    """Joins equal neighbours, so that equality does not depend on how machines were listed."""
+    """Merges neighbouring groups of equal machines, so that how they were listed does not affect `==`."""
     merged: list[MachineGroup] = []
     for group in groups:
         if merged and _same_machines(merged[-1], group):

@@ -18,9 +18,10 @@ class Dimension:
     name: str
     example: str
     units: dict[str, Decimal]
-    written_in: tuple[str, ...]  # largest first
+    written_in: tuple[str, ...]  # the units used for output, largest first
 
     def parse(self, value: object) -> float:
+        """Returns text such as `80GiB` as a number in the base unit, or raises `ValueError`."""
         text = str(value).strip() if isinstance(value, str | int | float) else ""
         match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
         if not match:
@@ -39,7 +40,7 @@ class Dimension:
         return quantity
 
     def write(self, value: float) -> str:
-        """The exact value, in the unit that needs the fewest digits."""
+        """Returns the exact value as text for a file, in the unit that needs the fewest digits."""
         if not math.isfinite(value):
             return str(value)
         exact = Decimal(repr(float(value)))
@@ -51,7 +52,7 @@ class Dimension:
         return texts[unit] + unit
 
     def show(self, value: float) -> str:
-        """The value rounded for reading."""
+        """Returns the value as text for people, rounded to four digits."""
         unit = next((unit for unit in self.written_in if value >= self.units[unit]), self.written_in[-1])
         return f"{value / float(self.units[unit]):.4g} {unit}"
 

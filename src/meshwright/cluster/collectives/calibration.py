@@ -1,4 +1,4 @@
-"""The default model: NCCL's or gloo's, corrected by whatever was measured."""
+"""The default model of collective times: that of NCCL or gloo, corrected by any measurements."""
 
 import math
 import statistics
@@ -27,7 +27,10 @@ class Curve:
 
 
 def merge_curves(curves: Sequence[Curve], rows: Iterable[tuple[str, Ranks, int, float]]) -> tuple[Curve, ...]:
-    """New rows replace old ones of their size; repeats among the new give their median."""
+    """Returns the curves with rows of (op, ranks, nbytes, seconds) added.
+
+    A new row replaces an old point of the same size. Several new rows of one size give their median.
+    """
     repeats: dict[tuple[str, Ranks, int], list[float]] = {}
     for op, ranks, nbytes, seconds in rows:
         repeats.setdefault((op, ranks, nbytes), []).append(seconds)
@@ -38,19 +41,21 @@ def merge_curves(curves: Sequence[Curve], rows: Iterable[tuple[str, Ranks, int, 
 
 
 def modelled_time(route: NetworkRoute, op: str, nbytes: float) -> float:
+    """Returns the seconds of a collective before any correction."""
     return (gloo_time if route.on_cpu else nccl_time)(route, op, nbytes)
 
 
 class Correction:
-    """How a curve departs from the model: in latency, in bandwidth, and then size by size.
+    """Corrects modelled times by one measured curve.
 
-    Interpolating the departure, not the time, keeps the model's shape between and beyond the measured sizes.
+    It scales the model's latency and its transfer time, and then interpolates the ratio that remains at each
+    measured size. Interpolating the ratio, and not the time, keeps the model's shape between and beyond them.
     """
 
     def __init__(self, curve: Curve, route: NetworkRoute) -> None:
         self.op, self.route = curve.op, route
         smallest, largest = curve.points[0], curve.points[-1]
-        # Each end speaks for latency or for bandwidth only as far as that bounds it.
+        # The smallest size scales latency and the largest transfer, each by that term's share of its time.
         ratio, latency_share = self._compare(*smallest)
         self._latency_scale = ratio**latency_share
         ratio, latency_share = self._compare(*largest)
@@ -59,12 +64,14 @@ class Correction:
         self._log_ratios = np.log([time / self._scaled(route, self.op, size) for size, time in curve.points])
 
     def time(self, route: NetworkRoute, op: str, nbytes: float) -> float:
+        """Returns the corrected seconds. An op unlike the measured one gets only the two scale factors."""
         seconds = self._scaled(route, op, nbytes)
         if _op_distance(op, self.op) > 1:
             return seconds
         return seconds * math.exp(np.interp(math.log(max(nbytes, 1)), self._log_sizes, self._log_ratios))
 
     def _compare(self, nbytes: int, seconds: float) -> tuple[float, float]:
+        """Returns the ratio of measured to modelled time, and latency's share of the modelled time."""
         modelled = modelled_time(self.route, self.op, nbytes)
         return seconds / modelled, modelled_time(self.route, self.op, 0) / modelled
 
@@ -75,7 +82,10 @@ class Correction:
 
 
 def nearest_correction(corrections: Iterable[Correction], route: NetworkRoute, op: str) -> Correction | None:
-    """A run inside one machine says nothing of the network, nor one across machines of the links inside."""
+    """Returns the correction whose op and group are most like these, or None.
+
+    A run inside one machine never corrects a group that spans machines, nor the reverse: their links differ.
+    """
 
     def distance(correction: Correction) -> tuple[float, bool]:
         other = correction.route
@@ -92,7 +102,7 @@ def nearest_correction(corrections: Iterable[Correction], route: NetworkRoute, o
 
 
 def _op_distance(first: str, second: str) -> float:
-    """In doublings of the group's size."""
+    """Returns how unlike two ops are, on a scale where doubling the group's size counts as 1."""
     if first == second:
         return 0.0
     if {first, second} == _MIRRORS:

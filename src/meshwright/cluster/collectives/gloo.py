@@ -8,7 +8,7 @@ import math
 
 from meshwright.cluster.collectives.route import NetworkRoute
 
-# What local work on a byte costs, against sending it over loopback.
+# The time to copy or add a byte, relative to sending it over loopback.
 _COPY = 0.2
 _ADD = 0.3
 # Gloo's ring waits for each segment and for its acknowledgement.
@@ -16,6 +16,7 @@ _RING_HOPS_PER_STEP = 2
 
 
 def gloo_time(route: NetworkRoute, op: str, nbytes: float) -> float:
+    """Returns the seconds of a collective between CPU processes."""
     ranks, near = route.ranks, route.per_machine
     hop = max(route.inner.latency, route.network.latency)
     local = 1 / route.inner.bandwidth

@@ -8,13 +8,13 @@ from meshwright.cluster.collectives.route import NetworkRoute
 
 
 class Protocol(NamedTuple):
-    """Trades latency for bandwidth."""
+    """The fitted constants of one NCCL protocol. Each strikes its own balance of latency and bandwidth."""
 
     startup: float  # times the machine's start-up cost
     hop: float  # times a link's latency, inside a machine
-    network_hop: float
-    efficiency: float  # of a link's nominal rate, inside a machine
-    network_efficiency: float
+    network_hop: float  # times the network's latency
+    efficiency: float  # the fraction of a link's nominal rate that it reaches, inside a machine
+    network_efficiency: float  # the same, between machines
 
 
 # Fitted to published nccl-tests runs on A100, H100 and B200, one set for all systems.
@@ -24,12 +24,12 @@ SIMPLE = Protocol(startup=2.0, hop=4.3, network_hop=2.3, efficiency=0.81, networ
 EXCHANGE = Protocol(startup=1.4, hop=0.57, network_hop=1.1, efficiency=0.71, network_efficiency=0.9)
 SEND = Protocol(startup=1.0, hop=0.4, network_hop=1.9, efficiency=0.82, network_efficiency=0.52)
 SWITCH = Protocol(startup=11.0, hop=0.0, network_hop=5.3, efficiency=0.65, network_efficiency=0.96)
-# A tree's inner nodes turn data round, which a ring's do not.
+# A tree's bandwidth relative to a ring's. Its inner nodes pass data both up and down.
 TREE_EFFICIENCY = 0.7
 # Data moves in chunks: the best chunk size costs a multiple of sqrt(a hop's latency x the transfer's time).
 PIPELINE_FILL = 2.2
 NETWORK_PIPELINE_FILL = 0.63
-# What copying a rank's own share costs, against sending as many bytes.
+# The time to copy a rank's own chunk, relative to sending as many bytes.
 OWN_SHARE = 0.3
 # A NIC that serves several GPUs cannot sit beside each, so its traffic crosses more of the host.
 SHARED_NIC_EFFICIENCY = 0.75
@@ -37,7 +37,10 @@ SHARED_NIC_DELAY = 1.6
 
 
 class CollectiveAlgorithm(NamedTuple):
-    """One way to run an op: hops on the critical path, and seconds a byte at the nominal rates."""
+    """The cost of one way to run an op, inside machines and over the network.
+
+    The hops are those on the critical path. The loads are seconds for each byte, at the nominal rates.
+    """
 
     protocol: Protocol
     hops: float
@@ -47,14 +50,15 @@ class CollectiveAlgorithm(NamedTuple):
 
 
 def nccl_time(route: NetworkRoute, op: str, nbytes: float) -> float:
-    return min(_time(route, schedule, nbytes) for schedule in _schedules(route, op))
+    """Returns the seconds of a collective on GPUs, under the fastest algorithm and protocol."""
+    return min(_time(route, algorithm, nbytes) for algorithm in _algorithms(route, op))
 
 
-def _time(route: NetworkRoute, schedule: CollectiveAlgorithm, nbytes: float) -> float:
-    protocol = schedule.protocol
+def _time(route: NetworkRoute, algorithm: CollectiveAlgorithm, nbytes: float) -> float:
+    protocol = algorithm.protocol
     hop, network_hop = protocol.hop * route.inner.latency, protocol.network_hop * route.network.latency
-    inner = nbytes * schedule.inner_load / protocol.efficiency
-    network = nbytes * schedule.network_load / protocol.network_efficiency
+    inner = nbytes * algorithm.inner_load / protocol.efficiency
+    network = nbytes * algorithm.network_load / protocol.network_efficiency
     if route.shared_nics:
         network /= SHARED_NIC_EFFICIENCY
         network_hop *= SHARED_NIC_DELAY
@@ -64,13 +68,13 @@ def _time(route: NetworkRoute, schedule: CollectiveAlgorithm, nbytes: float) -> 
     )
     return (
         protocol.startup * route.startup
-        + schedule.hops * hop
-        + schedule.network_hops * network_hop
+        + algorithm.hops * hop
+        + algorithm.network_hops * network_hop
         + transfer
     )
 
 
-def _schedules(route: NetworkRoute, op: str) -> Iterator[CollectiveAlgorithm]:
+def _algorithms(route: NetworkRoute, op: str) -> Iterator[CollectiveAlgorithm]:
     if op == "send":
         inner, network = 1 / route.inner.send_bandwidth, 1 / route.network.send_bandwidth
         yield CollectiveAlgorithm(SEND, 1, route.machines > 1, inner, network)
@@ -100,7 +104,7 @@ def _ring(route: NetworkRoute, op: str, protocol: Protocol) -> CollectiveAlgorit
 
 
 def _tree(route: NetworkRoute, protocol: Protocol) -> CollectiveAlgorithm:
-    """A chain inside each machine, and two binary trees across machines: up, then down."""
+    """Models a tree all-reduce: up and then down a chain in each machine, and two binary trees across."""
     sent = min(2, route.per_machine - 1)
     return CollectiveAlgorithm(
         protocol,
@@ -112,7 +116,10 @@ def _tree(route: NetworkRoute, protocol: Protocol) -> CollectiveAlgorithm:
 
 
 def _in_switch(route: NetworkRoute) -> CollectiveAlgorithm:
-    """Each device sends its buffer to the switch, then its share of the sum; machines form a tree."""
+    """Models an all-reduce that the switch sums, with a tree across machines.
+
+    Each device sends its buffer to the switch, and then its chunk of the sum.
+    """
     return CollectiveAlgorithm(
         SWITCH,
         hops=2,
@@ -128,6 +135,7 @@ def _tree_network_load(route: NetworkRoute) -> float:
 
 
 def _exchange(route: NetworkRoute) -> CollectiveAlgorithm:
+    """Models an all-to-all, in which each rank sends to all its peers at once."""
     ranks, near = route.ranks, route.per_machine
     return CollectiveAlgorithm(
         EXCHANGE,

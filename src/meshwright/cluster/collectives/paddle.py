@@ -9,6 +9,7 @@ _COPY_BANDWIDTH = 144e9
 
 
 def paddle_time(topology: Topology, op: str, nbytes: float, ranks: Ranks) -> float:
+    """Returns the seconds of a collective by Paddle's formulas."""
     if op == "identity":
         return nbytes / _COPY_BANDWIDTH
     alpha, count = topology.paddle, len(ranks)

@@ -18,27 +18,28 @@ class Path(NamedTuple):
     """Nominal rates, inside machines or between them. A path that is not used is infinitely fast."""
 
     bandwidth: float = math.inf  # over all the rings that fit: out of one device, or out of one machine
-    exchange_bandwidth: float = math.inf  # out of one device that talks to all its peers at once
+    exchange_bandwidth: float = math.inf  # out of one device that sends to all its peers at once
     send_bandwidth: float = math.inf  # from one rank to the next
     latency: float = 0.0
 
 
 @dataclass(frozen=True)
 class NetworkRoute:
-    """The worst over the group's machines."""
+    """What the models need to know of a group of ranks. Where machines differ, it holds the worst case."""
 
     ranks: int
     machines: int
-    per_machine: int
+    per_machine: int  # the most ranks on one machine
     on_cpu: bool
     startup: float
     switch_reduction: bool
-    shared_nics: bool
-    inner: Path
-    network: Path
+    shared_nics: bool  # some machine has fewer NICs than devices
+    inner: Path  # inside a machine
+    network: Path  # between machines
 
 
 def find_route(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks] = ()) -> NetworkRoute:
+    """Returns the route of a group of ranks, which shares its NICs with the `concurrent` groups."""
     group_ids, machine_ids, local_ids = (array.tolist() for array in topology.seats(ranks))
     members: dict[int, list[int]] = {}
     for machine, local_id in zip(machine_ids, local_ids):
@@ -84,11 +85,12 @@ def _worst(paths: Sequence[Path]) -> Path:
 
 
 def _neighbours(members: Sequence[int]) -> list[tuple[int, int]]:
-    """A pair sends one way; a larger group shifts round a ring."""
+    """Returns the (source, target) pairs of a `send`: one way for two members, and round a ring for more."""
     return list(pairwise(members if len(members) == 2 else [*members, members[0]]))
 
 
 def _inner_path(group: MachineGroup, ids: Sequence[int], own: dict[tuple[int, int], Wire]) -> Path:
+    """Returns the rates among the devices `ids` of one machine. `own` are that machine's own links."""
     if len(ids) == 1:
         return Path()
     usual, exceptions = group.interconnect, group.exceptions | own
@@ -110,7 +112,10 @@ def _inner_path(group: MachineGroup, ids: Sequence[int], own: dict[tuple[int, in
 
 
 def _widest_ring(ids: Sequence[int], bandwidth: dict[tuple[int, int], float]) -> float:
-    """An upper bound that is tight on real machines: a ring joins all devices, by two links at each."""
+    """Returns an upper bound on the bandwidth of the best ring through these devices.
+
+    A ring needs two links at each device, and must connect them all. The bound is tight on real machines.
+    """
     widest = min(sorted(bandwidth[a, b] for b in ids if b != a)[-2:][0] for a in ids)
     reach = {other: bandwidth[ids[0], other] for other in ids[1:]}
     while reach:
@@ -121,7 +126,7 @@ def _widest_ring(ids: Sequence[int], bandwidth: dict[tuple[int, int], float]) ->
 
 
 def _other_network_users(topology: Topology, ranks: Ranks, concurrent: Sequence[Ranks]) -> dict[int, int]:
-    """By machine, the ranks of other groups that cross the network at the same time."""
+    """Counts, for each machine, the ranks of other groups that use the network at the same time."""
     own = set(ranks)
     others = [group for group in concurrent if len(group) > 1 and not own.issuperset(group)]
     if not others:
@@ -141,7 +146,11 @@ def _network_path(
     exceptions: dict[tuple[int, int], Wire],
     all_excepted: bool,
 ) -> Path:
-    """`loads` has, for each machine: its group, our ranks on it, and other ranks that want its NICs."""
+    """Returns the rates between machines.
+
+    `loads` has a triple for each kind of machine: its group's index, our ranks on it, and the other ranks
+    that use its NICs. `all_excepted` says that `exceptions` covers every pair, so the usual uplink is unused.
+    """
     paths = []
     for index, ours, others in loads:
         group = topology.groups[index]

@@ -1,4 +1,4 @@
-"""Reading and writing files, with errors that name the file and the place."""
+"""Reads and writes cluster files, with errors that name the file and the place in it."""
 
 import json
 import re
@@ -20,7 +20,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """The safe loader, which would otherwise let a repeated key hide the first."""
+    """YAML's safe loader, but it refuses a repeated key, which would otherwise hide the first."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -47,11 +47,12 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def terminal_lines(output: bytes) -> list[str]:
-    """Terminal output, without its colour codes."""
+    """Returns the lines of a tool's output, without colour codes."""
     return _ESCAPE_CODE.sub("", output.decode("utf-8-sig", errors="replace")).splitlines()
 
 
 def read_document(path: Path) -> Any:
+    """Parses a file as JSON if its name ends in `.json`, and otherwise as YAML."""
     try:
         if _is_json(path):
             return json.loads(read_bytes(path))
@@ -87,6 +88,7 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
 
 
 def validated(schema: type[Schema], data: Any, source: str) -> Schema:
+    """Returns `data` parsed by a pydantic model, or raises a `ClusterError` that names one bad field."""
     try:
         return schema.model_validate(data)
     except ValidationError as error:

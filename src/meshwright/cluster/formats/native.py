@@ -13,7 +13,7 @@ from meshwright.cluster.hardware import Device, Link, MachineGroup, Network, Pad
 from meshwright.cluster.topology import Topology, merge_groups
 from meshwright.errors import ClusterError
 
-# A GPU that is no preset takes its lesser figures from this one.
+# A GPU that is no preset takes the figures that its file leaves out from this one.
 _GENERIC_GPU = "A100"
 _NEEDED_FIELDS = ("flops", "memory", "memory_bandwidth")
 _MACHINE_SETTINGS = ("switch_reduction", "collective_startup")
@@ -21,6 +21,7 @@ _RANK_RANGE = re.compile(r"\s*(\d{1,12})\s*(?:-\s*(\d{1,12})\s*)?")
 
 
 def read(data: Any, source: str) -> tuple[Topology, tuple[Curve, ...]]:
+    """Returns the topology and the measurements in a parsed cluster file. Errors name `source`."""
     _check_version(data, source)
     file = validated(schema.ClusterFile, data, source)
     assumed = list(file.assumed)
@@ -45,7 +46,7 @@ def read(data: Any, source: str) -> tuple[Topology, tuple[Curve, ...]]:
 
 
 def changed_device(device: Device, changes: Mapping[str, Any]) -> Device:
-    """Goes through the file's form, so that only what a file could say is accepted."""
+    """Returns a device with some fields changed. The changes are validated as those in a file would be."""
     unknown = changes.keys() - schema.DeviceFields.model_fields.keys()
     if unknown:
         known = ", ".join(schema.DeviceFields.model_fields)
@@ -70,6 +71,7 @@ def _check_version(data: Any, source: str) -> None:
 
 
 def _overridden(device: Device, entry: schema.DeviceFields) -> Device:
+    """Returns the device with the entry's fields in place of its own. `flops` is merged by dtype."""
     changes = entry.given("count", "id")
     changes["flops"] = {**device.flops, **(entry.flops or {})}
     if entry.timings is not None:
@@ -78,6 +80,7 @@ def _overridden(device: Device, entry: schema.DeviceFields) -> Device:
 
 
 def _device(entry: schema.DeviceFields, place: str) -> Device:
+    """Returns an entry's device: its preset, or a generic device, with the entry's fields applied."""
     server = presets.server_named(entry.model or "")
     if server:
         return _overridden(server.device, entry)
@@ -117,6 +120,7 @@ def _machine_group(entry: schema.MachineEntry, place: str) -> MachineGroup:
 def _usual_machines(
     entry: schema.MachineEntry, count: int, devices: tuple[Device, ...], place: str
 ) -> MachineGroup:
+    """Returns the default machines for these devices, to which the entry's own fields are then applied."""
     if devices[0].type == "cpu":
         return local.cpu_machines(count, devices)
     server = presets.server_named(devices[0].model)
@@ -144,6 +148,7 @@ def _network(usual: Network, entry: schema.NetworkEntry) -> Network:
 def _links(
     entries: Sequence[schema.LinkEntry], devices: int, usual: Callable[[int, int], Wire], place: str
 ) -> tuple[Link, ...]:
+    """Returns the entries' links, without those that equal the `usual` wire between their ends."""
     links: dict[tuple[int, int], Link] = {}
     for index, entry in enumerate(entries):
         for end, device in (("source", entry.source), ("target", entry.target)):
@@ -173,8 +178,8 @@ def _check_hosts(groups: Iterable[MachineGroup], source: str) -> None:
 def _with_exceptions(
     topology: Topology, entries: Sequence[schema.DeviceException], source: str
 ) -> Iterator[MachineGroup]:
-    """A machine with an odd device becomes a group of its own."""
-    odd: dict[int, dict[int, dict[int, Device]]] = {}
+    """Yields the groups with the file's per-rank device overrides. Each machine with one is its own group."""
+    overrides: dict[int, dict[int, dict[int, Device]]] = {}
     for index, entry in enumerate(entries):
         place = f"{source}: devices[{index}]"
         if entry.id >= len(topology):
@@ -182,7 +187,9 @@ def _with_exceptions(
                 f"{place}.id: unknown device {entry.id}; ids run from 0 to {len(topology) - 1}"
             )
         group_id, machine, local_id = topology.seat(entry.id)
-        devices = odd.setdefault(group_id, {}).setdefault(machine - topology.first_machines[group_id], {})
+        devices = overrides.setdefault(group_id, {}).setdefault(
+            machine - topology.first_machines[group_id], {}
+        )
         if local_id in devices:
             raise ClusterError(f"{place}.id: id {entry.id} is repeated; describe each device once")
         usual = topology.groups[group_id].devices[local_id]
@@ -190,7 +197,7 @@ def _with_exceptions(
         devices[local_id] = _overridden(other_preset.device if other_preset else usual, entry)
     for group_id, group in enumerate(topology.groups):
         start = 0
-        for position, devices in sorted(odd.get(group_id, {}).items()):
+        for position, devices in sorted(overrides.get(group_id, {}).items()):
             yield from _slice(group, start, position)
             own = tuple(devices.get(local_id, usual) for local_id, usual in enumerate(group.devices))
             yield from _slice(replace(group, devices=own), position, position + 1)
@@ -212,6 +219,7 @@ def _measurements(
 
 
 def _ranks(written: str | list[int], devices: int, place: str) -> tuple[int, ...]:
+    """Parses a list of ranks, or text such as `0-7,16-23`."""
     ranks: list[int] = []
     for part in written.split(",") if isinstance(written, str) else map(str, written):
         match = _RANK_RANGE.fullmatch(part)

@@ -25,6 +25,7 @@ _NETWORK_UNITS = {"bandwidth": NETWORK_RATE, "latency": TIME, "device_bandwidth"
 
 
 def write(topology: Topology, curves: Sequence[Curve]) -> dict[str, Any]:
+    """Returns the contents of a cluster file, as plain dicts and lists."""
     paddle = vars(topology.paddle) if topology.paddle != PaddleLatencies() else {}
     return _without_empty(
         version=VERSION,
@@ -37,6 +38,7 @@ def write(topology: Topology, curves: Sequence[Curve]) -> dict[str, Any]:
 
 
 def device_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns fields of a `Device` as a file holds them: with units, and without ids."""
     written = _with_units(values, _DEVICE_UNITS)
     if "flops" in values:
         written["flops"] = {dtype: FLOP_RATE.write(rate) for dtype, rate in values["flops"].items()}
@@ -77,6 +79,7 @@ def _wire(wire: Wire) -> dict[str, Any]:
 
 
 def _links(links: Iterable[Link]) -> list[dict[str, Any]]:
+    """Returns the links' entries. Two equal links in opposite directions become one with `both_ways`."""
     wires = {(link.source, link.target): link.wire for link in links}
     written = []
     for (source, target), wire in wires.items():

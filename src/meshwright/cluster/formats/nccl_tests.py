@@ -22,10 +22,11 @@ _OPS = {
     "broadcast": "broadcast",
     "sendrecv": "send",
 }
-_SHARED_OUT = ("all_gather", "reduce_scatter", "all_to_all")
+# For these ops, `size` covers all ranks' chunks, and `count` is that of one chunk.
+_CHUNKED = ("all_gather", "reduce_scatter", "all_to_all")
 _ELEMENT_BYTES = {"double": 8, "float": 4, "int": 4, "half": 2, "char": 1, "f8e4m3": 1, "f8e5m2": 1}
 _MICROSECONDS, _MILLISECONDS = 1e6, 1e3
-# An out-of-place time this much above the in-place one is a hiccup.
+# An out-of-place time this much above the in-place one is taken for noise.
 _OUTLIER = 1.5
 # Bandwidths are printed to two decimals.
 _ROUNDING = 0.005
@@ -34,12 +35,12 @@ _ROUNDING = 0.005
 class Row(NamedTuple):
     nbytes: int
     seconds: float
-    cells: dict[str, str]  # the first of each name
+    cells: dict[str, str]  # by column; a repeated column gives its first, out-of-place cell
 
 
 @dataclass
 class LoggedTable:
-    """One table, with whatever the lines above it say."""
+    """The table of one run, with what the lines above it say about the run."""
 
     line: int = 0  # of the header
     name: str | None = None
@@ -52,14 +53,17 @@ class LoggedTable:
 
     @property
     def is_priced(self) -> bool:
-        """Reduce, gather, scatter and the like have no use here."""
+        """Whether we model this run's collective. We do not model reduce, gather, scatter and the like."""
         if self.name:
             return self.name in _OPS
         cells = self.rows[-1].cells
         return not (self._reduces and cells.get("root", "-1") != "-1")
 
     def possible_ops(self) -> list[str]:
-        """A log with no name gives its op away, or nearly, by its columns and its bus factor."""
+        """Returns the collectives that this table could be of.
+
+        If the log names none, its columns and its bus factor (busbw / algbw) narrow them down.
+        """
         if self.name:
             return [_OPS[self.name]]
         cells, (low, high) = self.rows[-1].cells, self._bus_factor()
@@ -71,21 +75,21 @@ class LoggedTable:
             ops = ["all_reduce", "reduce_scatter", "send" if modern else "all_to_all"]
         else:
             ops = ["all_gather", "all_to_all" if modern else "send"]
-        shared_out = self._shares() > 1
+        is_chunked = self._chunks() > 1
         unchecked = cells.get("in-place check") == "N/A" != cells.get("#wrong", "N/A")
         checked = cells.get("in-place check", "N/A") != "N/A"
         return [
             op
             for op in ops
-            if (op in _SHARED_OUT) == shared_out
+            if (op in _CHUNKED) == is_chunked
             and (op != "send" or low <= 1 <= high)
             and not (modern and (checked if op in ("all_to_all", "send") else unchecked))
         ]
 
     def possible_sizes(self, op: str, most: int) -> range:
-        """The numbers of ranks, up to `most`, that the table allows."""
-        if op in _SHARED_OUT and self._shares() > 1:
-            return range(self._shares(), self._shares() + 1)
+        """Returns the numbers of ranks, up to `most`, that are consistent with the table."""
+        if op in _CHUNKED and self._chunks() > 1:
+            return range(self._chunks(), self._chunks() + 1)
         if op != "all_reduce":
             return range(2, most + 1)
         fewest, largest = (2 / (2 - factor) if factor < 2 else most for factor in self._bus_factor())
@@ -96,8 +100,8 @@ class LoggedTable:
         cells = self.rows[-1].cells
         return cells.get("redop", cells.get("op", "none")) != "none"
 
-    def _shares(self) -> int:
-        """How many times the size holds one rank's count."""
+    def _chunks(self) -> int:
+        """Returns `size` divided by the bytes of `count` elements: the number of ranks, for a chunked op."""
         row = max(self.rows, key=lambda row: row.nbytes)
         count, dtype = row.cells.get("count", row.cells.get("N", "")), row.cells.get("type", "")
         bits = re.search(r"(8|16|32|64)$", dtype)
@@ -105,13 +109,14 @@ class LoggedTable:
         return round(row.nbytes / element / int(count)) if element and count.isdecimal() and int(count) else 0
 
     def _bus_factor(self) -> tuple[float, float]:
-        """Bounds on busbw / algbw."""
+        """Returns a lower and an upper bound on busbw / algbw, allowing for their rounding."""
         algorithm, bus = max((float(row.cells["algbw"]), float(row.cells["busbw"])) for row in self.rows)
         high = (bus + _ROUNDING) / (algorithm - _ROUNDING) if algorithm > _ROUNDING else math.inf
         return (bus - _ROUNDING) / (algorithm + _ROUNDING), high
 
 
 def read_runs(lines: Sequence[str], source: str) -> list[LoggedTable]:
+    """Returns each table in a log that has rows. Raises `ClusterError`, naming `source`, if there is none."""
     runs = [LoggedTable()]
     for number, line in enumerate(lines, start=1):
         text = _LAUNCHER_TAG.sub(" ", line).strip()
@@ -157,6 +162,7 @@ def _why_no_rows(runs: Sequence[LoggedTable], source: str) -> str:
 
 
 def _row(columns: list[str], words: list[str], place: str) -> Iterator[Row]:
+    """Parses one line of a table. Yields its row, or nothing if its size is 0."""
     cells = dict(reversed(list(zip(columns, words))))
     if not words[0].strip("0"):
         return

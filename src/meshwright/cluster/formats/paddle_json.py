@@ -93,7 +93,7 @@ class _File(_PaddleRecord):
 
 
 def recognises(data: Any) -> bool:
-    """Paddle's files number every device, which ours never do."""
+    """Whether a parsed file is Paddle's. Its devices have a `global_id` or `local_id`, unlike ours."""
     machines = data.get("machines") if isinstance(data, Mapping) else None
     if not isinstance(machines, list):
         return False
@@ -105,6 +105,10 @@ def recognises(data: Any) -> bool:
 
 
 def read(data: Any, source: str) -> Topology:
+    """Returns the topology in a parsed Paddle file. Errors name `source`.
+
+    Paddle lists links pair by pair. We store the most common wire once, and the others as exceptions.
+    """
     file = validated(_File, data, source)
     _check_ids(file, source)
     machines = _in_rank_order(file, source)
@@ -184,7 +188,10 @@ def _wire(link: _PaddleLink, crosses: bool) -> Wire:
 
 
 def _commonest(wires: _Wires, pairs: int, unlisted: Wire) -> Wire:
-    """The wire to store once. A file that lists under half of its pairs is not made to grow."""
+    """Returns the most common wire, or `unlisted` if the file lists at most half of the pairs.
+
+    The missing pairs of such a sparse file then need not be stored as exceptions.
+    """
     if 2 * len(wires) <= pairs:
         return unlisted
     return Counter(wires.values()).most_common(1)[0][0]
@@ -193,6 +200,7 @@ def _commonest(wires: _Wires, pairs: int, unlisted: Wire) -> Wire:
 def _machine(
     machine: _PaddleMachine, wires: _Wires, first: int, uplink: Wire, assumed: dict[str, None]
 ) -> MachineGroup:
+    """Returns one machine, whose first rank is `first`. Adds to `assumed` what the file leaves out."""
     devices = tuple(_device(device, assumed) for device in machine.accelerators)
     width = len(devices)
     local = {(source - first, target - first): wire for (source, target), wire in wires.items()}
@@ -218,7 +226,7 @@ def _machine(
 
 @lru_cache
 def _server(model: str | None, sp_gflops: float | None) -> presets.Server:
-    """The preset of that name, or else the one nearest in speed, to supply what Paddle does not record."""
+    """Returns the preset of that name, or else the nearest in speed, to supply what Paddle omits."""
     rate = (sp_gflops or 0) * 1e9 or presets.SERVERS["A100"].device.flops["float32"]
     nearest = min(presets.SERVERS.values(), key=lambda server: abs(server.device.flops["float32"] - rate))
     return presets.server_resembling(model or "") or nearest
@@ -226,7 +234,7 @@ def _server(model: str | None, sp_gflops: float | None) -> presets.Server:
 
 @lru_cache
 def _kind(model: str, memory: float | None, *gflops: float | None) -> tuple[Device, str | None]:
-    """A device, and what was assumed about it. `gflops` is for 16, 32 and 64 bits."""
+    """Returns a device, and what was assumed about it. `gflops` are the rates in 16, 32 and 64 bits."""
     half, single, double = gflops
     like = _server(model, single).device
     given = {"bfloat16": half, "float16": half, "float32": single, "float64": double}

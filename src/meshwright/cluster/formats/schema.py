@@ -14,6 +14,8 @@ _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 
 
 def _quantity(dimension: units.Dimension, zero_allowed: bool = False) -> Callable[[object], float]:
+    """Returns a validator that parses a number with its unit, and checks its sign."""
+
     def parse(value: object) -> float:
         quantity = dimension.parse(value)
         if quantity < 0 or (quantity == 0 and not zero_allowed):
@@ -25,6 +27,7 @@ def _quantity(dimension: units.Dimension, zero_allowed: bool = False) -> Callabl
 
 
 def _listed(value: object) -> object:
+    """Lets a file give one mapping in place of a list of one."""
     return [value] if isinstance(value, dict) else value
 
 
@@ -50,6 +53,7 @@ class FileEntry(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
     def given(self, *but: str) -> dict[str, Any]:
+        """Returns the fields that are not None, except those named in `but`."""
         return {name: value for name, value in self if value is not None and name not in but}
 
 
@@ -86,6 +90,8 @@ class DeviceEntry(DeviceFields):
 
 
 class DeviceException(DeviceFields):
+    """Overrides for the device of one rank."""
+
     id: Index
 
 

@@ -14,18 +14,20 @@ _GPU = re.compile(r"GPU\d+")
 _NVLINKS = re.compile(r"NV([1-9]\d{0,2})")
 # The share of a PCIe slot's rate that a path keeps. These are estimates. SOC is the old name of SYS.
 _PCIE_PATHS = {"PIX": 1.0, "PXB": 1.0, "PHB": 0.8, "NODE": 0.8, "SYS": 0.5, "SOC": 0.5}
-_BESIDE = ("PIX", "PXB")
+_SWITCH_PATHS = ("PIX", "PXB")  # Paths that cross only PCIe switches.
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A parsed matrix. `paths` has the cell, such as `NV12` or `SYS`, for each ordered pair of GPUs."""
+
     gpus: int
     paths: dict[tuple[int, int], str]
     nics: int  # those that would carry the GPUs' traffic
 
     @property
     def nvlinks(self) -> int:
-        """The most that any GPU shows towards one peer."""
+        """The most NVLinks that any GPU shows towards one peer."""
         return max(map(_nvlinks, self.paths.values()), default=0)
 
     @property
@@ -34,11 +36,12 @@ class Matrix:
 
 
 def header_line(lines: Sequence[str]) -> int | None:
-    """The index of the matrix's first line, if there is a matrix."""
+    """Returns the index of the matrix's first line, or None if there is no matrix."""
     return next((index for index, line in enumerate(lines) if line.split()[:1] == ["GPU0"]), None)
 
 
 def read_matrix(lines: Sequence[str], source: str) -> Matrix:
+    """Parses the matrix in `lines`, which must have one. Errors name `source`."""
     start = header_line(lines)
     assert start is not None
     names = list(takewhile(lambda word: word not in ("CPU", "NUMA"), lines[start].split()))
@@ -61,7 +64,7 @@ def read_matrix(lines: Sequence[str], source: str) -> Matrix:
             raise ClusterError(f"{source}: line {start + 1}: {name} has no row; give the whole matrix")
     nics = [name for name in names if name not in rows]
     # NCCL uses the NICs that share a PCIe switch with a GPU, where there are any.
-    beside = [nic for nic in nics if any(row[nic] in _BESIDE for row in rows.values())]
+    beside = [nic for nic in nics if any(row[nic] in _SWITCH_PATHS for row in rows.values())]
     paths = {(a, b): rows[gpus[a]][gpus[b]] for a, b in permutations(range(len(gpus)), 2)}
     return Matrix(len(gpus), paths, len(beside or nics))
 
@@ -86,7 +89,7 @@ def _nvlinks(path: str) -> int:
 
 
 def likeliest_server(matrix: Matrix) -> presets.Server:
-    """The matrix names no model, but the number of NVLinks on a GPU narrows it down."""
+    """Guesses the preset from the number of NVLinks on a GPU, since the matrix names no model."""
     if not matrix.nvlinks:
         return presets.SERVERS["L40S" if matrix.gpus > 1 else "H100"]
     total = sum(_nvlinks(matrix.paths[0, peer]) for peer in range(1, matrix.gpus))
@@ -97,7 +100,7 @@ def likeliest_server(matrix: Matrix) -> presets.Server:
 
 
 def rewired(group: MachineGroup, matrix: Matrix, source: str) -> MachineGroup:
-    """`group` with the matrix's links, at the rates of its own GPU model."""
+    """Returns `group` with the matrix's links, at the rates of the group's own GPU model."""
     if len(group.devices) != matrix.gpus:
         raise ClusterError(
             f"{source}: the matrix has {matrix.gpus} GPUs, but the base cluster has {len(group.devices)} "
