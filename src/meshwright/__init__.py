@@ -44,8 +44,8 @@ __all__ = [
     "verify",
 ]
 
-# Importing torch takes seconds, and `meshwright --help` should not.
-_HOMES = {
+# Each public name is imported on first use, so that `meshwright --help` does not wait for torch.
+_MODULE_OF = {
     "Cluster": "cluster",
     "Mesh": "ir.mesh",
     "Plan": "report.plan",
@@ -64,9 +64,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "passes":
         return importlib.import_module("meshwright.passes")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"meshwright.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"meshwright.{_MODULE_OF[name]}"), name)
     return globals()[name]
 
 

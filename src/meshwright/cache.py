@@ -1,4 +1,4 @@
-"""Results that are slow to make, kept as text in `$MESHWRIGHT_CACHE`, or else in the user's cache folder."""
+"""An on-disk cache for results that are slow to compute."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from meshwright.files import write_atomically
 
 @functools.cache
 def _code_version() -> bytes:
-    """Any change to our own source, or to torch, makes every entry stale."""
+    """Returns a hash of our source and torch's version, so that a change to either invalidates the cache."""
     digest = hashlib.sha256(torch.__version__.encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -22,11 +22,15 @@ def _code_version() -> bytes:
 
 
 def cache_folder() -> Path:
+    """Returns `$MESHWRIGHT_CACHE`, or else the user's cache folder for Meshwright."""
     return Path(os.environ.get("MESHWRIGHT_CACHE") or platformdirs.user_cache_dir("meshwright"))
 
 
 class CacheEntry:
-    """A cache only saves time, so one that cannot be read or written counts as empty."""
+    """One cached text, found by `key` in the subfolder `kind`.
+
+    A cache only saves time, so I/O errors are ignored: an entry that cannot be read is empty.
+    """
 
     def __init__(self, kind: str, key: str) -> None:
         self._path = (

@@ -1,8 +1,8 @@
-"""The user's mistakes. Ours are assertions."""
+"""The exceptions for problems that a user can fix. A bug in Meshwright fails an assertion instead."""
 
 
 class MeshwrightError(Exception):
-    """Base class of every error that a user can mend."""
+    """Base class of every error that a user can fix."""
 
 
 class MeshError(MeshwrightError):
@@ -34,7 +34,7 @@ class PassError(PlanError):
 
 
 class MicrobatchError(PlanError):
-    """The step cannot run in parts, or with its backward inside the forward call."""
+    """The step cannot be split into microbatches, or cannot run its backward inside the forward call."""
 
 
 class BatchError(MeshwrightError):
@@ -42,7 +42,7 @@ class BatchError(MeshwrightError):
 
 
 class UsageError(MeshwrightError):
-    """A parallel model is used in a way that it cannot honour."""
+    """A parallel model is used in a way that it does not support."""
 
 
 class DataError(MeshwrightError):
@@ -54,7 +54,7 @@ class CheckpointError(DataError):
 
 
 class JobError(MeshwrightError):
-    """Another rank has failed, has stalled or is out of reach."""
+    """Another rank has failed, has stalled or cannot be reached."""
 
 
 class ClusterError(MeshwrightError):

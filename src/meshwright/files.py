@@ -1,4 +1,4 @@
-"""Writes a plan, a report or a trace."""
+"""Helpers for writing files safely."""
 
 import contextlib
 import os
@@ -14,10 +14,10 @@ from meshwright.errors import PlanError
 def write_atomically(
     path: Path, contents: bytes, *, durable: bool = False, draft_folder: Path | None = None
 ) -> None:
-    """Write a draft and rename it to `path`, so that a reader finds either the old file or the new one.
+    """Writes a temporary file and renames it to `path`, so that a reader sees the old file or the new one.
 
-    Several processes may write at once. With `durable`, the file is on disk when this returns. The draft
-    lies beside `path`, or else in `draft_folder`, which must be on the same file system. Raises `OSError`.
+    Several processes may write at once. With `durable`, the file is on disk when this returns. The temporary
+    file is made beside `path`, or in `draft_folder`, which must be on the same file system. Raises `OSError`.
     """
     draft = (draft_folder or path.parent) / f".{secrets.token_hex(8)}.partial"
     try:
@@ -34,7 +34,7 @@ def write_atomically(
 
 
 def flush(*paths: Path) -> None:
-    """Wait until these files and folders are on disk."""
+    """Waits until these files and folders are on disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -44,9 +44,9 @@ def flush(*paths: Path) -> None:
 
 
 def write_whole(text: str, path: Path, what: str) -> None:
-    """Write text to a path that the user gave, or raise a `PlanError` that names `what` was being written.
+    """Writes text to a path that the user gave, or raises a `PlanError` that names `what` was being written.
 
-    A write that fails leaves the old file. A link stays a link, and a pipe or a device is written to.
+    A failed write leaves the old file. A symlink is followed, and a pipe or a device is written to directly.
     """
     contents = text.encode(errors="replace")
     try:
@@ -59,6 +59,7 @@ def write_whole(text: str, path: Path, what: str) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Returns a tensor's elements as a flat array of bytes on the CPU, in row-major order."""
     flat = tensor.detach().cpu().resolve_conj().flatten()
     # A tensor of one element counts as contiguous whatever its stride.
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Short names for modules that differ only in their numbers."""
+"""Text for reports: short names for groups of numbered modules, times, sizes and tables."""
 
 import itertools
 import re
@@ -12,17 +12,18 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
 def folded(name: str) -> str:
+    """Returns a dotted name with `*` for each index, as in `layers.*.mlp`."""
     return _NUMBER.sub("*", name) or ROOT
 
 
 def holder_of(parameter: str) -> str:
-    """The outermost numbered module that holds it, or else its own module."""
+    """Returns the outermost numbered module that holds a parameter, or else the parameter's own module."""
     number = _NUMBER.search(parameter)
     return parameter[: number.end()] if number else parameter.rpartition(".")[0] or parameter
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """As in `0-3,7`."""
+    """Returns numbers as text such as `0-3,7`. A list of more than four ranges is cut short with `...`."""
     groups = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in run] for _, run in groups]
     texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
@@ -30,7 +31,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def joined(names: Iterable[str]) -> str:
-    """One name for those that fold alike, as in `layers.{0-31}.mlp`."""
+    """Returns one name for names that differ only in their indices, as in `layers.{0-31}.mlp`."""
     names = list(names)
     columns = (set(map(int, column)) for column in zip(*map(_NUMBER.findall, names)))
     texts = (f"{{{ranges(column)}}}" if len(column) > 1 else "" for column in columns)
@@ -40,7 +41,10 @@ def joined(names: Iterable[str]) -> str:
 def grouped(
     items: Iterable[Item], key: Callable[[Item], tuple[str, Hashable]]
 ) -> list[tuple[str, list[Item]]]:
-    """`key` gives an item's name and its kind. Those of a kind whose names fold alike get one name."""
+    """Groups the items of one kind whose names differ only in their indices.
+
+    `key` gives an item's name and kind. Returns each group's `joined` name and its items.
+    """
     groups: dict[Hashable, list[Item]] = {}
     for item in items:
         name, kind = key(item)
@@ -49,20 +53,24 @@ def grouped(
 
 
 def by_fold(names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Groups names that differ only in their indices. Returns each group's `joined` name and members."""
     return grouped(names, lambda name: (name, None))
 
 
 def seconds(value: float) -> str:
+    """Returns a time in seconds as text, in s, ms or us."""
     unit, scale = next((pair for pair in (("s", 1), ("ms", 1e-3)) if value >= pair[1]), ("us", 1e-6))
     return f"{value / scale:,.0f} {unit}" if value / scale >= 100 else f"{value / scale:.3g} {unit}"
 
 
 def size(value: float) -> str:
+    """Returns a number of bytes as text, in B, KiB, MiB, GiB or TiB."""
     power = min(max(int(value).bit_length() - 1, 0) // 10, 4)
     return f"{value / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Returns the lines of an indented table with left-aligned columns."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -13,19 +13,25 @@ _OPAQUE = (torch.Tensor, torch.nn.Module, torch.SymInt, torch.SymFloat, torch.Sy
 
 
 def is_record(item: Any) -> bool:
+    """Whether this is a dataclass instance or a `SimpleNamespace`."""
     return isinstance(item, types.SimpleNamespace) or (
         dataclasses.is_dataclass(item) and not isinstance(item, type)
     )
 
 
 def has_attributes(item: Any) -> bool:
+    """Whether this is a plain object with a `__dict__`: not a tensor, module, class or other callable."""
     return hasattr(item, "__dict__") and not isinstance(item, _OPAQUE) and not callable(item)
 
 
 def map_nested(
     function: Callable[[str, Any], Any], item: Any, opens: Callable[[Any], bool] = is_record, name: str = ""
 ) -> Any:
-    """The same structure with `function(dotted name, leaf)` for each leaf. `opens` picks objects to enter."""
+    """Returns the same structure with each leaf replaced by `function(dotted_name, leaf)`.
+
+    Tuples, lists and mappings are always entered. Any other object is entered if `opens` accepts it, and is
+    copied only if one of its fields changes.
+    """
 
     def inner(key: Any, child: Any) -> Any:
         return map_nested(function, child, opens, f"{name}.{key}" if name else str(key))
@@ -55,6 +61,7 @@ def map_nested(
 
 
 def named_tensors(item: Any, opens: Callable[[Any], bool] = is_record) -> dict[str, torch.Tensor]:
+    """Returns the tensors in a nested structure, by dotted name."""
     found = {}
 
     def collect(name: str, leaf: Any) -> Any:

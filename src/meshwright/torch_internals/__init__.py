@@ -1,4 +1,4 @@
-"""PyTorch's private API, behind names of our own, so that a new release of PyTorch breaks one folder.
+"""Wrappers for PyTorch's private API, so that a new release of PyTorch can break only this folder.
 
 Import from this package, and not from its modules.
 """

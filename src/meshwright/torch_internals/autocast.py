@@ -17,8 +17,8 @@ from meshwright.torch_internals.tracing import NO_TORCH_FUNCTION, stand_in
 class AutocastPolicy:
     """What autocast does with one kind of call."""
 
-    op: OpOverload  # It may turn to an overload that takes a dtype.
-    # In order: the position among the call's tensors, and the dtype.
+    op: OpOverload  # The overload that autocast calls, which may be one that takes a dtype.
+    # Each cast, in order: the operand's position among the call's tensors, and its new dtype.
     casts: tuple[tuple[int, torch.dtype], ...]
     result_dtype: torch.dtype | None
 

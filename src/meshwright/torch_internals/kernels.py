@@ -12,9 +12,10 @@ foreach_copy: Any = torch._foreach_copy_
 
 
 def runs_on_cuda(tensor: torch.Tensor) -> bool:
-    """Whether to call a kernel that only CUDA has.
+    """Whether a CUDA-only kernel should be called for this tensor.
 
-    It is false under a compiler, which can trace few such kernels and needs none.
+    It is false while a compiler traces the caller: few such kernels can be traced, and the compiler writes
+    its own.
     """
     return tensor.is_cuda and not is_traced(tensor)
 

@@ -26,7 +26,7 @@ class SymbolicShapes:
 
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
-        self._mode.cache_enabled = False  # The recorder keeps a much cheaper one.
+        self._mode.cache_enabled = False  # The recorder has a much cheaper cache of its own.
 
     def new_size(self, name: str, example: int) -> torch.SymInt:
         """Returns a new symbolic size, whose value in the example batch is `example`."""
@@ -47,7 +47,7 @@ class SymbolicShapes:
             return op(*args, **kwargs)
 
     def resolve(self, expression: sympy.Basic) -> sympy.Basic:
-        """Returns the expression with the equalities that tracing has found applied."""
+        """Simplifies an expression with the equalities between sizes that tracing has found."""
         return self._env.replace(expression)
 
     def assumptions(self) -> list[sympy.Basic]:
@@ -105,15 +105,16 @@ def plain_code_paths() -> Iterator[None]:
     """
     distribution, log = torch.distributions.Distribution, logging.getLogger(FakeTensor.__module__)
     saved = distribution._validate_args, torch.backends.mha.get_fastpath_enabled(), log.disabled
-    libraries = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    had_mkldnn, had_cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
     distribution._validate_args, log.disabled = False, True
     torch.backends.mha.set_fastpath_enabled(False)
-    torch._C._set_mkldnn_enabled(False)  # Their recurrent kernels keep workspaces of no known size.
+    # The recurrent kernels of these two libraries keep workspaces of unknown size.
+    torch._C._set_mkldnn_enabled(False)
     torch._C._set_cudnn_enabled(False)
     try:
         yield
     finally:
-        torch._C._set_mkldnn_enabled(libraries[0])
-        torch._C._set_cudnn_enabled(libraries[1])
+        torch._C._set_mkldnn_enabled(had_mkldnn)
+        torch._C._set_cudnn_enabled(had_cudnn)
         distribution._validate_args, was_fast, log.disabled = saved
         torch.backends.mha.set_fastpath_enabled(was_fast)
