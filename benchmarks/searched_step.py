@@ -16,6 +16,7 @@ from benchmarks.ratios import Ratio, show
 from benchmarks.timing import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.tuned_peers import tuned_peers
 from benchmarks.workload import TINY, Shape
+from meshwright.kernels.linear import linear
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _SIDE = 1024  # Of the matmul that finds a core's peak.
@@ -27,7 +28,7 @@ def matmul_floor(shape: Shape, dtype: torch.dtype) -> float:
     for _ in range(10):
         dist.barrier()
         start = time.perf_counter()
-        square @ square
+        linear(square, square)  # By the faster of the libraries that torch has for this CPU.
         times.append(time.perf_counter() - start)
     with torch.device("meta"):
         weights = sum(m.weight.numel() for m in shape.model().modules() if isinstance(m, torch.nn.Linear))

@@ -45,7 +45,9 @@ def matmul_prices(multiply, mesh, hints=None):
     """The price of each matmul of `[8, 12] @ [12, 6]` and its backward, on one rank."""
     model = Lambda(lambda m, x: multiply(x, m.weight).square().sum(), weight=torch.randn(12, 6))
     step = step_of(model, torch.randn(8, 12), mesh, hints=hints)
-    cluster = mw.plan(model, (torch.randn(8, 12),), mesh=mesh, cluster="4xA100", **UNSEARCHED).options.cluster
+    cluster = mw.plan(
+        model, (torch.randn(8, 12),), mesh=mesh, cluster="1x4xA100", **UNSEARCHED
+    ).options.cluster
     prices = Pricer(step, mw.Mesh(**mesh), cluster, cluster.device(0)).prices()
     return [price for op, price in zip(step.ops, prices) if is_matmul(op)]
 

@@ -14,6 +14,8 @@ from meshwright.errors import ClusterError
 
 # A core with two 256-bit fused multiply-add units. Without matrix units, 16-bit types are slower.
 _CPU_FLOPS_PER_CYCLE = {"bfloat16": 8, "float16": 8, "float32": 32, "float64": 16}
+# The rate in bf16 of a core that has instructions for it, by their name among torch's CPU capabilities.
+_BF16_FLOPS_PER_CYCLE = {"amx_bf16": 256, "avx512_bf16": 72}
 _CPU_CLOCK = 2.5e9
 _CORE_BANDWIDTH = 12 * GB
 _SOCKET_BANDWIDTH = 100 * GB
@@ -43,7 +45,7 @@ def local_topology(ranks: int | None, ranks_per_machine: int | None) -> Topology
             assumed.append(f"rates of {found[0].name} scaled from the nearest preset")
     else:
         device = cpu_device(_usable_cores() / each, psutil.virtual_memory().total // each, each)
-        group = cpu_machines(ranks // each, (device,) * each)
+        group = cpu_machines(ranks // each, (_with_own_bf16_rate(device),) * each)
     if group.count > 1:
         assumed.append(presets.assumed_network(group))
     return Topology((group,), assumed=tuple(assumed))
@@ -68,6 +70,18 @@ def cpu_device(cores: float, memory: int, sharers: int = 1) -> Device:
         launch_time=1e-6,
         host_overhead=4e-6,
     )
+
+
+def _with_own_bf16_rate(device: Device) -> Device:
+    """Returns the device with this CPU's rate in bf16, if it has instructions for that."""
+    import torch
+
+    capabilities = torch.cpu.get_capabilities()
+    for name, per_cycle in _BF16_FLOPS_PER_CYCLE.items():
+        if capabilities.get(name):
+            rate = device.flops["float32"] * per_cycle / _CPU_FLOPS_PER_CYCLE["float32"]
+            return replace(device, flops={**device.flops, "bfloat16": float(round(rate))})
+    return device
 
 
 def cpu_machines(count: int, devices: tuple[Device, ...]) -> MachineGroup:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.functional import pad
 
+from meshwright.kernels.linear import linear_with_bias, matmul
+
 
 def loss_chunk_rows(features: int) -> int:
     """Returns how many rows the chunked loss takes at a time.
@@ -41,13 +43,15 @@ class Projection:
 
     def logits(self, chunk: slice) -> Tensor:
         """Returns one chunk's logits. Any columns after the first `classes` are padding."""
-        return F.linear(self._rows[chunk], self._weight, self._bias)
+        return linear_with_bias(self._rows[chunk], self._weight, self._bias)
 
     def backward(self, chunk: slice, grad: Tensor) -> None:
         """Accumulates the gradients for one chunk, given that of its logits, with or without the padding."""
         if missing := len(self._weight) - grad.shape[1]:
             grad = pad(grad, (0, missing))
-        if self._x_grad is not None:
+        if self._x_grad is not None and grad.is_cpu:
+            self._x_grad[chunk] = matmul(grad, self._weight)
+        elif self._x_grad is not None:  # It saves a launch.
             torch.mm(grad, self._weight, out=self._x_grad[chunk])
         if self._wants_weight_grad and len(self.chunks) == 1:
             self._weight_grad = grad.T @ self._rows[chunk]

@@ -45,9 +45,10 @@ class FuseLoss(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
-        # The plain loss's kernel works in place. The general loop is faster only when compiled for a GPU.
+        # The plain loss's kernel works in place, which on a CPU in fp32 is as fast as the compiled loop.
         is_compiled = any(isinstance(chosen, Compile) for chosen in context.chosen)
-        prefers_loop = is_compiled and context.pricer(step).device.type != "cpu"
+        has_16_bit_weights = any(op.target is linear and op.output.dtype.itemsize == 2 for op in step.forward)
+        prefers_loop = is_compiled and (has_16_bit_weights or context.pricer(step).device.type != "cpu")
         if (self.plain_only or not prefers_loop) and (new := _fusions(step)):
             step = map_phases(step, lambda ops: (made for op in ops for made in new.get(op, (op,))))
             step = without_dead_ops(map_phases(step, in_dependency_order))

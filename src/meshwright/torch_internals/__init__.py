@@ -54,6 +54,8 @@ from meshwright.torch_internals.kernels import (
     foreach_copy,
     multiply_each,
     norm_of_each,
+    onednn_linear,
+    onednn_weight_gradient,
     runs_on_cuda,
 )
 from meshwright.torch_internals.tensors import MODULE_TABLES, same_storage, tensor_tables, writes_to
@@ -107,6 +109,8 @@ __all__ = [
     "multiply_each",
     "next_autograd_id",
     "norm_of_each",
+    "onednn_linear",
+    "onednn_weight_gradient",
     "ops_with_kernel",
     "overridden",
     "plain_code_paths",

@@ -62,6 +62,16 @@ def attention_backend(
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Computes `F.linear` with oneDNN. The weight is contiguous, or the transpose of a contiguous matrix."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def onednn_weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Computes `grad.T @ x` with oneDNN. The op reads nothing of its weight but the dtype and the layout."""
+    return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), x.new_empty(0), False)[0]
+
+
 @functools.cache
 def cpu_has_arithmetic(dtype: torch.dtype) -> bool:
     """Whether this CPU multiplies matrices of a float type without emulating it."""

@@ -23,6 +23,7 @@ from meshwright.distributed.rank import Rank
 from meshwright.errors import ClusterError
 from meshwright.ir.mesh import Mesh
 from meshwright.kernels.attention.sdpa import attention, attention_backward
+from meshwright.kernels.linear import linear, matmul, outer_sum
 
 _SHORT_SECONDS = 8.0
 _BURST_SECONDS = 0.004
@@ -229,12 +230,12 @@ def _kernels(sizes: _Sizes, device: torch.device) -> Iterator[tuple[_Kernel, _Se
     for dtype in sizes.dtypes:
         pool, name = _OperandPool(sizes.pool, dtype, device), str(dtype).removeprefix("torch.")
         for rows, (outputs, inputs) in itertools.product(sizes.rows, sizes.weights):
-            for matmul, m, n, k in (
+            for setup_of, m, n, k in (
                 (_forward, rows, outputs, inputs),
                 (_input_gradient, rows, outputs, inputs),
                 (_weight_gradient, outputs, inputs, rows),
             ):
-                yield _Kernel("matmul", name, (1, m, n, k)), functools.partial(matmul, pool, m, n, k)
+                yield _Kernel("matmul", name, (1, m, n, k)), functools.partial(setup_of, pool, m, n, k)
         for (batch, length, dim), backward in itertools.product(sizes.attention, (0, 1)):
             shape = batch, _HEADS, _HEADS, length, length, dim, 1, 0, backward
             setup = functools.partial(_attention, pool, (batch, length, _HEADS, dim), backward)
@@ -259,17 +260,17 @@ def _tiny_ops(device: torch.device) -> Callable[[], Any]:
 
 def _forward(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
     x, weights = pool.take(m, k), pool.cycle(n, k)
-    return lambda: torch.mm(x, next(weights).T)
+    return lambda: linear(x, next(weights))
 
 
 def _input_gradient(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
     grad, weights = pool.take(m, k), pool.cycle(k, n)
-    return lambda: torch.mm(grad, next(weights))
+    return lambda: matmul(grad, next(weights))
 
 
 def _weight_gradient(pool: _OperandPool, m: int, n: int, k: int) -> Callable[[], Any]:
-    grad, saved = pool.take(k, m).T, pool.cycle(k, n)
-    return lambda: torch.mm(grad, next(saved))
+    grad, saved = pool.take(k, m), pool.cycle(k, n)
+    return lambda: outer_sum(grad, next(saved))
 
 
 def _attention(pool: _OperandPool, shape: tuple[int, ...], backward: int) -> Callable[[], Any]:

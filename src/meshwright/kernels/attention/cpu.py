@@ -14,6 +14,8 @@ aten = torch.ops.aten
 
 _MIN_BLOCK, _MAX_BLOCKS = 64, 8
 _MAX_BLOCKED_LENGTH = 2048  # Beyond this length, the kernel's own skipping is as good as ours.
+# Below this length backward works on small tiles, whose 16-bit matmuls take longer to start than to run.
+_MIN_16_BIT_LENGTH = 768
 
 
 def takes(q: Tensor, v: Tensor) -> bool:
@@ -76,13 +78,15 @@ def backward(
 
     Each block of keys is run against the queries from its own start on.
     """
-    if not cpu_has_arithmetic(dtype := q.dtype):  # The kernel would take ten times as long as in fp32.
+    dtype = q.dtype
+    is_16_bit = dtype.itemsize == 2
+    if is_16_bit and (q.shape[2] < _MIN_16_BIT_LENGTH or not cpu_has_arithmetic(dtype)):
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         grads = backward(grad.float(), q.float(), k.float(), v.float(), mask, out.float(), lse, causal, scale)
         return tuple(x.to(dtype) for x in grads)
     kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     (grad, q, k, v, out), bias = _with_contiguous_features(grad, q, k, v, out), additive(mask, dtype)
-    if not (blocks := _blocks(q, k, causal)):
+    if is_16_bit or not (blocks := _blocks(q, k, causal)):
         return kernel(grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
     length, k_grads, v_grads = q.shape[2], [], []
     for block in blocks:
@@ -91,9 +95,9 @@ def backward(
         operands = grad[later], q[later], k[:, :, block], v[:, :, block], out[later], lse[later]
         q_term, k_grad, v_grad = kernel(*operands, 0.0, True, attn_mask=block_bias, scale=scale)
         if block.start == 0:
-            q_grad = q_term.to(lse.dtype)
+            q_grad = q_term
         else:
             q_grad[later].add_(q_term)
         k_grads.append(k_grad)
         v_grads.append(v_grad)
-    return q_grad.to(dtype), joined(k_grads), joined(v_grads)
+    return q_grad, joined(k_grads), joined(v_grads)
