@@ -199,7 +199,7 @@ def test_a_gradient_penalty_goes_through_each_layer(name):
 def test_the_kernels_are_compiled_with_their_neighbours(backend, mesh, options):
     """Under a compiler they are plain arithmetic, where they would otherwise call a native kernel."""
     norms = nn.Conv1d(3, 3, 1, bias=False), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(4, 4), nn.RMSNorm(4)
-    model, x = wrapped(*norms, RECURRENT["lstm cell"]()), torch.randn(6, 3, 4)
+    model, x = wrapped(nn.Sequential(*norms), RECURRENT["lstm cell"]()), torch.randn(6, 3, 4)
     options = {**options, "passes": [*mw.passes.STANDARD, {"name": "compile", "backend": backend}]}
     step = compiled(model, (x,), mesh=mesh, search=False, **options)
     assert all(

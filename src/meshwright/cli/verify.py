@@ -80,7 +80,7 @@ def _simulate(
     from meshwright.cli.models import weight_bytes
     from meshwright.compiler.compile import capture_for_planning
     from meshwright.cost.memory import OPTIMIZER
-    from meshwright.search.selection import compile_options
+    from meshwright.search.compiling import compile_options
 
     mesh = flags.mesh_of(options, saved, _RANKS)
     outline, own_batch = source.outline()

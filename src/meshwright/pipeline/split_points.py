@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from meshwright.ir.analysis import gradient_forms
 from meshwright.ir.program import Op, Role, Value
 from meshwright.pipeline.dataflow import Dataflow
@@ -51,6 +53,9 @@ def find_units(
             range(after, before, -1),
             key=lambda at: (live[at], len(_shared_path(order[at - 1].module, order[at].module))),
         )
+        # Backward repeats the copy that makes an operand contiguous, so it belongs with the op that reads it.
+        while start - 1 > before and _prepares(order[start - 1], second):
+            start -= 1
         block = block_of(second)
         if not block or block != block_of(first):
             entering = live[start]
@@ -62,6 +67,10 @@ def find_units(
         starts.append(start)
     units = {op: bisect.bisect_right(starts, position) - 1 for position, op in enumerate(order)}
     return Units(units | _backward_units(flow, units, len(starts)), [live[start] for start in starts])
+
+
+def _prepares(op: Op, reader: Op) -> bool:
+    return op.target is torch.ops.aten.contiguous.default and op.output in reader.inputs
 
 
 def _live_bytes(order: Sequence[Op], nbytes: Callable[[Value], int]) -> list[int]:

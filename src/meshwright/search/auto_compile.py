@@ -13,8 +13,8 @@ from meshwright.formatting import seconds
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import evaluate_shape
 from meshwright.passes.compile import Compile
+from meshwright.search.compiling import seconds_of
 from meshwright.search.decision import Decision
-from meshwright.search.selection import seconds_of
 
 LONG_STEP = 0.1  # Seconds, as predicted for the unfused step.
 

@@ -13,8 +13,8 @@ from meshwright.ir.printing import format_program
 from meshwright.passes.compile import Compile
 from meshwright.passes.keep_gathered import KeepGathered
 from meshwright.plans.record import Baseline
+from meshwright.search.compiling import compile_options
 from meshwright.search.problem import SearchProblem
-from meshwright.search.selection import compile_options
 from meshwright.sharding.choices import Choices
 
 

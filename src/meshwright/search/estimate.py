@@ -49,6 +49,7 @@ class Estimate(NamedTuple):
     in_flight: float  # Microbatches, on the average stage.
     parts: dict[str, float]  # Of the time.
     handicap: float = 1.0  # How many times faster than other candidates it must be to rank above them.
+    keeping_gain: float = 0.0  # The most seconds that keeping all weights gathered could save, if they fit.
 
     @property
     def score(self) -> float:
@@ -313,6 +314,8 @@ class Estimator:
         }
         time = float(sum(parts.values()))
         fullest = int((held - self._limits).argmax())
+        memory, limit = held[fullest], self._limits[fullest]
+        gain = min(parameter_costs.keeping_gain(count, room=limit - memory), parts["communication"])
         return Estimate(
-            candidate, time, held[fullest], self._limits[fullest], float(cuts.in_flight.mean()), parts
+            candidate, time, memory, limit, float(cuts.in_flight.mean()), parts, keeping_gain=gain
         )

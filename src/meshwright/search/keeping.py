@@ -3,9 +3,9 @@
 from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.passes.keep_gathered import KeepGathered, gathers_by_block
 from meshwright.passes.recompute import Recompute
-from meshwright.search.selection import compile_options, seconds_of
+from meshwright.search.compiling import compile_options, seconds_of
 
-_LEAST_GAIN = 0.03  # As a share of the step's time. Memory is not spent for less.
+LEAST_GAIN = 0.03  # As a share of the step's time. Memory is not spent for less.
 _USABLE_ROOM = 0.9  # The share of the free memory that gathered weights may take.
 
 
@@ -34,8 +34,8 @@ def with_weights_kept(captured: Captured, compiled: CompiledPlan) -> CompiledPla
         return compiled
     avoided = (2 * options.microbatches - 1) * seconds * count / most
     waiting = prediction.time["communication"] + prediction.time.get("pipeline bubble", 0.0)
-    if min(avoided, waiting) < _LEAST_GAIN * seconds_of(compiled):
+    if min(avoided, waiting) < LEAST_GAIN * seconds_of(compiled):
         return compiled
     keeping = compile_options(captured, options.with_pass(KeepGathered(blocks=count)))
-    pays = seconds_of(keeping) <= (1 - _LEAST_GAIN) * seconds_of(compiled)
+    pays = seconds_of(keeping) <= (1 - LEAST_GAIN) * seconds_of(compiled)
     return keeping._replace(reasons=compiled.reasons) if pays and keeping.prediction.excess <= 0 else compiled

@@ -47,6 +47,7 @@ class ParameterCosts:
         self.tied = 0.0  # Bytes of the gradients that two stages exchange.
         elements = sum((weights.trained + weights.frozen).sum() for weights in profile.weights.values())
         self._stage_bytes = elements * self._high_size * size_of(shape, "tp", "ep") / size_of(shape, "pp")
+        self._gathered_bytes = elements * self._low_size / size_of(shape, "pp")
         buckets = [chosen for chosen in options.passes.passes if isinstance(chosen, Bucket)]
         by_block = any(chosen.groups_blocks for chosen in buckets)
         self._has_buckets, self._units_in_block = bool(buckets), profile.units_in_group
@@ -65,6 +66,15 @@ class ParameterCosts:
         # Bytes held while the optimizer steps.
         scratch = self.stepped * self._high_size * optimizer.temporaries_of_all(links.kinds[0])
         self.updating = self.resting - self.copies + self.gradients + scratch
+
+    def keeping_gain(self, microbatches: int, room: float) -> float:
+        """Returns the seconds of the gathers that a step can do without if it keeps all weights gathered.
+
+        It returns zero if they do not fit in `room` bytes.
+        """
+        if self._gathered_bytes > room:
+            return 0.0
+        return float(((microbatches - 1) * self.gathers + microbatches * self.regathers)[SECONDS].sum())
 
     def _add_traffic(
         self, weights: UnitWeights, once: np.ndarray | int, stored: list[str], others: list[str]

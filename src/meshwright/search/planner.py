@@ -14,11 +14,12 @@ from meshwright.ir.sizes import evaluate
 from meshwright.passes.microbatches import Microbatches
 from meshwright.search.auto_compile import plan_with_auto_compile
 from meshwright.search.baselines import baselines_of_given
+from meshwright.search.compiling import compile_options
 from meshwright.search.decision import Decision, cache_entry
 from meshwright.search.keeping import with_weights_kept
 from meshwright.search.mesh_placement import place
 from meshwright.search.problem import SearchProblem
-from meshwright.search.selection import Selection, compile_options, has_choices
+from meshwright.search.selection import Selection, has_choices
 
 _MICROBATCHES_PER_RANK = 4
 
@@ -56,8 +57,6 @@ def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[
     compiled = _placed(
         captured, best or _with_defaults(captured, options), may_place and "mesh" not in options.open
     )
-    if not selection.ran_out_of_time:
-        compiled = with_weights_kept(captured, compiled)
     if not baselines and _has_baselines(options):
         baselines = baselines_of_given(compiled, problem)
     decision = Decision.of(compiled, baselines)

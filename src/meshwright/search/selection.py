@@ -5,22 +5,25 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from meshwright.compiler.compile import hinted_axes, shard_step
+from meshwright.compiler.compile import hinted_axes
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Captured, CompiledPlan
+from meshwright.compiler.step import CompiledPlan
 from meshwright.cost.communicators import communicator_bytes
 from meshwright.cost.prediction import limit_of
 from meshwright.errors import MeshwrightError
 from meshwright.formatting import seconds
 from meshwright.ir.mesh import ROLES, Mesh
+from meshwright.passes.keep_gathered import KeepGathered
 from meshwright.passes.microbatches import Microbatches
 from meshwright.passes.recompute import Recompute
 from meshwright.plans.record import Baseline
 from meshwright.search.advice import nothing_fits
 from meshwright.search.baselines import baselines_of, best_recipes
 from meshwright.search.candidates import CandidateSearch
+from meshwright.search.compiling import compile_options, seconds_of
 from meshwright.search.estimate import Estimate, sort_key
 from meshwright.search.free_axes import search_free_axes
+from meshwright.search.keeping import LEAST_GAIN, with_weights_kept
 from meshwright.search.problem import SearchProblem
 from meshwright.search.space import Space
 
@@ -48,17 +51,6 @@ def has_choices(options: Options) -> bool:
 def _searched_axes(mesh: Mesh) -> list[str]:
     """Returns the axes along which each op's strategy is searched: `tp`, and those with no role."""
     return [axis for axis in mesh.axes if mesh.size(axis) > 1 and (axis == "tp" or axis not in ROLES)]
-
-
-def compile_options(captured: Captured, options: Options) -> CompiledPlan:
-    """Compiles the step under options that are all decided, and predicts its time and memory."""
-    step = shard_step(captured, options)
-    assert step.prediction is not None
-    return CompiledPlan(options, step, step.prediction)
-
-
-def seconds_of(compiled: CompiledPlan) -> float:
-    return sum(compiled.prediction.time.values())
 
 
 @dataclass
@@ -123,6 +115,7 @@ class Selection:
         if has_given_roles and not self._go_on("starting"):
             return None, []
         if self._needs_no_search():
+            self._try_keeping_weights([])
             return self._best, []
         space = Space(problem, options)
         candidates = CandidateSearch(
@@ -142,6 +135,7 @@ class Selection:
             raise nothing_fits(self._best, problem, self.ran_out_of_time)
         if self._best is None and not has_given_roles and self._compiled:
             raise next(iter(self._compiled.values()))  # type: ignore[misc]
+        self._try_keeping_weights(list(recipes.values()))
         exact = {name: self._compiled.get(estimate.candidate) for name, estimate in recipes.items()}
         if self._best and self._best.options.mesh.depth > 1 and space.why_not_split:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
@@ -230,6 +224,24 @@ class Selection:
                 self._least_ratio = min(
                     self._least_ratio, seconds_of(compiled) / uncorrected[finalist.candidate]
                 )
+
+    def _try_keeping_weights(self, recipes: list[Estimate]) -> None:
+        """Tries the best plan with weights kept gathered, and then each recipe that could win in that way."""
+        if self._best is None or self.ran_out_of_time:
+            return
+        self._best = with_weights_kept(self._captured, self._best)
+        if "passes" not in self._options.open:
+            return
+        for recipe in sorted(recipes, key=lambda recipe: recipe.time - recipe.keeping_gain):
+            options = self._options_of(recipe)
+            is_tried = (options.mesh, options.microbatches) == (
+                self._best.options.mesh,
+                self._best.options.microbatches,
+            )
+            at_best = recipe._replace(time=recipe.time - recipe.keeping_gain)
+            gains_enough = recipe.keeping_gain > LEAST_GAIN * recipe.time
+            if gains_enough and not is_tried and self._could_win(at_best) and self._go_on("keeping weights"):
+                self._compile(("kept", recipe.candidate), options.with_pass(KeepGathered()))
 
     @property
     def _fits(self) -> bool:
