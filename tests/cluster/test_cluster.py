@@ -107,13 +107,21 @@ def test_bad_presets_are_refused(spec, cause):
         Cluster.load(spec)
 
 
-def pretend_gpus(monkeypatch, count, **properties):
+def pretend_gpus(monkeypatch, count, capabilities=(), **properties):
     cuda = SimpleNamespace(
         is_available=lambda: count > 0,
         device_count=lambda: count,
         get_device_properties=lambda _: SimpleNamespace(**properties),
     )
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    cpu = SimpleNamespace(get_capabilities=lambda: dict.fromkeys(capabilities, True))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, cpu=cpu))
+
+
+@pytest.mark.parametrize("capabilities", [(), ("avx512_bf16",), ("avx512_bf16", "amx_bf16")])
+def test_bf16_is_faster_than_fp32_only_on_a_cpu_that_has_it(capabilities, monkeypatch):
+    pretend_gpus(monkeypatch, 0, capabilities)
+    flops = Cluster.local(1).device(0).flops
+    assert (flops["bfloat16"] > flops["float32"]) == bool(capabilities)
 
 
 def test_local_processes_share_the_machine(monkeypatch):

@@ -191,7 +191,7 @@ def test_a_gradient_penalty_goes_through_each_layer(name):
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
-    [({"dp": 1}, {}), ({"dp": 2, "tp": 2}, {"hints": {"layer.3.weight": ("tp", None)}})],
+    [({"dp": 1}, {}), ({"dp": 2, "tp": 2}, {"hints": {"layer.0.3.weight": ("tp", None)}})],
     ids=["whole", "in steps"],
 )
 @pytest.mark.filterwarnings("error::meshwright.errors.CompileWarning")

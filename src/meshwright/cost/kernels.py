@@ -123,7 +123,8 @@ def optimizer_time(device: Device, optimizer: str, dtype: str, elements: int, te
     # Timings are of the fused kernel on a GPU, and of the loop on a CPU.
     timed = _corrected(device, name, dtype, (elements, tensors))
     if device.type == "cpu" and optimizer == "fused_adamw":
-        return tensors * device.host_overhead + memory_time(device, _FUSED_PASSES[name] * size)
+        # It works in place, so the timings of streams, which include page faults, would overstate it.
+        return tensors * device.host_overhead + _stream(device, _FUSED_PASSES[name] * size)
     if device.type != "cpu" and optimizer == "adamw" and timed:
         passes, kernels = _LOOP_PASSES[name]
         launches = (kernels - 1) * _launches(elements, tensors) * device.launch_time
