@@ -35,7 +35,7 @@ def gains(shape: Shape, layout: str, names: list[str], effort: Effort) -> list[R
     shape = shape._replace(has_biases=True)  # Or fuse_bias would have nothing to do.
     changes = {name: CHANGES[name] for name in names if applies(CHANGES[name], shape, layout)}
     trainers = {
-        name: Trainer(ours(**LAYOUTS[layout] | {"recompute": "none"} | change), shape)
+        name: Trainer(ours(**LAYOUTS[layout] | {"recompute": "none", "passes": STANDARD} | change), shape)
         for name, change in ({BASE: {}} | changes).items()
     }
     check_losses(trainers, frozenset(name for name, change in changes.items() if "precision" in change))

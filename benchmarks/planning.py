@@ -59,22 +59,33 @@ def plan_once(job: Job) -> dict[str, str]:
             model, {"input_ids": ids, "labels": ids}, cluster=job.cluster, mesh=mesh, precision="bf16"
         )
         seconds = time.process_time() - start
-    rival = min(
-        (rival for rival in plan.rivals if rival.fits), key=lambda rival: rival.step_time, default=None
-    )
-    options, layers = plan.options, f", {job.layers} layers" * bool(job.layers)
-    chosen = [f"{axis}={size}" for axis, size in zip(plan.mesh.axes, plan.mesh.shape)]
-    chosen += [f"zero={options.zero}"] * bool(options.zero) + [options.schedule] * (plan.mesh.depth > 1)
+    fitting = [baseline for baseline in plan.rivals if baseline.fits]
+    best = min(fitting, key=lambda baseline: baseline.step_time, default=None)
+    layers = f", {job.layers} layers" if job.layers else ""
     return {
         "Job": f"{job.shape}{layers}, {job.rows} x {job.length}, {job.cluster}",
         "CPU s": f"{seconds:.1f}",
         "GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f}",
-        "Plan": ", ".join(chosen + [f"{options.microbatches} microbatches"] * (options.microbatches > 1)),
+        "Plan": described(plan),
         "Step": f"{plan.step_time:.3g} s",
-        "Ratio to the best recipe": f"{plan.step_time / rival.step_time:.2f} ({rival.name})"
-        if rival
+        "Ratio to the best recipe": f"{plan.step_time / best.step_time:.2f} ({best.name})"
+        if best
         else "None fits",
     }
+
+
+def described(plan: mw.Plan) -> str:
+    options = plan.options
+    parts = [f"{axis}={size}" for axis, size in zip(plan.mesh.axes, plan.mesh.shape)]
+    if options.zero:
+        parts.append(f"zero={options.zero}")
+    if plan.mesh.pp_size > 1:
+        parts.append(options.schedule)
+    if options.microbatches > 1:
+        parts.append(f"{options.microbatches} microbatches")
+    if "keep_gathered" in plan.passes:
+        parts.append("weights kept gathered")
+    return ", ".join(parts)
 
 
 @click.command(help=__doc__)

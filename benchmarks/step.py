@@ -1,4 +1,4 @@
-"""Our training step beside DDP, FSDP2 and DTensor tensor parallelism."""
+"""Our training step beside DDP, FSDP2 and DTensor tensor parallelism, with nothing compiled."""
 
 import click
 
@@ -10,7 +10,9 @@ from benchmarks.workload import TINY, Shape
 
 
 def measure(shape: Shape, names: list[str], effort: Effort) -> dict[str, Result]:
-    modes = {peer: PEERS[peer] for peer in map(peer_of, names)} | {name: ours(**OURS[name]) for name in names}
+    modes = {peer: PEERS[peer] for peer in map(peer_of, names)} | {
+        name: ours(**OURS[name], compile=False) for name in names
+    }
     trainers = {name: Trainer(mode, shape) for name, mode in modes.items()}
     check_losses(trainers, frozenset(name for name in names if OURS[name].get("precision")))
     return race(trainers, effort)

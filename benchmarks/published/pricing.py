@@ -2,13 +2,13 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import meshwright as mw
 from benchmarks.published.decoder import Architecture, on_meta
 from benchmarks.published.runs import Run
 from meshwright.capture.batch import Batch
-from meshwright.capture.trace import Request
-from meshwright.compiler.compile import capture_step, fold_step
+from meshwright.compiler.compile import capture_for_planning, fold_step
 from meshwright.compiler.options import Options
 from meshwright.errors import PlanError
 from meshwright.search.estimate import Estimate, Estimator
@@ -19,11 +19,12 @@ from meshwright.search.problem import SearchProblem
 EXAMPLE_ROWS = 64  # The batch size stays a symbol, so one capture serves them all.
 
 Model = tuple[Architecture, tuple[tuple[str, object], ...], str]  # With its hints and its precision.
-_OPTIMIZER = "fused_adamw"  # As in the frameworks that made the runs.
+# As in the frameworks that made the runs. Their own fused kernels are in the models.
+_AS_PUBLISHED: dict[str, Any] = {"optimizer": "fused_adamw", "compile": False}
 
 
 def planned(run: Run) -> mw.Plan:
-    return mw.plan(*on_meta(run.architecture, run["global_batch"]), **run.options, optimizer=_OPTIMIZER)
+    return mw.plan(*on_meta(run.architecture, run["global_batch"]), **run.options, **_AS_PUBLISHED)
 
 
 def estimated(run: Run) -> Estimate:
@@ -43,12 +44,10 @@ def estimated(run: Run) -> Estimate:
 def _subject(model: Model) -> SearchProblem:
     shape, hints, precision = model
     given = {"cluster": "1x1xH100", "mesh": mw.Mesh(tp=1), "search": False, "recompute": "none"}
-    given["optimizer"] = _OPTIMIZER
+    given |= _AS_PUBLISHED
     options = Options.parse(given | {"hints": dict(hints), "precision": precision}, job_size=1)
     module, batch = on_meta(shape, EXAMPLE_ROWS)
-    captured = capture_step(
-        module, Batch.of_example(module, batch), options, Request(only_planned=True), is_first=True
-    )
+    captured = capture_for_planning(module, Batch.of_example(module, batch), options)
     context, _, network = fold_step(captured, options)
     return SearchProblem(captured, network, context, options)
 

@@ -117,12 +117,12 @@ def parallelize(
     check_same_plan(
         job,
         batch=(example.signature, job_plan.subject.batch),
-        plan=(requested.mesh, job_plan.subject.parameters, storage_of(step.setup), step.homes),
+        plan=(requested.mesh, job_plan.subject.parameters, storage_of(step.setup), step.pp_ranks),
     )
 
     # Replace the parameters by this rank's shards, and wrap the model around its compiled step.
     rank = job.on(job_plan.mesh)
-    shards = weight_loader.shards(step.setup, step.homes, job, rank)
+    shards = weight_loader.shards(step.setup, step.pp_ranks, job, rank)
     state = shard_module(model, step, job_plan.options, job, rank, shards)
     step_cache = StepCache(model, job_plan.options, step.fixed_decisions, job.device)
     step_cache.add(step, example, training=True)

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import transformers as hf
 from meshwright.cli import hub, launch
 from meshwright.cli.models import find_model
 from meshwright.cli.training_loop import Rates
+from meshwright.search import auto_compile
 
 
 def test_two_ranks_train_as_one_does_and_transformers_loads_the_result(cli, start, notes):
@@ -64,6 +66,21 @@ def test_lora_with_evaluation_a_schedule_and_resuming(cli, notes):
     after = peft.PeftModel.from_pretrained(base, "tuned")(ids, labels=ids).loss.item()
     losses = [each["loss"] for each in resumed["evaluations"]]
     assert [losses[0], losses[-1]] == pytest.approx([before, after], rel=1e-5) and after < before
+
+
+@pytest.mark.parametrize("flags", [("--compile",), ("--no-compile",)])
+def test_a_resumed_run_is_fused_or_not_as_it_began(flags, cli, notes, monkeypatch):
+    monkeypatch.setattr(auto_compile, "LONG_STEP", math.inf if flags == ("--compile",) else 0)
+    run = ("train", "tiny-llama", "--layers", 1, "--data", notes, "--no-search")
+    unbroken = cli.json(*run, *flags, "--steps", 4)
+    cli.json(*run, *flags, "--steps", 2, "--checkpoint", "run")
+    before = json.loads(Path("run/run.json").read_text())["passes"]
+    resumed = cli.json(
+        *run, "--steps", 4, "--checkpoint", "run"
+    )  # Left alone, "auto" would choose the other.
+    assert resumed["resumed_from"] == 2 and resumed["losses"] == unbroken["losses"]
+    assert json.loads(Path("run/run.json").read_text())["passes"] == before
+    assert any(each["name"] == "compile" for each in before) == (flags == ("--compile",))
 
 
 def test_the_rate_rises_and_then_falls():

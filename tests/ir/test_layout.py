@@ -55,7 +55,7 @@ def test_cuts_that_overlap_or_repeat_an_axis_do_not_join():
 
 
 def test_there_is_nothing_to_cut_in_a_dim_or_an_axis_of_one():
-    assert Layout.of(("a", "b"), (1, 6), Mesh(a=2, b=1)) == Layout.whole(2)
+    assert Layout.of(("a", "b"), (1, 6), Mesh(a=2, b=1)) == Layout.replicated(2)
 
 
 def test_a_layout_prints_its_axes_blocks_and_pending_reductions():

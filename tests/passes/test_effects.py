@@ -81,7 +81,7 @@ def test_overlap_keeps_within_the_memory_limit():
 
 
 def test_a_collective_that_only_backward_reads_is_not_left_in_flight():
-    whole, mesh = Layout.whole(2), mw.Mesh(tp=2)
+    whole, mesh = Layout.replicated(2), mw.Mesh(tp=2)
     shards = [Value((8, 8), torch.float32, Layout.of(("tp", None), (8, 8), mesh)) for _ in range(4)]
     gathers = [reshard_op(Reshard.ALL_GATHER, ("tp",), shard, whole, "") for shard in shards]
     uses = [cast_op(gather.output, torch.bfloat16, "") for gather in gathers]

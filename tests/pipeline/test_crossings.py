@@ -56,7 +56,7 @@ def test_every_pair_of_layouts(first, second):
 
 def test_replicas_share_the_sending():
     first, second = mw.Mesh(a=2), mw.Mesh(b=4, ranks=range(2, 6))
-    sent = move(Side(first, Layout.whole(2)), Side(second, Layout.of((None, "b"), SHAPE, second)))
+    sent = move(Side(first, Layout.replicated(2)), Side(second, Layout.of((None, "b"), SHAPE, second)))
     assert {sender for sender, _ in sent} == {0, 1}
 
 

@@ -39,7 +39,7 @@ def check(name, mesh, **given):
         capture, Options.parse({"mesh": mesh, "rng": "global", "recompute": "none", **given}, 1)
     )
     assert all(program.forward for program in step.rank_programs)
-    assert len(step.rank_programs) >= mesh.depth
+    assert len(step.rank_programs) >= mesh.pp_size
     assert_three_steps_equal(model, step, mesh, make_batch)
     return step
 

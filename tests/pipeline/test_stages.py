@@ -200,7 +200,7 @@ def test_a_plan_keeps_its_cuts_for_another_batch(stage):
     model = Chain()
     options = mw.plan(model, pairs(), mesh=PP, stages={"layers.1": stage}, search=False).options
     step = compile_step(model, Batch.of_example(model, pairs(9)), replace(options, stages={}), Request())
-    assert step.homes["layers.1.weight"] == (stage,)
+    assert step.pp_ranks["layers.1.weight"] == (stage,)
 
 
 def test_a_plan_keeps_its_pipeline_in_a_file(tmp_path):

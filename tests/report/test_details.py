@@ -21,7 +21,7 @@ KINDS = ["flat", "microbatches", "pipeline", "zero-bubble", "one device"]
 def test_the_timeline_fills_the_step_and_memory_reaches_the_peak(plans, kind):
     plan = plans(kind)
     details, slack = plan.details, plan.step_time * 1e-6
-    assert len(details.tracks) == plan.mesh.depth
+    assert len(details.tracks) == plan.mesh.pp_size
     for track in details.tracks:
         assert track.turns[-1].end == pytest.approx(plan.step_time)
         assert all(one.end <= other.start + slack for one, other in itertools.pairwise(track.turns))

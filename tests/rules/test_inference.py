@@ -105,21 +105,21 @@ def test_a_pending_sum_passes_only_where_the_op_is_linear(function, pending, pas
 
 def test_a_pending_maximum_never_passes():
     found = infer_forward(only_op(torch.neg, (6,)), [Layout(((),), (("a", "max"),))], MESH)
-    assert found.inputs == found.outputs == (Layout.whole(1),)
+    assert found.inputs == found.outputs == (Layout.replicated(1),)
 
 
 def test_a_pending_sum_leaves_each_rank_one_range_of_a_table():
     recorded = record(F.embedding, ids(6, 5), real(6, 4), training=False)
     (op,) = recorded.program.ops
     by_rows = Strategy((("row", Cut("a", 1, 2)), ("row", Cut("b", 2, 3))))
-    given = [Layout(((), ()), (("a", "sum"),)), Layout.whole(1)]
+    given = [Layout(((), ()), (("a", "sum"),)), Layout.replicated(1)]
     check_strategy(op, recorded.contents, pass_partials(rule_for(op), by_rows, given, bool), MESH)
 
 
 def test_an_op_with_no_rule_runs_whole():
     op = only_op(torch.median, (6, 6))
     assert rule_for(op) is None
-    assert forward(op, ("a", "b")).inputs == (Layout.whole(2),)
+    assert forward(op, ("a", "b")).inputs == (Layout.replicated(2),)
 
 
 def test_each_axis_of_a_product_has_three_factors_two_pending_sums_or_nothing():
@@ -131,4 +131,4 @@ def test_each_axis_of_a_product_has_three_factors_two_pending_sums_or_nothing():
 @pytest.mark.parametrize("infer", [infer_forward, infer_backward])
 def test_a_spec_of_the_wrong_rank_names_the_op(infer):
     with pytest.raises(RuleError, match=r"aten\.tanh.*\[2\] dims.*\[3\] dims"):
-        infer(only_op(torch.tanh, (4, 6)), [Layout.whole(3)], MESH)
+        infer(only_op(torch.tanh, (4, 6)), [Layout.replicated(3)], MESH)

@@ -133,7 +133,7 @@ class Translation:
         return dict(pairs).get(value) or self._layout(value)
 
     def _layout(self, value):
-        return self._known.get(value) or Layout.whole(value.ndim)
+        return self._known.get(value) or Layout.replicated(value.ndim)
 
     def _infer(self, is_forward):
         """Sweep in the case's direction. Only what one op has taught another travels back."""

@@ -84,7 +84,7 @@ def test_a_given_mesh_is_kept_and_compared_with_the_recipes():
 
 def test_a_slow_network_gets_a_pipeline_across_it():
     plan = mw.plan(*language(layers=8, rows=32, width=2048), cluster="2x2xA100@100")
-    assert plan.mesh.axes[0] == "pp" and plan.mesh.depth == 2
+    assert plan.mesh.axes[0] == "pp" and plan.mesh.pp_size == 2
     assert "more communication" in plan.rivals[0].verdict
 
 

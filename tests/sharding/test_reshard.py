@@ -57,7 +57,7 @@ def every_layout(shape, mesh, reduction=None):
 
 
 def random_layout(rng, shape, mesh):
-    layout, reduction = Layout.whole(len(shape)), rng.choice(["sum", "sum", "max", "min"])
+    layout, reduction = Layout.replicated(len(shape)), rng.choice(["sum", "sum", "max", "min"])
     for axis in rng.sample(mesh.axes, len(mesh.axes)):
         chance = rng.random()
         if chance < 0.2:

@@ -96,7 +96,7 @@ class WeightLoader:
         if any(origin != origins[0] for origin in origins):
             raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
         kind = UsageError if self._fingerprint is None else DataError
-        elsewhere = {name for name, holders in pp_ranks.items() if rank.home not in holders}
+        elsewhere = {name for name, holders in pp_ranks.items() if rank.pp_rank not in holders}
         shards = job.run_on_all(lambda: dict(self._shards(setup, elsewhere, rank, seed)), self._failure, kind)
         buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
         if buffers:
@@ -111,7 +111,8 @@ class WeightLoader:
         """Yields the name and shard of each tensor to fill, but for those that live `elsewhere`."""
         stored = {port.name: port.value for port in setup.outputs}
         held = {
-            name: Value(tuple(x.shape), x.dtype, Layout.whole(x.ndim)) for name, x in self._tensors.items()
+            name: Value(tuple(x.shape), x.dtype, Layout.replicated(x.ndim))
+            for name, x in self._tensors.items()
         }
         # The standard passes only slice and cast, which reading can do. Any other setup gets full tensors.
         is_direct = only_slices_and_casts(setup)

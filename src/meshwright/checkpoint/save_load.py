@@ -120,7 +120,7 @@ class _TrainingState:
         }
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._shards = {
-            name: StoredShard.of(tensor, state.layouts.get(name) or Layout.whole(tensor.ndim), rank)
+            name: StoredShard.of(tensor, state.layouts.get(name) or Layout.replicated(tensor.ndim), rank)
             for name, tensor in tensors.items()
             if not is_absent(tensor)
         }

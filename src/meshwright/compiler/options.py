@@ -85,7 +85,7 @@ class Options:
         mesh = _checked_mesh(values.get("mesh"), cluster, job_size)
         left_out = frozenset(known) - values.keys()
         is_searched = "mesh" in left_out and values.get("search", True)
-        values.update(_checked_schedule(values, len(mesh) if is_searched else mesh.depth))
+        values.update(_checked_schedule(values, len(mesh) if is_searched else mesh.pp_size))
         values.update(
             open=left_out,
             mesh=mesh,
@@ -98,7 +98,7 @@ class Options:
             passes=_checked_passes(values.get("passes", STANDARD)),
         )
         options = cls(**values)
-        if options.outputs and max(options.microbatches, options.chunks, mesh.depth) > 1:
+        if options.outputs and max(options.microbatches, options.chunks, mesh.pp_size) > 1:
             raise PlanError(
                 "A plan that returns outputs beside the loss has one microbatch and one stage. Drop outputs, "
                 "or microbatches and the pp axis."

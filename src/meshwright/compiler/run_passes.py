@@ -41,7 +41,7 @@ def first_setup(step: Program, loaded: Mapping[str, torch.dtype]) -> Program:
     """Returns the setup program before any pass: it slices each full parameter to the rank's shard."""
     inputs, ops, outputs = [], [], []
     for port in step.ports(Role.PARAMETER):
-        value = Value(port.value.shape, loaded[port.name], Layout.whole(port.value.ndim))
+        value = Value(port.value.shape, loaded[port.name], Layout.replicated(port.value.ndim))
         layout = port.value.layout
         inputs.append(replace(port, value=value))
         if layout.cut_axes:

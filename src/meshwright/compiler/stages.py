@@ -45,7 +45,7 @@ def into_stages(
     There is no pipeline for one stage with one microbatch. There is no prediction if `fixed` is given, since
     an earlier program has then made all the decisions that would need one.
     """
-    if context.microbatch_split or options.mesh.depth * options.chunks > 1:
+    if context.microbatch_split or options.mesh.pp_size * options.chunks > 1:
         return _scheduled(folded, captured, context, options, fixed)
 
     def before_passes(step: Program) -> Optimised:
@@ -68,7 +68,7 @@ def _scheduled(
     """Does the work of `into_stages` for a step with several stages or microbatches."""
     uncut, mesh, parts = inline(folded), options.mesh, context.microbatch_split
     schedule = make_schedule(
-        options.schedule, mesh.depth, options.chunks, parts.count if parts else options.microbatches
+        options.schedule, mesh.pp_size, options.chunks, parts.count if parts else options.microbatches
     )
     schedule = schedule if uncut.ports(Role.GRADIENT) else schedule.forward_only()
     # The example's batch size decides how many microbatches are in flight.
@@ -90,7 +90,7 @@ def _scheduled(
 
     stages: dict[int, tuple[Programs, Context]] = {}
     skeleton_step, level = SkeletonStep(short, accumulates=True) if schedule.stages == 1 else None, 0
-    for pp_rank in range(mesh.depth):
+    for pp_rank in range(mesh.pp_size):
         own = [stage for stage, at in enumerate(schedule.homes) if at == pp_rank]
         steps = before_passes(
             pp_rank, *(_with_parameters(programs[stage], uncut, stage, holders) for stage in own)
@@ -116,7 +116,7 @@ def for_a_unit_cotangent(uncut: Program, context: Context, options: Options) -> 
     """
     if not uncut.ports(Role.GRADIENT):
         return uncut
-    is_staged = options.mesh.depth * options.chunks > 1
+    is_staged = options.mesh.pp_size * options.chunks > 1
     feature, remedy = (
         ("A pipeline", "Use a mesh with no pp axis.")
         if is_staged

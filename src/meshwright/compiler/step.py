@@ -110,11 +110,12 @@ class Step:
         return self.pipeline.holders if self.pipeline else dict.fromkeys(self.captured.dtypes, frozenset([0]))
 
     @property
-    def homes(self) -> dict[str, tuple[int, ...]]:
+    def pp_ranks(self) -> dict[str, tuple[int, ...]]:
         """The pp ranks that hold each parameter."""
-        homes = self.pipeline.schedule.homes if self.pipeline else (0,)
+        of_stage = self.pipeline.schedule.homes if self.pipeline else (0,)
         return {
-            name: tuple(sorted({homes[stage] for stage in stages})) for name, stages in self.holders.items()
+            name: tuple(sorted({of_stage[stage] for stage in stages}))
+            for name, stages in self.holders.items()
         }
 
     @property

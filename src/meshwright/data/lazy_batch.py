@@ -48,7 +48,7 @@ class Demand:
     def rows_of(self, rank: Rank, batch_size: int) -> list[int]:
         """Returns the rows of the batch that a rank needs, over all microbatches, in ascending order."""
         wanted: set[int] = set()
-        for size, layout in self.dims[rank.home]:
+        for size, layout in self.dims[rank.pp_rank]:
             sizes = {self.rows: batch_size}
             microbatches = self.parts.bounds(sizes) if self.parts and size == ROWS else [(0, batch_size)]
             for first, length in microbatches:

@@ -81,7 +81,7 @@ class NativeTransport:
         self._groups: dict[frozenset[str], Any] = {}
         # All ranks must create each group at the same point. A pipeline's stages run different programs, so
         # their groups are all made now, and not on first use.
-        if mesh.depth > 1:
+        if mesh.pp_size > 1:
             inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
             for count in range(1, len(inner) + 1):
                 for axes in itertools.combinations(inner, count):

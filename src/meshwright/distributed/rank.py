@@ -30,7 +30,7 @@ class Rank:
         return self.mesh.coordinates(self.number)
 
     @property
-    def home(self) -> int:
+    def pp_rank(self) -> int:
         """Its pp rank: its index along the `pp` axis, or 0 if there is none."""
         return self.coordinates.get("pp", 0)
 

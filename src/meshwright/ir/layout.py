@@ -134,9 +134,11 @@ class Layout:
     partial: tuple[tuple[str, str], ...] = ()  # (axis, "sum" | "max" | "min"), sorted
 
     @classmethod
-    def whole(cls, ndim: int) -> "Layout":
+    def replicated(cls, ndim: int) -> "Layout":
         """Returns the layout of a tensor that is replicated on every rank."""
         return cls(((),) * ndim)
+
+    whole = replicated  # Its name in released passes.
 
     @classmethod
     def of(cls, spec: Spec, shape: Shape, mesh: Mesh, **partial: str) -> "Layout":

@@ -79,12 +79,14 @@ class Mesh:
 
     @functools.cached_property
     def _stages(self) -> list["Mesh"]:
-        return [self.submesh(pp=index) for index in range(self.depth)] if "pp" in self else [self]
+        return [self.submesh(pp=index) for index in range(self.pp_size)] if "pp" in self else [self]
 
     @property
-    def depth(self) -> int:
+    def pp_size(self) -> int:
         """The size of the `pp` axis, or 1 if there is none."""
         return self._sizes.get("pp", 1)
+
+    depth = pp_size  # Its name in released programs.
 
     @property
     def replicas(self) -> int:

@@ -151,9 +151,11 @@ class Op:
         return self.outputs[0]
 
     @property
-    def talks(self) -> bool:
+    def communicates(self) -> bool:
         """Whether it is a kernel that communicates, which every rank must run even on an empty shard."""
         return self.args.get("rank") is Symbolic.RANK
+
+    talks = communicates  # Its name in released passes.
 
     @property
     def is_async(self) -> bool:

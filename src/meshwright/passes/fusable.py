@@ -28,7 +28,7 @@ class Fusable:
         self._have_work = functools.cache(lambda extents: not any(map(self._is_empty, extents)))
 
     def __call__(self, op: Op) -> bool:
-        if treatment_of(op.target) is None or op.draws or op.talks or not self._have_work(op.extents):
+        if treatment_of(op.target) is None or op.draws or op.communicates or not self._have_work(op.extents):
             return False
         if any(value.dtype.is_complex for value in op.inputs + op.outputs):
             return False

@@ -57,7 +57,7 @@ def _with_kernel_dropout(readers: list[Op], random_id: tuple[int, ...]) -> dict[
     for op in readers:
         args = {name: argument for name, argument in op.args.items() if name != "survivors"}
         if op.target is dropped_attention:
-            rng_state = tuple(Value((), torch.int64, Layout.whole(0)) for _ in range(3))
+            rng_state = tuple(Value((), torch.int64, Layout.replicated(0)) for _ in range(3))
             made = op.with_args(drawing_attention, **args, mask_grad=mask_grad)
             made = replace(made, outputs=(*op.outputs, *rng_state), slots=tuple(range(5)))
         else:

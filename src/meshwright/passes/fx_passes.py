@@ -39,7 +39,7 @@ def _with_regions(programs: Programs, context: Context, transform: Transform) ->
         info = op_info(op.target)
         stays_out = isinstance(op.target, Reshard | Control | Region) or bool(op.draws)
         stays_out = stays_out or info.is_hidden_from_fx or info.has_host_results
-        if stays_out or op.talks:
+        if stays_out or op.communicates:
             return None
         return context.block_of(op), frozenset(op.extents), accumulation.of(op)
 

@@ -136,7 +136,7 @@ class HostValues:
 
 def copy_to_host(values: Sequence[Value], module: str) -> Op:
     """Returns an op that copies these values from the device. It syncs, so `HostValues.op_for` is better."""
-    twins = tuple(Value(x.shape, x.dtype, x.layout or Layout.whole(x.ndim)) for x in values)
+    twins = tuple(Value(x.shape, x.dtype, x.layout or Layout.replicated(x.ndim)) for x in values)
     return Op(on_host, {"operands": tuple(values)}, twins, module, tuple(range(len(twins))))
 
 

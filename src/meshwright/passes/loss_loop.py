@@ -98,7 +98,7 @@ class _Body:
         if op.target in RENAMING:
             results = inputs
         elif op.target is aten.slice_backward.default:
-            outside = Value((CHUNK, 1), torch.bool, Layout.whole(2))
+            outside = Value((CHUNK, 1), torch.bool, Layout.replicated(2))
             self.inputs.append(Port(Role.BATCH, row_loop.OUTSIDE_WINDOW, outside))
             self._emit(aten.masked_fill.Scalar, results[0], self=inputs[0], mask=outside, value=0)
         elif op in self._own and sums_rows(op):

@@ -72,14 +72,14 @@ class _Rewriter:
         q, keys = op["q"], op["k"].shape[2]
         batch_size, _, queries, _ = q.layout.local_shape(q.shape, self._mesh)
         args = {**self._mask_of(op), "rows": batch_size}
-        form = Value((len(MaskForm._fields),), torch.int64, Layout.whole(1))
+        form = Value((len(MaskForm._fields),), torch.int64, Layout.replicated(1))
         edges = Value((q.shape[0], normal(keys + 1)), torch.int32, Layout((q.layout.dims[0], ())))
         if op.target not in TILED:
             form, edges = self._once(mask_form, args | {"queries": queries, "keys": keys}, (form, edges), op)
             return op.with_args(BY_FORM[op.target], **op.args, form=form, edges=edges)
         args |= {"length": op["length"], "pieces": op["pieces"], "is_ring": bool(op["axes"])}
         side = most_tile_runs(op["length"], op["pieces"])
-        table = Value((side, side), torch.int8, Layout.whole(2))
+        table = Value((side, side), torch.int8, Layout.replicated(2))
         return op.with_args(forms=self._once(tile_forms, args, (table, form, edges), op))
 
     def _mask_of(self, op: Op) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class _Splitter:
         self.layouts: dict[Value, Layout] = {}
 
     def _input_layout(self, value: Value, role: Role) -> Layout:
-        replicated = Layout.whole(value.ndim)
+        replicated = Layout.replicated(value.ndim)
         if role is Role.BATCH and value.shape[:1] == (self._batch_size,):
             return Layout((self._cuts, *replicated.dims[1:]))
         return replicated

@@ -168,7 +168,7 @@ def _with_fp32_batch_sums(step: Program) -> Program:
 
 def _with_loss_scale(step: Program) -> Program:
     """Returns a step whose backward multiplies cotangents by the loss scale, and divides gradients by it."""
-    scale = Value((), torch.float32, Layout.whole(0))
+    scale = Value((), torch.float32, Layout.replicated(0))
     scaled = {
         port.value: scaled_op(aten.mul.Tensor, port.value, scale, "") for port in step.ports(Role.COTANGENT)
     }

@@ -20,19 +20,19 @@ class StepCost:
 
     def __init__(self, pipeline: Pipeline, model: CostModel) -> None:
         self._pipeline, self._model, self.schedule = pipeline, model, model.schedule
-        self._meshes = [model.mesh.stage(pp_rank) for pp_rank in range(model.mesh.depth)]
+        self._meshes = [model.mesh.stage(pp_rank) for pp_rank in range(model.mesh.pp_size)]
         placed = list(zip(pipeline.programs, self.schedule.homes))
         # For each pp rank, its cost on each kind of device that it has.
         self.by_device = [
             model.of(pp_rank, *(program for program, at in placed if at == pp_rank))
-            for pp_rank in range(model.mesh.depth)
+            for pp_rank in range(model.mesh.pp_size)
         ]
         # Ranks meet in collectives, so the slowest kind of device sets the pace of a pp rank.
         self.slowest = [max(costs, key=self._pace) for costs in self.by_device]
         self.busiest = max(self.slowest, key=lambda cost: cost.busy)
         self.sends: Counter[Call] = Counter()
         self.delays = self._delays()
-        self.delivery = self._delivery() if model.mesh.depth > 1 else 0.0
+        self.delivery = self._delivery() if model.mesh.pp_size > 1 else 0.0
 
     def _pace(self, cost: PipelineRankCost) -> float:
         """Returns the seconds by which kinds of device are compared. A schedule leaves the optimizer out."""
@@ -105,7 +105,7 @@ class StepCost:
             "host": sum(task.spent.waiting_for_host * count for task, count in runs),
         }
         time["communication"] += self.delivery
-        if self._model.mesh.depth > 1:
+        if self._model.mesh.pp_size > 1:
             time["pipeline bubble"] = self.span - total_seconds(self.busiest.in_order)
         elif not self._model.is_plain:
             time["pipeline bubble"] = 0.0
@@ -121,7 +121,7 @@ def predict(pipeline: Pipeline, model: CostModel) -> Prediction:
     for cost in step.slowest:
         for task, count in cost.runs.items():
             collectives.update({call: number * count for call, number in task.collectives.items()})
-            ideal += task.ideal * count / model.mesh.depth
+            ideal += task.ideal * count / model.mesh.pp_size
     fullest_by_rank = [max(costs, key=lambda cost: cost.excess) for costs in step.by_device]
     stages = []
     if model.schedule.stages > 1:

@@ -43,7 +43,7 @@ def hinted_pins(flow: Dataflow, hints: Mapping[str, int], mesh: Mesh, schedule: 
     @functools.cache
     def of_ranks(ranks: tuple[int, ...], module: str) -> Pin:
         where = f"mw.shard in {module or 'the model'}"
-        for index in range(mesh.depth):
+        for index in range(mesh.pp_size):
             if set(ranks) == set(mesh.stage(index).ranks):
                 stages = frozenset(stage for stage, pp_rank in enumerate(schedule.homes) if pp_rank == index)
                 return Pin(stages, f"{where} says the sub-mesh pp={index}")

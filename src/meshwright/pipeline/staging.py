@@ -52,9 +52,9 @@ def assign_stages(
     sizer = Pricer(flow.program, mesh.stage(0), cluster, cluster.device(mesh.ranks[0]))
     units = find_units(flow, order, pins, sizer.nbytes, problem.block_of)
     if is_first and len(units) < schedule.stages:
-        chunks = schedule.stages // mesh.depth
+        chunks = schedule.stages // mesh.pp_size
         raise PlanError(
-            f"The model can be cut into at most {len(units)} stages, and pp={mesh.depth}"
+            f"The model can be cut into at most {len(units)} stages, and pp={mesh.pp_size}"
             f"{f' with {chunks} chunks' if chunks > 1 else ''} asks for {schedule.stages}. "
             f"Use a smaller pp{' or fewer chunks' if chunks > 1 else ''}, and give its ranks to another axis."
         )
@@ -79,7 +79,7 @@ def _stage_devices(
 ) -> list[StageDevice]:
     """Returns the device of each stage. Where a pp rank has several kinds, the slowest stands for all."""
     mesh, cluster, schedule = problem.mesh, problem.cluster, problem.schedule
-    meshes = [mesh.stage(index) for index in range(mesh.depth)]
+    meshes = [mesh.stage(index) for index in range(mesh.pp_size)]
     known: dict[object, Demands] = {}
     found = []
     for stage, pp_rank in enumerate(schedule.homes):

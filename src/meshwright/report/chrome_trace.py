@@ -27,7 +27,7 @@ def write_trace(plan: PlanRecord, path: Path) -> None:
     events = [
         {"pid": pp_rank, **event}
         for pp_rank, track in enumerate(details.tracks)
-        for event in _events(details, track, f"pp={pp_rank}" if plan.mesh.depth > 1 else "each rank", spans)
+        for event in _events(details, track, f"pp={pp_rank}" if plan.mesh.pp_size > 1 else "each rank", spans)
     ]
     write_whole(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), path, "the trace")
 

@@ -67,7 +67,7 @@ def _traffic(plan: PlanRecord) -> dict[str, float]:
     """Returns an average device's seconds in collectives, by op and axes."""
     times: dict[str, float] = defaultdict(float)
     for each in plan.collectives:
-        times[f"{each.op} over {', '.join(each.axes)}"] += each.time * each.count / plan.mesh.depth
+        times[f"{each.op} over {', '.join(each.axes)}"] += each.time * each.count / plan.mesh.pp_size
     return times
 
 

@@ -27,7 +27,7 @@ def describe(plan: PlanRecord) -> str:
     verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
     limit = size(prediction.memory_limit)
     speed = f"{plan.rate:,.0f} {subject.unit}/s"
-    summed = ", summed over the stages" if plan.mesh.depth > 1 else ""
+    summed = ", summed over the stages" if plan.mesh.pp_size > 1 else ""
     sections = [
         [f"Plan for {subject.name} ({parameter_count(subject):,} parameters)"],
         table([("Batch", batch_text(subject)), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),

@@ -254,7 +254,7 @@ class _CodeWriter:
             shard = "".join(f"rank.coordinates[{self._text(axis)}], " for axis in op.output.layout.cut_axes)
             shard += f"{self._text(FIRST_ROW)}, " if mentions_rows(op) else ""
             lines = [f"with seeded(device, seed, {op.draws[0]}, ({shard})):", *_indented(lines)]
-        if op.extents and not op.talks:
+        if op.extents and not op.communicates:
             empty = [f"{self.name(value)} = {self._neutral(value)}" for value in op.outputs]
             lines = [
                 f"if {' and '.join(map(self._text, op.extents))}:",

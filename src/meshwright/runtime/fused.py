@@ -98,7 +98,9 @@ class FusedCall:
     def _compile_with_progress(
         self, rank: Rank, signature: _Signature, numbers: list[int], tensors: list[Tensor], label: str
     ) -> _Version:
-        prints_progress = self._backend == "inductor" and rank.number == rank.mesh.stage(rank.home).ranks[0]
+        prints_progress = (
+            self._backend == "inductor" and rank.number == rank.mesh.stage(rank.pp_rank).ranks[0]
+        )
         if prints_progress:
             print(f"Compiling {label} ...", file=sys.stderr, flush=True)
         start = time.monotonic()

@@ -121,7 +121,7 @@ class _ScheduleRun:
     ) -> None:
         self._executable, self._rank, self._inputs, self._seed = executable, rank, inputs, seed
         self._pipeline = pipeline = executable.pipeline
-        self._pp_rank = rank.home
+        self._pp_rank = rank.pp_rank
         self._stages = [s for s, pp_rank in enumerate(pipeline.schedule.homes) if pp_rank == self._pp_rank]
         self._sizes = pipeline.microbatches(sizes)
         self._last = len(self._sizes) - 1

@@ -37,7 +37,7 @@ def search_free_axes(
     """
     problem, mesh = candidates.problem, options.mesh.stage(0)
     graph, captured = problem.graph, problem.captured
-    count, pp_size = options.microbatches, options.mesh.depth
+    count, pp_size = options.microbatches, options.mesh.pp_size
     axes = sorted(
         axes, key=lambda axis: -wire_time("all_reduce", _TYPICAL_BYTES, (axis,), mesh, options.cluster)
     )

@@ -225,7 +225,7 @@ class LayoutSearch:
                     layout_costs.calls[nodes[0]],
                 )
         for port in graph.program.ports(Role.OUTPUT):
-            replicated = (Layout.whole(port.value.ndim),)
+            replicated = (Layout.replicated(port.value.ndim),)
             tensor = graph.tensor(port.value)
             self._connect(problem, tensor, sources[tensor], [(problem.add(None, [None]), replicated)], 1)
         return problem

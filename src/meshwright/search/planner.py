@@ -87,10 +87,10 @@ def _with_defaults(captured: Captured, options: Options) -> CompiledPlan:
     model cannot run in microbatches it gets one, and the plan says why.
     """
     mesh = options.mesh
-    if "microbatches" not in options.open or mesh.depth == 1 or options.lists(Microbatches):
+    if "microbatches" not in options.open or mesh.pp_size == 1 or options.lists(Microbatches):
         return compile_options(captured, options)
     rounds = -(-evaluate(captured.rows, captured.trace.program.sizes) // mesh.replicas)
-    count = min(max(rounds, mesh.depth), _MICROBATCHES_PER_RANK * mesh.depth)
+    count = min(max(rounds, mesh.pp_size), _MICROBATCHES_PER_RANK * mesh.pp_size)
     try:
         return compile_options(captured, replace(options, microbatches=count))
     except MicrobatchError as error:

@@ -43,7 +43,7 @@ def has_choices(options: Options) -> bool:
     """Whether the options leave anything for a search to decide."""
     mesh = options.mesh
     is_open = {"mesh", "microbatches", "zero"} & options.open or (
-        mesh.depth > 1 and "schedule" in options.open
+        mesh.pp_size > 1 and "schedule" in options.open
     )
     return options.search and bool(options.open) and bool(is_open or _searched_axes(mesh))
 
@@ -137,7 +137,7 @@ class Selection:
             raise next(iter(self._compiled.values()))  # type: ignore[misc]
         self._try_keeping_weights(list(recipes.values()))
         exact = {name: self._compiled.get(estimate.candidate) for name, estimate in recipes.items()}
-        if self._best and self._best.options.mesh.depth > 1 and space.why_not_split:
+        if self._best and self._best.options.mesh.pp_size > 1 and space.why_not_split:
             self._best = self._best._replace(reasons={Microbatches.name: space.why_not_split})
         return self._best, baselines_of(
             self._best, recipes, exact
@@ -152,7 +152,7 @@ class Selection:
         options, mesh = self._options, self._options.mesh
         has_zero = "zero" in options.open and "fsdp" not in mesh and "dp" in mesh and mesh.size("dp") > 1
         is_fixed = (
-            ("mesh" not in options.open or len(mesh) == 1) and mesh.depth == 1 and not _searched_axes(mesh)
+            ("mesh" not in options.open or len(mesh) == 1) and mesh.pp_size == 1 and not _searched_axes(mesh)
         )
         if has_zero or not is_fixed or len(self._captured.trace.program.ops) > _OPS_COMPILED:
             return False
@@ -307,7 +307,7 @@ class Selection:
         third try, more microbatches.
         """
         options, memory = self._options, float(self._memory(candidates, self._options.mesh))
-        axes, pp_size = _searched_axes(options.mesh), options.mesh.depth
+        axes, pp_size = _searched_axes(options.mesh), options.mesh.pp_size
         counts = space.counts(-(-candidates.problem.batch_size // options.mesh.replicas))
         if pp_size > 1:  # Enough to keep the bubble small.
             counts = [count for count in counts if count >= min(4 * pp_size, counts[-1])]
@@ -332,7 +332,7 @@ class Selection:
         if self._best is None:
             return
         best = self._best.options
-        others = [pair for pair in space.schedules(best.mesh.depth) if pair != (best.schedule, best.chunks)]
+        others = [pair for pair in space.schedules(best.mesh.pp_size) if pair != (best.schedule, best.chunks)]
         for schedule, chunks in others[: self._finalists]:
             if self._go_on("trying schedules"):
                 self._compile((schedule, chunks), replace(best, schedule=schedule, chunks=chunks))

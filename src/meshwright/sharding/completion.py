@@ -55,7 +55,7 @@ def complete(
     hinted = {graph.tensor(port.value): port for port in graph.program.inputs if port.key in hints}
     marks = [node.op for node in graph.nodes if node.op.target is constrain]
     for value in (*hinted, *(op.output for op in marks)):
-        propagation.pin(value, Layout.whole(value.ndim))
+        propagation.pin(value, Layout.replicated(value.ndim))
 
     # Weights go before activations, so that a sequence hint reshards around the matmuls, not the weights.
     for port in hinted.values():
@@ -94,7 +94,7 @@ def _split_batch(propagation: Propagation, rows: Size, axes: Sequence[str]) -> N
     cuts = cuts_over([axis for axis in propagation.mesh.axes if axis in axes], 1, rows, propagation.mesh)
     for port in propagation.graph.program.ports(Role.BATCH):
         if port.value.shape[:1] == (rows,):
-            propagation.offer(port.value, Layout((cuts, *Layout.whole(port.value.ndim - 1).dims)))
+            propagation.offer(port.value, Layout((cuts, *Layout.replicated(port.value.ndim - 1).dims)))
 
 
 def _split_weights(propagation: Propagation, axis: str) -> None:
@@ -143,7 +143,7 @@ def _resolve_partials(
                 held[tensor], tensor.shape, propagation.mesh
             )
         elif port.role in (Role.BUFFER, Role.CONSTANT):
-            storage[tensor] = Layout.whole(tensor.ndim)
+            storage[tensor] = Layout.replicated(tensor.ndim)
     in_use = {port.key: propagation.layout(port.value) for port in graph.program.inputs}
     strategies = {}
     owners: dict[Value, Strategy] = {}  # For each private value, the strategy that made it.
@@ -165,7 +165,7 @@ def _resolve_partials(
         ):
             tensor = graph.tensor(value)
             if op.target is store:
-                made = storage.get(graph.tensor(op["like"])) or Layout.whole(value.ndim)
+                made = storage.get(graph.tensor(op["like"])) or Layout.replicated(value.ndim)
             elif op.target is constrain:
                 made = propagation.layout(value)
             elif op.target is EXIT:

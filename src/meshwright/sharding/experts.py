@@ -22,7 +22,7 @@ def split_experts(propagation: Propagation) -> None:
     replicated, propagation.replicated = propagation.replicated, propagation.replicated - {"ep"}
     for weight in _weights(propagation.graph):
         cuts = cuts_over(["ep"], 1, weight.shape[0], propagation.mesh)
-        propagation.offer(weight, Layout((cuts, *Layout.whole(weight.ndim - 1).dims)))
+        propagation.offer(weight, Layout((cuts, *Layout.replicated(weight.ndim - 1).dims)))
     propagation.run()
     propagation.replicated = replicated
 

@@ -54,7 +54,7 @@ def partition(
 
     write_calls(program.forward)
     replicated = {
-        port: main.laid_out(main.values[port.value], Layout.whole(port.value.ndim), "")
+        port: main.laid_out(main.values[port.value], Layout.replicated(port.value.ndim), "")
         for port in program.ports(Role.OUTPUT)
     }
     count = len(main.ops)

@@ -45,7 +45,7 @@ class Propagation:
         self._queued: set[Node] = set()
 
     def layout(self, value: Value) -> Layout:
-        return self._layouts.get(self.graph.tensor(value)) or Layout.whole(value.ndim)
+        return self._layouts.get(self.graph.tensor(value)) or Layout.replicated(value.ndim)
 
     def elements(self, value: Value) -> int:
         return math.prod(evaluate_shape(value.shape, self.graph.program.sizes))

@@ -32,7 +32,7 @@ class OptimizerChecks:
     """
 
     def __init__(self, state: ShardedState) -> None:
-        self._state, self._has_stages = state, state.rank.mesh.depth > 1
+        self._state, self._has_stages = state, state.rank.mesh.pp_size > 1
         self._accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         before_each_step(self, self._before_step)
 

@@ -56,7 +56,7 @@ def distribute(
     replacements, places = {}, tensor_places(model)
     for name, parameter in dict(model.named_parameters()).items():
         full = parameter if name in shards else job.from_first_rank(parameter)
-        if rank.home not in pp_ranks[name]:
+        if rank.pp_rank not in pp_ranks[name]:
             shard: Tensor = absent_parameter(name, parameter, stored[name].dtype, rank.device)
         else:
             shard = shards[name] if name in shards else set_up(setup, name, full, rank)

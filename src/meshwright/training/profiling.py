@@ -127,7 +127,7 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
         spent[activity] += length / steps
     if not (ran := [activity[0] for activity in spent if activity]):
         raise UsageError("The step never called the model. Give mw.profile a function that does.")
-    predicted, modules = details.tracks[rank.home].modules, {}
+    predicted, modules = details.tracks[rank.pp_rank].modules, {}
     for name in dict.fromkeys([*ran, *predicted]):
         figures = predicted.get(name, ModuleFigures())
         measured = Times(spent[name, False], spent[name, True])

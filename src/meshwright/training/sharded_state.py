@@ -39,7 +39,7 @@ class ShardedState:
     @property
     def is_split(self) -> bool:
         """Whether any rank lacks any part of the parameters."""
-        return self.rank.mesh.depth > 1 or any(layout.cut_axes for layout in self.layouts.values())
+        return self.rank.mesh.pp_size > 1 or any(layout.cut_axes for layout in self.layouts.values())
 
     def for_copy(self, module: nn.Module) -> "ShardedState":
         """Returns the state for a deep copy of the module. Its loss scale starts afresh."""
@@ -50,7 +50,7 @@ class ShardedState:
         """Whether this is the first of the ranks that hold the same shard of a parameter."""
         split_over = {"pp", *self.layouts[name].axes}
         replica = [index for axis, index in self.rank.coordinates.items() if axis not in split_over]
-        return self.rank.home == self.pp_ranks[name][0] and not any(replica)
+        return self.rank.pp_rank == self.pp_ranks[name][0] and not any(replica)
 
     def shard_like(self, parameter: Tensor, tensor: Tensor, layout: Layout) -> Tensor:
         """Returns this rank's shard of a full tensor, with the type, device and dtype of `parameter`.
@@ -70,18 +70,18 @@ class ShardedState:
         The stages that hold it all-gather it, and the first of them sends it to the other stages.
         """
         rank, layout, holders = self.rank, self.layouts[name], self.pp_ranks[name]
-        if rank.home not in holders:
+        if rank.pp_rank not in holders:
             full = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
             return rank.transport.receive(full, rank.peers[holders[0]])()
         local = internals.local_part(tensor).detach()
         if layout.cut_axes:
             axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
-            move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.whole(tensor.ndim))
+            move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.replicated(tensor.ndim))
             transfer = Transfer(move, rank.mesh, rank.number, rank.device, {})
             full = transfer.start(local, rank.transport, False)()
         else:
             full = local.clone(memory_format=torch.contiguous_format)
-        if rank.home == holders[0]:
+        if rank.pp_rank == holders[0]:
             receivers = [peer for pp_rank, peer in enumerate(rank.peers) if pp_rank not in holders]
             for wait in [rank.transport.send(full, peer) for peer in receivers]:
                 wait()
@@ -95,13 +95,13 @@ def shard_module(
 
     `shards` are those that the rank has already loaded. The rest are cut from rank 0's parameters.
     """
-    distribute(module, step.setup, step.homes, job, rank, shards)
+    distribute(module, step.setup, step.pp_ranks, job, rank, shards)
     return ShardedState(
         module=module,
         job=job,
         rank=rank,
         layouts=storage_of(step.setup),
-        pp_ranks=step.homes,
+        pp_ranks=step.pp_ranks,
         loaded_dtypes=step.fixed_decisions.dtypes if options.precision else {},
         loss_scale=LossScale(module, rank) if options.precision == "fp16" else None,
     )

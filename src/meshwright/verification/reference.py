@@ -162,9 +162,9 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
 
     def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
         inputs = {key: tensor.detach().clone() for key, tensor in full.items()}
-        for name, pp_ranks in step.homes.items():
+        for name, pp_ranks in step.pp_ranks.items():
             loaded = inputs.pop(name)
-            if rank.home in pp_ranks:
+            if rank.pp_rank in pp_ranks:
                 inputs[name] = set_up(setup, name, loaded, rank)
         run = executable.forward(rank, inputs, sizes, seed)
         seeds = cotangents(run.outputs, step)
@@ -175,8 +175,8 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
     outcome = Outcome(state=dict(full))
     places = {Role.OUTPUT: outcome.outputs, Role.GRADIENT: outcome.gradients, Role.UPDATE: outcome.state}
     for port in step.ports(*places):
-        everywhere = range(mesh.depth)
-        pp_ranks = everywhere if port.role is Role.OUTPUT else step.homes.get(port.name, everywhere)
+        everywhere = range(mesh.pp_size)
+        pp_ranks = everywhere if port.role is Role.OUTPUT else step.pp_ranks.get(port.name, everywhere)
         shards = {
             number: results[number][port.role][port.name]
             for pp_rank in pp_ranks
