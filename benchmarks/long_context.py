@@ -38,7 +38,7 @@ def activation_bytes(is_padded: bool, mesh: mw.Mesh | None) -> int:
     if is_padded:
         batch["attention_mask"] = (torch.arange(LENGTH) < LENGTH - 100).long()[None]
     if mesh:
-        model = mw.parallelize(model, batch, mesh=mesh, recompute="none")
+        model = mw.parallelize(model, batch, mesh=mesh, recompute="none", compile=False)
 
     def step() -> None:
         model(**batch).loss.backward()

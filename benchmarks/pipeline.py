@@ -83,7 +83,9 @@ def peer(name: str) -> Mode:
 def pipelined(name: str, shape: Shape, microbatches: int = MICROBATCHES) -> Mode:
     count = RANKS * default_chunks(name)
     stages = {f"model.layers.{layer}": layer * count // shape.layers for layer in range(shape.layers)}
-    return ours(mesh=mw.Mesh(pp=RANKS), schedule=name, microbatches=microbatches, stages=stages)
+    return ours(
+        mesh=mw.Mesh(pp=RANKS), schedule=name, microbatches=microbatches, stages=stages, compile=False
+    )
 
 
 def compare(shape: Shape, names: list[str], effort: Effort) -> list[Ratio]:
