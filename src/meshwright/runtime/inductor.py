@@ -6,6 +6,7 @@ already guarantees. Calling Inductor directly also lets compiled code free each 
 
 import contextlib
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -68,6 +69,9 @@ class Compilation:
 
         arguments = [*self._symbols, *tensors]
         settings = {name: value for name, value in self._settings.items() if hasattr(config, name)}
+        if platform.machine() == "x86_64" and config.cpp.vec_isa_ok is None:
+            # Any compiler that torch accepts has AVX2 and AVX-512, and probing for them takes ten seconds.
+            settings["cpp.vec_isa_ok"] = True
         with tracing(TracingContext(self._mode)), config.patch(settings), _own_cache():
             table = select_decomp_table() if backend == "inductor" else None
             module = make_fx(function, table, tracing_mode="symbolic")(*arguments)
