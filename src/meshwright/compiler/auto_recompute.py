@@ -54,7 +54,8 @@ def run_passes_to_fit(
             context.skipped[Recompute.name] = reason
         return done, 0
     count = max(len(segments(programs.step, context)) for programs, context in stages)
-    saved = functools.cache(lambda: _saved(stages, in_flight, count))
+    fused_share = 1.0  # Of a segment's saved bytes, what is left after the passes. The skeleton shows it.
+    saved = functools.cache(lambda: _saved(stages, in_flight, count, fused_share))
     tried: dict[int, tuple[Optimised, int]] = {}
 
     def at_level(level: int) -> Pass | None:
@@ -79,9 +80,8 @@ def run_passes_to_fit(
     listed = {each.name for each in options.passes.passes}
     has_only_standard_passes = options.passes.watch is None and listed <= {*STANDARD, Compile.name}
     if skeleton_step and has_only_standard_passes and count > _FEW_SEGMENTS:
-        over = (
-            _excess_without_activations(stages, skeleton_step, options, excess, in_flight) + saved()[0].sum()
-        )
+        rest, fused_share = _excess_without_activations(stages, skeleton_step, options, excess, in_flight)
+        over = rest + saved()[0].sum()
         level = int(np.searchsorted(freed(), over))
         guess = level + spare // 2 if level > _DOUBTFUL_LEVELS else 0
     level = _least_that_fits(excess_at, freed, min(guess, 2 * count), spare)
@@ -89,7 +89,7 @@ def run_passes_to_fit(
     return done if over <= 0 else attempt(at_level(level)), level
 
 
-def _saved(stages: Optimised, in_flight: Sequence[int], count: int) -> np.ndarray:
+def _saved(stages: Optimised, in_flight: Sequence[int], count: int, fused_share: float) -> np.ndarray:
     """Returns the bytes that each segment saves for backward, over all stages and microbatches in flight.
 
     The three rows are for no, selective and full recomputation.
@@ -98,7 +98,7 @@ def _saved(stages: Optimised, in_flight: Sequence[int], count: int) -> np.ndarra
     for (programs, context), copies in zip(stages, in_flight):
         own = saved_bytes(programs.step, context)
         total[:, : own.shape[1]] += copies * own
-    return total
+    return np.minimum(total, fused_share * total[0])
 
 
 def _excess_without_activations(
@@ -107,10 +107,11 @@ def _excess_without_activations(
     options: Options,
     excess: Callable[[list[Program]], int],
     in_flight: Sequence[int],
-) -> float:
+) -> tuple[float, float]:
     """Estimates by how many bytes the full model exceeds the memory limit, not counting saved activations.
 
     It runs the passes on the skeleton only, and adds the state of the weights that the skeleton leaves out.
+    It also returns the share of their bytes that the blocks still save after the passes, as fusion lowers it.
     """
     short_stages = skeleton_step.make()
     full, _ = stages[0]
@@ -120,8 +121,9 @@ def _excess_without_activations(
         for programs in (full, short)
     )
     optimised, _ = run_passes(short_stages, options, None, memory_limit=UNLIMITED)[0]
-    activations = in_flight[0] * saved_bytes(short.step, context)[0].sum()
-    return excess([optimised.step]) - activations + full_state - short_state
+    before, after = (saved_bytes(programs.step, context)[0].sum() for programs in (short, optimised))
+    share = min(after / before, 1.0) if before else 1.0
+    return excess([optimised.step]) - in_flight[0] * share * before + full_state - short_state, share
 
 
 def state_bytes(
