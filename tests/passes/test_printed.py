@@ -19,7 +19,10 @@ DP, FSDP = mw.Mesh(dp=2), mw.Mesh(fsdp=2)
 
 
 def changes(name, job, module="", only="", **options):
-    """Returns the lines of the step that a pass changes, in `module` and with a match for `only`."""
+    """Returns the lines of the step that a pass changes, in `module` and with a match for `only`.
+
+    `job` is a model and its batch, and `options` go to `mw.plan`. Raises `KeyError` if the pass is skipped.
+    """
     seen = {}
     passes = mw.passes.PassManager([name], watch=lambda ran, *programs: seen.update({ran: programs}))
     mw.plan(*job, cluster="1x2xH100", passes=passes, search=False, **{"mesh": mw.Mesh(dp=1)} | options)

@@ -19,6 +19,7 @@ from meshwright.passes.base import Context, Kind, Pass, Programs, create, regist
 from meshwright.passes.fx_passes import from_fx
 from meshwright.passes.manager import PassManager
 
+# The default passes. Each must find something to do in `Language`, the model of tests/passes/subjects.py.
 STANDARD = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_attention", "fuse_bias", "native_kernels")
 
 __all__ = ["STANDARD", "Context", "Kind", "Pass", "PassManager", "Programs", "create", "from_fx", "register"]

@@ -43,7 +43,8 @@ def rule(*targets: Any, **facts: Any) -> Callable[[RuleMaker], RuleMaker]:
     """Returns a decorator that registers a function as these ops' sharding rule, along with other `facts`.
 
     The function returns None for a call that it cannot describe. It must take sizes from shapes, not from
-    arguments, because it is also asked about the op that a rank runs on its shards.
+    arguments, because it is also asked about the op that a rank runs on its shards. It replaces any rule that
+    these ops already have.
     """
 
     def decorate(maker: RuleMaker) -> RuleMaker:
