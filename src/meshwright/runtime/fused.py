@@ -14,7 +14,7 @@ from meshwright.distributed.rank import Rank
 from meshwright.errors import CompileWarning
 from meshwright.ir.fusion import FusedRegion
 from meshwright.ir.sizes import Size
-from meshwright.runtime.inductor import Boxed, Compilation
+from meshwright.runtime.inductor import Boxed, Compilation, can_keep_rounding
 from meshwright.runtime.region_graph import RegionGraph, substitute
 
 MAX_VERSIONS = 16  # For one region. Calls that would need another version run unfused.
@@ -69,6 +69,8 @@ class FusedCall:
     def _choose(self, rank: Rank, sizes: list[int], tensors: list[Tensor], label: str) -> Boxed | None:
         """Does the work of `find` for sizes and strides that are not cached, and compiles if it must."""
         if self._has_failed or any(x.numel() == 0 for x in tensors):
+            return None
+        if not can_keep_rounding(rank.device) and self._graph.rounds_on_purpose():
             return None
         # Tracing assumes that a symbolic size is at least 2, so smaller ones are specialised.
         fixed = tuple(

@@ -25,6 +25,11 @@ _SETTINGS = {
 }
 
 
+def can_keep_rounding(device: torch.device) -> bool:
+    """Whether Inductor can be told to round at every cast. Its older code for CPUs skips some regardless."""
+    return device.type != "cpu" or torch.__version__ >= "2.13"
+
+
 class Compilation:
     """Compiles one function with symbolic sizes.
 
