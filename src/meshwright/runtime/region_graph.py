@@ -16,6 +16,7 @@ from meshwright.ir.sizes import Shape, Size
 from meshwright.kernels.loss import elementwise_softmax_loss_backward, softmax_loss_backward
 from meshwright.passes.fusable import treatment_of
 from meshwright.rules.op_info import Treatment
+from meshwright.rules.registry import op_info
 from meshwright.runtime.opaque import Result, library_op
 from meshwright.torch_internals import OpOverload, same_storage, schema
 
@@ -94,11 +95,11 @@ class RegionGraph:
     def rounds_on_purpose(self) -> bool:
         """Whether the model casts in order to round, as in `x.half().float()`. Inductor would skip that.
 
-        A single downcast to the dtype of one of the operands does not count, since that is only how mixed
-        precision stores values.
+        Casts to the dtype of an operand or of a matmul are only how mixed precision stores values.
         """
         types = [*self.operands, *(result for node in self.nodes for result in node.results)]
         stored = {operand.dtype for operand in self.operands}
+        stored |= {node.results[0].dtype for node in self.nodes if op_info(node.target).is_matmul}
         rounded: set[int] = set()
         number = len(self.operands)
         for node in self.nodes:
