@@ -33,7 +33,7 @@ def _dropped(x: Tensor) -> Tensor:
 
 def _attention_with_scores(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Megatron-LM scales and masks inside its softmax kernel, so neither costs a pass over the scores."""
-    return _dropped((q @ k.mT).softmax(-1)) @ v
+    return _dropped((q @ k.mT).softmax(-1, dtype=v.dtype)) @ v
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_fused: bool) -> Tensor:
@@ -43,11 +43,19 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_fused: bool) -> Tensor:
     return x * cos + torch.cat((-second, first), -1) * sin
 
 
+class _FusedLayerNorm(nn.LayerNorm):
+    """Reads and writes 16 bits, as the runs' kernels did. Under autocast, torch's own would write fp32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x)
+
+
 def _norm(shape: Architecture) -> nn.Module:
     """A layer norm is one kernel, and so stands in for a fused RMS norm."""
     if shape.is_llama and not shape.is_fused:
         return nn.RMSNorm(shape.hidden)
-    return nn.LayerNorm(shape.hidden, bias=not shape.is_llama)
+    return _FusedLayerNorm(shape.hidden, bias=not shape.is_llama)
 
 
 class Layer(nn.Module):
