@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import click
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -57,6 +58,7 @@ def measure(rank: int, store: str, weights: Path | None, results) -> None:
     dist.destroy_process_group()
 
 
+@click.command(help=__doc__)
 def main() -> None:
     sizes = [parameter.nbytes for parameter in outline().parameters()]
     bar, rows = sum(sizes) / RANKS + max(sizes), []

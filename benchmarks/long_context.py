@@ -7,6 +7,7 @@ import itertools
 import os
 from typing import Any
 
+import click
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -59,6 +60,7 @@ def fullest_ranks() -> dict[tuple[bool, str], int]:
     return peaks
 
 
+@click.command(help=__doc__)
 def main() -> None:
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     peaks = run_on_ranks(fullest_ranks, RANKS)

@@ -7,6 +7,7 @@ import statistics
 import time
 from unittest import mock
 
+import click
 import psutil
 import torch
 import torch.distributed as dist
@@ -55,5 +56,10 @@ def measure_all() -> list[dict[str, str]]:
     return [measure(axis) for axis in ("fsdp", "pp")]
 
 
-if __name__ == "__main__":
+@click.command(help=__doc__)
+def main() -> None:
     print(markdown(run_on_ranks(measure_all, RANKS)))
+
+
+if __name__ == "__main__":
+    main()

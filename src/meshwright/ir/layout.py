@@ -34,6 +34,8 @@ class Cut(NamedTuple):
         """Identifies the sub-dim that this cut splits."""
         return self.blocks, self.extent
 
+    digit = subdim  # Its name in released passes.
+
     def is_outside(self, other: "Cut") -> bool:
         """Whether this cut's sub-dim lies within the `blocks` of `other`, so that they do not overlap."""
         return divides(product(self.subdim), other.blocks)

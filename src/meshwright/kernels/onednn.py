@@ -5,6 +5,8 @@ ships, uses it on any. They are `torch.library` ops, so that Inductor leaves the
 """
 
 import functools
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,12 +27,12 @@ def _beats_mkl() -> bool:
     return has_both and cpu.get("avx512_f", False) and "AMD" in cpu.get("cpu_name", "")
 
 
-def is_faster(x: Tensor, inputs: int, outputs: int) -> bool:
-    """Whether oneDNN should multiply `x` in a linear layer with so many input and output features."""
+def is_faster(x: Tensor, weight_shape: Sequence[int]) -> bool:
+    """Whether oneDNN should multiply `x` in a linear layer whose weight has this shape."""
     if not (x.is_cpu and x.dtype == torch.float32 and _beats_mkl() and torch.backends.mkldnn.enabled):
         return False
     # A size that a compiler is tracing as a symbol is not compared, since that would guard its code.
-    return type(inputs) is type(outputs) is int and inputs * outputs >= _MIN_WEIGHT_ELEMENTS
+    return all(type(size) is int for size in weight_shape) and math.prod(weight_shape) >= _MIN_WEIGHT_ELEMENTS
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

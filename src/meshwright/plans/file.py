@@ -142,5 +142,6 @@ def read(path: Path) -> PlanRecord:
         raise PlanError(f"{path} is not JSON, so it is no Meshwright plan: {error}.") from None
     except MeshwrightError as error:
         raise PlanError(f"Cannot read the plan {path}: {error}") from None
-    results = {field.name: getattr(document, field.name) for field in fields(PlanRecord)[1:-1]}
+    names = {field.name for field in fields(PlanRecord)} - {"options", "_details"}
+    results = {name: getattr(document, name) for name in names}
     return PlanRecord(options, **results, _details=Deferred(document.details))
