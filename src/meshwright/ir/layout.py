@@ -34,7 +34,10 @@ class Cut(NamedTuple):
         """Identifies the sub-dim that this cut splits."""
         return self.blocks, self.extent
 
-    digit = subdim  # Its name in released passes.
+    @property
+    def digit(self) -> tuple[Size, Size]:
+        """The name of `subdim` in released passes."""
+        return self.subdim
 
     def is_outside(self, other: "Cut") -> bool:
         """Whether this cut's sub-dim lies within the `blocks` of `other`, so that they do not overlap."""
