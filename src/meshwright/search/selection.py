@@ -232,15 +232,12 @@ class Selection:
         self._best = with_weights_kept(self._captured, self._best)
         if "passes" not in self._options.open:
             return
-        for recipe in sorted(recipes, key=lambda recipe: recipe.time - recipe.keeping_gain):
-            options = self._options_of(recipe)
-            is_tried = (options.mesh, options.microbatches) == (
-                self._best.options.mesh,
-                self._best.options.microbatches,
-            )
-            at_best = recipe._replace(time=recipe.time - recipe.keeping_gain)
-            gains_enough = recipe.keeping_gain > LEAST_GAIN * recipe.time
-            if gains_enough and not is_tried and self._could_win(at_best) and self._go_on("keeping weights"):
+        worthwhile = [recipe for recipe in recipes if recipe.keeping_gain > LEAST_GAIN * recipe.time]
+        kept = [recipe._replace(time=recipe.time - recipe.keeping_gain) for recipe in worthwhile]
+        for recipe in sorted(kept, key=lambda recipe: recipe.time):
+            options, best = self._options_of(recipe), self._best.options
+            is_tried = options.mesh == best.mesh and options.microbatches == best.microbatches
+            if not is_tried and self._could_win(recipe) and self._go_on("keeping weights"):
                 self._compile(("kept", recipe.candidate), options.with_pass(KeepGathered()))
 
     @property
