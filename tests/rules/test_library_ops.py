@@ -8,16 +8,9 @@ from torch.library import custom_op
 import meshwright as mw
 from meshwright.errors import CaptureError, RuleError, UsageError
 from meshwright.rules.factories import is_random
-from meshwright.rules.registry import temporary_overrides
 from tests.models import plain_plan, verified_plan
 from tests.rules.samples import real
 from tests.rules.test_user_functions import MESH, model_of
-
-
-@pytest.fixture(autouse=True)
-def forget_rules():
-    with temporary_overrides():
-        yield
 
 
 @custom_op("meshwright_tests::running_sum", mutates_args=["out"])

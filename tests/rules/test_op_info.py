@@ -9,7 +9,7 @@ from meshwright.cost.pricing import Pricer
 from meshwright.errors import RuleError
 from meshwright.kernels.linear import linear_with_bias
 from meshwright.rules.op_info import Treatment
-from meshwright.rules.registry import is_matmul, op_info, register, temporary_overrides
+from meshwright.rules.registry import is_matmul, op_info, register
 from meshwright.rules.user import describe_declared_rules
 from tests.models import UNSEARCHED, Lambda, verified_plan
 from tests.passes.subjects import compiled
@@ -17,12 +17,6 @@ from tests.rules.test_register_rule import project
 
 aten = torch.ops.aten
 NOTATION = "m k, k n -> m n"
-
-
-@pytest.fixture(autouse=True)
-def forget_rules():
-    with temporary_overrides():
-        yield
 
 
 class Project(torch.autograd.Function):

@@ -9,18 +9,11 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.errors import CaptureError, HintError, PlanError, RuleError, UsageError
-from meshwright.rules.registry import temporary_overrides
 from meshwright.torch_internals import APPLY_IS_PYTHON
 from tests.models import Lambda, plain_plan, verified_plan
 from tests.rules.samples import real
 
 MESH = {"dp": 2, "tp": 3}
-
-
-@pytest.fixture(autouse=True)
-def forget_rules():
-    with temporary_overrides():
-        yield
 
 
 class ScaledSine(torch.autograd.Function):
