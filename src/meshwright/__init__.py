@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from meshwright.api import parallelize, plan, verify
     from meshwright.capture.annotations import local_map, shard, shard_call
     from meshwright.checkpoint.export import export
+    from meshwright.checkpoint.preemption import catch_sigterm
     from meshwright.checkpoint.save_load import load, save, save_in_background
     from meshwright.cluster import Cluster
     from meshwright.ir.mesh import Mesh
@@ -25,6 +26,7 @@ __all__ = [
     "Mesh",
     "MeshwrightError",
     "Plan",
+    "catch_sigterm",
     "check_rule",
     "clip_grad_norm_",
     "export",
@@ -58,6 +60,7 @@ _MODULE_OF = {
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.full_model"),
     **dict.fromkeys(("load", "save", "save_in_background"), "checkpoint.save_load"),
     "export": "checkpoint.export",
+    "catch_sigterm": "checkpoint.preemption",
 }
 
 

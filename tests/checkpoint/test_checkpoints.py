@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import meshwright as mw
-from meshwright.checkpoint import folder
+from meshwright.checkpoint import folder, writing
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.torch_internals import local_part
 from meshwright.training.remote import is_absent
@@ -201,9 +201,9 @@ def test_each_rank_has_its_own_extras_until_their_number_changes(two_ranks, tmp_
 
 
 def in_background(path):
-    run, may_write, write = Run({"fsdp": 2}), threading.Event(), folder.write_archive
+    run, may_write, write = Run({"fsdp": 2}), threading.Event(), writing.write_archive
     run.train(1)
-    with mock.patch.object(folder, "write_archive", lambda *args: may_write.wait(60) and write(*args)):
+    with mock.patch.object(writing, "write_archive", lambda *args: may_write.wait(60) and write(*args)):
         pending = run.save(path / "run", mw.save_in_background)
         losses = run.train(2)
         assert not pending.done()

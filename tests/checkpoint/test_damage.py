@@ -8,14 +8,18 @@ import resource
 import shutil
 import signal
 import sys
+import warnings
 import zlib
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import meshwright as mw
-from meshwright.checkpoint.folder import MANIFEST
+from meshwright.checkpoint import folder, writing
+from meshwright.checkpoint.manifest import MANIFEST
 from meshwright.errors import CheckpointError
 from tests.checkpoint.runs import Run, Small, assert_identical, on_first_rank, rows
 
@@ -57,6 +61,92 @@ def edit_manifest(path, **fields):
     (path / MANIFEST).write_text(json.dumps(json.loads((path / MANIFEST).read_text()) | fields))
 
 
+def fall_back_from_each_file(path):
+    old, new, run = (Run({"fsdp": 2}, seed=seed) for seed in range(3))
+    for label, saved in (("older", new), ("old", old), ("new", new)):
+        saved.train(1)
+        saved.save(path, label=label)
+    files = [path / MANIFEST, *sorted(path.glob("save-*/*"))]
+    assert len(files) == 4 and len(list(path.iterdir())) == 3
+    for file in files:
+        contents = file.read_bytes()
+        for damaged in (flipped(contents), contents[:-9], b"", None):
+            on_first_rank(file.unlink if damaged is None else lambda: file.write_bytes(damaged))  # noqa: B023
+            with pytest.warns(UserWarning, match=f"one before it is loaded.*{file.name}") as caught:
+                assert run.load(path) == {"label": "old"}
+            assert Path(caught[0].filename).name == "runs.py"
+            assert_identical(run.weights(), old.weights())
+        on_first_rank(lambda: file.write_bytes(contents))  # noqa: B023
+    with warnings.catch_warnings(action="error"):
+        assert run.load(path) == {"label": "new"}
+
+
+def test_every_rank_falls_back_from_damage_to_any_file(two_ranks, tmp_path):
+    two_ranks.run(fall_back_from_each_file, tmp_path)
+
+
+def damage(path, pattern, change=flipped):
+    (file,) = path.glob(pattern)
+    file.write_bytes(change(file.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "change", "loads"),
+    [
+        ("save-*/*.distcp", flipped, True),
+        ("save-*/*.distcp", lambda x: x[:-1], False),
+        (MANIFEST, flipped, False),
+    ],
+    ids=["changed", "cut short", "manifest"],
+)
+def test_a_damaged_save_is_not_kept_in_place_of_a_whole_one(tmp_path, pattern, change, loads):
+    run = Run({"dp": 1})
+    for step in range(2):
+        run.save(tmp_path, step=step)
+    damage(tmp_path, pattern, change)
+    if loads:
+        with pytest.warns(UserWarning, match="is damaged"):
+            run.load(tmp_path)
+    run.save(tmp_path, step=2)
+    assert run.load(tmp_path) == {"step": 2} and len(list(tmp_path.iterdir())) == 3
+    shutil.rmtree(next(tmp_path.glob("save-*")))
+    with pytest.warns(UserWarning, match="is missing"):
+        assert run.load(tmp_path) == {"step": 0}
+
+
+def test_only_damage_falls_back_and_only_to_a_whole_save(tmp_path):
+    run = Run({"dp": 1})
+    for _ in range(2):
+        Run({"dp": 1}, seed=1).save(tmp_path)
+    edit_manifest(tmp_path, version=2)
+    assert_refused(run, tmp_path, "Upgrade Meshwright")
+    edit_manifest(tmp_path, version=1)
+    damage(tmp_path, "save-*/*.distcp")
+    damage(tmp_path, "previous-*/*.distcp")
+    assert_refused(run, tmp_path, "save-.* is damaged.*previous-.* is damaged")
+
+
+def lose_a_file_while_saving(path):
+    run, write = Run({"fsdp": 2}), writing.write_archive
+    run.save(path, step=0)
+    for name, spoil in itertools.product(
+        ("__0_0.distcp", "__1_0.distcp", ".metadata"), (Path.unlink, lambda file: os.truncate(file, 99))
+    ):
+
+        def spoiled(archive, *args):
+            write(archive, *args)
+            on_first_rank(lambda: spoil(archive / name))  # noqa: B023
+
+        with mock.patch.object(writing, "write_archive", spoiled), pytest.raises(CheckpointError):
+            run.save(path, step=1)
+        with warnings.catch_warnings(action="error"):
+            assert run.load(path) == {"step": 0}
+
+
+def test_a_save_that_has_lost_a_file_is_not_committed(two_ranks, tmp_path):
+    two_ranks.run(lose_a_file_while_saving, tmp_path)
+
+
 def test_foreign_and_newer_checkpoints_are_refused(tmp_path):
     run = Run({"dp": 1})
     assert_refused(run, tmp_path / "absent", "absent: there is no such folder")
@@ -73,6 +163,7 @@ def test_foreign_and_newer_checkpoints_are_refused(tmp_path):
     assert_refused(run, tmp_path, "gain was in group 0 of the optimizer, and is now in group 1")
     mw.save(tmp_path, other.model, None)
     assert_refused(run, tmp_path, "state of 0 optimizers")
+    shutil.rmtree(next(tmp_path.glob("previous-*")))
     edit_manifest(tmp_path, files={})
     assert_refused(run, tmp_path, "does not list")
     edit_manifest(tmp_path, folder="../elsewhere")
@@ -152,13 +243,17 @@ def test_a_kill_at_any_point_leaves_the_old_save_or_the_new(tmp_path, is_first):
     path, found = tmp_path / "run", []
     for fatal in itertools.count():
         mw.save(path, models["old"], None, label="old")  # It also clears what the last kill left.
-        assert len(list(tmp_path.rglob("*"))) == 5
+        assert list(tmp_path.iterdir()) == [path]
+        kinds = {entry.name.partition("-")[0] for entry in path.iterdir()}
+        assert len(kinds) == len(list(path.iterdir())) and kinds <= {MANIFEST, "save", "previous"}
         if is_first:
             shutil.rmtree(path)
         has_finished = save_until_killed(path, models["new"], fatal)
         found.append(mw.load(path, models["loaded"], None)["label"] if path.exists() else None)
         if found[-1]:
             assert_identical(mw.full_state_dict(models["loaded"]), mw.full_state_dict(models[found[-1]]))
+            if fatal and not is_first:
+                assert len(folder.contents_of(path).saves) == 2
         if has_finished:
             break
     assert [label for label, _ in itertools.groupby(found)] == [None if is_first else "old", "new"]

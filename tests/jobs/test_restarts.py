@@ -55,15 +55,25 @@ def seconds_to_end(name):
 
 
 @pytest.mark.timeout(600)
-def test_kills_an_exception_a_stall_and_a_change_of_ranks(cli, notes):  # noqa: F811
+def test_kills_sigterm_an_exception_a_stall_and_a_change_of_ranks(cli, notes):  # noqa: F811
     """One test, since the imports cost more than the jobs."""
     run = recipe(8, "--mesh", "fsdp=2", "--rng", "global")
     jobs = killed_and_unbroken(2, run) | {
-        "exception": ({"FAULT": "exception"}, 0, run),
+        "exception": ({"FAULT": "exception"}, 0, [*run, "--out", "failed"]),
         "stall": ({"FAULT": "stall", "MESHWRIGHT_TIMEOUT": str(STALL_LIMIT)}, 0, run),
+    }
+    jobs |= {  # SIGTERM to one rank, with a restart; to torchrun; and the same command again.
+        "rank": ({"FAULT": "rank", "MESHWRIGHT_TIMEOUT": ""}, 1, [*run, "--out", "rank"]),
+        "launcher": ({"FAULT": "launcher"}, 0, [*run, "--out", "launcher"]),
+        "again": ({"FAULT": "0"}, 0, [*run, "--out", "launcher"]),
     }
     logs = run_jobs(jobs)
     assert_same_weights(2, logs)
+    for stopped, resumed in (("rank", "rank"), ("launcher", "again")):
+        assert "Step 3 is saved" in logs[stopped], logs[stopped]
+        assert "Resuming after step 3" in logs[resumed], logs[resumed]
+        weights = [Path(name, "model.safetensors").read_bytes() for name in (stopped, "unbroken")]
+        assert weights[0] == weights[1]
 
     assert "ZeroDivisionError" in logs["exception"].partition("Root Cause")[2], logs["exception"]
     assert "gloo" not in logs["exception"] and seconds_to_end("exception") < 60

@@ -48,7 +48,16 @@ def failing(self, step, rows, original=_Training._step):
     return original(self, step, rows)
 
 
-if fault in ("stall", "exception"):
+def signalled(self, step, rows, original=_Training._step):
+    if step == 3 and rank == 1:
+        os.kill(os.getppid() if fault == "launcher" else os.getpid(), signal.SIGTERM)
+        time.sleep(1)  # For torchrun to pass it on.
+    return original(self, step, rows)
+
+
+if fault in ("launcher", "rank"):
+    _Training._step = signalled
+elif fault in ("stall", "exception"):
     _Training._step = failing
 elif attempt < int(fault) and (chance := random.Random(attempt)).randrange(2) == rank:
     if attempt % 2:

@@ -121,7 +121,10 @@ class Archive:
     def __init__(self, folder: Path) -> None:
         with (folder / INDEX).open("rb") as stream:
             index = _IndexUnpickler(stream).load()
-        self.files = {INDEX, *(place.relative_path for place in index.storage_data.values())}
+        self.least_sizes = {INDEX: 0}  # By file: the end of the last entry in it.
+        for place in index.storage_data.values():
+            name = place.relative_path
+            self.least_sizes[name] = max(self.least_sizes.get(name, 0), place.offset + place.length)
         self.entries: dict[str, Any] = index.state_dict_metadata
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(index, is_coordinator=False)

@@ -1,5 +1,6 @@
 """`mw.export`: safetensors for the model's own library, gathered and written one tensor at a time."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.huggingface.adapters import is_instance, saves_only_adapters
+from meshwright.checkpoint.writing import turn_to_write
 from meshwright.errors import DataError, UsageError
 from meshwright.files import bytes_of, flush
 from meshwright.training.module import sharded_state
@@ -24,6 +26,7 @@ from meshwright.training.sharded_state import ShardedState
 Tensors: TypeAlias = dict[str, Tensor]
 
 _WEIGHTS = "model.safetensors"
+_LOCK = ".export.lock"
 
 
 @dataclass(frozen=True)
@@ -72,27 +75,30 @@ class _Export:
         }
 
     def run(self) -> None:
-        try:
-            self._on_first_rank(self._begin)
+        with contextlib.ExitStack() as stack:
+            self._on_first_rank(self._begin, stack)
             if saves_only_adapters(self._model):
                 self._write_adapters()
             else:
                 self._write_weights()
             self._on_first_rank(self._commit)
-        finally:
-            if self._job.rank == 0:
-                shutil.rmtree(self._draft, ignore_errors=True)
 
     def _on_first_rank(self, action: Callable[..., Any], *args: Any) -> Any:
         failure = f"Cannot export to {self._path}"
         return self._job.run_on_first(lambda: action(*args), failure, DataError)
 
-    def _begin(self) -> None:
-        """Checks that the state dict holds only tensors, and makes an empty draft folder."""
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        """Checks that the state dict holds only tensors, and makes an empty draft folder.
+
+        `stack` gets the folder's lock, since jobs that shared the draft would mix their tensors in one file.
+        """
         for name in self._entries.keys() - self._meta_tensors.keys():
             raise UsageError(f"{name} is no tensor, so safetensors cannot hold it. Use mw.full_state_dict.")
+        self._path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(turn_to_write(self._path / _LOCK))
         shutil.rmtree(self._draft, ignore_errors=True)
-        self._draft.mkdir(parents=True)
+        stack.callback(shutil.rmtree, self._draft, ignore_errors=True)
+        self._draft.mkdir()
 
     def _commit(self) -> None:
         """Moves the finished files into place. Until then, a full disk cannot spoil an earlier export."""

@@ -1,182 +1,143 @@
-"""A checkpoint's folder. Each save has a subfolder of its own, and takes effect by one rename.
+"""A checkpoint's folder: which saves it holds, which is current, and the removal of the others.
 
-    PATH/meshwright.json       The format's version, the current subfolder and its files' checksums
-    PATH/save-0123456789ab/    The archive
+    PATH/meshwright.json           The current save's manifest. Replacing it is what commits a save
+    PATH/save-0123456789ab/        The current save's archive
+    PATH/previous-ba9876543210/    The save before it, with its own manifest inside
+    PATH/.save.lock                Exists while a job saves
 
-A new PATH is built under another name and then renamed, so a PATH that exists can be loaded.
+A reader holds a shared lock on an archive's index, and such an archive is neither renamed nor removed.
 """
 
 import contextlib
-import json
 import re
-import secrets
 import shutil
-import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import pydantic
-
-from meshwright.checkpoint.archive import Archive, Entries, files_of_rank, write_archive
-from meshwright.distributed.job import Job
+from meshwright.checkpoint import locks
+from meshwright.checkpoint.archive import INDEX
+from meshwright.checkpoint.manifest import MANIFEST, DamageError, Manifest
 from meshwright.errors import CheckpointError
 from meshwright.files import flush, write_atomically
 
-FORMAT, VERSION = "meshwright-checkpoint", 1
-MANIFEST = "meshwright.json"
-_SAVE = re.compile("^save-[0-9a-f]{12}$")
-_ADVICE = "Load an earlier checkpoint, or copy this one again."
+_SUBFOLDER = re.compile("^(save|previous)-[0-9a-f]{12}$")
+
+_damaged: set[tuple[Path, str]] = set()  # The saves that this process has failed to load.
 
 
-class _FileChecksum(pydantic.BaseModel):
-    bytes: int
-    crc32: int
+@dataclass(frozen=True)
+class Save:
+    """A committed save, and the name that its subfolder has now."""
 
-    @classmethod
-    def of(cls, file: Path) -> "_FileChecksum":
-        total = 0
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                total = zlib.crc32(block, total)
-            return cls(bytes=stream.tell(), crc32=total)
+    subfolder: str
+    manifest: Manifest
 
 
-class _Manifest(pydantic.BaseModel):
-    format: str = FORMAT
-    version: int = pydantic.Field(default=VERSION, ge=1)
-    folder: str = pydantic.Field(pattern=_SAVE.pattern)
-    files: dict[pydantic.constr(pattern=r"^[\w.]+$"), _FileChecksum]  # type: ignore[valid-type]
+@dataclass(frozen=True)
+class Contents:
+    """The saves in a folder."""
+
+    current: Save | None
+    previous: Save | None
+    fault: str | None  # Why there is no current save.
+
+    @property
+    def saves(self) -> list[Save]:
+        """The newest first."""
+        return [save for save in (self.current, self.previous) if save]
 
 
-def write_checkpoint(path: Path, entries: Entries, job: Job) -> None:
-    """Writes a checkpoint atomically. Call it on every rank.
-
-    Until the manifest is replaced, and if anything before that fails, `path` holds what it held before.
-    """
-    is_first = job.rank == 0
-
-    def on_all_ranks(action: Any) -> Any:
-        return job.run_on_all(action, f"Cannot save to {path}", CheckpointError)
-
-    begun = on_all_ranks(lambda: _begin(path) if is_first else None)
-    name, is_new = job.all_gather_object(begun)[0]
-    root = _draft_path(path) if is_new else path
+def contents_of(path: Path) -> Contents:
+    """Reads a folder's manifests. Raises if the current save is of a newer release."""
     try:
-        on_all_ranks(lambda: _check_is_shared(root / name))
-        on_all_ranks(lambda: write_archive(root / name, entries, job.group))
-        own = on_all_ranks(
-            lambda: {x.name: _FileChecksum.of(x) for x in files_of_rank(root / name, job.rank)}
-        )
-        files = {file: checksum for part in job.all_gather_object(own) for file, checksum in part.items()}
-        on_all_ranks(lambda: _commit(path, root, _Manifest(folder=name, files=files)) if is_first else None)
-    finally:
-        if is_first:
-            _remove_leftovers(path)
+        manifest = Manifest.read(path)
+    except DamageError as error:
+        return Contents(None, _newest_replaced(path, None), str(error))
+    return Contents(Save(manifest.folder, manifest), _newest_replaced(path, manifest.folder), None)
 
 
-def _draft_path(path: Path) -> Path:
-    """Returns the hidden folder in which a new checkpoint is built."""
-    return path.with_name(f".{path.name}.partial")
+def _newest_replaced(path: Path, current: str | None) -> Save | None:
+    """Returns the newest save with a manifest of its own. A save that was never committed has none."""
+    saves = []
+    for folder in _subfolders(path):
+        with contextlib.suppress(CheckpointError, OSError):
+            if folder.name != current:
+                saves.append(Save(folder.name, Manifest.read(folder)))
+    return max(saves, key=lambda save: save.manifest.number, default=None)
 
 
-def _begin(path: Path) -> tuple[str, bool]:
-    """Makes the subfolder for a save. Returns its name, and whether `path` is new."""
-    if path.exists() and not path.is_dir():
-        raise CheckpointError("it is a file, and a checkpoint is a folder. Choose another path.")
-    _remove_leftovers(path)
-    name, is_new = f"save-{secrets.token_hex(6)}", not path.exists()
-    ((_draft_path(path) if is_new else path) / name).mkdir(parents=True)
-    return name, is_new
+def _subfolders(path: Path) -> list[Path]:
+    return sorted(folder for folder in path.iterdir() if _SUBFOLDER.match(folder.name))
 
 
-def _check_is_shared(folder: Path) -> None:
-    if not folder.is_dir():
-        raise CheckpointError(
-            "this rank does not see the folder that rank 0 made. Give every rank the same path, on a file "
-            "system that all of them share."
-        )
+@contextlib.contextmanager
+def held_for_reading(path: Path) -> Iterator[Contents]:
+    """Yields the folder's saves, which stay in place until the end, whatever is saved meanwhile."""
+    while True:
+        contents = contents_of(path)
+        with contextlib.ExitStack() as stack:
+            for save in contents.saves:
+                stack.enter_context(locks.reading(path / save.subfolder / INDEX))
+            if contents_of(path) == contents:
+                yield contents
+                return
 
 
-def _commit(path: Path, root: Path, manifest: _Manifest) -> None:
-    """Makes the save in `root` the current one at `path`. `root` is `path` or its draft."""
-    if root != path and path.exists():  # The user made it while we wrote in the background.
-        (root / manifest.folder).rename(path / manifest.folder)
-        root = path
-    archive = root / manifest.folder
-    flush(archive, root)
+def note_damage(path: Path, save: Save, is_damaged: bool) -> None:
+    """Records whether a save failed to load, so that the next save does not keep it over a whole one."""
+    (_damaged.add if is_damaged else _damaged.discard)((path.resolve(), save.manifest.folder))
+
+
+def commit(path: Path, manifest: Manifest) -> None:
+    """Makes a save in `path` the current one. The caller holds the folder's lock."""
+    try:
+        contents = contents_of(path)
+    except CheckpointError:
+        contents = Contents(None, _newest_replaced(path, None), None)
+    if contents.current:
+        _keep_if_whole(path, contents.current)
+    number = 1 + max((save.manifest.number for save in contents.saves), default=0)
+    archive, text = path / manifest.folder, manifest.model_copy(update={"number": number}).to_bytes()
+    flush(archive, path)
     # A draft that a crash leaves in the archive's folder is removed with that folder.
-    write_atomically(
-        root / MANIFEST, manifest.model_dump_json(indent=1).encode(), durable=True, draft_folder=archive
-    )
-    if root != path:
-        root.rename(path)
-        flush(path.parent)
+    write_atomically(path / MANIFEST, text, durable=True, draft_folder=archive)
 
 
-def _remove_leftovers(path: Path) -> None:
-    """Removes the draft and every save but the current one. If the manifest is unreadable, all saves stay."""
-    shutil.rmtree(_draft_path(path), ignore_errors=True)
-    with contextlib.suppress(CheckpointError, OSError):
-        current = _read_manifest(path).folder if (path / MANIFEST).exists() else None
-        for folder in path.iterdir():
-            if _SAVE.match(folder.name) and folder.name != current:
-                shutil.rmtree(folder, ignore_errors=True)
+def _keep_if_whole(path: Path, save: Save) -> None:
+    """Gives the current save a manifest of its own, by which it outlasts the next commit."""
+    place = path / save.subfolder
+    with contextlib.suppress(DamageError, PermissionError):
+        if (path, save.subfolder) in _damaged:
+            (place / MANIFEST).unlink(missing_ok=True)
+        else:
+            save.manifest.check_sizes(place)
+            write_atomically(place / MANIFEST, save.manifest.to_bytes(), durable=True)
 
 
-def open_checkpoint(path: Path, job: Job) -> Archive:
-    """Checks every byte of a checkpoint, and returns its archive. Call it on every rank."""
+def remove_leftovers(path: Path) -> None:
+    """Removes all saves but the last two and those being read. The caller holds the folder's lock.
 
-    def on_all_ranks(action: Any) -> Any:
-        return job.run_on_all(action, f"Cannot load {path}", CheckpointError)
-
-    manifest = on_all_ranks(lambda: _read_manifest(path))
-    folders, folder = job.all_gather_object(manifest.folder), path / manifest.folder
-    on_all_ranks(lambda: _check_files(folder, manifest, folders, job.rank))
-    return on_all_ranks(lambda: _open(folder, manifest))
-
-
-def _read_manifest(path: Path) -> _Manifest:
-    if not path.exists():
-        raise CheckpointError("there is no such folder.")
-    if not (path / MANIFEST).is_file():
-        raise CheckpointError(
-            f"it has no {MANIFEST}, so mw.save did not write it. To start from safetensors, pass their "
-            "folder to mw.parallelize as weights=."
-        )
-    try:
-        fields = json.loads((path / MANIFEST).read_bytes())
-        if fields["format"] != FORMAT:
-            raise CheckpointError(f"{MANIFEST} has the format {fields['format']!r}, and not {FORMAT!r}.")
-        if fields["version"] > VERSION:
-            raise CheckpointError(
-                f"{MANIFEST} has version {fields['version']} of the format, and this release reads up to "
-                f"version {VERSION}. Upgrade Meshwright."
-            )
-        return _Manifest.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{MANIFEST} is damaged. {_ADVICE}") from error
-
-
-def _check_files(folder: Path, manifest: _Manifest, folders: list[str], rank: int) -> None:
-    """Raises if a file is missing or damaged. `folders` is the save that each rank sees.
-
-    Every rank checks all sizes, and the ranks divide the checksums among them.
+    The older of the two is renamed, so that `save-*` finds only the current one. If the manifest is
+    unreadable, all saves stay.
     """
-    if len(set(folders)) > 1:
-        raise CheckpointError("the ranks see different checkpoints. Give every rank the same path.")
-    for number, (name, saved) in enumerate(manifest.files.items()):
-        file, label = folder / name, f"{folder.name}/{name}"
-        if not file.is_file():
-            raise CheckpointError(f"{label} is missing. {_ADVICE}")
-        if (size := file.stat().st_size) != saved.bytes:
-            raise CheckpointError(f"{label} is damaged: it has {size} bytes of {saved.bytes}. {_ADVICE}")
-        if number % len(folders) == rank and _FileChecksum.of(file) != saved:
-            raise CheckpointError(f"{label} is damaged: its checksum has changed. {_ADVICE}")
-
-
-def _open(folder: Path, manifest: _Manifest) -> Archive:
-    """Returns the archive, once sure that the manifest's checksums cover all of its files."""
-    archive = Archive(folder)
-    if unchecked := archive.files - manifest.files.keys():
-        raise CheckpointError(f"{MANIFEST} is damaged: it does not list {min(unchecked)}. {_ADVICE}")
-    return archive
+    with contextlib.suppress(CheckpointError, OSError):
+        contents = contents_of(path)
+        if contents.fault and (path / MANIFEST).exists():
+            return
+        for folder in _subfolders(path):
+            if contents.current and folder.name == contents.current.subfolder:
+                continue
+            is_kept = contents.previous and folder.name == contents.previous.subfolder
+            new_name = folder.name.replace("save-", "previous-")
+            if is_kept and folder.name == new_name:
+                continue
+            with locks.excluding_readers(folder / INDEX) as is_free:
+                if not is_free:
+                    continue
+                if is_kept:
+                    folder.rename(path / new_name)
+                    continue
+                with contextlib.suppress(OSError):
+                    (folder / MANIFEST).unlink()
+            shutil.rmtree(folder, ignore_errors=True)  # NFS would keep the index while it is open.

@@ -15,10 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshwright.checkpoint.archive import Archive, Entries
-from meshwright.checkpoint.folder import open_checkpoint, write_checkpoint
 from meshwright.checkpoint.optimizer_state import OptimizerState
+from meshwright.checkpoint.reading import open_checkpoint
 from meshwright.checkpoint.shards import StoredShard
 from meshwright.checkpoint.values import packed, unpacked
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
 from meshwright.torch_internals import pytree
@@ -62,17 +63,18 @@ def save_in_background(path: PathLike, model: nn.Module, optimizer: Optimizers, 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, Any]:
     """Restores a checkpoint in place, and returns its extras. Call it on every rank.
 
-    The checkpoint is checked before anything changes. With `optimizer=None`, no optimizer state is loaded.
+    The checkpoint is checked before anything changes. If its last save is damaged, the one before is loaded,
+    with a warning. With `optimizer=None`, no optimizer state is loaded.
     """
     state = sharded_state(model, "load")
     _wait_for_background()
-    archive = open_checkpoint(Path(path), state.job)
-    restore = state.job.run_on_all(
-        lambda: _TrainingState(state, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
-    )
-    return state.job.run_on_all(
-        restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError
-    )
+    with open_checkpoint(Path(path), state.job) as archive:
+        restore = state.job.run_on_all(
+            lambda: _TrainingState(state, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
+        )
+        return state.job.run_on_all(
+            restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError
+        )
 
 
 def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -61,7 +63,12 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
         return _run_and_announce_errors(work)
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // ranks)
-    with tempfile.TemporaryDirectory(prefix="meshwright-") as folder, _store() as port, _without_logs():
+    with (
+        tempfile.TemporaryDirectory(prefix="meshwright-") as folder,
+        _store() as port,
+        _without_logs(),
+        _forwarding_sigterm() as forwarded,
+    ):
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -73,12 +80,15 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> Result:
             local_addr=_LOOPBACK,
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=folder),
+            signals_to_handle="SIGINT,SIGHUP,SIGQUIT",
         )
         try:
             return elastic_launch(config, _rank_main)(work, threads, Path(folder))[0]
         except SignalException:
             raise click.Abort from None
         except ChildFailedError as error:
+            if forwarded and error.get_first_failure()[1].exitcode == -signal.SIGTERM:
+                raise click.Abort from None
             raise _error_to_show(error, Path(folder)) from None
 
 
@@ -105,6 +115,32 @@ def _store() -> Iterator[int]:
         _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
     )
     yield store.port
+
+
+@contextlib.contextmanager
+def _forwarding_sigterm() -> Iterator[list[int]]:
+    """Passes SIGTERM on to the ranks, and yields the list of those that it has gone to.
+
+    The launcher's own handler would drop their results, and kill them after 30 seconds, even during a save.
+    """
+    forwarded: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield forwarded
+        return
+    others = set(multiprocessing.active_children())
+
+    def forward(*_: Any) -> None:
+        if not (ranks := set(multiprocessing.active_children()) - others):
+            raise SignalException("SIGTERM came with no rank running.", signal.SIGTERM)
+        for rank in ranks:
+            forwarded.append(rank.pid or 0)
+            rank.terminate()
+
+    replaced = signal.signal(signal.SIGTERM, forward)
+    try:
+        yield forwarded
+    finally:
+        signal.signal(signal.SIGTERM, replaced or signal.SIG_DFL)
 
 
 @contextlib.contextmanager

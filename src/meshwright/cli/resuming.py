@@ -23,7 +23,7 @@ _PASSES_OF_VERSION_1 = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_atte
 
 
 class RunRecord(pydantic.BaseModel):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     ranks: int  # Those that the flags were written for, however often the job has been planned again.
     rows: int
     length: int
@@ -31,6 +31,7 @@ class RunRecord(pydantic.BaseModel):
     fixed: dict[str, Any]  # What a resumed run may not change, by its flag.
     # The passes and their options, once planning has decided on `compile`. Version 1 lacks them.
     passes: list[dict[str, Any]] | None = None
+    id: str | None = None  # Drawn when the run begins. A run that began before version 3 has none.
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":
@@ -66,6 +67,18 @@ class RunRecord(pydantic.BaseModel):
             # With no list of passes, the search stays free to keep weights gathered, as it was at first.
             return {"compile": len(unfused) < len(self.passes)} | given
         return given | {"passes": unfused if "compile" in given else self.passes}
+
+    def identity(self) -> dict[str, Any]:
+        """Returns what each of the run's checkpoints stores, to tell it from another run's."""
+        return {"id": self.id, **self.fixed, "--batch": self.rows, "--seq": self.length}
+
+    def check_owns(self, identity: dict[str, Any] | None, folder: Path) -> None:
+        """Raises unless the checkpoint that stores `identity` is this run's. Older releases stored none."""
+        if identity != self.identity() and (identity is not None or self.id is not None):
+            raise CheckpointError(
+                f"{state_in(folder)} was not saved by the run that {folder / _RECORD} describes. Put back "
+                f"the {_RECORD} that belongs to it, or choose another --checkpoint to start afresh."
+            )
 
     def check_continues(self, earlier: "RunRecord", folder: Path) -> None:
         now, then = ({**x.fixed, "--batch": x.rows, "--seq": x.length} for x in (self, earlier))

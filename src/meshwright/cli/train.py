@@ -3,12 +3,15 @@
 import functools
 import math
 import os
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from meshwright.cli import flags, output
+from meshwright.cli.folder_locks import FolderLocks
 
 _ROWS, _LENGTH, _EVERY = 4, 64, 100
 _FILE, _FOLDER = click.Path(path_type=Path), click.Path(file_okay=False, path_type=Path)
@@ -55,6 +58,7 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
 
     Weights are trained in fp32. A model with no tokenizer reads UTF-8 bytes. Under a launcher, drop --nproc.
     With --checkpoint, the same command carries on where it stopped, on any number of ranks.
+    On SIGTERM it saves after the current step, and exits with status 143.
 
     \b
     Examples:
@@ -63,26 +67,49 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
       torchrun --nproc-per-node 8 --max-restarts 3 -m meshwright train ./model --data chats.jsonl \\
           --lora 16 --checkpoint run/ --out adapter/
     """
-    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    if given["out"] and (given["save_every"] or may_restart):
-        given["checkpoint"] = given["checkpoint"] or given["out"] / "checkpoint"
-    if may_restart and not given["checkpoint"]:
-        output.note("With no --checkpoint or --out, a restart begins again from the first step.")
+    given["checkpoint"] = given["checkpoint"] or _default_checkpoint(**given)
     for name, needed in _NEEDS.items():
         if given[name] is not None and given[needed] is None:
             raise click.UsageError(f"--{name} needs --{needed}.".replace("_", "-"))
     from meshwright.cli import launch
-    from meshwright.cli.training_loop import run_training
 
     ranks = launch.rank_count(nproc, default=1)
-    with output.chatter_to_stderr():
-        recipe = _recipe(ranks, **given)
-    report = launch.run_on_ranks(functools.partial(run_training, recipe), ranks)
+    with FolderLocks({"--checkpoint": given["checkpoint"], "--out": given["out"]}) as locks:
+        locks.take(make=False)
+        from meshwright.cli.training_loop import run_training
+
+        with output.chatter_to_stderr():
+            recipe = _recipe(ranks, **given)
+        locks.take(make=True)  # Only now, so that a mistake in the flags leaves no folder behind.
+        report = launch.run_on_ranks(functools.partial(run_training, recipe), ranks)
+    if report["stopped_at"] and launch.is_launched():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The launcher sends one as soon as a rank has exited.
     if launch.is_first_rank():
-        losses = report["losses"]
+        output.show(_summary(report, recipe), report, as_json)
+    if report["stopped_at"]:
+        sys.exit(128 + signal.SIGTERM)
+
+
+def _default_checkpoint(out: Path | None, save_every: int | None, overwrite: bool, **_: Any) -> Path | None:
+    """Returns `checkpoint` inside `--out`, if the run is to save there or an earlier attempt has."""
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if out is None:
+        if may_restart:
+            output.note("With no --checkpoint or --out, a restart begins again from the first step.")
+        return None
+    has_begun = not overwrite and os.path.exists(out / "checkpoint" / "run.json")
+    return out / "checkpoint" if save_every or may_restart or has_begun else None
+
+
+def _summary(report: dict[str, Any], recipe: Any) -> str:
+    losses = report["losses"]
+    if not report["stopped_at"]:
         ending = f"Saved to {recipe.out}." if recipe.out else "No model was exported: that takes --out."
-        text = f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps. {ending}"
-        output.show(text, report, as_json)
+    elif recipe.checkpoint:
+        ending = "SIGTERM stopped the run. To resume, run the same command again."
+    else:
+        ending = f"SIGTERM stopped the run. To resume, add --checkpoint {recipe.out / 'checkpoint'}."
+    return f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps. {ending}"
 
 
 def _recipe(

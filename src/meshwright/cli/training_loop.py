@@ -1,6 +1,8 @@
 """The training loop that each rank runs for `meshwright train`."""
 
+import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -68,6 +70,12 @@ class TrainingJob:
     save_every: int
     eval_every: int
 
+    def folder_for_sigterm(self) -> Path | None:
+        """Returns where to save on SIGTERM: `--checkpoint`, or else a new folder in `--out`."""
+        if self.checkpoint or not self.out:
+            return self.checkpoint
+        return None if (folder := self.out / "checkpoint").exists() else folder
+
 
 class _UnreadStep(NamedTuple):
     """A step whose results have not been read, since the GPU may still be running it."""
@@ -107,6 +115,9 @@ class _Training:
         self._log = Log(job, model.plan, recipe.steps, batch_size * length, idle_bytes)
         self._losses: list[float] = []
         self._evaluations: list[dict[str, float]] = []
+        # Under a launcher, each rank has drawn an id of its own, and has looked at the folders for itself.
+        record, self._folder = job.all_gather_object((recipe.record, recipe.folder_for_sigterm()))[0]
+        self._record = record.with_passes_of(model.plan.options)
 
     def run(self) -> dict[str, Any]:
         """Resumes if it can, trains, evaluates, saves and exports. Returns the report."""
@@ -118,50 +129,75 @@ class _Training:
         done = self._resume(recipe.checkpoint) if recipe.checkpoint else 0
         if recipe.held_out is not None and not done:
             self._evaluate(recipe.held_out, 0)
-        batches = corpus.batches(recipe.tokens, batch_size, length, recipe.seed, skipped=done)
-        unread: list[_UnreadStep] = []
-        with log.running(done):
-            for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
-                unread.append(self._step(step, batch))
-                is_last = step == recipe.steps
-                evaluates = recipe.held_out is not None and (is_last or step % recipe.eval_every == 0)
-                saves = recipe.checkpoint is not None and (is_last or step % recipe.save_every == 0)
-                # A GPU's step is read once the next is under way, so that the GPU never waits for the host.
-                runs_ahead = self._job.device.type == "cuda" and not (is_last or evaluates or saves)
-                while len(unread) > (1 if runs_ahead else 0):
-                    self._read(unread.pop(0))
-                if evaluates and recipe.held_out is not None:
-                    self._evaluate(recipe.held_out, step)
-                if saves and recipe.checkpoint:
-                    history = {"losses": self._losses, "evaluations": self._evaluations}
-                    mw.save(state_in(recipe.checkpoint), self._model, self._optimizer, **history)
-        if out := recipe.out:
-            mw.export(out, self._model)
-            self._on_first_rank(lambda: recipe.tokenizer.save_pretrained(out), f"Cannot save to {out}")
+        # With nowhere to save, SIGTERM ends the run at once.
+        catches = self._folder and threading.current_thread() is threading.main_thread()
+        with (
+            mw.catch_sigterm(self._model) if catches else contextlib.nullcontext(lambda: False) as should_stop
+        ):
+            with log.running(done):
+                self._train(done, should_stop)
+            is_stopped = len(self._losses) < recipe.steps
+            if out := None if is_stopped else recipe.out:
+                mw.export(out, self._model)
+                self._on_first_rank(lambda: recipe.tokenizer.save_pretrained(out), f"Cannot save to {out}")
+            should_stop()  # A signal during the last save or the export needs no other answer.
         return {
             "mesh": dict(zip(plan.mesh.axes, plan.mesh.shape)),
             "losses": self._losses,
             "evaluations": self._evaluations,
             "resumed_from": done or None,
+            "stopped_at": len(self._losses) if is_stopped else None,
             **log.figures(),
             "out": str(out) if out else None,
         }
+
+    def _train(self, done: int, should_stop: Callable[[], bool]) -> None:
+        """Runs the steps that follow the first `done`, up to the last or until it should stop."""
+        recipe, record = self._recipe, self._record
+        batches = corpus.batches(recipe.tokens, record.rows, record.length, recipe.seed, skipped=done)
+        unread: list[_UnreadStep] = []
+        for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
+            unread.append(self._step(step, batch))
+            is_last = step == recipe.steps
+            stops = not is_last and should_stop()
+            evaluates = recipe.held_out is not None and (is_last or step % recipe.eval_every == 0)
+            saves = stops or (recipe.checkpoint is not None and (is_last or step % recipe.save_every == 0))
+            # A GPU's step is read once the next is under way, so that the GPU never waits for the host.
+            runs_ahead = self._job.device.type == "cuda" and not (is_last or evaluates or saves)
+            while len(unread) > (1 if runs_ahead else 0):
+                self._read(unread.pop(0))
+            if evaluates and recipe.held_out is not None:
+                self._evaluate(recipe.held_out, step)
+            if saves and self._folder:
+                self._save(self._folder)
+            if stops:
+                self._log.say(f"Stopping on SIGTERM. Step {step} is saved in {self._folder}")
+                return
 
     def _resume(self, folder: Path) -> int:
         """Loads the checkpoint if there is one, writes the run's record, and returns the steps done."""
         if self._job.all_gather_object(has_state(folder))[0]:
             history = mw.load(state_in(folder), self._model, self._optimizer)
+            self._record.check_owns(history.get("run"), folder)
             self._losses, self._evaluations = history["losses"], history["evaluations"]
             if (done := len(self._losses)) > self._recipe.steps:
                 raise UsageError(
                     f"{folder} is at step {done}. Raise --steps, or choose another --checkpoint."
                 )
             self._log.say(f"Resuming after step {done}, from {folder}")
-        record = self._recipe.record.with_passes_of(self._model.plan.options)
-        self._on_first_rank(lambda: record.write(folder), "Cannot keep a checkpoint")
+        self._write_record(folder)
+        return len(self._losses)
+
+    def _write_record(self, folder: Path) -> None:
+        self._on_first_rank(lambda: self._record.write(folder), "Cannot keep a checkpoint")
         if isinstance(home := self._recipe.source.home, HubModel):
             self._on_first_rank(lambda: keep_hub_model(folder, home), "Cannot keep a checkpoint")
-        return len(self._losses)
+
+    def _save(self, folder: Path) -> None:
+        if self._recipe.checkpoint is None:
+            self._write_record(folder)
+        history = {"losses": self._losses, "evaluations": self._evaluations}
+        mw.save(state_in(folder), self._model, self._optimizer, run=self._record.identity(), **history)
 
     def _step(self, step: int, rows: np.ndarray) -> _UnreadStep:
         """Starts one optimizer step, without waiting for the GPU."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from meshwright.checkpoint.export import clash_in
 from meshwright.checkpoint.huggingface.revisions import HubModel, pinned
 from meshwright.cli import corpus, flags, hub, output
 from meshwright.cli.examples import BatchSize, example_batch, task_of, token_table
+from meshwright.cli.folder_locks import LOCK
 from meshwright.cli.lora import Lora
 from meshwright.cli.models import Source, find_model, weight_bytes
 from meshwright.cli.resuming import RunRecord, has_state, read_hub_model
@@ -142,7 +144,7 @@ def _check_folders(args: TrainArgs) -> RunRecord | None:
     earlier = RunRecord.read(checkpoint) if checkpoint else None
     is_ours = out and earlier and earlier.out == str(out.resolve())
     if out and out.is_dir() and not (args.overwrite or is_ours):
-        others = (entry.resolve() for entry in out.iterdir())
+        others = (entry.resolve() for entry in out.iterdir() if entry.name != LOCK)
         if any(not (checkpoint and checkpoint.resolve() == entry) for entry in others):
             raise DataError(f"{out} already holds files. Choose another --out, or pass --overwrite.")
     if out and (clash := clash_in(out, as_adapters=bool(args.lora))):
@@ -165,9 +167,10 @@ def _record(
         "--lora-targets": lora and ",".join(sorted(lora.targets)),
     }
     out = str(args.out.resolve()) if args.out else None
-    record = RunRecord(ranks=ranks, rows=rows, length=length, out=out, fixed=fixed)
+    record = RunRecord(ranks=ranks, rows=rows, length=length, out=out, fixed=fixed, id=secrets.token_hex(8))
     if earlier and args.checkpoint and has_state(args.checkpoint):
         record.check_continues(earlier, args.checkpoint)
+        record.id = earlier.id
     return record
 
 
