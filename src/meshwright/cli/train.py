@@ -71,13 +71,12 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
     for name, needed in _NEEDS.items():
         if given[name] is not None and given[needed] is None:
             raise click.UsageError(f"--{name} needs --{needed}.".replace("_", "-"))
-    from meshwright.cli import launch
-
-    ranks = launch.rank_count(nproc, default=1)
     with FolderLocks({"--checkpoint": given["checkpoint"], "--out": given["out"]}) as locks:
         locks.take(make=False)
+        from meshwright.cli import launch
         from meshwright.cli.training_loop import run_training
 
+        ranks = launch.rank_count(nproc, default=1)
         with output.chatter_to_stderr():
             recipe = _recipe(ranks, **given)
         locks.take(make=True)  # Only now, so that a mistake in the flags leaves no folder behind.
