@@ -137,7 +137,7 @@ def save_for_ever(path, model, done):
         done.value += 1
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.full)])
 def test_kills_at_random_moments(tmp_path, monkeypatch, kills):
     monkeypatch.setenv("MESHWRIGHT_TIMEOUT", "4")
     model, path, done, chance = build(), tmp_path / "run", FORK.RawValue("i", 1), random.Random(0)
@@ -145,8 +145,11 @@ def test_kills_at_random_moments(tmp_path, monkeypatch, kills):
         save(path, model, value)
     left_locks = 0
     for _ in range(kills):
+        before = done.value
         with running(save_for_ever, path, model, done) as process:
-            time.sleep(chance.uniform(0.02, 0.2))
+            while done.value == before and process.is_alive():  # It takes over the last one's lock.
+                time.sleep(0.005)
+            time.sleep(chance.uniform(0, 0.2))
         assert process.exitcode == -signal.SIGKILL
         left_locks += (path / ".save.lock").exists()
         assert load(path, model) - done.value in (0, 1)
