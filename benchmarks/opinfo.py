@@ -1,6 +1,6 @@
 """Checks capture and the rules on PyTorch's own OpInfo samples, and counts the core ATen ops that shard.
 
-python -m benchmarks.opinfo [--samples N] [NAME ...]
+python -m benchmarks.opinfo [--samples N] [--complex] [NAME ...]
 python -m benchmarks.opinfo --core
 """
 
@@ -27,6 +27,8 @@ from meshwright.verification.check_rule import check_every_strategy, record
 MESHES = (Mesh(a=2), Mesh(a=3))
 # Their results are uninitialised memory, or the memory around their operand.
 UNDEFINED = ("empty", "resize", "partial_views", "jiterator")
+REAL, COMPLEX = (torch.float64, torch.float32, torch.int64), (torch.complex128, torch.complex64)
+_WITH_PHASES = ("linalg.eig", "linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank")
 DTENSOR_CORE_OPS = 160
 _CALLS_KEPT = 6
 # OpInfos that reach a core op of another name.
@@ -93,15 +95,15 @@ def _compare_with_eager(recording, call, operands):
     torch.testing.assert_close(ours, expected, equal_nan=True)
 
 
-def samples(info, count, seed=0):
-    """Some of an OpInfo's samples, in its widest type."""
-    dtype = next(
-        (t for t in (torch.float64, torch.float32, torch.int64) if info.supports_dtype(t, "cpu")), None
-    )
+def samples(info, count, seed=0, dtypes=REAL):
+    """Some of an OpInfo's samples, in the first of `dtypes` that it supports."""
+    dtype = next((t for t in dtypes if info.supports_dtype(t, "cpu")), None)
     if dtype is None or any(word in info.full_name for word in UNDEFINED):
         return []
     # The gradient of eigenvectors is defined only for a loss that ignores their phase, and ours is random.
-    wants_gradients = info.supports_autograd and dtype.is_floating_point and info.name != "linalg.eig"
+    has_phases = info.name in (_WITH_PHASES if dtype.is_complex else ["linalg.eig"])
+    is_inexact = dtype.is_floating_point or dtype in info.supported_backward_dtypes("cpu") & set(COMPLEX)
+    wants_gradients = info.supports_autograd and is_inexact and not has_phases
     found = list(
         itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=wants_gradients), 20 * count)
     )
@@ -204,6 +206,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="OpInfo names, or all of them")
     parser.add_argument("--samples", type=int, default=10, help="for each OpInfo")
+    parser.add_argument("--complex", action="store_true", help="take complex samples")
     parser.add_argument("--core", action="store_true", help="count the core ATen ops that shard")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -217,7 +220,7 @@ def main():
         if options.names and info.name not in options.names:
             continue
         notes = {}
-        for sample in samples(info, options.samples):
+        for sample in samples(info, options.samples, dtypes=COMPLEX if options.complex else REAL):
             try:
                 outcome = check_sample(info, sample)
             except Exception as error:

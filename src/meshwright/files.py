@@ -60,7 +60,7 @@ def write_whole(text: str, path: Path, what: str) -> None:
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
     """Returns a tensor's elements as a flat array of bytes on the CPU, in row-major order."""
-    flat = tensor.detach().cpu().resolve_conj().flatten()
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
     # A tensor of one element counts as contiguous whatever its stride.
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8).numpy()

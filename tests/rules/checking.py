@@ -9,8 +9,8 @@ from meshwright.verification.check_rule import Recording
 
 
 def record(function, *operands, training=True):
-    """Every floating operand gets a gradient."""
-    wanted = [x.detach().requires_grad_(x.is_floating_point()) for x in operands]
+    """Every floating or complex operand gets a gradient."""
+    wanted = [x.detach().requires_grad_(x.is_floating_point() or x.is_complex()) for x in operands]
     return rule_check.record(function, wanted, training)
 
 

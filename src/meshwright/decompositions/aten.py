@@ -69,8 +69,9 @@ def _variance_and_mean(
     mean = _mean(upcast, dim, True)
     deviation = upcast - mean
     degrees_of_freedom = torch.sym_max(_count(x, dim) - (1 if correction is None else correction), 0)
-    variance = aten.sum.dim_IntList(deviation * deviation, dim, keepdim) / degrees_of_freedom
-    return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
+    squares = (deviation * deviation.conj()).real if x.is_complex() else deviation * deviation
+    variance = aten.sum.dim_IntList(squares, dim, keepdim) / degrees_of_freedom
+    return variance.to(x.dtype.to_real()), mean.reshape(variance.shape).to(x.dtype)
 
 
 def _loss(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -109,10 +110,10 @@ def _as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> A
     return NotImplemented if storage_offset is None else aten.as_strided(x, size, stride)
 
 
-def _conjugate(x: Any) -> Tensor:
-    """Conjugates at once, since traced tensors have no lazy conjugate bit. `x` may be a number."""
+def _conjugate_number(x: Any) -> Any:
+    """Conjugates a Python number, as the gradient of a product with one does."""
     if isinstance(x, Tensor):
-        return aten._conj_physical(x)
+        return NotImplemented
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
@@ -165,7 +166,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.baddbmm.default: functools.partial(_with_bias, torch.bmm),
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
-    aten._conj.default: _conjugate,
+    aten._conj.default: _conjugate_number,
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.var_mean.correction: _variance_and_mean,

@@ -51,6 +51,12 @@ def _clone(graph: Graph, args: Args, out: Value) -> Value | None:
     return args["self"] if args["memory_format"] in (None, torch.preserve_format) else None
 
 
+@_canonicalizes(aten._conj.default)
+def _conjugate(graph: Graph, args: Args, out: Value) -> Value:
+    """Conjugates at once, since values have no lazy conjugate bit. The model's tensor is still a view."""
+    return graph.emit(aten._conj_physical.default, out, self=args["self"])
+
+
 @_canonicalizes(aten._to_copy.default)
 def _cast(graph: Graph, args: Args, out: Value) -> Value:
     return graph.cast(args["self"], out.dtype)

@@ -45,7 +45,8 @@ class _MatmulFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        a, b = ctx.saved_tensors
+        # A complex operand's gradient takes the other's conjugate. For real ones, `conj` records nothing.
+        a, b = (None if x is None else x.conj() for x in ctx.saved_tensors)
         # For each gradient: a kernel and its two operands.
         for_a: tuple[Any, ...]
         for_b: tuple[Any, ...]
@@ -313,7 +314,7 @@ _RESIZING = [
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Any:
-    if dim < 0 or v.ndim < 2:
+    if dim < 0 or v.ndim < 2 or v.is_complex():
         return NotImplemented
     upcast = v.to(wide_type(v.dtype))
     norm = upcast.square().sum([d for d in range(v.ndim) if d != dim], keepdim=True).sqrt()

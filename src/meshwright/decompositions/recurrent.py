@@ -183,7 +183,7 @@ def _fused_layer(
 ) -> tuple[Tensor, list[State]]:
     """Records one layer as one op, or unrolls it if its input is empty or its operands' dtypes differ."""
     operands, device = [x, *_stacked(states), *(w for weights in listed for w in weights)], x.device.type
-    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
         operands = [operand.to(torch.get_autocast_dtype(device)) for operand in operands]
     if len({operand.dtype for operand in operands}) > 1 or x.numel() == 0:
         return _unrolled_layer(kind, x, states, listed)
@@ -247,6 +247,8 @@ def _fused_cell(kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b
     state = hx if kind == "lstm" else [hx]
     if any(part.shape != (input.shape[0], w_hh.shape[1]) for part in state):
         return NotImplemented  # PyTorch's own code then reports the error.
+    if input.is_complex():  # The kernels for the gates are for real numbers.
+        return _unrolled_cell(kind, input, hx, w_ih, w_hh, b_ih, b_hh)
     operands = linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state[-1]
     dtype = torch.promote_types(operands[0].dtype, state[-1].dtype)
     return (_LstmGates if kind == "lstm" else _GruGates).apply(*(x.to(dtype) for x in operands))

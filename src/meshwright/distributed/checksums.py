@@ -27,7 +27,7 @@ def digest(tensor: torch.Tensor) -> torch.Tensor:
     """
     if tensor.nbytes < _DIGEST_FROM:
         return tensor
-    flat = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
     padded = torch.cat([flat, flat.new_zeros(-len(flat) % (4 * _DIGEST_WORDS))])
     words = padded.view(torch.int32).view(-1, _DIGEST_WORDS)
     # Odd weights, so that any one change shows. Integers wrap around alike on every device.

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshwright.distributed.lazy_bits import resolved
 from meshwright.errors import UsageError
 from meshwright.ir.mesh import Mesh
 from meshwright.torch_internals import flat_collectives
@@ -37,7 +38,7 @@ class Transport(Protocol):
     """The collectives and point-to-point messages that a rank can start, among the ranks along `axes`.
 
     `counts`, `sent` and `received` give the elements of each of those ranks, in ascending order of rank. They
-    may be unequal.
+    may be unequal. What is sent may be complex, and may have a lazy conjugate or negative bit.
     """
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
@@ -68,6 +69,11 @@ def _after(works: Sequence[Any], result: Pending) -> Pending:
         return result()
 
     return wait
+
+
+def _as_real(buffer: Tensor) -> Tensor:
+    """Returns a complex buffer as pairs of reals, since NCCL has no complex types. Others are unchanged."""
+    return torch.view_as_real(buffer) if buffer.is_complex() else buffer
 
 
 class NativeTransport:
@@ -111,22 +117,23 @@ class NativeTransport:
 
     def send(self, buffer: Tensor, peer: int) -> Pending:
         # Gloo's collectives accept GPU tensors, but its sends do not.
-        return _after(
-            [dist.isend(buffer.cpu() if dist.get_backend() == "gloo" else buffer, peer)], lambda: buffer
-        )
+        staging = resolved(buffer.cpu() if dist.get_backend() == "gloo" else buffer)
+        return _after([dist.isend(_as_real(staging), peer)], lambda: buffer)
 
     def receive(self, buffer: Tensor, peer: int) -> Pending:
         staging = torch.empty_like(buffer, device="cpu") if dist.get_backend() == "gloo" else buffer
-        return _after([dist.irecv(staging, peer)], lambda: buffer.copy_(staging))
+        return _after([dist.irecv(_as_real(staging), peer)], lambda: buffer.copy_(staging))
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
-        work = dist.all_reduce(buffer, _operator(reduction), self._group(axes), async_op=True)
+        buffer = resolved(buffer)
+        work = dist.all_reduce(_as_real(buffer), _operator(reduction), self._group(axes), async_op=True)
         return _after([work], lambda: buffer)
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
         largest = max(counts)
         result = piece.new_empty(largest * len(counts))
-        work = self._all_gather(result, _padded([piece], largest), self._group(axes), async_op=True)
+        source = _padded([resolved(piece)], largest)
+        work = self._all_gather(_as_real(result), _as_real(source), self._group(axes), async_op=True)
         if min(counts) == largest:
             return _after([work], lambda: result)
         return _after(
@@ -135,15 +142,17 @@ class NativeTransport:
 
     def reduce_scatter(self, buffer: Tensor, counts: Sequence[int], reduction: str, axes: Axes) -> Pending:
         largest, group = max(counts), self._group(axes)
-        source = buffer if min(counts) == largest else _padded(buffer.split(list(counts)), largest)
+        source = resolved(buffer) if min(counts) == largest else _padded(buffer.split(list(counts)), largest)
         result = buffer.new_empty(largest)
-        work = self._reduce_scatter(result, source, _operator(reduction), group, async_op=True)
+        work = self._reduce_scatter(
+            _as_real(result), _as_real(source), _operator(reduction), group, async_op=True
+        )
         return _after([work], lambda: result[: counts[dist.get_rank(group)]])
 
     def all_to_all(self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], axes: Axes) -> Pending:
-        result = buffer.new_empty(sum(received))
+        buffer, result = resolved(buffer), buffer.new_empty(sum(received))
         work = dist.all_to_all_single(
-            result, buffer, list(received), list(sent), self._group(axes), async_op=True
+            _as_real(result), _as_real(buffer), list(received), list(sent), self._group(axes), async_op=True
         )
         return _after([work], lambda: result)
 
@@ -170,7 +179,7 @@ class PairwiseTransport:
         self._members = functools.cache(lambda axes: mesh.group(self._rank, axes))
 
     def send(self, buffer: Tensor, peer: int) -> Pending:
-        return _after([dist.isend(buffer, peer)], lambda: buffer)
+        return _after([dist.isend(resolved(buffer), peer)], lambda: buffer)
 
     def receive(self, buffer: Tensor, peer: int) -> Pending:
         return _after([dist.irecv(buffer, peer)], lambda: buffer)
@@ -204,6 +213,7 @@ class PairwiseTransport:
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         count, own = len(self._members(axes)), self._members(axes).index(self._rank)
+        buffer = resolved(buffer)
         # In place, since fresh memory costs a CPU more than the sum does.
         if count == 2 or buffer.nbytes <= _ONE_ROUND_BYTES:
             return self._reduce_pieces([buffer] * count, reduction, axes, in_place=True)
@@ -217,13 +227,13 @@ class PairwiseTransport:
         return gathered
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
-        return self._exchange_pieces([piece] * len(counts), counts, axes)
+        return self._exchange_pieces([resolved(piece)] * len(counts), counts, axes)
 
     def reduce_scatter(self, buffer: Tensor, counts: Sequence[int], reduction: str, axes: Axes) -> Pending:
-        return self._reduce_pieces(buffer.split(list(counts)), reduction, axes)
+        return self._reduce_pieces(resolved(buffer).split(list(counts)), reduction, axes)
 
     def all_to_all(self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], axes: Axes) -> Pending:
-        return self._exchange_pieces(buffer.split(list(sent)), received, axes)
+        return self._exchange_pieces(resolved(buffer).split(list(sent)), received, axes)
 
     def _exchange_pieces(self, sent: Sequence[Tensor], counts: Sequence[int], axes: Axes) -> Pending:
         """Sends `sent[i]` to each peer i, and concatenates the pieces that arrive, of sizes `counts`."""

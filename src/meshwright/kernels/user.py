@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.distributed.lazy_bits import resolved
 from meshwright.errors import RuleError
 from meshwright.ir.sizes import Shape
 from meshwright.kernels.library import OnCopies, tensors_of, without_draws
@@ -65,7 +66,7 @@ class Opaque:
         owned = []
         for result in results:
             address = result.untyped_storage().data_ptr()
-            owned.append((result.clone() if address in taken else result).detach().contiguous())
+            owned.append((result.clone() if address in taken else resolved(result)).detach().contiguous())
             taken.add(address)
         return owned
 

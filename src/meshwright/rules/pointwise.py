@@ -69,6 +69,11 @@ def _multiply(op: Op) -> Rule:
     return pointwise(op, linear=tuple(same_type))
 
 
+@rule(aten._conj_physical.default)
+def _conjugate(op: Op) -> Rule:
+    return pointwise(op, linear=FIRST)
+
+
 def _divides_by_a_gradient(op: Op, gradients: Set[Value], zeros: Set[Value]) -> bool:
     return op["other"] in gradients
 
@@ -81,8 +86,7 @@ def _divide(op: Op) -> Rule:
 
 
 @rule(
-    aten.leaky_relu.default,  # These two are tagged from torch 2.13 on.
-    aten._conj_physical.default,
+    aten.leaky_relu.default,  # It is tagged from torch 2.13 on.
     aten.floor_divide.default,
     aten.masked_fill.Tensor,
     aten.leaky_relu_backward.default,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright.distributed.host_copies import to_device
+from meshwright.distributed.lazy_bits import resolved
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.reshard import Move, Transfer
 from meshwright.distributed.slices import shard_of
@@ -78,7 +79,7 @@ def own_input(port: Port, tensor: Tensor, rank: Rank, sizes: Bindings) -> Tensor
     A parameter is given as the rank's shard already. Any other input is given as the full tensor.
     """
     if port.role is Role.PARAMETER:
-        return tensor
+        return resolved(tensor)
     shard = shard_of(tensor, port.value.layout, rank.mesh, rank.number, sizes)
-    shard = shard.to(shard.device)  # This makes a `LazyBatchTensor` load its data.
+    shard = resolved(shard.to(shard.device))  # This makes a `LazyBatchTensor` load its data.
     return shard if port.role is Role.HOST else to_device(shard, rank.device)

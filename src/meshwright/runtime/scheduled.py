@@ -96,16 +96,26 @@ class ScheduledExecutable:
                 "Under microbatches or stages only the loss has a gradient, and backward came through "
                 f"{name!r}. Add it to the loss inside the model, detach it, or use microbatches=1 and no pp."
             )
+        scale = _real_scale(next(iter(cotangents.values())).reshape(()))
         gradients = run.saved
         if not keep:
             run.saved = {}
-        scale = next(iter(cotangents.values())).reshape(())
         if keep:
             return {key: gradient * scale for key, gradient in gradients.items()}
         # On a GPU, checking whether the scale is one would need a sync.
         if gradients and not (scale.is_cpu and scale == 1):
             multiply_each(list(gradients.values()), scale)
         return gradients
+
+
+def _real_scale(cotangent: Tensor) -> Tensor:
+    """Returns the loss's gradient as a real number, or raises. Backward is linear only over the reals."""
+    if cotangent.is_complex() and cotangent.imag != 0:
+        raise UsageError(
+            "Under microbatches or stages only the real part of the loss has a gradient, and backward came "
+            "through its imaginary part. Return a real loss from the model, or use microbatches=1 and no pp."
+        )
+    return cotangent.real
 
 
 class _ScheduleRun:

@@ -59,7 +59,7 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> int:
     with torch.random.fork_rng(devices=[]):
         operands, is_trained = tensors_of(leaves), not isinstance(op, OpOverload) or has_backward(op)
         if is_trained and not any(x.requires_grad for x in operands):
-            operands = [x.detach().requires_grad_(x.is_floating_point()) for x in operands]
+            operands = [x.detach().requires_grad_(x.is_floating_point() or x.is_complex()) for x in operands]
         recording = record(call, operands, is_trained)
         own = [o for o in recording.program.ops if declared_for(getattr(o.target, "function", o.target))]
         rule = _rule(own[0])

@@ -28,7 +28,7 @@ def relative_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.
     """
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return math.inf
-    dtype = torch.promote_types(ours.dtype, torch.float64)
+    dtype = torch.promote_types(torch.promote_types(ours.dtype, theirs.dtype), torch.float64)
     ours, theirs = ours.detach().to(dtype), theirs.detach().to(dtype)
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     if same.all():
@@ -44,7 +44,11 @@ def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) 
 
     Rounding errors are nearly orthogonal to it and add little, while a wrong factor shows in full.
     """
-    if ours is None or theirs is None or ours.shape != theirs.shape or not ours.is_floating_point():
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return 0.0
+    if ours.is_complex() and theirs.is_complex():
+        ours, theirs = (torch.view_as_real(x.resolve_conj()) for x in (ours, theirs))
+    if not ours.is_floating_point():
         return 0.0
     ordinary = (theirs.abs() < 1e30) & ours.isfinite()
     ours, theirs = ours.detach()[ordinary].double(), theirs.detach()[ordinary].double()

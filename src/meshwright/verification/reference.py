@@ -55,14 +55,20 @@ class SameDraws(TorchDispatchMode):
 def cotangents(outputs: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
     """Returns the output gradients from which backward starts: one for the loss, and fixed noise for others.
 
-    With ones everywhere, some gradients would cancel by symmetry, and hide errors.
+    With ones everywhere, some gradients would cancel by symmetry, and hide errors. So would real noise for a
+    complex output. A complex loss gets noise too, except under a schedule, which takes only its real part.
     """
     generator = torch.Generator().manual_seed(0)
+
+    def seed(name: str, output: Tensor) -> Tensor:
+        if name == step.trace.loss and (step.pipeline is not None or not output.is_complex()):
+            return torch.ones_like(output)
+        dtype = torch.complex64 if output.is_complex() else None
+        noise = torch.randn(output.shape, generator=generator, dtype=dtype)
+        return noise.to(output.dtype) / math.sqrt(output.numel() or 1)
+
     return {
-        port.name: torch.ones_like(outputs[port.name])
-        if port.name == step.trace.loss
-        else torch.randn(outputs[port.name].shape, generator=generator).to(outputs[port.name].dtype)
-        / math.sqrt(outputs[port.name].numel() or 1)
+        port.name: seed(port.name, outputs[port.name])
         for port in step.prepared.ports(Role.COTANGENT)
         if step.pipeline is None or port.name == step.trace.loss
     }
@@ -100,11 +106,13 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
-    """Returns float64 copies of the model and the batch.
+    """Returns float64 copies of the model and the batch, with complex tensors in complex128.
 
     The model stays in float64 even where its code asks for float32, as it often does for its loss.
     """
-    model = copy.deepcopy(model).double()
+    model = copy.deepcopy(model)
+    for tensor in filter(is_inexact, state_of(model).values()):
+        tensor.grad, tensor.data = None, _widened(tensor.data)
     scopes: list[contextlib.AbstractContextManager[None]] = []
 
     def leave(*_: Any) -> None:
@@ -117,9 +125,18 @@ def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
     for module in model.modules():  # Not only the root, since checkpointing reruns submodules in backward.
         module.register_forward_pre_hook(enter, prepend=True)
         module.register_forward_hook(leave, always_call=True)
-    upcast = {name: x.double() for name, x in batch.tensors.items() if x.is_floating_point()}
+    upcast = {name: _widened(x) for name, x in batch.tensors.items() if is_inexact(x)}
     upcast = {name: x.detach().requires_grad_(x.requires_grad) for name, x in upcast.items()}
     return model, replace(batch, tensors={**batch.tensors, **upcast})
+
+
+def is_inexact(x: Tensor) -> bool:
+    """Whether the tensor is floating or complex, and so can have a gradient."""
+    return x.is_floating_point() or x.is_complex()
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
 @contextlib.contextmanager
@@ -136,9 +153,9 @@ def _float32_as_float64() -> Iterator[None]:
 class _NoFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(x: Any) -> Any:
-            return torch.float64 if x is torch.float32 else x
+            return torch.float64 if x is torch.float32 else torch.complex128 if x is torch.complex64 else x
 
-        func = Tensor.double if func is Tensor.float else func
+        func = Tensor.double if func is Tensor.float else Tensor.cdouble if func is Tensor.cfloat else func
         return func(*map(widened, args), **{key: widened(x) for key, x in (kwargs or {}).items()})
 
 
@@ -149,7 +166,7 @@ def nudged(model: nn.Module, share: float) -> nn.Module:
     The noise is fixed, so `-share` moves each weight the other way.
     """
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
-    for parameter in filter(Tensor.is_floating_point, model.parameters()):
+    for parameter in filter(is_inexact, model.parameters()):
         parameter.addcmul_(parameter, torch.randn(parameter.shape, generator=generator), value=share)
     return model
 

@@ -25,7 +25,7 @@ from meshwright.verification.reference import (
     state_of,
 )
 
-# The relative error allowed, by the lowest precision in the program.
+# The relative error allowed, by the lowest precision in the program. A complex type has its parts'.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SEED = 0
 # Relative changes to the weights, of a few float32 roundings. Like our own rounding, they can flip a ReLU.
@@ -92,7 +92,8 @@ def _compare(
 
 
 def _tolerance(step: Step) -> float:
-    dtypes = {value.dtype for op in step.ops for value in op.inputs + op.outputs} & TOLERANCES.keys()
+    used = {value.dtype for op in step.ops for value in op.inputs + op.outputs}
+    dtypes = {dtype.to_real() for dtype in used} & TOLERANCES.keys()
     return max((TOLERANCES[dtype] for dtype in dtypes), default=TOLERANCES[torch.float32])
 
 

@@ -111,10 +111,13 @@ def experts_backward(
     """
     routes = Routes(*routes)
     dispatcher = TokenDispatcher(routes, index.shape, placement, rank)
+    up, down = up.conj(), down.conj()  # Each `conj` here does nothing to a real tensor.
     rows_grad, features_grad = dispatcher.dispatch_and_matmul(grad, down)
-    features, *parts_grad = gate.backward(*gate.split(hidden), _scaled(features_grad, shares, down.dtype))
+    features, *parts_grad = gate.backward(
+        *gate.split(hidden), _scaled(features_grad, shares.conj(), down.dtype)
+    )
     weights_grad = dispatcher.start_returning_shares(
-        (features_grad * features).sum(1, keepdim=True, dtype=shares.dtype)
+        (features_grad * features.conj()).sum(1, keepdim=True, dtype=shares.dtype)
     )
     hidden_grad, features = gate.join(parts_grad), _scaled(features, shares, down.dtype)
     del features_grad, parts_grad
@@ -136,7 +139,7 @@ def experts_outer_sum(
     """
     if right is None:
         return grouped_outer_sum(left, left.new_ones(len(left), ALIGNMENT), ends)[..., 0].contiguous()
-    return grouped_outer_sum(left, right, ends)
+    return grouped_outer_sum(left, right.conj(), ends)
 
 
 EXPERTS = (experts_up, experts_down, experts_backward, experts_outer_sum)
