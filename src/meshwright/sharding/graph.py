@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from meshwright.ir.program import Function, Op, Port, Program, Value
-from meshwright.rules.registry import pointwise, replicated, rule_for
+from meshwright.rules.ranges import exact_rules
+from meshwright.rules.registry import pointwise, replicated
 from meshwright.rules.rule import FIRST, Dims, Rule, RuleKind
 
 EXIT = object()  # The target of the op through which a value leaves its function.
@@ -41,6 +42,7 @@ class ShardingGraph:
         self.program = program
         self.bodies: dict[Function, list[Node]] = {}
         self.nodes: list[Node] = []
+        self._rules = exact_rules(program)
         forward = {call.target for call in program.forward}
         for function in program.functions:
             self.bodies[function] = [
@@ -70,7 +72,7 @@ class ShardingGraph:
         return [node.op.output for node in body[len(body) - len(function.outputs) :]]
 
     def _add(self, op: Op, is_forward: bool, whole_draws: bool) -> Node:
-        rule = pointwise(op, linear=FIRST, kind=RuleKind.VIEW) if op.target is EXIT else rule_for(op)
+        rule = pointwise(op, linear=FIRST, kind=RuleKind.VIEW) if op.target is EXIT else self._rules[op]
         used = replicated(op) if rule is None or (whole_draws and op.draws) else rule
         self.nodes.append(Node(op, used, rule is not None, is_forward, len(self.nodes)))
         return self.nodes[-1]

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, ToFloat
 from torch.utils._sympy.printers import PythonPrinter
 
 from meshwright.torch_internals.autocast import AutocastPolicy, cuda_autocast_policy
@@ -87,6 +87,7 @@ __all__ = [
     "PythonPrinter",
     "Schema",
     "SymbolicShapes",
+    "ToFloat",
     "TorchDispatchMode",
     "attention_backend",
     "chunk_cat",

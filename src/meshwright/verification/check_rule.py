@@ -288,7 +288,8 @@ def _terms(full: Tensor, count: int, reduction: str) -> list[Tensor]:
     if count == 1:
         return [full]
     if reduction == "sum" and full.dtype != torch.bool:
-        unit = full.where(full.abs() < torch.finfo(full.dtype).max / 16, 0) if full.is_floating_point() else 1
+        is_inexact = full.is_floating_point() or full.is_complex()
+        unit = full.where(full.abs() < torch.finfo(full.dtype).max / 16, 0) if is_inexact else 1
         noise = [torch.randint(-3, 4, full.shape).to(full) * unit for _ in range(count - 1)]
         return [*noise, full - sum(noise)]
     winner = torch.randint(count, full.shape, device=full.device)
