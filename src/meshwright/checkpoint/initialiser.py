@@ -7,6 +7,7 @@ own seed, so its values depend neither on the plan nor on which other modules th
 import functools
 import inspect
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -35,6 +36,14 @@ class Initialiser:
         self._writes = {id(tensor): internals.writes_to(tensor) for _, tensor in self._places}
         # Tensors that `__init__` wrote more often than the methods do, so their values may not be as meant.
         self.customised: list[str] = []
+        # Tied tensors whose layers have different defaults. Which of them made the tensor is not known.
+        self.tied: list[str] = []
+        self.owners: dict[nn.Module, None] = {}  # The modules around the tensors that were initialised.
+        self._holders: dict[int, set[Any]] = defaultdict(set)  # Each one's `reset_parameters`, by tensor.
+        for module in model.modules():
+            if reset := getattr(type(module), "reset_parameters", None):
+                for tensor in module.parameters(recurse=False):
+                    self._holders[id(tensor)].add(reset)
 
     def values(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns initial values for tensors of the module at `path`, by their full names.
@@ -50,6 +59,9 @@ class Initialiser:
                 raise UsageError(f"{name} is on the meta device, and no initialiser fills it. {_ADVICE}")
             if 0 < internals.writes_to(value) < self._writes[id(tensors[name])]:
                 self.customised.append(name)
+            elif len(self._holders[id(tensors[name])]) > 1 and len(self._steps(path, name)) == 1:
+                self.tied.append(name)
+        self.owners |= dict.fromkeys(self._chain(path))
         return values
 
     def _run(self, path: str, tensors: Mapping[str, Tensor], blank: int) -> dict[str, Tensor]:
@@ -73,10 +85,14 @@ class Initialiser:
         finally:
             _substitute(self._places, {})
 
+    def _chain(self, path: str) -> list[nn.Module]:
+        """Returns the module at `path` and those around it, from the inside out."""
+        parts = path.split(".") if path else []
+        return [self._model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
+
     def _steps(self, path: str, name: str) -> Steps:
         """Returns the initialiser calls that the constructors would have made, from the module outwards."""
-        parts = path.split(".") if path else []
-        chain = [self._model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
+        chain = self._chain(path)
         if name in self._adapters:
             reset = _find_method(chain[0], 0, *_RESET_PARAMETERS)
             reset_adapter = _adapter_step(self._adapters[name], name, self._model)
@@ -101,6 +117,13 @@ class Initialiser:
                 steps += [functools.partial(init_weights, inner) for inner in chain[covered:depth]]
                 covered = depth
         return steps
+
+
+def is_run_again(module: nn.Module, name: str) -> bool:
+    """Whether the module's method of this name is one that `Initialiser` calls."""
+    if name in _INIT_WEIGHTS:
+        return any(_find_method(module, arguments, name) for arguments in (0, 1))
+    return name in _RESET_PARAMETERS and _find_method(module, 0, name) is not None
 
 
 def _find_method(module: nn.Module, arguments: int, *names: str) -> Any:

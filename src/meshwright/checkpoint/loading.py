@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.capture.guards.attributes import tensor_places
+from meshwright.checkpoint.building_code import calling_script, lost_writes
 from meshwright.checkpoint.huggingface import adapters
 from meshwright.checkpoint.huggingface.revisions import Place
 from meshwright.checkpoint.huggingface.sources import Source, find_sources, is_expected_to_be_unused, part_of
-from meshwright.checkpoint.initialiser import Initialiser
+from meshwright.checkpoint.initialiser import Initialiser, is_run_again
 from meshwright.checkpoint.weight_files import WeightFiles
 from meshwright.distributed.heap import return_freed_memory
 from meshwright.distributed.job import Job
@@ -38,6 +39,7 @@ class WeightLoader:
         self._sources: dict[str, list[Source]] = {}  # A tied weight may be stored under several names.
         self._failure = "Cannot initialise the model" if weights is None else f"Cannot load weights={weights}"
         self._fingerprint: int | None = None
+        self._script = calling_script()
         if weights is not None:
             try:
                 self._match_files(WeightFiles(weights))
@@ -144,11 +146,29 @@ class WeightLoader:
                 values = initialiser.values(path, {n: self._uninitialised[n] for n in originals.values()})
                 yield from ((name, values[originals[name]]) for name in needed)
                 del values
+        self._warn_of_other_values(initialiser)
+
+    def _warn_of_other_values(self, initialiser: Initialiser) -> None:
+        """Warns if the model, built with real values, may have drawn them from other distributions."""
+        advice = "Move that code to reset_parameters() or init_weights(), or build with real values."
         if initialiser.customised:
             warnings.warn(
                 f"Building the model wrote to {_first_names(initialiser.customised)} by code that is not run "
-                "again for a meta model. Move that code from __init__ to reset_parameters() or "
-                "init_weights().",
+                f"again for a meta model. {advice}",
+                stacklevel=1,
+            )
+        if initialiser.owners and (
+            places := lost_writes(self._model, initialiser.owners, self._script, is_run_again)
+        ):
+            warnings.warn(
+                f"The code at {_first_names(places)} seems to set initial values, and is not run again for a "
+                f"meta model. {advice}",
+                stacklevel=1,
+            )
+        if initialiser.tied:
+            warnings.warn(
+                f"Layers with different defaults share {_first_names(initialiser.tied)}. A meta model gets "
+                "those of the first, whichever made the tensor. Set it in the model's init_weights().",
                 stacklevel=1,
             )
 

@@ -117,6 +117,13 @@ def _conjugate_number(x: Any) -> Any:
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
 
 
+def _divide_by_size(x: Any, other: Any) -> Any:
+    """Divides a complex tensor by a symbolic size, as a mean does. PyTorch would fix the size."""
+    if type(other) is not torch.SymInt or not (isinstance(x, Tensor) and x.is_complex()):
+        return NotImplemented
+    return x / aten.new_full(x, [], other, dtype=wide_type(x.dtype.to_real()))
+
+
 def _std_and_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     variance, mean = _variance_and_mean(*args, **kwargs)
     return variance.sqrt(), mean
@@ -167,6 +174,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten._conj.default: _conjugate_number,
+    aten.div.Tensor: _divide_by_size,
+    aten.div.Scalar: _divide_by_size,
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.var_mean.correction: _variance_and_mean,

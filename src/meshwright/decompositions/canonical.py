@@ -21,6 +21,7 @@ Args = dict[str, Any]
 Canonicalizer = Callable[[Graph, Args, Any], Value | Sequence[Value] | None]
 
 CANONICALIZERS: dict[Any, Canonicalizer] = {}
+_PARTS = (aten.slice.Tensor, aten.select.int, aten.split_with_sizes.default, aten.unbind.int)
 
 
 def _canonicalizes(*targets: Any) -> Callable[[Canonicalizer], Canonicalizer]:
@@ -55,6 +56,17 @@ def _clone(graph: Graph, args: Args, out: Value) -> Value | None:
 def _conjugate(graph: Graph, args: Args, out: Value) -> Value:
     """Conjugates at once, since values have no lazy conjugate bit. The model's tensor is still a view."""
     return graph.emit(aten._conj_physical.default, out, self=args["self"])
+
+
+@_canonicalizes(aten.view_as_complex.default)
+def _view_as_complex(graph: Graph, args: Args, out: Value) -> None:
+    """Copies a part of a tensor first. The op needs an even storage offset, and `_clone` drops copies."""
+    maker = graph.producers.get(args["self"])
+    while maker and maker.target in (aten.reshape.default, aten.permute.default, aten.contiguous.default):
+        maker = graph.producers.get(maker["self"])
+    if maker and maker.target in _PARTS:
+        x = args["self"]
+        args["self"] = graph.emit(aten.clone.default, x, self=x, memory_format=torch.contiguous_format)
 
 
 @_canonicalizes(aten._to_copy.default)

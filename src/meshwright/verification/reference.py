@@ -25,6 +25,7 @@ from meshwright.torch_internals import TorchDispatchMode, running_autograd_id, s
 from meshwright.verification.simulator import Simulator, assemble
 
 _CPU = torch.device("cpu")
+_WIDER_CASTS = {getattr(Tensor, f"{kind}float"): getattr(Tensor, f"{kind}double") for kind in ("", "c")}
 
 
 @dataclass
@@ -155,7 +156,7 @@ class _NoFloat32(TorchFunctionMode):
         def widened(x: Any) -> Any:
             return torch.float64 if x is torch.float32 else torch.complex128 if x is torch.complex64 else x
 
-        func = Tensor.double if func is Tensor.float else Tensor.cdouble if func is Tensor.cfloat else func
+        func = _WIDER_CASTS.get(func, func)
         return func(*map(widened, args), **{key: widened(x) for key, x in (kwargs or {}).items()})
 
 
