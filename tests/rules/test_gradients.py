@@ -90,11 +90,13 @@ CASES = {
 def cases():
     for name, (_, dtypes) in CASES.items():
         for dtype in dtypes:
-            marks = () if dtype is dtypes[0] else pytest.mark.full
+            marks = () if dtype is torch.complex128 else pytest.mark.full
             yield pytest.param(name, dtype, id=f"{name}-{dtype}", marks=marks)
 
 
-@pytest.mark.parametrize("passes", [[], mw.passes.STANDARD], ids=["plain", "fused"])
+@pytest.mark.parametrize(
+    "passes", [pytest.param([], marks=pytest.mark.full), mw.passes.STANDARD], ids=["plain", "fused"]
+)
 @pytest.mark.parametrize(("name", "dtype"), list(cases()))
 def test_results_and_gradients_equal_autograds(name, dtype, passes):
     model = CASES[name][0]()

@@ -56,8 +56,8 @@ def test_the_gradient_is_the_conjugate():
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        ({"fsdp": 2, "tp": 2}, {}),
-        ({"dp": 3}, {"zero": 2, "microbatches": 2}),
+        pytest.param({"fsdp": 2, "tp": 2}, {}, marks=pytest.mark.full),
+        pytest.param({"dp": 3}, {"zero": 2, "microbatches": 2}, marks=pytest.mark.full),
         ({"pp": 2, "dp": 2}, {"microbatches": 2, "recompute": "full"}),
     ],
     ids=str,
@@ -67,6 +67,7 @@ def test_plans_verify_with_a_lazily_conjugated_batch(mesh, options):
     assert max(mw.verify(model, batch, mw.plan(model, batch, **options_for(mesh, **options))).values()) < 1e-4
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_precision_leaves_complex_weights_alone(precision):
     def loss(m, x):
@@ -91,7 +92,7 @@ def test_a_complex_view_of_a_copy_from_an_odd_offset():
     def loss(m, x):
         return torch.view_as_complex((x * m.w).flatten()[1:7].clone().view(3, 2)).abs().sum()
 
-    verified_plan(Lambda(loss, w=torch.randn(5)), {"x": torch.randn(4, 5)}, {"dp": 2})
+    verified_plan(Lambda(loss, w=torch.randn(3, 2)), {"x": torch.randn(4, 3, 2)}, {"dp": 2})
 
 
 def test_verify_sees_a_fault_that_only_an_imaginary_cotangent_shows():
