@@ -114,6 +114,18 @@ def test_a_damaged_save_is_not_kept_in_place_of_a_whole_one(tmp_path, pattern, c
         assert run.load(tmp_path) == {"step": 0}
 
 
+def test_the_save_that_is_kept_is_the_last_but_one(tmp_path):
+    run = Run({"dp": 1})
+    for step in range(6):
+        run.save(tmp_path, step=step)
+        if step:
+            contents = (tmp_path / MANIFEST).read_bytes()
+            (tmp_path / MANIFEST).unlink()
+            with pytest.warns(UserWarning, match=f"{MANIFEST} is missing"):
+                assert run.load(tmp_path) == {"step": step - 1}
+            (tmp_path / MANIFEST).write_bytes(contents)
+
+
 def test_only_damage_falls_back_and_only_to_a_whole_save(tmp_path):
     run = Run({"dp": 1})
     for _ in range(2):

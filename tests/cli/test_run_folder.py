@@ -12,6 +12,7 @@ import pytest
 from meshwright.checkpoint.locks import locked
 from meshwright.cli.folder_locks import LOCK
 from meshwright.cli.training_loop import _Training
+from tests.released import subjects
 
 RUN = (
     "train",
@@ -73,6 +74,12 @@ def test_another_jobs_weights_are_refused_and_damaged_ones_are_passed_over(cli):
     with pytest.warns(UserWarning, match="the one before it is loaded"):
         resumed = cli.json(*run, "ours")
     assert resumed["resumed_from"] == 2 and resumed["losses"] == ours["losses"]
+
+
+def test_a_released_run_with_no_id_resumes_again_and_again(cli):
+    shutil.copytree(Path(subjects.__file__).with_name("39b57f3"), ".", dirs_exist_ok=True)
+    for done in (subjects.SAVED_AT, subjects.SAVED_AT + 1):
+        assert cli.json(*subjects.TRAIN, "--steps", done + 1, "--checkpoint", "run")["resumed_from"] == done
 
 
 @pytest.mark.timeout(600)

@@ -96,15 +96,14 @@ def commit(path: Path, manifest: Manifest) -> None:
     except CheckpointError:
         contents = Contents(None, _newest_replaced(path, None), None)
     if contents.current:
-        _keep_if_whole(path, contents.current)
-    number = 1 + max((save.manifest.number for save in contents.saves), default=0)
-    archive, text = path / manifest.folder, manifest.model_copy(update={"number": number}).to_bytes()
+        _keep_if_whole(path, contents.current, contents.previous)
+    archive = path / manifest.folder
     flush(archive, path)
     # A draft that a crash leaves in the archive's folder is removed with that folder.
-    write_atomically(path / MANIFEST, text, durable=True, draft_folder=archive)
+    write_atomically(path / MANIFEST, manifest.to_bytes(), durable=True, draft_folder=archive)
 
 
-def _keep_if_whole(path: Path, save: Save) -> None:
+def _keep_if_whole(path: Path, save: Save, previous: Save | None) -> None:
     """Gives the current save a manifest of its own, by which it outlasts the next commit."""
     place = path / save.subfolder
     with contextlib.suppress(DamageError, PermissionError):
@@ -112,7 +111,8 @@ def _keep_if_whole(path: Path, save: Save) -> None:
             (place / MANIFEST).unlink(missing_ok=True)
         else:
             save.manifest.check_sizes(place)
-            write_atomically(place / MANIFEST, save.manifest.to_bytes(), durable=True)
+            own = save.manifest.model_copy(update={"number": previous.manifest.number + 1 if previous else 0})
+            write_atomically(place / MANIFEST, own.to_bytes(), durable=True)
 
 
 def remove_leftovers(path: Path) -> None:

@@ -36,7 +36,7 @@ class Manifest(pydantic.BaseModel):
     format: str = FORMAT
     version: int = pydantic.Field(default=VERSION, ge=1)
     folder: str = pydantic.Field(pattern=SAVE.pattern)
-    number: int = 0  # Orders the saves to one path. Releases that kept only one save leave it out.
+    number: int = 0  # Orders the saves that are no longer current.
     files: dict[pydantic.constr(pattern=r"^[\w.]+$"), FileChecksum]  # type: ignore[valid-type]
 
     @classmethod
