@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from meshwright.errors import BatchError
 from meshwright.kernels.attention import cuda
 from meshwright.sharding import sequence
 from tests.cli.conftest import Command
-from tests.models import llama, randomised, tokens
+from tests.models import Lambda, llama, randomised, tokens
 from tests.rig import counting
 from tests.sharding.test_sequence import mistral, packed
 
@@ -64,6 +65,27 @@ def test_a_batch_on_the_host_makes_it_wait_for_nothing(rig, mesh, options, confi
 def test_a_batch_on_the_gpu_makes_it_wait_once(rig):
     for waits in rig(2).run(three_steps, {"pp": 2}, {"microbatches": 4}, {}, "cuda"):
         assert [sum(step.values()) for step in waits] == [1, 1]
+
+
+def checked_steps():
+    """The waits of calls 2 to 4, of which two trace again a model that has constants on the GPU."""
+
+    def forward(m, x, y):
+        return (x * m.w * m.plain * torch.tensor([2.0], device=x.device) * y[:, None]).sum()
+
+    model = Lambda(forward, w=torch.randn(4))
+    model.plain = torch.ones(4, device="cuda")
+    batch = torch.ones(2, 4, device="cuda"), torch.arange(2, device="cuda")
+    parallel = mw.parallelize(model, batch, **PLAIN)
+    parallel(*batch).backward()
+    with warnings.catch_warnings(action="error"), counting() as counts:
+        for _ in range(3):
+            parallel(*batch).backward()
+    return dict(counts.host_waits)
+
+
+def test_tracing_again_makes_it_wait_for_nothing(rig):
+    assert rig(1).run(checked_steps) == [{}]
 
 
 def a_batch_that_differs():

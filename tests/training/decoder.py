@@ -95,4 +95,5 @@ def assert_same_step(parallel, single, batch):
 
 
 def counting_captures():
-    return mock.patch.object(step_cache, "compile_step", wraps=step_cache.compile_step)
+    """Counts the captures that a failed guard causes. Those that only check a step do not count."""
+    return mock.patch.object(step_cache, "capture_step", wraps=step_cache.capture_step)

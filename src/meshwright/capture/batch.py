@@ -87,6 +87,17 @@ class Batch:
         positional = [named.pop(name) for name in self.names]
         return model(*positional, **named)
 
+    def without_floats(self, on_host: Mapping[str, torch.Tensor | None]) -> "Batch":
+        """Returns a batch that traces alike: copies of the tensors `on_host`, and the rest on meta."""
+        tensors = {
+            name: torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+            if (contents := on_host[name]) is None
+            else contents.clone()
+            for name, x in self.tensors.items()
+        }
+        args, kwargs = self.call(lambda *args, **kwargs: (args, kwargs), tensors)
+        return Batch(args, kwargs, self.names, tensors, self.signature)
+
     @property
     def rows(self) -> int | None:
         """The batch size: the most common size of a first dim, and 1 only if there is no larger one."""

@@ -14,6 +14,7 @@ from meshwright.capture.custom_ops.library_ops import check_only_tensors, opaque
 from meshwright.capture.functionalize import Alias, out_of_place
 from meshwright.capture.one_device import check_no_collective
 from meshwright.capture.rng import Draws
+from meshwright.capture.watching.events import unwatched
 from meshwright.decompositions.aten import DECOMPOSITIONS
 from meshwright.decompositions.canonical import CANONICALIZERS
 from meshwright.decompositions.graph import Graph, ReadsValues
@@ -135,6 +136,7 @@ class Recorder(internals.TorchDispatchMode):
         # The symbol for each integer that `.item()` has read, by its value. None to make no such symbols.
         self.counts: dict[int, torch.SymInt] | None = None
         self.draw_count = 0
+        self.has_custom_function = False  # Whether backward will run an `autograd.Function` that is not ours.
         self.tries_ops_out = True  # Whether an op with no fake kernel is run on zeros to learn its shapes.
         self._examples: dict[sympy.Basic, int] = {}
         self._draws = Draws()
@@ -218,6 +220,7 @@ class Recorder(internals.TorchDispatchMode):
         """Applies a layout hint to a tensor, by passing its value through a `constrain` op."""
         tensor.alias.value = self.graph.emit(constrain, tensor.form.type, x=self.value_of(tensor), spec=spec)
 
+    @unwatched
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = schema(func), kwargs or {}
         check_no_collective(func)

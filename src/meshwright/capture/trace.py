@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,17 +26,22 @@ from meshwright.capture.guards.carried_state import (
     tensors_in,
     without_mirrors,
 )
+from meshwright.capture.guards.outside_state import frozen_by, put_back, undo
 from meshwright.capture.guards.values import ValueGuards
 from meshwright.capture.one_device import without_process_group
+from meshwright.capture.plain_numbers import TypeOfSize, sizes_as_plain_numbers
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
 from meshwright.capture.repeats.blocks import Repeats
 from meshwright.capture.repeats.tape import Ghost
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
 from meshwright.capture.transformers_moe import with_our_experts
+from meshwright.capture.watching.events import unwatched
+from meshwright.capture.watching.watch import Change, Setting, Watch
 from meshwright.decompositions.composites import composites
 from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
+from meshwright.files import bytes_of
 from meshwright.ir.hints import check_ndim, spec_for
 from meshwright.ir.layout import Spec
 from meshwright.ir.program import Port, Program, Role, Value, live_ops
@@ -55,6 +61,19 @@ class Request:
     only_planned: bool = False  # The program will never run, so a meta model's repeated blocks are copied.
     native_kernels: bool = False  # Capture norms and recurrent layers as ops with kernels of their own.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
+    only_compared: bool = False  # The trace is only compared with another, so it must leave no mark.
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What was learned by watching the model's code, and what it takes to trace the same call again."""
+
+    settings: tuple[Setting, ...]  # What the code read outside the model.
+    frozen: tuple[Change, ...]  # What it changes there on each step, and the program does not.
+    is_complete: bool
+    example: Batch  # The batch, with its integers on the host and its other tensors on meta.
+    request: Request
+    autocast: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +89,8 @@ class Trace:
     marks: Mapping[str, Value]  # The first output of each module that ran.
     stashes: tuple[Place, ...]  # Attributes in which forward leaves a tensor.
     readings: ValueGuards | None = None  # What the program assumes of the batch's contents.
+    literals: Mapping[str, int] = field(default_factory=dict)  # Checksums of the constants made from numbers.
+    watched: Watched | None = None  # None if the program is only planned.
 
     def bind(self, batch: Batch) -> Bindings | None:
         """Returns the values of the symbols for a batch, or None if the batch fails a guard.
@@ -135,25 +156,32 @@ def _capture(
 ) -> Trace:
     """Makes one attempt, with the dims in `varying` symbolic. `counts` is as in `Recorder.counts`."""
     original = Snapshot(model)
+    watch = None if request.only_planned else Watch(model, original.containers(), TracedTensor)
+    kernels = {op: unwatched(f) for op, f in composites(request.device, request.native_kernels).items()}
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.set_grad_enabled(request.training),
     ):
-        step = _StepTracer(model, batch, request, varying, tensor_places(model, original))
+        step = _StepTracer(model, batch, request, varying, tensor_places(model, original), watch)
         step.recorder.counts = counts
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(step.scopes.following(model, step.on_result))
-                stack.enter_context(internals.overridden(composites(request.device, request.native_kernels)))
+                stack.enter_context(internals.overridden(kernels))
                 stack.enter_context(with_our_experts())
                 stack.enter_context(without_process_group())
                 stack.enter_context(internals.intercepted_functions(apply_function))
                 stack.enter_context(internals.plain_code_paths())
+                stack.enter_context(internals.literals_on_host(request.only_compared))
+                stack.enter_context(sizes_as_plain_numbers())
+                stack.enter_context(step.recorder.shapes.memoized())
                 stack.enter_context(step.repeats.among(step.plain_blocks() if copies_repeats else {}))
                 with internals.replayed_views(), step.recorder:
                     return step.run()
         except Exception:
+            for change in reversed(step.outside_changes()):
+                undo(change)
             if not step.repeats.was_tried:
                 raise
         finally:
@@ -176,7 +204,9 @@ class _StepTracer:
         request: Request,
         varying: frozenset[DimOf],
         places: list[tuple[Place, torch.Tensor]],
+        watch: Watch | None,
     ) -> None:
+        self.watch = watch
         self.model, self.batch, self.request, self.places = model, batch, request, places
         self.scopes = Scopes()
         self.recorder = Recorder(request.device, self.scopes.current)
@@ -248,7 +278,12 @@ class _StepTracer:
         # Trace forward again, since state may hide where no snapshot looks. Planning on meta skips this.
         if first.changes or not self.is_only_planned:
             stashes = check_next_call(
-                self.model, recorder, first, lambda: self._forward()[2], self._resolver()
+                self.model,
+                recorder,
+                first,
+                lambda: self._forward()[2],
+                self._resolver(),
+                self.outside_changes,
             )
         sizes = {
             ours: recorder.example_size(traced)
@@ -271,7 +306,38 @@ class _StepTracer:
             marks=marks,
             stashes=tuple(stashes),
             readings=self._value_guards(readings, inputs, sizes),
+            literals=self._literal_checksums(inputs),
+            watched=self._finish_watch(self.watch, program, inputs) if self.watch else None,
         )
+
+    def outside_changes(self) -> list[Change]:
+        """Returns what the model's code has changed outside the model so far."""
+        return self.watch.findings()[1] if self.watch else []
+
+    @contextlib.contextmanager
+    def _watching(self, phase: Callable[[Watch], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+        with phase(self.watch) if self.watch else contextlib.nullcontext():
+            yield
+        if self.watch and self.watch.has_seen_type_of_size and self.recorder.symbols:
+            raise TypeOfSize
+
+    def _finish_watch(self, watch: Watch, program: Program, inputs: tuple[Port, ...]) -> Watched:
+        """Puts back what the model's code changed outside the model, and returns what was learned."""
+        settings, changes = watch.findings()
+        given = {port.name: self.recorder.given.get(port.value) for port in inputs if port.role is Role.BATCH}
+        with internals.without_modes():
+            put_back(changes, keeps_stand_ins=not self.request.only_compared)
+            example = self.batch.without_floats(given)
+        device, frozen = self.request.device.type, frozen_by(program, changes)
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return Watched(tuple(settings), frozen, watch.is_complete, example, self.request, autocast)
+
+    def _literal_checksums(self, inputs: tuple[Port, ...]) -> dict[str, int]:
+        literals = self.recorder.graph.literals if self.watch else {}
+        with internals.without_modes():
+            return {
+                p.name: zlib.crc32(bytes_of(literals[p.value]).data) for p in inputs if p.value in literals
+            }
 
     def _value_guards(
         self, read: list[tuple[Value, Any]], inputs: tuple[Port, ...], sizes: Any
@@ -338,7 +404,8 @@ class _StepTracer:
         for (container, key), tensor in self.places:
             container[key] = state[id(tensor)]
         before, randomness = Snapshot(self.model), python_randomness()
-        result = self.batch.call(self.model, tensors)
+        with self._watching(Watch.forward):
+            result = self.batch.call(self.model, tensors)
         if python_randomness() != randomness:
             raise CaptureError(
                 "The model draws from Python's or NumPy's random generator, which a program would freeze. "
@@ -390,7 +457,10 @@ class _StepTracer:
             self.recorder.new_input(Role.COTANGENT, name, t.shape, t.dtype) for name, t in roots.items()
         ]
         writes = [alias.writes for _, alias in self.recorder.inputs]
-        with torch.autocast(self.request.device.type, enabled=False):
+        with (
+            torch.autocast(self.request.device.type, enabled=False),
+            self._watching(lambda watch: watch.backward(self.recorder.has_custom_function)),
+        ):
             torch.autograd.backward(list(roots.values()), cotangents)
         if any(
             alias.writes != count

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -16,6 +17,7 @@ from torch._subclasses.fake_tensor import (
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 PLAIN_DEVICE: Any = torch._C.TensorBase.device
+_ARITHMETIC = ("wrap_int", "add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "sym_and", "sym_or")
 
 
 class SymbolicShapes:
@@ -40,6 +42,30 @@ class SymbolicShapes:
     def traced(self, expression: sympy.Basic, example: int) -> Any:
         """Returns a `SymInt` for an expression over the existing symbols."""
         return self._env.create_symintnode(expression, hint=example)
+
+    @contextlib.contextmanager
+    def memoized(self) -> Iterator[None]:
+        """Makes arithmetic on these sizes look its result up, since autograd repeats it for every op.
+
+        A result stays valid, because a node applies what is learned later each time that it is read.
+        """
+        from torch.fx.experimental.sym_node import SymNode
+
+        def looked_up(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+            results: dict[tuple[Any, Any], Any] = {}
+
+            def look_up(node: Any, operand: Any) -> Any:
+                if node.shape_env is not self._env:
+                    return method(node, operand)
+                if (result := results.get((node, operand))) is None:
+                    result = results[node, operand] = method(node, operand)
+                return result
+
+            return look_up
+
+        methods: Any = {name: looked_up(vars(SymNode)[name]) for name in _ARITHMETIC}
+        with mock.patch.multiple(SymNode, **methods):
+            yield
 
     def infer(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs an op on fake tensors."""
@@ -90,6 +116,17 @@ def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
             )
         finally:
             torch._C._set_meta_in_tls_dispatch_include(meta_in_tls)
+
+
+@contextlib.contextmanager
+def literals_on_host(enabled: bool) -> Iterator[None]:
+    """Makes `torch.tensor(numbers, device=gpu)` use the CPU, since a copy would make the host wait."""
+    was_enabled = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(enabled or was_enabled)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(was_enabled)
 
 
 def mark_parameter(tensor: Any, is_parameter: bool) -> None:

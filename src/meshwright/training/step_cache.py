@@ -2,8 +2,9 @@
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.guards.attributes import Snapshot
-from meshwright.capture.guards.globals import GlobalGuards
+from meshwright.capture.guards.settings import SettingGuards
 from meshwright.capture.results import Withheld
-from meshwright.capture.trace import Request, Trace
-from meshwright.compiler.compile import compile_step
+from meshwright.capture.retrace import difference, retrace, same_guards
+from meshwright.capture.trace import Request, Trace, Watched
+from meshwright.compiler.compile import capture_step, shard_step
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import FixedDecisions, Step
 from meshwright.data.lazy_batch import Demand
@@ -37,7 +39,8 @@ class CachedStep:
 
     kind: Hashable  # See `StepCache._kind`.
     snapshot: Snapshot  # Of the modules' attributes at capture.
-    global_guards: GlobalGuards
+    settings: SettingGuards  # On what the model's code read outside the model.
+    watched: Watched
     trace: Trace
     executable: Executable | ScheduledExecutable
     trained: frozenset[str]  # The keys of the inputs that get a gradient.
@@ -56,6 +59,9 @@ class StepCache:
 
     Every capture follows the same `FixedDecisions`, so the parameters keep their storage. The steps that were
     used last are kept.
+
+    Guards cannot see all that Python may read. So after calls 2, 4, 8 and so on, each step is traced again
+    before its next use, and is replaced if the trace differs.
     """
 
     def __init__(
@@ -67,6 +73,10 @@ class StepCache:
         self._varying: set[DimOf] = set()  # Dims seen to change, which later captures keep symbolic.
         self._numbers: dict[str, set[Real]] = {}  # The values seen of each Python number in the batch.
         self._refusals: weakref.WeakKeyDictionary[CachedStep, str] = weakref.WeakKeyDictionary()
+        self._calls = 0
+        self._unchecked: set[CachedStep] = set()  # The steps that are due to be traced again.
+        self._changes: Counter[Hashable] = Counter()  # How many captures of a kind each setting has cost.
+        self._said: set[str] = set()
 
     def empty_for(self, model: nn.Module) -> "StepCache":
         """Returns an empty cache with the same plan, for a copy of the model."""
@@ -77,14 +87,21 @@ class StepCache:
 
         It checks all that a step took as fixed, so any change to that leads to a new capture.
         """
+        self._calls += 1
+        if self._calls > 1 and self._calls.bit_count() == 1:
+            self._unchecked = set(self._steps)
+        return self._find(batch, training)
+
+    def _find(self, batch: Batch, training: bool) -> tuple[CachedStep, Bindings]:
         kind = self._kind(batch, training)
-        for cached in reversed(self._steps):
-            if cached.kind != kind or not (
-                cached.snapshot.is_current() and cached.global_guards.is_current()
-            ):
+        for cached in self._steps[::-1]:
+            if cached.kind != kind or not (cached.settings.is_current() and cached.snapshot.is_current()):
                 continue
             if (sizes := cached.trace.bind(batch)) is not None:
+                is_right = cached not in self._unchecked or self._traces_alike(cached)
                 self._steps.remove(cached)
+                if not is_right:
+                    continue
                 self._steps.append(cached)
                 return cached, sizes
             self._varying.update(
@@ -93,6 +110,10 @@ class StepCache:
                 for dim, size in enumerate(shape)
                 if size != batch.tensors[name].shape[dim]
             )
+        return self._capture(kind, batch, training)
+
+    def _capture(self, kind: Hashable, batch: Batch, training: bool) -> tuple[CachedStep, Bindings]:
+        """Captures a step for this call. It is compiled only if it differs from the latest one."""
         self._check_parameters()
         self._warn_of_changing_numbers(batch)
         if sum(each.kind == kind and bool(each.trace.readings) for each in self._steps) == _WARN_AT_VALUES:
@@ -102,14 +123,79 @@ class StepCache:
                 stacklevel=1,
             )
         request = Request(training=training, device=self._device, varying=frozenset(self._varying))
-        step = compile_step(self._model, batch, self._options, request, self._fixed)
-        return self.add(step, batch, request.training), step.trace.program.sizes
+        latest = next((each for each in reversed(self._steps) if each.kind == kind), None)
+        if latest is not None:
+            self._warn_of_changing_settings(latest)
+        captured = capture_step(self._model, batch, self._options, request, is_first=False)
+        trace = captured.trace
+        if latest is None or not _serves(latest, trace, batch):
+            cached = self.add(shard_step(captured, self._options, self._fixed), batch, training)
+            return cached, trace.program.sizes
+        watched = self._report(trace)
+        cached = replace(latest, settings=SettingGuards(watched.settings), watched=watched)
+        return self._keep(cached), trace.program.sizes
+
+    def _traces_alike(self, cached: CachedStep) -> bool:
+        """Traces a step's own example again, and warns unless that gives the program in use."""
+        self._unchecked.remove(cached)
+        watched = cached.watched
+        if any(change.location.write is None for change in watched.frozen):
+            return True  # Tracing would advance an iterator, of which the user has been warned.
+        try:
+            found = retrace(self._model, watched)
+        except MeshwrightError as error:
+            self._warn_once(
+                "The model could not be traced again to check its captured step, which stays in use. "
+                f"If you have changed a setting, that has had no effect. {error}"
+            )
+            return True
+        if (change := difference(cached.trace, found)) is None:
+            return True
+        self._unchecked = set(self._steps) - {cached}
+        warnings.warn(
+            f"The model no longer computes what was captured, though its guards hold: {change}. "
+            f"The new program runs from this call, number {self._calls}, and earlier calls ran the old one. "
+            "Keep that setting in an attribute of a module, or pass it in the batch.",
+            stacklevel=1,
+        )
+        return False
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=1)
+
+    def _warn_of_changing_settings(self, latest: CachedStep) -> None:
+        """Warns once of each setting or attribute that keeps changing, and so costs captures."""
+        attributes = [name for name in latest.snapshot.changes() if name.rpartition(".")[2] != "training"]
+        for name in {*latest.settings.changed(), *attributes}:
+            self._changes[latest.kind, name] += 1
+            if self._changes[latest.kind, name] == _WARN_AT_VALUES - 1:
+                self._warn_once(
+                    f"Each new value of the setting {name} costs a capture of the model. "
+                    "Keep it in a tensor and change that in place, or pass it as a tensor in the batch."
+                )
+
+    def _report(self, trace: Trace) -> Watched:
+        """Warns of what watching the model's code has shown, and returns that."""
+        assert trace.watched is not None, "A step that runs was captured for planning only."
+        for change in trace.watched.frozen:
+            self._warn_once(
+                f"The model changes {change} on each step. Its Python runs only at capture, so "
+                "that state stands still. Change it in the training loop, or keep it in a registered buffer."
+            )
+        if not trace.watched.is_complete:
+            self._warn_once(
+                "Some of the model's Python could not be watched, as happens if a debugger starts inside it. "
+                "A changed setting may take effect only at the next of calls 2, 4, 8 and so on."
+            )
+        return trace.watched
 
     def find_backward(self, evaluation: CachedStep, batch: Batch) -> tuple[CachedStep, Bindings] | str:
         """Returns the training step for a call that `evaluation` runs, or the reason why there is none."""
         if evaluation not in self._refusals:
             try:
-                return self.find(batch, True)
+                return self._find(batch, True)
             except MeshwrightError as error:
                 self._refusals[evaluation] = str(error)
         return self._refusals[evaluation]
@@ -145,10 +231,12 @@ class StepCache:
                 container[key] = Withheld.make(advice, (), torch.float32)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.constants.items()}
+        watched = self._report(trace)
         cached = CachedStep(
             kind=self._kind(batch, training),
             snapshot=Snapshot(model),
-            global_guards=GlobalGuards(model),
+            settings=SettingGuards(watched.settings),
+            watched=watched,
             trace=trace,
             executable=executable_for(step, self._options.mesh),
             trained=frozenset(port.name for port in step.ports(Role.GRADIENT)),
@@ -163,7 +251,11 @@ class StepCache:
             demand=Demand.of(step),
             read_on_host=frozenset(port.name for port in step.ports(Role.HOST)),
         )
+        return self._keep(cached)
+
+    def _keep(self, cached: CachedStep) -> CachedStep:
         self._steps = [*self._steps[1 - _MAX_STEPS :], cached]
+        self._unchecked.intersection_update(self._steps)
         return cached
 
     def _kind(self, batch: Batch, training: bool) -> Hashable:
@@ -182,6 +274,16 @@ class StepCache:
                     f"Parameter {name} was added, removed or replaced after mw.parallelize. "
                     "Change the model first, and parallelize it last."
                 )
+
+
+def _serves(cached: CachedStep, trace: Trace, batch: Batch) -> bool:
+    """Whether a step compiled under other settings is also the step of this new trace of `batch`."""
+    return (
+        cached.snapshot.is_current()
+        and same_guards(cached.trace, trace)
+        and cached.trace.bind(batch) == trace.program.sizes
+        and difference(cached.trace, trace) is None
+    )
 
 
 def _collectives_text(step: Step) -> str:

@@ -36,6 +36,7 @@ def apply_function(function: type, native: Callable[..., Any], *args: Any, **kwa
     recorder = next((x.recorder for x in args if isinstance(x, TracedTensor)), None)
     if recorder is None or function.__module__.startswith("meshwright."):
         return native(*args, **kwargs)
+    recorder.has_custom_function = True
     call = FunctionCall(recorder, Opaque(function), args, kwargs)
     if declared_for(function):
         return call.as_one_op(call.traced_results(native))

@@ -93,6 +93,10 @@ class Snapshot:
         self.filled = [(box, saved) for _, box, saved in self._entries if not isinstance(box, np.ndarray)]
         self._arrays = [(box, box.tobytes()) for _, box, _ in self._entries if isinstance(box, np.ndarray)]
 
+    def containers(self) -> list[tuple[str, Any]]:
+        """Returns the containers that it watches, by name."""
+        return [*((name, box) for name, box, _ in self._entries), *zip(self._empty_names, self._empty)]
+
     def is_current(self) -> bool:
         """Whether nothing has changed since the snapshot was taken."""
         return (

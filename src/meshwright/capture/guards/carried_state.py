@@ -2,7 +2,7 @@
 
 import random
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +59,13 @@ def check_next_call(
     first: ForwardCall,
     call_again: Callable[[], ForwardCall],
     resolve: Callable[[Any], Any],
+    outside: Callable[[], Sequence[object]],
 ) -> list[Place]:
     """Traces forward again, and raises `CaptureError` unless it computes the same function of its inputs.
 
     Returns the attributes in which each call leaves a tensor. A cache that is filled once from constants is
-    accepted, since the program can build it on every step.
+    accepted, since the program can build it on every step. `outside` gives the calls' changes outside the
+    model, for the error.
     """
 
     def agree(earlier: ForwardCall, later: ForwardCall) -> bool:
@@ -79,7 +81,8 @@ def check_next_call(
     # The second call may skip an op because of what the first learned about sizes. If so, try a third.
     has_learned = bool(recorder.shapes.assumptions()) and not first.changes
     if counters or not (agree(first, second) or (has_learned and agree(second, call_again()))):
-        where = ", ".join(sorted(counters or second.changes or first.changes)) or "a global or a closure"
+        names = [*sorted(counters or second.changes or first.changes), *map(str, outside())]
+        where = ", ".join(names) or "a global or a closure"
         raise CaptureError(
             f"{type(model).__name__}.forward carries state from one call to the next in {where}, which a "
             "program would freeze. Keep such state in a registered buffer, or change it outside forward."
@@ -121,9 +124,11 @@ class _ValueNumbering:
         return {name: known[value] for name, value in results.items()}
 
     def _contents(self, port: Port) -> Hashable:
-        tensor = self._recorder.constants[port.name]
+        tensor = self._recorder.graph.literals.get(port.value, self._recorder.constants[port.name])
         if tensor.is_meta:
             return tensor.shape, tensor.dtype
+        if not tensor.is_cpu:  # Reading it would wait for the GPU.
+            return tensor.shape, tensor.dtype, tensor.stride(), tensor.data_ptr()
         with without_modes():
             return tensor.shape, tensor.dtype, bytes_of(tensor).tobytes()
 
