@@ -32,7 +32,7 @@ def random_batch() -> dict[str, torch.Tensor]:
 def measure(axis: str) -> dict[str, str]:
     model = mw.parallelize(SHAPE.model(), random_batch(), mesh=mw.Mesh(**{axis: RANKS}), search=False)
     optimizer, resident, seconds, captures = torch.optim.AdamW(model.parameters()), [], [], []
-    with mock.patch.object(step_cache, "compile_step", wraps=step_cache.compile_step) as capture:
+    with mock.patch.object(step_cache, "capture_step", wraps=step_cache.capture_step) as capture:
         for step in range(1, STEPS + 1):
             before, start = capture.call_count, time.process_time()
             model(**random_batch()).loss.backward()
@@ -43,12 +43,16 @@ def measure(axis: str) -> dict[str, str]:
             captures += [step] * (capture.call_count - before)
     growths = [0.0] * RANKS
     dist.all_gather_object(growths, max(resident) - max(resident[:SETTLED]))
+    # Steps 4, 8, 16 and so on also trace the model again.
+    checked = [took for step, took in enumerate(seconds, 1) if step > 3 and step.bit_count() == 1]
+    others = [took for step, took in enumerate(seconds, 1) if step > 3 and step.bit_count() > 1]
     return {
         "Mesh": f"`{axis}={RANKS}`",
         f"Resident after {SETTLED} steps": f"{max(resident[:SETTLED]) / 2**20:.0f} MiB",
         f"Most growth by step {STEPS}": f"{max(growths) / 2**20:.1f} MiB",
         "Steps that captured": ", ".join(map(str, captures)) or "None",
-        "Slowest step after the third, to the median": f"{max(seconds[3:]) / statistics.median(seconds):.1f}",
+        "Slowest step that checks its capture": f"{max(checked):.2f} s",
+        "Slowest other after the third, to the median": f"{max(others) / statistics.median(seconds):.1f}",
     }
 
 

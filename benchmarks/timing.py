@@ -123,7 +123,10 @@ def check_losses(trainers: Mapping[str, Trainer], low_precision: frozenset[str] 
 
 
 def medians(trainers: Mapping[str, Trainer], effort: Effort) -> dict[str, list[float]]:
-    """One for each round. The modes take turns step by step, so that noise falls on all alike."""
+    """One for each round. The modes take turns step by step, so that noise falls on all alike.
+
+    Our calls 4, 8, 16 and so on also trace the model again. They stay on, and a median leaves them out.
+    """
     found: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(effort.rounds):
         turns = [[trainer.timed_step() for trainer in trainers.values()] for _ in range(effort.steps)]

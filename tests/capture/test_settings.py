@@ -336,6 +336,15 @@ def test_tracing_again_goes_unnoticed(capsys, caplog):
     assert (capsys.readouterr().out, caplog.text) == ("", "")
 
 
+def test_a_profile_times_no_trace():
+    parallel, _ = alone(scaled_by(lambda: 2.0))
+    with mock.patch.object(step_cache, "retrace", wraps=step_cache.retrace) as traces:
+        mw.profile(parallel, lambda: parallel(rows(3, 5)).sum().backward())
+        assert traces.call_count == 0
+        parallel(rows(3, 5))
+    assert traces.call_count == 1
+
+
 def test_a_model_of_transformers_trains_with_no_warning_and_no_capture():
     parallel, single = twins({"dp": 1}, llama(), tokens(4, 6, padded=True))
     with counting_captures() as captures:

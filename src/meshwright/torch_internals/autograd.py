@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 FunctionNode: Any = torch.autograd.function.BackwardCFunction
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 
@@ -17,6 +18,12 @@ def with_autograd() -> Iterator[None]:
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
+
+
+def is_below_autograd() -> bool:
+    """Whether this is the kernel of an op, which the dispatcher has called after autograd."""
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
+    return is_excluded and not torch.is_inference_mode_enabled()
 
 
 def next_autograd_id() -> int:

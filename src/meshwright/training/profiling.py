@@ -117,8 +117,9 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
         rank.stopwatches.append(stopwatch := _Stopwatch(rank.device))
         try:
             stopwatch(None)
-            for _ in range(count):
-                step()
+            with model._meshwright_runner.step_cache.without_checks():
+                for _ in range(count):
+                    step()
             stopwatch(None)
         finally:
             rank.stopwatches.pop()

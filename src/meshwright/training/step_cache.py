@@ -1,9 +1,10 @@
 """The compiled steps of one parallel model: one for each kind of call, each valid for many sizes."""
 
+import contextlib
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -73,7 +74,7 @@ class StepCache:
         self._varying: set[DimOf] = set()  # Dims seen to change, which later captures keep symbolic.
         self._numbers: dict[str, set[Real]] = {}  # The values seen of each Python number in the batch.
         self._refusals: weakref.WeakKeyDictionary[CachedStep, str] = weakref.WeakKeyDictionary()
-        self._calls = 0
+        self._calls, self._checks = 0, True
         self._unchecked: set[CachedStep] = set()  # The steps that are due to be traced again.
         self._changes: Counter[Hashable] = Counter()  # How many captures of a kind each setting has cost.
         self._said: set[str] = set()
@@ -98,7 +99,7 @@ class StepCache:
             if cached.kind != kind or not (cached.settings.is_current() and cached.snapshot.is_current()):
                 continue
             if (sizes := cached.trace.bind(batch)) is not None:
-                is_right = cached not in self._unchecked or self._traces_alike(cached)
+                is_right = cached not in self._unchecked or not self._checks or self._traces_alike(cached)
                 self._steps.remove(cached)
                 if not is_right:
                     continue
@@ -199,6 +200,15 @@ class StepCache:
             except MeshwrightError as error:
                 self._refusals[evaluation] = str(error)
         return self._refusals[evaluation]
+
+    @contextlib.contextmanager
+    def without_checks(self) -> Iterator[None]:
+        """Puts off tracing steps again until after the context, so that the calls in it can be timed."""
+        self._checks = False
+        try:
+            yield
+        finally:
+            self._checks = True
 
     def demand(self, batch_size: int) -> Demand | None:
         """Returns the rows needed by the step that is likeliest to get a batch of this size, if any."""

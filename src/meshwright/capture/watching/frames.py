@@ -14,7 +14,7 @@ from meshwright.capture.watching.functions import function_of
 from meshwright.capture.watching.locations import PLAIN
 from meshwright.capture.watching.origins import Origin, origin_of_frame
 from meshwright.capture.watching.shadow import SYMBOLIC, ShadowFrame, plain_function
-from meshwright.torch_internals import has_saved_tensor_hooks
+from meshwright.torch_internals import has_saved_tensor_hooks, is_below_autograd
 
 # Besides a custom function and checkpointing, only these make autograd call the model's code.
 _HOOKS = frozenset(
@@ -53,8 +53,7 @@ class Frames:
         ):
             return False
         function = function_of(frame)
-        is_import = caller is not None and caller.f_code.co_filename.startswith("<frozen importlib")
-        if is_import or code.co_name == "__del__" or id(function) in self._handlers:
+        if id(function) in self._handlers or _is_aside(frame):
             self._aside = frame
             return True
         self.may_have_hooked_backward |= has_saved_tensor_hooks()
@@ -107,3 +106,9 @@ class Frames:
             self._aside = None
         elif self._frames.pop(frame, None) and (caller := self._frames.get(frame.f_back)):  # type: ignore[arg-type]
             caller.receive(result)
+
+
+def _is_aside(frame: FrameType) -> bool:
+    """Whether a frame runs an import, a finalizer or an op's kernel, none of which capture freezes."""
+    is_import = frame.f_back is not None and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
+    return is_import or frame.f_code.co_name in ("__del__", "__torch_dispatch__") or is_below_autograd()
