@@ -239,12 +239,28 @@ def test_an_activation_left_in_a_list_is_reported_and_cannot_be_used():
         sum(left)
 
 
-def test_a_global_cache_of_tensors_serves_later_captures():
-    def table():
-        if "ramp" not in TABLES:
-            TABLES["ramp"] = torch.arange(4.0)
-        return TABLES["ramp"]
+def ramp_in_a_dict():
+    if "ramp" not in TABLES:
+        TABLES["ramp"] = torch.arange(4.0)
+    return TABLES["ramp"]
 
+
+@functools.lru_cache(maxsize=4)
+def ramp(length):
+    return torch.arange(float(length))
+
+
+class Ramps:
+    @functools.cached_property
+    def ramp(self):
+        return torch.arange(4.0)
+
+
+RAMPS = Ramps()
+
+
+@pytest.mark.parametrize("table", [ramp_in_a_dict, lambda: ramp(4), lambda: RAMPS.ramp])
+def test_a_global_cache_of_tensors_serves_later_captures(table):
     parallel, single = alone(scaled_by(table))
     for length in (5, 5, 1, 5):
         x = rows(3, length)

@@ -186,6 +186,8 @@ def _capture(
                 raise
         finally:
             original.restore()
+            if watch:
+                watch.clear_caches()
             step.recorder.graph.clear()
             torch.clear_autocast_cache()
     # It failed while copying repeated blocks. Tracing them all either works or raises the real error.

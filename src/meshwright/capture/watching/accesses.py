@@ -68,6 +68,7 @@ class Accesses:
         self.log: dict[Hashable, Access] = {}
         self.cached: list[tuple[str, Any]] = []  # The results of functions with a cache, by name.
         self.names: dict[int, str] = {}  # By id, the owners that certainly outlive the call.
+        self.caches: set[Any] = set()  # The functions with a cache that were called.
         self.written: set[int] = set()  # The ids of the owners of written locations.
         self.has_seen_type_of_size = False  # Whether the model called `type` on what may be a symbolic size.
         self.frame: Any = None  # The model's frame that is running.

@@ -246,6 +246,8 @@ class ShadowFrame:
             return function()
         if not issubclass(type(function), type):
             self._expect_result()
+        if type(plain_function(function)) is _CACHED_FUNCTION:
+            self._log.caches.add(plain_function(function))
         if type(function) is _CACHED_FUNCTION and function.cache_info().maxsize != 0:
             is_repeatable = not has_keywords and all(type(each) in PLAIN for each in args)
             self._cached_call = functools.partial(function, *args) if is_repeatable else None

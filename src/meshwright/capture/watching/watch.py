@@ -7,6 +7,7 @@ reached from a global, a class, a closure, a default argument or the model.
 import collections
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -126,15 +127,23 @@ class Watch:
             return None
         now, after_first = location.read(), self._after_first.get(access, before)
         in_first, later = not is_same(after_first, before), not is_same(now, after_first)
-        if not (in_first and later) and not (access.is_written and (in_first or later)):
+        if not (in_first or later):
             return None
         holds_stand_in = self._holds_stand_in(now)
+        if not (access.is_written or holds_stand_in or (in_first and later)):
+            return None
         if not is_rooted and (not later or before is MISSING):  # The first call has made the owner.
             if not later:
                 return None
             before = after_first
         recurs = later and (in_first or holds_stand_in or not (before is MISSING or before is None))
         return Change(name, access.line, location, before, access.is_read, recurs, holds_stand_in)
+
+    def clear_caches(self) -> None:
+        """Empties each `functools.lru_cache` that holds a tensor of this capture, useless to the next."""
+        for function in self._log.caches:
+            if any(map(self._holds_stand_in, gc.get_referents(function))):
+                function.cache_clear()
 
     def _holds_stand_in(self, value: Any, depth: int = 3) -> bool:
         if isinstance(value, torch.Tensor) or type(value) in PLAIN or not depth:
