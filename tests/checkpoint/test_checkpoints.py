@@ -18,10 +18,9 @@ import meshwright as mw
 from meshwright.checkpoint import folder, writing
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.torch_internals import local_part
-from meshwright.training.remote import is_absent
 from tests.checkpoint.runs import Model, Run, Small, assert_identical, listed, on_first_rank, rows
 from tests.ranks import Ranks
-from tests.training.decoder import assert_equal
+from tests.training.decoder import assert_equal, is_absent
 
 ALONE = {"dp": 1}
 

@@ -9,11 +9,10 @@ import torch.distributed as dist
 import meshwright as mw
 from meshwright.errors import UsageError
 from meshwright.torch_internals import local_part
-from meshwright.training.remote import is_absent
 from tests.models import pairs
 from tests.passes.subjects import Language, sentences
 from tests.pipeline.subjects import SCHEDULES, Chain
-from tests.training.decoder import HINTS, Decoder, assert_equal, counting_captures, text, twins
+from tests.training.decoder import HINTS, Decoder, assert_equal, counting_captures, is_absent, text, twins
 
 
 def pipelined(mesh, model=None, **options):

@@ -97,3 +97,8 @@ def assert_same_step(parallel, single, batch):
 def counting_captures():
     """Counts the captures that a failed guard causes. Those that only check a step do not count."""
     return mock.patch.object(step_cache, "capture_step", wraps=step_cache.capture_step)
+
+
+def is_absent(parameter):
+    """Whether only other pipeline stages hold it."""
+    return hasattr(parameter, "shard") and not parameter.shard.distribution.is_held

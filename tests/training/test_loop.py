@@ -1,14 +1,11 @@
 """What a user's own loop may do, under each kind of plan."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 
 import meshwright as mw
 from meshwright.errors import UsageError
-from meshwright.training.remote import is_absent
 from tests.training.decoder import Decoder, assert_equal, counting_captures, text, twins
 
 DP, FSDP, PP = {"dp": 2}, {"fsdp": 2}, {"pp": 2}
@@ -57,29 +54,6 @@ def evaluation(mesh):
 @pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
 def test_eval_mode_returns_logits_and_still_trains(two_ranks, mesh):
     two_ranks.run(evaluation, mesh)
-
-
-class Derived(torch.optim.AdamW):
-    def step(self):
-        super().step()
-        assert not any(is_absent(p.grad) for p in self.param_groups[0]["params"])
-
-
-def norm_after_the_step():
-    parallel, single = pair(PP)
-    optimizers = Derived(parallel.parameters(), fused=True), torch.optim.AdamW(single.parameters())
-    for batch in (text(), text()):
-        for model, optimizer in zip((parallel, single), optimizers):
-            optimizer.zero_grad(set_to_none=False)
-            model(**batch).loss.backward()
-            optimizer.step()
-        with pytest.raises(UsageError, match=r"mw\.clip_grad_norm_"):
-            nn.utils.clip_grad_norm_(parallel.parameters(), 1e9)
-        assert_equal(mw.clip_grad_norm_(parallel, 1e9), nn.utils.clip_grad_norm_(single.parameters(), 1e9))
-
-
-def test_a_norm_after_the_step_is_never_that_of_one_stage(two_ranks):
-    two_ranks.run(norm_after_the_step)
 
 
 def scaled_by_the_user():
@@ -143,73 +117,6 @@ def test_noise_in_eval_mode_is_the_same_in_backward():
     assert_equal(x.grad, y.detach())
 
 
-class Signs(torch.optim.Optimizer):
-    """Element-wise, unless it is told to scale by the norm of all gradients."""
-
-    def __init__(self, parameters, is_global):
-        super().__init__(parameters, {"lr": 0.01})
-        self.is_global = is_global
-
-    @torch.no_grad()
-    def step(self):
-        trained = [p for p in self.param_groups[0]["params"] if p.grad is not None]
-        scale = sum(p.grad.square().sum() for p in trained).sqrt().clamp(min=1) if self.is_global else 1
-        for p in trained:
-            p.sub_(self.param_groups[0]["lr"] * p.grad.tanh() / scale)
-
-
-def by_name(model):
-    biases = [p for name, p in model.named_parameters() if name.endswith("bias")]
-    others = [p for name, p in model.named_parameters() if not name.endswith("bias")]
-    return torch.optim.RMSprop(
-        [{"params": biases, "lr": 0.02}, {"params": others, "weight_decay": 0.1}], 1e-3
-    )
-
-
-def muon(model):
-    return torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.02)
-
-
-def optimizers(mesh):
-    parallel, single = pair(mesh)
-    cases = [
-        (by_name, None),
-        (lambda model: Signs(model.parameters(), False), None),
-        (lambda model: Signs(model.parameters(), True), "depends on the others" if mesh == PP else None),
-        (lambda model: torch.optim.Adafactor(model.parameters()), "whole" if mesh == FSDP else None),
-        (muon, "whole" if mesh == FSDP else None),
-    ]
-    for make_optimizer, refusal in cases:
-        if refusal:
-            with pytest.raises(UsageError, match=refusal):
-                train(parallel, single, make_optimizer)
-            parallel.zero_grad()
-        else:
-            with warnings.catch_warnings(action="error"):
-                train(parallel, single, make_optimizer)
-    batch = text()
-
-    def search(model):
-        def closure():
-            model.zero_grad()
-            (loss := model(**batch).loss).backward()
-            return loss
-
-        torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3).step(closure)
-
-    if mesh == DP:
-        search(parallel), search(single)
-        assert_equal(mw.full_state_dict(parallel), dict(single.state_dict()))
-    else:
-        with pytest.raises(UsageError, match="LBFGS"):
-            search(parallel)
-
-
-@pytest.mark.parametrize("mesh", [DP, FSDP, PP], ids=str)
-def test_an_optimizer_matches_or_is_refused(two_ranks, mesh):
-    two_ranks.run(optimizers, mesh)
-
-
 def frozen(mesh):
     model = Decoder(layers=2).requires_grad_(False)
     for block in model.blocks:
@@ -220,7 +127,7 @@ def frozen(mesh):
     optimizer.step()
     for name, parameter in parallel.named_parameters():
         assert (parameter.grad is not None) == ("norm" in name)
-        assert (parameter in optimizer.state) == ("norm" in name and not is_absent(parameter))
+        assert (parameter in optimizer.state) == ("norm" in name)
     after = mw.full_state_dict(parallel)
     assert all(torch.equal(before[name], after[name]) != ("norm" in name) for name in before)
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from meshwright.checkpoint.archive import Archive
 from meshwright.checkpoint.shards import StoredShard
 from meshwright.checkpoint.values import packed, unpacked
 from meshwright.errors import CheckpointError
-from meshwright.torch_internals import local_part, wrap_like
+from meshwright.runtime.eager.tensor import ShardedTensor, distributed_like
+from meshwright.torch_internals import pytree
 
 # The parameters themselves, and the settings that choose a kernel, which is up to the machine that resumes.
 _NOT_RESTORED = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
@@ -21,8 +23,8 @@ _NOT_RESTORED = frozenset({"params", "param_names", "foreach", "fused", "captura
 class OptimizerState:
     """One optimizer's part of a checkpoint, under the entry names that start with `prefix`.
 
-    State that is shaped like its parameter, such as Adam's moments, is stored as shards. The rest is small,
-    and is stored in full.
+    State that is shaped like its parameter, such as Adam's moments, is stored as shards. The rest is
+    stored in full, and is gathered first if it is split.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class OptimizerState:
                 "or give it an optimizer of its own, passed as an extra."
             )
         self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-        self._held = {names[id(p)]: p for p in parameters if names[id(p)] in shards}
+        self._parameters = {names[id(p)]: p for p in parameters}
 
     def entries(self) -> dict[str, StoredShard | bytes]:
         """Returns the archive's entries: a summary, and a record and shards for each parameter."""
@@ -47,23 +49,24 @@ class OptimizerState:
         entries: dict[str, StoredShard | bytes] = {
             self._prefix: packed(summary, "The optimizer's param_groups")
         }
-        states = {name: optimizer.state[p] for name, p in self._held.items() if optimizer.state.get(p)}
+        states = {name: optimizer.state[p] for name, p in self._parameters.items() if optimizer.state.get(p)}
         # Keys of scalars, such as the step count, which would pass for a shard of a scalar parameter.
         scalar_keys = {"step"} | {
             key
             for name, state in states.items()
             for key, value in state.items()
-            if self._held[name].ndim and isinstance(value, Tensor) and not value.ndim
+            if self._parameters[name].ndim and isinstance(value, Tensor) and not value.ndim
         }
         for name, state in states.items():
-            parameter, shard = self._held[name], self._shards[name]
+            parameter = self._parameters[name]
             sharded = [
                 key for key in state if key not in scalar_keys and _is_placed_like(state[key], parameter)
             ]
-            full = {key: _unwrapped(value) for key, value in state.items() if key not in sharded}
+            full = {key: _gathered(value) for key, value in state.items() if key not in sharded}
             record = {"dtype": parameter.dtype, "sharded": sharded, "whole": full}
             entries[f"{self._prefix}.{name}"] = packed(record, f"The optimizer's state for {name}")
-            entries |= {f"{self._prefix}.{name}.{key}": shard.holding(state[key]) for key in sharded}
+            if shard := self._shards.get(name):
+                entries |= {f"{self._prefix}.{name}.{key}": shard.holding(state[key]) for key in sharded}
         return entries
 
     def restorer(self, archive: Archive) -> Callable[[], None]:
@@ -72,7 +75,7 @@ class OptimizerState:
         self._check(summary)
         records = {
             name: unpacked(archive.read_bytes(f"{self._prefix}.{name}"))
-            for name in self._held
+            for name in self._parameters
             if f"{self._prefix}.{name}" in archive.entries
         }
 
@@ -111,42 +114,35 @@ class OptimizerState:
         self, name: str, record: Mapping[str, Any], group: Mapping[str, Any], archive: Archive
     ) -> dict[str, StoredShard]:
         """Rebuilds one parameter's state, and returns its shards, which are still to be read."""
-        parameter, shard = self._held[name], self._shards[name]
+        parameter, shard = self._parameters[name], self._shards.get(name)
         state, unfilled = self._optimizer.state[parameter], {}
 
         def dtype_for(saved: torch.dtype) -> torch.dtype:
             return parameter.dtype if saved == record["dtype"] else saved
 
-        for key, value in record["whole"].items():
-            if isinstance(value, Tensor) and value.ndim:
-                value = _replicated_like(value.to(shard.local.device, dtype_for(value.dtype)), parameter)
-            elif isinstance(value, Tensor) and (group.get("fused") or group.get("capturable")):
-                value = value.to(shard.local.device)
-            state[key] = value
+        def placed(value: Tensor) -> Tensor:
+            if value.ndim:
+                value = value.to(parameter.device, dtype_for(value.dtype))
+                return distributed_like(parameter, value) if value.shape == parameter.shape else value
+            return value.to(parameter.device) if group.get("fused") or group.get("capturable") else value
+
+        state.update(pytree.tree_map_only(Tensor, placed, record["whole"]))
         for key in record["sharded"]:
             entry = f"{self._prefix}.{name}.{key}"
-            local = torch.empty_like(shard.local, dtype=dtype_for(archive.entries[entry].properties.dtype))
-            state[key], unfilled[entry] = wrap_like(local, parameter), shard.holding(local)
+            dtype = dtype_for(archive.entries[entry].properties.dtype)
+            state[key] = torch.zeros_like(parameter.detach(), dtype=dtype)
+            if shard is not None:
+                unfilled[entry] = shard.holding(state[key])
         return unfilled
 
 
 def _is_placed_like(value: Any, parameter: Tensor) -> bool:
-    """Whether a value is a tensor with the parameter's shape and DTensor placements."""
-    return (
-        isinstance(value, Tensor)
-        and value.shape == parameter.shape
-        and getattr(value, "placements", None) == getattr(parameter, "placements", None)
-    )
+    """Whether a value is a tensor with the parameter's shape, of which this rank holds the same part."""
+    if isinstance(parameter, ShardedTensor):
+        return isinstance(value, ShardedTensor) and value.shard.distribution == parameter.shard.distribution
+    return type(value) is Tensor and value.shape == parameter.shape
 
 
-def _unwrapped(value: Any) -> Any:
-    """Returns a replicated DTensor as a plain tensor, and any other value as it is."""
-    placements = getattr(value, "placements", None)
-    return local_part(value) if placements and all(p.is_replicate() for p in placements) else value
-
-
-def _replicated_like(full: Tensor, parameter: Any) -> Tensor:
-    """Returns the tensor as a replicated DTensor if the parameter is a DTensor, or else as it is."""
-    if local_part(parameter) is parameter:
-        return full
-    return type(parameter).from_local(full, parameter.device_mesh, run_check=False)
+def _gathered(value: Any) -> Any:
+    """Returns a value with each DTensor in it as a full, plain tensor."""
+    return pytree.tree_map_only(DTensor, lambda tensor: tensor.detach().full_tensor(), value)

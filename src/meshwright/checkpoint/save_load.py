@@ -22,10 +22,11 @@ from meshwright.checkpoint.values import packed, unpacked
 from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.errors import CheckpointError, UsageError
 from meshwright.ir.layout import Layout
+from meshwright.runtime.eager.tensor import mark_written
 from meshwright.torch_internals import pytree
 from meshwright.training.module import sharded_state
-from meshwright.training.remote import is_absent
 from meshwright.training.sharded_state import ShardedState
+from meshwright.training.weight_replicas import WeightReplicas
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
@@ -80,6 +81,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, A
 def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
     """Returns this rank's entries for a checkpoint, once any background save has finished."""
     _wait_for_background()
+    WeightReplicas(state).warn_if_different()
     entries, own = state.job.run_on_all(
         lambda: (_TrainingState(state, optimizer).entries(), _per_rank_values(state.rank.device, extra)),
         f"Cannot save to {path}",
@@ -124,7 +126,7 @@ class _TrainingState:
         self._shards = {
             name: StoredShard.of(tensor, state.layouts.get(name) or Layout.replicated(tensor.ndim), rank)
             for name, tensor in tensors.items()
-            if not is_absent(tensor)
+            if state.holds(name)
         }
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._optimizers = [
@@ -167,6 +169,7 @@ class _TrainingState:
         def restore() -> dict[str, Any]:
             nn.Module.zero_grad(state.module)
             archive.fill({_MODEL + name: shard for name, shard in self._shards.items()})
+            mark_written(list(state.module.parameters()))
             for path, module in self._stateful.items():
                 module.set_extra_state(summary["modules"][path])
             for restore_optimizer in restorers:

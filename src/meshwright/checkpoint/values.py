@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.errors import CheckpointError
+from meshwright.runtime.eager.tensor import ShardedTensor
 from meshwright.torch_internals import pytree
 
 # Allowed beside what `weights_only` allows: paths, and NumPy arrays of numbers or strings but not of objects.
@@ -28,9 +29,7 @@ def packed(value: Any, name: str) -> bytes:
 
     Raises if `unpacked` would refuse them, so that the user finds out while the run still has the value.
     """
-    if any(
-        isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) for x in pytree.tree_leaves(value)
-    ):
+    if any(isinstance(x, Tensor) and not _is_full(x) for x in pytree.tree_leaves(value)):
         raise CheckpointError(
             f"{name} holds tensors that are sharded or withheld. Give whole ones, as mw.full_state_dict does."
         )
@@ -44,6 +43,12 @@ def packed(value: Any, name: str) -> bytes:
             "arrays, in lists, tuples, sets and dicts, or an object whose state_dict() returns those."
         ) from error
     return stream.getvalue()
+
+
+def _is_full(tensor: Tensor) -> bool:
+    if isinstance(tensor, ShardedTensor):
+        return tensor.shard.distribution.is_replicated
+    return type(tensor) in (Tensor, nn.Parameter)
 
 
 def unpacked(contents: bytes) -> Any:

@@ -77,6 +77,14 @@ def announce(error: Exception) -> Exception:
     return error
 
 
+def explained(error: RuntimeError, call: str) -> Exception:
+    """Returns a `JobError` that names the call in which a rank lost contact, or any other error as it is."""
+    if not _is_lost_contact(error):
+        return error
+    cause = _boards[0].diagnose(error) if _boards else f"Another rank has left the job, or stalled: {error}"
+    return JobError(f"{cause}\nIt was waiting in {call}, which every rank must call.")
+
+
 def _is_lost_contact(error: BaseException | None) -> bool:
     """Whether an error only says that another rank or the store is out of reach."""
     # Gloo raises plain RuntimeErrors, which name the source file that they come from.

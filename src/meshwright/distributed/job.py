@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 from meshwright.cluster import Cluster
+from meshwright.distributed.calls import meet
 from meshwright.distributed.collectives import NativeTransport, PairwiseTransport, time_limit
 from meshwright.distributed.heap import keep_freed_memory
 from meshwright.distributed.process_group import (
     all_gather_object,
-    host_group,
     job_size,
     join_process_group,
     local_cluster,
@@ -51,6 +51,8 @@ class Job:
 
     def all_gather_object(self, own: Result) -> list[Result]:
         """Returns every rank's object, in order of rank. They pass between CPUs, so no GPU is waited for."""
+        if self.size > 1 and self.group is None:
+            meet()
         return all_gather_object(own, self.size, self.group)
 
     def run_on_all(
@@ -147,17 +149,9 @@ class Job:
         return tensor
 
 
-def gather_numbers(rank: Rank, numbers: list[int]) -> list[list[int]]:
-    """Returns each rank's integers, in order of rank. They pass between CPUs, so no GPU is waited for."""
-    count = len(rank.mesh)
-    if count == 1:
-        return [numbers]
-    piece = torch.tensor(numbers, device="cpu")
-    if rank.device.type != "cpu":
-        pieces = list(piece.new_empty(count, len(numbers)))
-        dist.all_gather(pieces, piece, host_group())
-        return torch.stack(pieces).tolist()
-    return rank.transport.all_gather(piece, [len(numbers)] * count, rank.mesh.axes)().view(count, -1).tolist()
+def gather_numbers(rank: Rank, numbers: list[int], call: str | None = None) -> list[list[int]]:
+    """Returns each rank's few integers, in order of rank. See `calls.meet`."""
+    return meet(call, numbers) if len(rank.mesh) > 1 else [numbers]
 
 
 @functools.cache

@@ -23,6 +23,9 @@ class Schema:
     written: tuple[str, ...]
     is_view: bool
     is_composite: bool
+    changes_metadata: bool  # Whether it changes a tensor's shape or storage in place, as `squeeze_` does.
+    outs: tuple[str, ...]  # Its `out=` arguments.
+    returned: tuple[str | None, ...]  # For each result, the written argument that it is, if any.
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments by name, with the defaults filled in."""
@@ -32,6 +35,16 @@ class Schema:
         """Returns the positional and keyword arguments for a call. It is the inverse of `bind`."""
         args = [named.get(name, self.defaults[name]) for name in self.positional]
         return args, {k: v for k, v in named.items() if k not in self.positional and v is not None}
+
+    def with_written_results(self, results: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Returns a call's results, with each written argument itself in the place where the op returns it."""
+        if self.returned == ("self",):
+            return args[0]
+        named, listed = self.bind(args, kwargs), results if isinstance(results, tuple) else None
+        merged = [
+            named[name] if name else listed[i] if listed else results for i, name in enumerate(self.returned)
+        ]
+        return tuple(merged) if len(merged) > 1 else next(iter(merged), None)
 
 
 def _has_own_kernel(op: OpOverload) -> bool:
@@ -43,6 +56,9 @@ def _has_own_kernel(op: OpOverload) -> bool:
 def schema(op: OpOverload) -> Schema:
     arguments = op._schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    by_alias = {
+        frozenset(a.alias_info.before_set): a.name for a in arguments if a.alias_info and a.name in written
+    }
     return Schema(
         defaults={a.name: a.default_value for a in arguments},
         types={a.name: str(a.type) for a in arguments},
@@ -50,6 +66,11 @@ def schema(op: OpOverload) -> Schema:
         written=written,
         is_view=not written and any(a.alias_info for a in arguments),
         is_composite=op._can_decompose() and not _has_own_kernel(op),
+        changes_metadata=torch.Tag.inplace_view in op.tags,
+        outs=tuple(a.name for a in arguments if a.is_out),
+        returned=tuple(
+            r.alias_info and by_alias.get(frozenset(r.alias_info.before_set)) for r in op._schema.returns
+        ),
     )
 
 

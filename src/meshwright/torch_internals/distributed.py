@@ -18,11 +18,43 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def wrap_like(local: torch.Tensor, like: Any) -> torch.Tensor:
-    """Returns `local` as a DTensor with the placements of `like`, or unchanged if `like` is plain."""
-    if not hasattr(like, "_local_tensor"):
-        return local
-    return type(like)(local, like._spec, requires_grad=False)
+def dtensor_spec(device_mesh: Any, placements: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+    """Returns the record that a DTensor keeps of its mesh, placements and shape."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(device_mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def set_dtensor_parts(tensor: Any, local: torch.Tensor, spec: Any) -> None:
+    """Sets the two attributes that the methods of DTensor read."""
+    tensor._local_tensor, tensor._spec = local, spec
+
+
+def register_dtensor_subclass(cls: Any) -> None:
+    """Makes PyTorch call the subclass's own `__torch_dispatch__`, and use foreach kernels for it by default."""
+    from torch._library.simple_registry import GenericTorchDispatchRuleHolder as Rules
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+    if torch.__version__ >= "2.13":
+        return
+    # Earlier releases send a subclass down DTensor's C++ path, unless the op has a rule for that class.
+    find, dispatch = Rules.find, cls.__torch_dispatch__.__func__
+    Rules.find = lambda rules, kind: dispatch if kind is cls else find(rules, kind)  # type: ignore[assignment]
+
+
+def completed(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the result of a functional collective as a plain tensor, once it has arrived."""
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # type: ignore[attr-defined]
+
+
+def wait_for_work(results: Any) -> None:
+    """Waits for the collective, if these are the results of an op of `torch.distributed`."""
+    for result in results if isinstance(results, tuple) else (results,):
+        if isinstance(result, torch.ScriptObject) and result._type().name() == "Work":  # type: ignore[attr-defined]
+            torch.distributed.Work.unbox(result).wait()
 
 
 def default_store() -> Any:

@@ -39,6 +39,11 @@ def multiply_each(tensors: list[torch.Tensor], scalar: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, scalar)
 
 
+def add_to_each(tensors: list[torch.Tensor], number: int) -> None:
+    """Adds a number to each tensor in place, with foreach kernels."""
+    torch._foreach_add_(tensors, number)
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copies each source into its target. On a GPU it takes one kernel for each dtype."""
     for dtype in {target.dtype for target in targets}:

@@ -1,5 +1,6 @@
 """Private attributes of tensors and modules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,3 +24,20 @@ def writes_to(tensor: torch.Tensor) -> int:
 def same_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors share memory. They may be fake, and so have no address."""
     return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def wrapper_tensor(cls: type, shape: Any, strides: Any, offset: int, like: torch.Tensor) -> Any:
+    """Returns a tensor of class `cls` with no data of its own, and with the dtype and device of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=like.dtype, device=like.device
+    )
+
+
+_DATA: Any = torch._C.TensorBase.data
+data_of: Callable[[torch.Tensor], torch.Tensor] = _DATA.__get__
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = _DATA.__set__
+
+
+def convert_assigned_data(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Makes `x.data = y` assign `convert(y)` from now on. PyTorch gives the class of `y` no say in it."""
+    torch.Tensor.data = property(data_of, lambda x, y: set_data(x, convert(y)))  # type: ignore[assignment]

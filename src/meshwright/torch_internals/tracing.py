@@ -105,14 +105,14 @@ def stand_in(cls: type, shape: Any, strides: Any, dtype: torch.dtype, device: to
     )
 
 
-def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
+def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any, offset: int = 0) -> None:
     """Changes the shape and strides of a tensor with no data, in place."""
     meta_in_tls = torch._C._meta_in_tls_dispatch_include()
     with torch._C._DisableTorchDispatch():
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
             torch.ops.aten.set_.source_Storage_storage_offset(
-                tensor, tensor.untyped_storage(), 0, shape, strides
+                tensor, tensor.untyped_storage(), offset, shape, strides
             )
         finally:
             torch._C._set_meta_in_tls_dispatch_include(meta_in_tls)

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from meshwright import torch_internals as internals
+from meshwright.distributed.calls import meet
+from meshwright.distributed.replicas import Sample, replica_checks
 from meshwright.errors import UsageError
+from meshwright.runtime.eager.tensor import ShardedTensor, full_values, sharded_like
 from meshwright.runtime.executable import ForwardRun
-from meshwright.training.remote import absent_gradient, is_absent
 from meshwright.training.step_cache import CachedStep
+
+_DIFFERENT_GRADIENTS = (
+    "{ranks} sent different gradients into backward, through {subject}. What is computed from the model's "
+    "outputs must be the same on every rank. Draw random targets, noise and masks with one seed on all ranks, "
+    "and do not scale the loss by rank."
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +43,14 @@ class BackwardLink:
             lambda cotangents, keep: executable.backward(run, cotangents, keep=keep),
         )
 
-    def tie(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the outputs with a `grad_fn` that leads to the inputs."""
+    def tie(
+        self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor], has_peers: bool
+    ) -> dict[str, Tensor]:
+        """Returns the outputs with a `grad_fn` that leads to the inputs. `has_peers` means several ranks."""
         needed = {key: x for key, x in inputs.items() if key in self.trained or key in self.read_by_backward}
-        return dict(zip(outputs, _StepFunction.apply(self, outputs, list(needed), *needed.values())))
+        return dict(
+            zip(outputs, _StepFunction.apply(self, has_peers, outputs, list(needed), *needed.values()))
+        )
 
 
 class _StepFunction(torch.autograd.Function):
@@ -46,12 +58,18 @@ class _StepFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, link: BackwardLink, results: Mapping[str, Tensor], keys: list[str], *inputs: Tensor
+        ctx: Any,
+        link: BackwardLink,
+        has_peers: bool,
+        results: Mapping[str, Tensor],
+        keys: list[str],
+        *inputs: Tensor,
     ) -> Any:
         outputs = {name: tensor.detach() for name, tensor in results.items()}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in link.differentiable))
         ctx.link, ctx.names, ctx.inputs = link, list(outputs), dict(zip(keys, inputs))
+        ctx.has_peers = has_peers
         # Saved only so that autograd raises on a backward after a write to them, or on a second backward.
         ctx.save_for_backward(*(x for key, x in ctx.inputs.items() if key in link.read_by_backward))
         return tuple(outputs.values())
@@ -63,14 +81,30 @@ class _StepFunction(torch.autograd.Function):
                 "A parallel model has no second derivatives. Call backward without create_graph."
             )
         _ = ctx.saved_tensors  # Runs those checks.
-        cotangents = {name: grad for name, grad in zip(ctx.names, grads) if grad is not None}
+        cotangents = {
+            name: full_values(grad, "backward") for name, grad in zip(ctx.names, grads) if grad is not None
+        }
+        if ctx.has_peers:
+            _check_cotangents(cotangents)
         found = ctx.link.gradients(cotangents, internals.graph_is_retained())
         gradients: list[Tensor | None] = []
         for key, x in ctx.inputs.items():
             if key in found:
-                gradients.append(internals.wrap_like(found.pop(key).to(x.device), x))
-            elif key in ctx.link.trained and is_absent(x):
-                gradients.append(absent_gradient(x))
+                gradients.append(sharded_like(x, found.pop(key).to(x.device), ".grad"))
+            elif key in ctx.link.trained and _is_on_another_stage(x):
+                gradients.append(sharded_like(x, torch.ones_like(internals.local_part(x)), ".grad"))
             else:
                 gradients.append(None)
-        return None, None, None, *gradients
+        return None, None, None, None, *gradients
+
+
+def _is_on_another_stage(x: Tensor) -> bool:
+    return isinstance(x, ShardedTensor) and not x.shard.distribution.is_held
+
+
+def _check_cotangents(cotangents: Mapping[str, Tensor]) -> None:
+    """Checks that all ranks run this backward, and with the same gradients of the outputs."""
+    for name, grad in cotangents.items():
+        subject = f"the output {name!r}" if name else "the model's output"
+        replica_checks().add(Sample.of(grad, _DIFFERENT_GRADIENTS, subject))
+    meet("the model's backward")

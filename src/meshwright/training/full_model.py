@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.errors import UsageError
+from meshwright.runtime.eager.distribution import context_of
+from meshwright.runtime.eager.reductions import full_norms
+from meshwright.runtime.eager.tensor import mark_written, shard_of_tensor
 from meshwright.torch_internals import local_part, multiply_each, norm_of_each
 from meshwright.training.module import sharded_state
-from meshwright.training.remote import is_absent
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -36,19 +38,19 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -
     state, order = sharded_state(model, "clip_grad_norm_"), float(norm_type)
     if not order > 0:
         raise UsageError(f"norm_type={norm_type!r} must be positive, or inf.")
-    rank = state.rank
-    held = {name: p for name, p in model.named_parameters() if not is_absent(p)}
-    grads = {name: local_part(p.grad) for name, p in held.items() if p.grad is not None}
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-    counted = [grad for name, grad in grads.items() if state.is_first_replica(name) and grad.numel()]
-    norms = [torch.zeros((), dtype=dtype, device=rank.device), *norm_of_each(counted, order, dtype)]
-    local_norm = torch.linalg.vector_norm(torch.stack(norms), order).view(1)
-    count = len(rank.mesh)
-    rank_norms = (
-        rank.transport.all_gather(local_norm, [1] * count, rank.mesh.axes)() if count > 1 else local_norm
-    )
-    total = torch.linalg.vector_norm(rank_norms, order)
-    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    norms = torch.zeros(1, dtype=dtype, device=state.rank.device)
+    if grads and state.is_split:
+        context = context_of(state.rank.mesh, state.rank.number)
+        shards = [shard_of_tensor(grad, context.replicated(())) for grad in grads]
+        for shard in shards:
+            shard.memory.before_use()
+        norms = full_norms(shards, order, dtype, "mw.clip_grad_norm_")
+    elif grads:
+        norms = torch.stack(norm_of_each(grads, order, dtype))
+    total = torch.linalg.vector_norm(norms, order)
     if grads:
-        multiply_each(list(grads.values()), scale)
+        multiply_each([local_part(grad) for grad in grads], (max_norm / (total + 1e-6)).clamp(max=1.0))
+        mark_written(grads)
     return total

@@ -10,7 +10,6 @@ from meshwright.distributed.job import gather_numbers
 from meshwright.distributed.rank import Rank
 from meshwright.passes.mixed_precision import FIRST_LOSS_SCALE
 from meshwright.torch_internals import local_part
-from meshwright.training.remote import is_absent
 
 # The scale starts low, so that no early step is lost, and climbs quickly until it first overflows.
 _STEPS_TO_DOUBLE_AT_FIRST, _STEPS_TO_DOUBLE_AFTER_OVERFLOW = 20, 2000
@@ -44,9 +43,9 @@ class LossScale:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if held.isdisjoint(map(id, trained)):
             return
-        own = [local_part(p.grad).isfinite().all() for p in trained if not is_absent(p)]  # type: ignore[arg-type]
+        own = [local_part(p.grad).isfinite().all() for p in trained]  # type: ignore[arg-type]
         is_finite = not own or torch.stack(own).all()
-        if all(numbers[0] for numbers in gather_numbers(self._rank, [int(is_finite)])):
+        if all(numbers[0] for numbers in gather_numbers(self._rank, [int(is_finite)], "optimizer.step()")):
             self._clean_steps += 1
             interval = _STEPS_TO_DOUBLE_AFTER_OVERFLOW if self._has_overflowed else _STEPS_TO_DOUBLE_AT_FIRST
             if self._clean_steps % interval == 0:

@@ -6,13 +6,14 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from meshwright import torch_internals as internals
 from meshwright.data.loader import Loader
 from meshwright.errors import UsageError
 from meshwright.report.plan import Plan
-from meshwright.training.optimizers import OptimizerChecks
+from meshwright.runtime.eager.tensor import check_loadable
+from meshwright.training.optimizers import OptimizerSupport
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.step_cache import StepCache
 from meshwright.training.step_runner import StepRunner
@@ -43,7 +44,7 @@ class ParallelModule(nn.Module):
             plan=plan,
             _meshwright_state=state,
             _meshwright_runner=StepRunner(state, step_cache),
-            _meshwright_optimizer_checks=OptimizerChecks(state),  # Held only to keep its hook alive.
+            _meshwright_optimizer_support=OptimizerSupport(state),  # Held only to keep its hook alive.
         )
         del vars(self)["training"]  # So that `self.training` reads the model's flag.
         # Trainers read the signature to learn which columns the model takes.
@@ -65,13 +66,9 @@ class ParallelModule(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Loads shards, as `state_dict` returns them, or full tensors, as `mw.full_state_dict` does."""
-        state = self._meshwright_state
-        entries: Any = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
-        layouts = {id(p): state.layouts[name] for name, p in state.module.named_parameters()}
-        for name, parameter in state.module.named_parameters(remove_duplicate=False):
-            if isinstance(entries.get(name), Tensor):
-                entries[name] = state.shard_like(parameter, entries[name], layouts[id(parameter)])
-        return state.module.load_state_dict(entries, *args, **kwargs)
+        for entry in state_dict.values():  # First, so that nothing is loaded from another rank's file.
+            check_loadable(entry)
+        return self._meshwright_state.module.load_state_dict(state_dict, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModule":
         """Copies the model. The copy captures its own steps, since a step's guards watch one model."""

@@ -1,112 +1,73 @@
-"""Refuses an optimizer whose step on shards or pipeline stages would differ from its step on one device."""
+"""What a parallel model adds to the step of an optimizer: fp16's check, and faster paths for stock ones.
 
-import collections
-import copy
-import inspect
-import warnings
-import weakref
-from collections.abc import Collection
+Any optimizer is right on `ShardedTensor`s without these paths. They only save time.
+"""
+
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from meshwright.errors import UsageError
-from meshwright.torch_internals import local_part
+from meshwright.distributed.replicas import replica_checks
+from meshwright.runtime.eager.tensor import ShardedTensor, mark_written
+from meshwright.torch_internals import add_to_each, after_listing_tensors, has_step_of
+from meshwright.training.muon import step_muon
 from meshwright.training.optimizer_hook import before_each_step
-from meshwright.training.remote import without_absent_gradients
 from meshwright.training.sharded_state import ShardedState
 
-# On shards Muon rounds each rank's part of a matmul to bf16, which changes its step by several percent.
-_NEED_FULL_TENSORS = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
-_TRIAL_STEPS, _TRIAL_SIDE, _TRIAL_RATE = 4, 3, 0.1
 
-
-class OptimizerChecks:
-    """Runs before the step of every optimizer in the process, for as long as this object lives.
-
-    It refuses an optimizer that does not suit the plan, skips a step whose fp16 gradients overflowed, and
-    hides the placeholders of other stages' gradients.
-    """
+class OptimizerSupport:
+    """Runs before the step of every optimizer in the process, for as long as this object lives."""
 
     def __init__(self, state: ShardedState) -> None:
-        self._state, self._has_stages = state, state.rank.mesh.pp_size > 1
-        self._accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._loss_scale, self._is_split = state.loss_scale, state.is_split
         before_each_step(self, self._before_step)
 
     def _before_step(self, optimizer: Optimizer, afterwards: ExitStack) -> None:
-        if optimizer not in self._accepted:
-            own = set(map(id, self._state.module.parameters()))
-            if held := [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]:
-                _check_optimizer(optimizer, held, self._has_stages)
-                self._accepted.add(optimizer)
-        if self._state.loss_scale is not None:
-            self._state.loss_scale.check(optimizer)
-        if self._has_stages:
-            afterwards.enter_context(without_absent_gradients(optimizer))
+        if self._loss_scale is not None:
+            self._loss_scale.check(optimizer)
+        if not self._is_split or torch.compiler.is_compiling():
+            return
+        if has_step_of(optimizer, torch.optim.Adam):
+            afterwards.enter_context(after_listing_tensors(optimizer, _give_adam_the_shards))
+        elif has_step_of(optimizer, torch.optim.Muon):
+            afterwards.enter_context(after_listing_tensors(optimizer, step_muon))
 
 
-def _check_optimizer(optimizer: Optimizer, parameters: Collection[Tensor], has_stages: bool) -> None:
-    """Raises if the optimizer does not suit the plan. `parameters` are the model's that it trains."""
-    name, is_sharded = type(optimizer).__name__, any(local_part(p) is not p for p in parameters)
-    if is_sharded and isinstance(optimizer, _NEED_FULL_TENSORS):
-        raise UsageError(
-            f"{name} needs whole tensors, and this plan shards the parameters. Use an element-wise "
-            "optimizer, such as AdamW, or mesh=mw.Mesh(dp=N) with zero=0, which keeps them whole."
-        )
-    if has_stages and _couples_parameters(optimizer):
-        raise UsageError(
-            f"{name}'s step for one parameter depends on the others, and in a pipeline a rank has only "
-            "its own stages'. Use an element-wise optimizer, with mw.clip_grad_norm_ for clipping, or a "
-            "mesh with no pp axis."
-        )
+def _give_adam_the_shards(group: Mapping[str, Any], *lists: list[Any]) -> None:
+    """Replaces the tensors that Adam or AdamW is about to update by this rank's shards, as plain tensors.
 
-
-def _couples_parameters(optimizer: Optimizer) -> bool:
-    """Whether the optimizer's step for one parameter depends on other parameters.
-
-    For PyTorch's optimizers that is known. Any other is tried on tiny tensors, with and without the other
-    parameters' gradients.
+    The update is element-wise, so it is the same, and none of its ops is dispatched in Python. `lists` are
+    the parameters, their gradients, the moments, and last the step counts.
     """
-    if type(optimizer).__module__.startswith("torch.optim."):
-        return isinstance(optimizer, torch.optim.LBFGS)
-    try:
-        return not torch.equal(_trial(optimizer, alone=True), _trial(optimizer, alone=False))
-    except Exception as error:
-        warnings.warn(
-            f"Cannot tell whether {type(optimizer).__name__} treats each parameter apart ({error!r}). In a "
-            "pipeline it must: a norm or a sum over all parameters would cover only one rank's stages.",
-            stacklevel=1,
-        )
-        return False
+    parameters, steps = list(lists[0]), lists[-1]
+    columns = [column for column in lists[:-1] if column]
+    if not parameters or group["differentiable"] or not all(map(_are_alike, *columns)):
+        return
+    numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+    replica_checks().count_op("Adam's step", tuple(x for x in numbers if not isinstance(x, Tensor)), True)
+    mark_written(parameters)
+    is_held = [type(p) is not ShardedTensor or p.shard.distribution.is_held for p in parameters]
+    for column in columns:
+        column[:] = [
+            x.shard.local if type(x) is ShardedTensor else x for x, held in zip(column, is_held) if held
+        ]
+    if not all(is_held):  # Other stages' parameters only count the step.
+        add_to_each([step for step, held in zip(steps, is_held) if not held], 1)
+        steps[:] = [step for step, held in zip(steps, is_held) if held]
 
 
-@torch.no_grad()
-def _trial(optimizer: Optimizer, alone: bool) -> Tensor:
-    """Steps a copy of the optimizer on tiny parameters, and returns the first trained one.
-
-    With `alone`, only that parameter gets gradients.
-    """
-    held = [p for group in optimizer.param_groups for p in group["params"]]
-    tiny = {id(p): nn.Parameter(_noise([_TRIAL_SIDE] * p.ndim, 0, p), p.requires_grad) for p in held}
-    memo: dict[int, Any] = {id(optimizer.state): collections.defaultdict(dict), **tiny}
-    replica = memo[id(optimizer)] = object.__new__(type(optimizer))
-    vars(replica).update(copy.deepcopy({k: v for k, v in vars(optimizer).items() if k != "step"}, memo))
-    for group in replica.param_groups:
-        if "lr" in group:
-            group["lr"] = group["lr"] or _TRIAL_RATE  # A warm-up starts from zero.
-    trained = [p for p in tiny.values() if p.requires_grad]
-    for step in range(1, _TRIAL_STEPS + 1):
-        for index, parameter in enumerate(trained[: 1 if alone else None]):
-            # Large enough to be clipped, and steady enough for a learning rate to adapt to.
-            parameter.grad = 10.0 * step * (2 + _noise(parameter.shape, step + index, parameter))
-        with torch.random.fork_rng(devices=[]):
-            inspect.unwrap(type(replica).step)(replica)  # Unwrapped, so that no hooks run.
-    return trained[0].nan_to_num()
-
-
-def _noise(shape: Any, seed: int, like: Tensor) -> Tensor:
-    """Returns normal random numbers on the device of `like`, without using the global generator."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like.device)
+def _are_alike(parameter: Any, *others: Any) -> bool:
+    """Whether this rank holds the same part of a parameter, its gradient and its moments."""
+    if type(parameter) is not ShardedTensor:
+        return not any(type(other) is ShardedTensor for other in others)
+    own = parameter.shard.distribution
+    for other in others:
+        if type(other) is not ShardedTensor or (
+            other.shard.distribution is not own and other.shard.distribution != own
+        ):
+            return False
+    return not (parameter.shard.memory.is_copy or others[0].shard.memory.is_copy)

@@ -1,4 +1,4 @@
-"""Replaces a model's parameters by shards. Outside the step they are DTensors, for stock optimizers."""
+"""Replaces a model's parameters by shards. Outside the step those are `ShardedTensor`s."""
 
 import itertools
 from collections.abc import Mapping
@@ -6,16 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from meshwright import torch_internals as internals
 from meshwright.capture.guards.attributes import tensor_places
+from meshwright.cluster import Cluster
 from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Program
+from meshwright.runtime.eager.distribution import Connection, MeshContext, context_of, distribution_of
+from meshwright.runtime.eager.shard import LocalShard, absent_local
+from meshwright.runtime.eager.tensor import ShardedTensor, prepare_torch
 from meshwright.runtime.setup import set_up
-from meshwright.training.remote import absent_parameter, is_absent
+from meshwright.sharding.routing import Router
 
 PpRanks = Mapping[str, tuple[int, ...]]  # For each parameter, the pp ranks that hold it.
 
@@ -40,30 +45,33 @@ def storage_of(setup: Program) -> dict[str, Layout]:
 
 
 def distribute(
-    model: nn.Module, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank, shards: dict[str, Tensor]
+    model: nn.Module,
+    setup: Program,
+    pp_ranks: PpRanks,
+    job: Job,
+    context: MeshContext | None,
+    rank: Rank,
+    shards: dict[str, Tensor],
 ) -> None:
     """Replaces each parameter by this rank's shard of rank 0's values, and broadcasts rank 0's buffers.
 
-    `shards` are those that the rank has already loaded, which are used as they are. A parameter of another
-    pipeline stage becomes a `RemoteTensor`.
+    `shards` are those that the rank has already loaded, which are used as they are. Without a `context`, no
+    weight is split, and the parameters stay plain tensors.
     """
     _check_no_shared_memory(model)
     stored = {port.name: port.value for port in setup.outputs}
     for buffer in model.buffers():
         buffer.data = job.from_first_rank(buffer)
-    # Optimizers refuse a mix of kinds, so either all parameters are DTensors or none is.
-    device_mesh = _device_mesh(rank) if any(value.layout.cut_axes for value in stored.values()) else None
     replacements, places = {}, tensor_places(model)
     for name, parameter in dict(model.named_parameters()).items():
         full = parameter if name in shards else job.from_first_rank(parameter)
         if rank.pp_rank not in pp_ranks[name]:
-            shard: Tensor = absent_parameter(name, parameter, stored[name].dtype, rank.device)
+            shard = absent_local(parameter.ndim, stored[name].dtype, rank.device)
         else:
             shard = shards[name] if name in shards else set_up(setup, name, full, rank)
-            if device_mesh is not None:
-                shard = _as_dtensor(
-                    shard, torch.empty(full.shape, device="meta"), stored[name].layout, device_mesh
-                )
+        if context is not None:
+            held = distribution_of(context, tuple(full.shape), stored[name].layout, tuple(pp_ranks[name]))
+            shard = ShardedTensor(LocalShard.of(held, shard.detach(), held.contiguous_strides, name))
         if type(shard) is Tensor and not parameter.is_meta:
             parameter.grad, parameter.data = None, shard
         else:
@@ -72,13 +80,22 @@ def distribute(
         container[key] = replacements.get(id(old), old)
 
 
-def _device_mesh(rank: Rank) -> Any:
-    """Returns the `DeviceMesh` of this rank's pipeline stage."""
-    from torch.distributed.device_mesh import DeviceMesh
+def connect(rank: Rank, cluster: Cluster) -> MeshContext:
+    """Returns the context in which this rank's sharded tensors communicate. Call it on every rank."""
+    prepare_torch()
+    context = context_of(rank.mesh, rank.number)
+    context.connection = Connection(rank, Router(rank.mesh.stage(0), cluster, {}), _device_mesh(rank))
+    return context
 
-    axes, grid = rank.mesh.axes, torch.tensor(rank.mesh.ranks).view(rank.mesh.shape)
-    full = DeviceMesh(rank.device.type, grid, mesh_dim_names=axes)
-    return full[tuple(axis for axis in axes if axis != "pp")] if "pp" in axes else full
+
+def _device_mesh(rank: Rank) -> DeviceMesh:
+    """Returns the `DeviceMesh` of this rank's pipeline stage. A stage of one rank gets the axis "stage"."""
+    sizes = dict(zip(rank.mesh.axes, rank.mesh.shape))
+    if rank.mesh.axes == ("pp",):
+        sizes["stage"] = 1
+    grid = torch.tensor(rank.mesh.ranks, device="cpu").view(*sizes.values())
+    full = DeviceMesh(rank.device.type, grid, mesh_dim_names=tuple(sizes))
+    return full[tuple(axis for axis in sizes if axis != "pp")] if "pp" in sizes else full
 
 
 class _MemorySpan(NamedTuple):
@@ -109,29 +126,11 @@ def _replace_parameter(old: nn.Parameter, contents: Tensor) -> nn.Parameter:
     """Returns a parameter of `contents` with the attributes and hooks of `old`, and makes `old` unusable."""
     new = nn.Parameter(contents, old.requires_grad)
     vars(new).update(vars(old))
-    if not is_absent(new):
-        hooks, post_accumulate_hooks = internals.gradient_hooks(old)
-        for hook in hooks:
-            new.register_hook(hook)
-        for hook in post_accumulate_hooks:
-            new.register_post_accumulate_grad_hook(hook)
+    hooks, post_accumulate_hooks = internals.gradient_hooks(old)
+    for hook in hooks:
+        new.register_hook(hook)
+    for hook in post_accumulate_hooks:
+        new.register_post_accumulate_grad_hook(hook)
     old.grad, old.data = None, old.new_empty(0)
     old.__class__ = _ReplacedParameter
     return new
-
-
-def _as_dtensor(shard: Tensor, full: Tensor, layout: Layout, device_mesh: Any) -> Tensor:
-    """Wraps a shard as a DTensor with the placements of `layout`, and the shape and strides of `full`."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    placements = {
-        cut.axis: internals.strided_shard(dim, cut.blocks)
-        if len(cuts) == 1 and cut.blocks != 1
-        else Shard(dim)
-        for dim, cuts in enumerate(layout.dims)
-        for cut in cuts
-    }
-    by_axis = [placements.get(axis, Replicate()) for axis in device_mesh.mesh_dim_names]
-    return DTensor.from_local(
-        shard, device_mesh, by_axis, run_check=False, shape=full.shape, stride=full.stride()
-    )

@@ -1,4 +1,4 @@
-"""`ShardedState`: where a module's parameters live, and how to convert between shards and full tensors."""
+"""`ShardedState`: where a module's parameters live."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from meshwright import torch_internals as internals
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Step
+from meshwright.distributed.call_sites import public_call
 from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
-from meshwright.distributed.reshard import Move, Transfer
-from meshwright.distributed.slices import shard_of
 from meshwright.ir.layout import Layout
-from meshwright.ir.program import Reshard
+from meshwright.runtime.eager.tensor import full_values
 from meshwright.training.loss_scale import LossScale
-from meshwright.training.parameters import PpRanks, distribute, storage_of
-from meshwright.training.remote import is_absent
+from meshwright.training.parameters import PpRanks, connect, distribute, storage_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,53 +37,26 @@ class ShardedState:
     @property
     def is_split(self) -> bool:
         """Whether any rank lacks any part of the parameters."""
-        return self.rank.mesh.pp_size > 1 or any(layout.cut_axes for layout in self.layouts.values())
+        return _is_split(self.rank, self.layouts)
 
     def for_copy(self, module: nn.Module) -> "ShardedState":
         """Returns the state for a deep copy of the module. Its loss scale starts afresh."""
         loss_scale = None if self.loss_scale is None else LossScale(module, self.rank)
         return replace(self, module=module, loss_scale=loss_scale)
 
-    def is_first_replica(self, name: str) -> bool:
-        """Whether this is the first of the ranks that hold the same shard of a parameter."""
-        split_over = {"pp", *self.layouts[name].axes}
-        replica = [index for axis, index in self.rank.coordinates.items() if axis not in split_over]
-        return self.rank.pp_rank == self.pp_ranks[name][0] and not any(replica)
-
-    def shard_like(self, parameter: Tensor, tensor: Tensor, layout: Layout) -> Tensor:
-        """Returns this rank's shard of a full tensor, with the type, device and dtype of `parameter`.
-
-        A tensor that is already a shard, has another shape or belongs to another stage is returned as it is.
-        """
-        if internals.local_part(tensor) is not tensor or tensor.shape != parameter.shape:
-            return tensor
-        if is_absent(parameter) or is_absent(tensor):
-            return tensor
-        shard = shard_of(tensor.detach(), layout, self.rank.mesh, self.rank.number, {})
-        return internals.wrap_like(shard.to(self.rank.device, parameter.dtype).contiguous(), parameter)
+    def holds(self, name: str) -> bool:
+        """Whether this rank's pipeline stage holds a parameter. Every stage holds every buffer."""
+        return name not in self.pp_ranks or self.rank.pp_rank in self.pp_ranks[name]
 
     def gather(self, name: str, tensor: Tensor) -> Tensor:
-        """Returns a full copy of `tensor`, the parameter `name` or its gradient. Call it on every rank.
+        """Returns a full copy of `tensor`, the parameter `name` or its gradient. Call it on every rank."""
+        full = full_values(tensor, public_call()).detach()
+        is_shared = internals.same_storage(full, internals.local_part(tensor))
+        return full.clone(memory_format=torch.contiguous_format) if is_shared else full.contiguous()
 
-        The stages that hold it all-gather it, and the first of them sends it to the other stages.
-        """
-        rank, layout, holders = self.rank, self.layouts[name], self.pp_ranks[name]
-        if rank.pp_rank not in holders:
-            full = torch.empty(tensor.shape, dtype=tensor.dtype, device=rank.device)
-            return rank.transport.receive(full, rank.peers[holders[0]])()
-        local = internals.local_part(tensor).detach()
-        if layout.cut_axes:
-            axes = tuple(axis for axis in rank.mesh.axes if axis in layout.axes)
-            move = Move(Reshard.ALL_GATHER, axes, tuple(tensor.shape), layout, Layout.replicated(tensor.ndim))
-            transfer = Transfer(move, rank.mesh, rank.number, rank.device, {})
-            full = transfer.start(local, rank.transport, False)()
-        else:
-            full = local.clone(memory_format=torch.contiguous_format)
-        if rank.pp_rank == holders[0]:
-            receivers = [peer for pp_rank, peer in enumerate(rank.peers) if pp_rank not in holders]
-            for wait in [rank.transport.send(full, peer) for peer in receivers]:
-                wait()
-        return full
+
+def _is_split(rank: Rank, layouts: Mapping[str, Layout]) -> bool:
+    return rank.mesh.pp_size > 1 or any(layout.cut_axes for layout in layouts.values())
 
 
 def shard_module(
@@ -95,12 +66,14 @@ def shard_module(
 
     `shards` are those that the rank has already loaded. The rest are cut from rank 0's parameters.
     """
-    distribute(module, step.setup, step.pp_ranks, job, rank, shards)
+    layouts = storage_of(step.setup)
+    context = connect(rank, options.cluster) if _is_split(rank, layouts) else None
+    distribute(module, step.setup, step.pp_ranks, job, context, rank, shards)
     return ShardedState(
         module=module,
         job=job,
         rank=rank,
-        layouts=storage_of(step.setup),
+        layouts=layouts,
         pp_ranks=step.pp_ranks,
         loaded_dtypes=step.fixed_decisions.dtypes if options.precision else {},
         loss_scale=LossScale(module, rank) if options.precision == "fp16" else None,

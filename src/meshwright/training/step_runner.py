@@ -18,10 +18,13 @@ from meshwright.errors import UsageError
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.mixed_precision import LOSS_SCALE
+from meshwright.runtime.eager.tensor import ShardedTensor, full_values
 from meshwright.runtime.executable import ForwardRun
 from meshwright.training.backward import BackwardLink
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.step_cache import CachedStep, StepCache
+from meshwright.training.weight_replicas import WeightReplicas
+from meshwright.trees import map_nested, named_tensors
 
 _UNKNOWN = -1  # No checksum is negative.
 
@@ -50,9 +53,12 @@ class StepRunner:
 
     def __init__(self, state: ShardedState, step_cache: StepCache) -> None:
         self._state, self._rank, self.step_cache = state, state.rank, step_cache
+        self._has_peers, self._replicas = len(state.rank.mesh) > 1, WeightReplicas(state)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call's step, applies its writes to buffers, and returns the model's result."""
+        if self._state.is_split:
+            args, kwargs = _with_full_tensors((args, kwargs))
         call = self._agree_on_call(args, kwargs)
         step, inputs = call.step, self._inputs(call.step, call.batch)
         run = self._run(step, {**inputs, **call.on_host}, call.sizes, call.seed)
@@ -63,12 +69,15 @@ class StepRunner:
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call)
         elif step.trained:
-            outputs = BackwardLink.of_run(step, run).tie(outputs, inputs)
+            outputs = BackwardLink.of_run(step, run).tie(outputs, inputs, self._has_peers)
         return step.trace.template.fill(outputs, call.sizes)
 
     def _inputs(self, step: CachedStep, batch: Batch) -> dict[str, Tensor]:
         """Returns the step's input tensors by key: the model's, the batch's and the loss scale."""
         inputs = step.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
+        if self._state.is_split:  # A buffer or a constant may have been computed from a parameter.
+            for key in inputs.keys() - self._state.layouts.keys():
+                inputs[key] = full_values(inputs[key], "the model's forward")
         if self._state.loss_scale is not None:
             inputs[Role.CONSTANT.key(LOSS_SCALE)] = self._state.loss_scale.value
         return inputs
@@ -110,7 +119,9 @@ class StepRunner:
         if isinstance(deferred, tuple):
             trained = deferred[0].trained
             differentiable -= deferred[0].returned - deferred[0].executable.differentiable
-        return BackwardLink(differentiable, trained, frozenset(inputs), gradients).tie(outputs, inputs)
+        return BackwardLink(differentiable, trained, frozenset(inputs), gradients).tie(
+            outputs, inputs, self._has_peers
+        )
 
     def _agree_on_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ModelCall:
         """Returns the call with its step and rank 0's seed. Raises unless all ranks make the same call."""
@@ -122,11 +133,12 @@ class StepRunner:
                 inputs = self._inputs(call.step, batch)
                 wanted = {Role.HOST.key(key): inputs[key] for key in call.step.read_on_host}
             finally:  # If the choice has failed, a batch that differs is the better reason to give.
-                contents, on_host = _read_on_host(batch, wanted, is_compared=len(self._rank.mesh) > 1)
+                contents, on_host = _read_on_host(batch, wanted, is_compared=self._has_peers)
         except Exception:
             self._compare_with_ranks(contents, _UNKNOWN, 0)  # The others are waiting to hear from this rank.
             raise
         seed = int(torch.randint(1 << 62, (), device="cpu")) if call.step.is_random else 0
+        self._replicas.queue_check(call.step.trace.program, inputs)
         programs, seeds = self._compare_with_ranks(contents, call.fingerprint, seed)
         if differing := differing_ranks(programs):
             raise UsageError(
@@ -153,9 +165,17 @@ class StepRunner:
 
     def _compare_with_ranks(self, contents: int, program: int, seed: int) -> tuple[list[int], list[int]]:
         """Returns every rank's program checksum and seed. Raises if the batches' checksums differ."""
-        batches, programs, seeds = map(list, zip(*gather_numbers(self._rank, [contents, program, seed])))
+        numbers = gather_numbers(self._rank, [contents, program, seed], "the model's forward")
+        batches, programs, seeds = map(list, zip(*numbers))
         check_same_batch(batches)
         return programs, seeds
+
+
+def _with_full_tensors(arguments: Any) -> Any:
+    """Returns a call's arguments with each sharded tensor gathered, such as embeddings that were looked up."""
+    if not any(isinstance(x, ShardedTensor) for x in named_tensors(arguments).values()):
+        return arguments
+    return map_nested(lambda _, x: x.full_tensor() if isinstance(x, ShardedTensor) else x, arguments)
 
 
 def _read_on_host(

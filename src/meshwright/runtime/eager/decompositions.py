@@ -1,0 +1,60 @@
+"""The decompositions that let an op on split tensors run by rules, where it would otherwise gather them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.decompositions.aten import DECOMPOSITIONS
+from meshwright.rules.pointwise import ELEMENTWISE_LOSS_GRADIENTS, ELEMENTWISE_LOSSES
+
+aten = torch.ops.aten
+
+# Those of capture's decompositions that need nothing from a tracer.
+_SHARED = (
+    *(aten.mean.default, aten.mean.dim, aten.var.correction, aten.std.correction),
+    *(aten.var_mean.correction, aten.std_mean.correction, aten.aminmax.default, aten.nansum.default),
+    *(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, aten.dist.default, aten.rsub.Tensor),
+    *(aten.convolution.default, aten.convolution_backward.default),
+    *ELEMENTWISE_LOSSES,
+    *ELEMENTWISE_LOSS_GRADIENTS,
+)
+
+
+def _is_16_bit(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def _sum(func: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    """Adds up 16-bit numbers in fp32, so that the sum is rounded once, and not on each rank."""
+    if not _is_16_bit(dtype or x.dtype):
+        return NotImplemented
+    return func(x, *args, dtype=torch.float32, **kwargs).to(dtype or x.dtype)
+
+
+def _with_bias(func: Any, bias: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Separates the bias of a matmul, unless that would round a 16-bit result twice."""
+    return NotImplemented if _is_16_bit(bias.dtype) else DECOMPOSITIONS[func](bias, *args, **kwargs)
+
+
+def _put_under_mask(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
+    """Runs `x[mask] = number` as an element-wise op."""
+    mask = indices[0] if len(indices) == 1 else None
+    if accumulate or values.ndim or mask is None or mask.dtype != torch.bool or mask.shape != x.shape:
+        return NotImplemented
+    return x.masked_fill_(mask.to(x.device), values)
+
+
+def _foreach_max(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.max() for x in tensors]
+
+
+ON_SPLIT_TENSORS: dict[Any, Callable[..., Any]] = {
+    **{func: DECOMPOSITIONS[func] for func in _SHARED},
+    **{func: functools.partial(_sum, func) for func in (aten.sum.default, aten.sum.dim_IntList)},
+    **{func: functools.partial(_with_bias, func) for func in (aten.addmm.default, aten.baddbmm.default)},
+    aten.index_put_.default: _put_under_mask,
+    aten._foreach_max.default: _foreach_max,
+}
