@@ -31,7 +31,7 @@ def alone(path):
     loss = model(X).sum()
     with pytest.raises(UsageError, match="Rank 1: the model's backward"):
         w.norm() if is_first() else loss.backward()
-    with pytest.raises(UsageError, match="Rank 1: norm of weight.grad"):
+    with pytest.raises(UsageError, match=r"Rank 1: norm of weight\.grad"):
         (w if is_first() else w.grad).norm()
     assert w.norm().item() == 5 and not path.exists()
 

@@ -15,7 +15,7 @@ from tests.eager.subjects import DP, FSDP, TP, X, is_first, three_four, values
 def random_target(mesh):
     model, _ = three_four(mesh)
     torch.manual_seed(dist.get_rank())
-    with pytest.raises(UsageError, match="different gradients into backward.*one seed"):
+    with pytest.raises(UsageError, match=r"different gradients into backward.*one seed"):
         (model(X) - torch.randn(2, 2)).square().mean().backward()
 
 
@@ -73,8 +73,7 @@ def rounded():
         (model(X) * (1 + 2e-7 * dist.get_rank())).sum().backward()
     w.data += dist.get_rank()
     with pytest.raises(UsageError, match="different values of weight"):
-        for _ in range(16):
-            model(X)
+        model(X)
 
 
 def test_rounding_is_no_difference(two_ranks):

@@ -123,7 +123,9 @@ def stock_tools(mesh):
         seen, optimizer = [], torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         averages = [AveragedModel(model), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7))]
         model.blocks[0].up.weight.register_hook(lambda grad: grad / grad.norm())
-        model.blocks[1].up.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.sum().item()))
+        model.blocks[1].up.bias.register_post_accumulate_grad_hook(
+            lambda p, seen=seen: seen.append(p.grad.sum().item())
+        )
         for batch in (text(4), text(4), text(4)):
             penalty = sum(p.norm() for p in model.parameters()) + model.embed.weight[2:5].abs().mean()
             (model(**batch).loss + 0.01 * penalty).backward()

@@ -95,8 +95,8 @@ class ReplicaChecks:
     """The checks that are queued in this process. All ranks call `report` and `conclude` together."""
 
     def __init__(self) -> None:
-        # Whether replicas have differed by rounding. Each check then exchanges its samples, which is slow.
-        self.has_seen_rounding = False
+        # How often replicas have differed by rounding alone. Each time the samples were exchanged.
+        self.rounding_count = 0
         self._queued: list[Sample] = []
         self._batches: collections.deque[_Batch] = collections.deque()
         self._limit = _NO_LIMIT  # How many batches all ranks are known to have on the host.
@@ -138,16 +138,17 @@ class ReplicaChecks:
             self._batches.popleft()
         if sum(part for _, part in reports) % _MODULUS == 0:
             return
-        mild = []
+        mild, is_rounded = [], False
         for ranks, sample, reference in _pairs(all_gather_object(samples, len(reports))):
             row = _first_differing_row(sample.values, reference.values, sample.tolerance)
             if row is None:
-                self.has_seen_rounding |= sample.values.tobytes() != reference.values.tobytes()
+                is_rounded |= sample.values.tobytes() != reference.values.tobytes()
                 continue
             message = sample.message.format(subject=sample.subjects[row], ranks=ranks)
             if sample.is_fatal:
                 raise UsageError(message)
             mild.append(message)
+        self.rounding_count += is_rounded
         for message in mild[:1]:
             warnings.warn(message, stacklevel=1)
 

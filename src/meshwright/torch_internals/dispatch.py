@@ -37,7 +37,7 @@ class Schema:
         return args, {k: v for k, v in named.items() if k not in self.positional and v is not None}
 
     def with_written_results(self, results: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """Returns a call's results, with each written argument itself in the place where the op returns it."""
+        """Returns a call's results, with each written argument itself wherever the op returns it."""
         if self.returned == ("self",):
             return args[0]
         named, listed = self.bind(args, kwargs), results if isinstance(results, tuple) else None

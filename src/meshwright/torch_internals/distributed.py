@@ -31,7 +31,7 @@ def set_dtensor_parts(tensor: Any, local: torch.Tensor, spec: Any) -> None:
 
 
 def register_dtensor_subclass(cls: Any) -> None:
-    """Makes PyTorch call the subclass's own `__torch_dispatch__`, and use foreach kernels for it by default."""
+    """Makes PyTorch call the subclass's own `__torch_dispatch__`, and give it foreach kernels by default."""
     from torch._library.simple_registry import GenericTorchDispatchRuleHolder as Rules
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping

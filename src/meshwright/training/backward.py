@@ -17,8 +17,8 @@ from meshwright.training.step_cache import CachedStep
 
 _DIFFERENT_GRADIENTS = (
     "{ranks} sent different gradients into backward, through {subject}. What is computed from the model's "
-    "outputs must be the same on every rank. Draw random targets, noise and masks with one seed on all ranks, "
-    "and do not scale the loss by rank."
+    "outputs must be the same on every rank. Draw random targets, noise and masks with one seed on all "
+    "ranks, and do not scale the loss by rank."
 )
 
 

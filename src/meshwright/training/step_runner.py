@@ -172,7 +172,7 @@ class StepRunner:
 
 
 def _with_full_tensors(arguments: Any) -> Any:
-    """Returns a call's arguments with each sharded tensor gathered, such as embeddings that were looked up."""
+    """Returns a call's arguments with each sharded tensor gathered, such as looked-up embeddings."""
     if not any(isinstance(x, ShardedTensor) for x in named_tensors(arguments).values()):
         return arguments
     return map_nested(lambda _, x: x.full_tensor() if isinstance(x, ShardedTensor) else x, arguments)

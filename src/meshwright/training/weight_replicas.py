@@ -1,7 +1,7 @@
 """Checks that the ranks which hold the same part of a weight still hold the same values.
 
 Each call of the model compares a few elements of every weight, which shows a new initialisation or a
-different update at once. A change to only a few elements shows when all of them are compared, at sparse calls.
+different update at once. A change to a few elements shows at the sparse calls that compare all of them.
 """
 
 import functools
@@ -21,7 +21,7 @@ from meshwright.training.sharded_state import ShardedState
 
 _ELEMENTS = 64  # Of each weight, in each call.
 _FULL_CHECKS, _THEN_EVERY = (1, 4, 16, 64), 256
-_EVERY_IF_ROUNDED = 16  # Replicas that differ by rounding make each check slow.
+_EVERY_IF_ROUNDED = 16  # Replicas that keep differing by rounding make each check slow.
 # Along an axis that does not split the batch, each rank computes a replicated weight's gradient itself. A
 # kernel that is not deterministic then lets the replicas drift slowly.
 _DRIFT = 1e-2
@@ -44,6 +44,7 @@ class WeightReplicas:
 
     def __init__(self, state: ShardedState) -> None:
         self._state, self._calls = state, 0
+        self._earlier_rounding = replica_checks().rounding_count
         self._tensors = dict(state.module.named_parameters())
         self._by_replicas: dict[_Replicas, list[str]] = defaultdict(list)
         for name in filter(state.holds, self._tensors):
@@ -58,7 +59,8 @@ class WeightReplicas:
             return
         self._calls += 1
         is_full = self._calls in _FULL_CHECKS or self._calls % _THEN_EVERY == 0
-        if not is_full and replica_checks().has_seen_rounding and self._calls % _EVERY_IF_ROUNDED:
+        is_slow = replica_checks().rounding_count - self._earlier_rounding > _EVERY_IF_ROUNDED
+        if is_slow and not is_full and self._calls % _EVERY_IF_ROUNDED:
             return
         for replicas, names in self._by_replicas.items():
             self._queue({name: self._tensors[name] for name in names}, replicas, is_full, is_fatal=True)

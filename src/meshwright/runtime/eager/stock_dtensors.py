@@ -79,6 +79,6 @@ def check_own_stock(tensor: DTensor) -> None:
 
 def another_ranks_shard(saved_by: int, name: str) -> UsageError:
     return UsageError(
-        f"This is rank {saved_by}'s shard of {name}, not the whole tensor, and it lacks what this rank holds. "
+        f"This is rank {saved_by}'s shard of {name}, not the whole tensor, and lacks this rank's part. "
         f"A state_dict() of a split model has only one rank's shards. {SHARD_ADVICE}"
     )

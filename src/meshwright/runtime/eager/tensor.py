@@ -104,6 +104,11 @@ class ShardedTensor(DTensor):
             )
         _rebind(self, replace(shard, name=own.name))
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Also refuses another rank's shard, since an optimizer calls nothing else on loaded state."""
+        check_own(self.shard)
+        return super().to(*args, **kwargs)
+
     # The methods of `DTensor`.
 
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
@@ -337,7 +342,7 @@ class _ToLocal(torch.autograd.Function):
 
 
 class _Redistribute(torch.autograd.Function):
-    """Returns a copy of any tensor under a distribution. It changes no value, so its gradient is unchanged."""
+    """Returns a copy of any tensor under a distribution. Its gradient passes through unchanged."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, target: Distribution) -> Tensor:
