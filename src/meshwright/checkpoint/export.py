@@ -22,6 +22,7 @@ from meshwright.errors import DataError, UsageError
 from meshwright.files import bytes_of, flush
 from meshwright.training.module import sharded_state
 from meshwright.training.sharded_state import ShardedState
+from meshwright.training.weight_replicas import WeightReplicas
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -40,6 +41,7 @@ class _TensorGroup:
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     """Writes the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
     state = sharded_state(model, "export")
+    WeightReplicas(state).warn_if_different()
     _Export(Path(path), state).run()
     if clash := clash_in(Path(path), saves_only_adapters(state.module)):  # An error might lose the run.
         warnings.warn(clash, stacklevel=2)

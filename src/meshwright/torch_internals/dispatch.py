@@ -69,7 +69,8 @@ def schema(op: OpOverload) -> Schema:
         changes_metadata=torch.Tag.inplace_view in op.tags,
         outs=tuple(a.name for a in arguments if a.is_out),
         returned=tuple(
-            r.alias_info and by_alias.get(frozenset(r.alias_info.before_set)) for r in op._schema.returns
+            by_alias.get(frozenset(r.alias_info.before_set)) if r.alias_info else None
+            for r in op._schema.returns
         ),
     )
 

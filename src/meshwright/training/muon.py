@@ -41,7 +41,7 @@ def step_muon(group: Mapping[str, Any], parameters: list[Any], grads: list[Any],
 
 def _update(group: Mapping[str, Any], rows: Sequence[tuple[Any, Any, Any]]) -> None:
     """Updates one round of parameters, each given with its gradient and its momentum."""
-    updates = []
+    updates: list[Any] = []
     for parameter, grad, momentum in rows:
         momentum.lerp_(grad, 1 - group["momentum"])
         update = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum

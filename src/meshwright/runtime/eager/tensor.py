@@ -364,7 +364,7 @@ def distributed_like(like: Tensor, full: Tensor) -> Tensor:
 
 
 def _as_data_of_plain(new: Tensor) -> Tensor:
-    return new.detach().full_tensor() if isinstance(new, ShardedTensor) else new
+    return full_values(new, "the assignment to .data").clone() if isinstance(new, ShardedTensor) else new
 
 
 @functools.cache
