@@ -1,6 +1,7 @@
 """What scripts do with parameters and gradients, outside the step."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -114,6 +115,21 @@ def swapped(mesh):
 @pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
 def test_weights_can_be_averaged_and_swapped_through_data(two_ranks, mesh):
     two_ranks.run(swapped, mesh)
+
+
+def flat_weights():
+    model, w = three_four()
+    flat = torch.ones(2)
+    w.data = flat.view(2, 1)
+    with warnings.catch_warnings(action="error"):
+        model(X)
+    flat.add_(1)
+    with pytest.warns(UserWarning, match=r"\.data at .*test_tensor\.py.*copied"):
+        model(X)
+
+
+def test_a_write_to_what_was_assigned_to_data_warns_that_it_is_a_copy(two_ranks):
+    two_ranks.run(flat_weights)
 
 
 def stock_tools(mesh):

@@ -18,6 +18,7 @@ from meshwright.errors import UsageError
 from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.mixed_precision import LOSS_SCALE
+from meshwright.runtime.eager.lost_aliases import warn_of_lost_writes
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values
 from meshwright.runtime.executable import ForwardRun
 from meshwright.training.backward import BackwardLink
@@ -58,6 +59,7 @@ class StepRunner:
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call's step, applies its writes to buffers, and returns the model's result."""
         if self._state.is_split:
+            warn_of_lost_writes()
             args, kwargs = _with_full_tensors((args, kwargs))
         call = self._agree_on_call(args, kwargs)
         step, inputs = call.step, self._inputs(call.step, call.batch)

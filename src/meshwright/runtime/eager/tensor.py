@@ -17,6 +17,7 @@ from meshwright.errors import UsageError
 from meshwright.runtime.eager import dispatch
 from meshwright.runtime.eager.decompositions import ON_SPLIT_TENSORS
 from meshwright.runtime.eager.distribution import Distribution
+from meshwright.runtime.eager.lost_aliases import watch_copy
 from meshwright.runtime.eager.operand_checks import check_replicated
 from meshwright.runtime.eager.pickling import check_own, describe_shard, described_shard
 from meshwright.runtime.eager.reshard import gather, resharded
@@ -86,7 +87,7 @@ class ShardedTensor(DTensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """Makes this tensor stand for `new`. A parameter or gradient keeps its own distribution."""
+        """Makes this tensor stand for `new`. A parameter keeps its own distribution."""
         own, shard = self.shard, shard_of_tensor(new, self.shard.distribution)
         is_parameter = isinstance(self, nn.Parameter)
         if is_parameter and shard.shape != own.shape:
@@ -99,9 +100,9 @@ class ShardedTensor(DTensor):
             shard.memory.before_use()
             if shard.distribution.is_replicated:
                 check_replicated(shard.local, call)
-            shard = LocalShard.of(
-                own.distribution, resharded(shard, own.distribution, call).local, own.strides, ""
-            )
+            local = resharded(shard, own.distribution, call).local
+            source, shard = shard, LocalShard.of(own.distribution, local, own.strides, own.name)
+            watch_copy(source.local, shard.local)
         _rebind(self, replace(shard, name=own.name))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -364,7 +365,12 @@ def distributed_like(like: Tensor, full: Tensor) -> Tensor:
 
 
 def _as_data_of_plain(new: Tensor) -> Tensor:
-    return full_values(new, "the assignment to .data").clone() if isinstance(new, ShardedTensor) else new
+    if not isinstance(new, ShardedTensor):
+        return new
+    full = full_values(new, "the assignment to .data")
+    if full is not new.shard.local or new.shard.memory.is_copy:
+        watch_copy(new.shard.local, full := full.clone())
+    return full
 
 
 @functools.cache
