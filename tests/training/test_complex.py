@@ -110,7 +110,7 @@ def train_and_resume(mesh, options, folder):
     single, x = Model(), noise(7, 5)
     fresh = copy.deepcopy(single)
     model = mw.parallelize(copy.deepcopy(single), (x,), **options_for(mesh, **options))
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01, momentum=0.9) for each in (model, single)]
+    optimizers = [torch.optim.AdamW(each.parameters()) for each in (model, single)]
     for _ in range(2):
         for each, optimizer in zip((model, single), optimizers):
             optimizer.zero_grad()
@@ -118,7 +118,7 @@ def train_and_resume(mesh, options, folder):
             optimizer.step()
     mw.save(folder, model, optimizers[0])
     resumed = mw.parallelize(fresh, (x,), **options_for({"fsdp": 2}))
-    mw.load(folder, resumed, torch.optim.SGD(resumed.parameters(), momentum=0.9))
+    mw.load(folder, resumed, torch.optim.AdamW(resumed.parameters()))
     for each in (model, resumed):
         torch.testing.assert_close(dict(mw.full_state_dict(each)), dict(single.state_dict()))
 
