@@ -136,13 +136,10 @@ def whole_model_code():
     early = torch.optim.SGD(model.parameters(), lr=0.1)
     parallel, single = pipelined({"pp": 2}, model)
     parallel(**text(8)).loss.backward()
-    with pytest.raises(UsageError, match=r"mw\.clip_grad_norm_"):
-        torch.nn.utils.clip_grad_norm_(parallel.parameters(), 1.0)
     with pytest.raises(UsageError, match="Build the optimizer after"):
         early.step()
-    with pytest.raises(UsageError, match="full_state_dict"):
-        sum(parameter.norm() for parameter in parallel.parameters())
-    with torch.random.fork_rng(), pytest.raises(UsageError, match="Initialise the model before"):
+    assert_equal(*(sum(p.norm() for p in model.parameters()).item() for model in (parallel, single)))
+    with torch.random.fork_rng():
         for parameter in parallel.parameters():
             torch.nn.init.normal_(parameter)
     parallel.zero_grad()
@@ -152,7 +149,7 @@ def whole_model_code():
     train(copy.deepcopy(parallel), single, [text(8)], torch.optim.Adagrad)
 
 
-def test_code_that_needs_every_weight_is_right_or_raises(two_ranks):
+def test_code_that_needs_every_weight_is_right(two_ranks):
     two_ranks.run(whole_model_code)
 
 
@@ -161,7 +158,7 @@ def overflow():
     optimizer, before = torch.optim.SGD(parallel.parameters(), lr=0.1), mw.full_state_dict(parallel)
     parallel(**text()).loss.backward()
     if dist.get_rank() == 1:
-        parallel.head.bias.grad[0] = torch.inf
+        parallel.head.bias.grad.to_local()[0] = torch.inf
     optimizer.step()
     assert_equal(mw.full_state_dict(parallel), before)
 
