@@ -1,6 +1,7 @@
 """Meshwright: an automatic parallelisation compiler for PyTorch."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from meshwright.errors import MeshwrightError
@@ -75,3 +76,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _load_shard(*args: Any) -> Any:
+    return importlib.import_module("meshwright.runtime.eager.tensor").load_shard(*args)
+
+
+# So that `torch.load` takes a file of shards even before any of the names above has been used.
+if "torch" in sys.modules:
+    sys.modules["torch"].serialization.add_safe_globals(
+        [(_load_shard, "meshwright.runtime.eager.tensor.load_shard")]
+    )
