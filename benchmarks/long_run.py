@@ -51,7 +51,7 @@ def measure(axis: str) -> dict[str, str]:
         f"Resident after {SETTLED} steps": f"{max(resident[:SETTLED]) / 2**20:.0f} MiB",
         f"Most growth by step {STEPS}": f"{max(growths) / 2**20:.1f} MiB",
         "Steps that captured": ", ".join(map(str, captures)) or "None",
-        "Slowest step that checks its capture": f"{max(checked):.2f} s",
+        "Slowest step that traces again": f"{max(checked):.2f} s",
         "Slowest other after the third, to the median": f"{max(others) / statistics.median(seconds):.1f}",
     }
 

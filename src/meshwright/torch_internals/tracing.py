@@ -63,8 +63,16 @@ class SymbolicShapes:
 
             return look_up
 
+        as_int, numbers = SymNode.maybe_as_int, dict[Any, int | None]()
+
+        def maybe_as_int(node: Any) -> int | None:
+            if node.shape_env is not self._env:
+                return as_int(node)
+            key = node, len(self._env.replacements)  # A size may be found later to be a number.
+            return numbers[key] if key in numbers else numbers.setdefault(key, as_int(node))
+
         methods: Any = {name: looked_up(vars(SymNode)[name]) for name in _ARITHMETIC}
-        with mock.patch.multiple(SymNode, **methods):
+        with mock.patch.multiple(SymNode, maybe_as_int=maybe_as_int, **methods):
             yield
 
     def infer(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

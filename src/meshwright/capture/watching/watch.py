@@ -58,6 +58,7 @@ class Watch:
         self._log.names.update({id(module): path or "self" for path, module in model.named_modules()})
         self._covered = {id(box): (name, box) for name, box in covered}
         self._frames = Frames(self._log)
+        self._names: dict[int, str] | None = None
         self._has_run = self._has_changed = False
         self._after_first: dict[Access, Any] = {}
 
@@ -93,10 +94,10 @@ class Watch:
             with events.reporting_to(self._frames):
                 yield
         finally:
-            self._log.frame = None
+            self._log.frame = self._names = None
 
     def _has_changed_anything(self) -> bool:
-        names = self._reachable(self._roots())
+        names = self._rooted()
         return any(
             id(access.owner) in names and not is_same(now, access.before)
             for access, now in self._after_first.items()
@@ -104,7 +105,7 @@ class Watch:
 
     def findings(self) -> tuple[list[Setting], list[Change]]:
         """Returns the settings that were read, and the changes that were made, in the order first touched."""
-        rooted = self._reachable(self._roots())
+        rooted = self._rooted()
         names = self._reachable(rooted, self._after_first) if self._has_changed else rooted
         settings, changes = [], []
         for access in self._log.log.values():
@@ -150,6 +151,12 @@ class Watch:
             return isinstance(value, self._stand_in)
         members = members_of(value) or getattr(value, "__dict__", {}).values()
         return not callable(value) and any(self._holds_stand_in(each, depth - 1) for each in members)
+
+    def _rooted(self) -> dict[int, str]:
+        """Returns, by id, the names of the objects that the model's code reached and did not make."""
+        if self._names is None:
+            self._names = self._reachable(self._roots())
+        return self._names
 
     def _roots(self) -> dict[int, str]:
         """Returns, by id, the names of the objects that certainly existed before the capture."""
