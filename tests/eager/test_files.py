@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 import meshwright as mw
 from meshwright.errors import UsageError
+from meshwright.runtime.eager.tensor import ShardedTensor
 from tests.eager.subjects import FSDP, PP, is_first, three_four, values
 from tests.training.decoder import Decoder, assert_equal, text, twins
 
@@ -47,6 +48,7 @@ def saved_by_the_first(mesh, folder):
 def test_another_ranks_shards_are_refused(two_ranks, mesh, tmp_path):
     two_ranks.run(saved_by_the_first, mesh, tmp_path)
     weights = torch.load(tmp_path / "all.pt")[0]
+    assert isinstance(weights["embed.weight"], ShardedTensor)
     assert 0 < weights["blocks.0.up.weight"].to_local().numel() <= 7 * 12
     with pytest.raises(RuntimeError, match=ADVICE):
         Decoder(layers=2).load_state_dict(weights)
