@@ -4,7 +4,6 @@ Each option has a cost of its own, and each pair of neighbouring sites has a mat
 most two neighbours are eliminated exactly, and HiGHS solves the rest as an integer program.
 """
 
-import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ import numpy as np
 Pairs = Mapping[tuple[int, int], np.ndarray]
 
 _GAP = 1e-3
+_WHOLE = 1e-6  # A variable this near to a whole number counts as one, as it does in HiGHS.
 _MAX_NODES = 200  # Of branch and bound. A limit on time would make plans differ from run to run.
 
 
@@ -126,8 +126,10 @@ def _integer_program(
         model.add_row(own, np.ones(len(own)), 1, 1)
     for i, j in [(a, b) for a in graph.edges for b in graph.edges[a] if a < b]:
         joint = model.add_columns(graph.edges[i][j] / scale)
-        for margin, line in itertools.chain(zip(columns[i], joint), zip(columns[j], joint.T)):
-            model.add_row(np.append(line, margin), np.append(np.ones(len(line)), -1), 0, 0)
+        for margins, lines in ((columns[i], joint), (columns[j], joint.T)):
+            signs = np.append(np.ones(lines.shape[1]), -1)
+            for row in np.column_stack([lines, margins]):
+                model.add_row(row, signs, 0, 0)
     if budget is not None:
         unit = budget.limit
         prices = np.array([budget.drop_price, budget.overflow_price]) * unit / scale
@@ -149,36 +151,54 @@ def _integer_program(
 
 
 class _Model:
-    """A mixed integer program in HiGHS, built column by column and row by row."""
+    """A mixed integer program for HiGHS, built column by column and row by row."""
 
     def __init__(self) -> None:
-        self._highs = highspy.Highs()
-        options = {"output_flag": False, "threads": 1, "mip_rel_gap": _GAP, "mip_max_nodes": _MAX_NODES}
-        for name, value in options.items():
-            self._highs.setOptionValue(name, value)
+        self._costs: list[np.ndarray] = []
+        self._most: list[float] = []  # The upper bound of each variable.
         self._rows: list[tuple[np.ndarray, np.ndarray, float, float]] = []
 
     def add_columns(self, costs: np.ndarray, most: float = 1.0) -> np.ndarray:
         """Adds a variable for each cost, and returns their indices. One of infinite cost is fixed at zero."""
-        first, is_open = self._highs.getNumCol(), np.isfinite(costs).ravel()
-        indices = np.arange(first, first + costs.size, dtype=np.int32)
-        self._highs.addVars(costs.size, np.zeros(costs.size), np.where(is_open, most, 0.0))
-        self._highs.changeColsCost(costs.size, indices, np.where(is_open, costs.ravel(), 0.0))
-        return indices.reshape(costs.shape)
+        first = len(self._most)
+        self._costs.append(costs.ravel())
+        self._most += [most] * costs.size
+        return np.arange(first, first + costs.size, dtype=np.int32).reshape(costs.shape)
 
     def add_row(self, indices: np.ndarray, values: np.ndarray, least: float, most: float) -> None:
         self._rows.append((indices, values, least, most))
 
     def solve(self, binaries: np.ndarray, start: np.ndarray) -> np.ndarray | None:
-        """Returns the solution, or None if none is found. `start` lists binaries to try first."""
-        highs, (indices, values, least, most) = self._highs, zip(*self._rows)
-        starts = np.cumsum([0, *map(len, indices)], dtype=np.int32)
-        flat = np.concatenate(indices).astype(np.int32), np.concatenate(values)
-        highs.addRows(
-            len(least), np.array(least, float), np.array(most, float), starts[-1], starts[:-1], *flat
-        )
+        """Returns the solution, or None if none is found. `start` lists binaries to try first.
+
+        It first lets the binaries take fractions. That is several times faster, and seldom gives any.
+        """
+        relaxed = self._in_highs(presolve="off")
+        relaxed.run()
+        if relaxed.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+            values = np.array(relaxed.getSolution().col_value)
+            if np.allclose(values[binaries], values[binaries].round(), rtol=0, atol=_WHOLE):
+                return values
+        highs = self._in_highs(mip_rel_gap=_GAP, mip_max_nodes=_MAX_NODES)
         highs.changeColsIntegrality(len(binaries), binaries, np.ones(len(binaries), dtype=np.uint8))
         highs.setSolution(len(binaries), binaries, np.isin(binaries, start).astype(float))
         highs.run()
         solution = highs.getSolution()
         return np.array(solution.col_value) if solution.value_valid else None
+
+    def _in_highs(self, **options: str | float) -> highspy.Highs:
+        """Returns a solver with these options that holds the program, with all its variables continuous."""
+        highs = highspy.Highs()
+        for name, value in {"output_flag": False, "threads": 1, **options}.items():
+            highs.setOptionValue(name, value)
+        costs = np.concatenate(self._costs)
+        is_open = np.isfinite(costs)
+        highs.addVars(len(costs), np.zeros(len(costs)), np.where(is_open, self._most, 0.0))
+        highs.changeColsCost(len(costs), np.arange(len(costs), dtype=np.int32), np.where(is_open, costs, 0.0))
+        indices, values, least, most = zip(*self._rows)
+        starts = np.cumsum([0, *map(len, indices)], dtype=np.int32)
+        flat = np.concatenate(indices).astype(np.int32), np.concatenate(values)
+        highs.addRows(
+            len(least), np.array(least, float), np.array(most, float), starts[-1], starts[:-1], *flat
+        )
+        return highs
