@@ -254,6 +254,19 @@ def test_the_bound_on_recomputation_prunes_no_better_candidate(monkeypatch, tmp_
     assert len(pruned) < len(every) and best.time == min(every, key=sort_key).time
 
 
+@pytest.mark.parametrize("cluster", ["2x4xA100@25", "8x1xA100@10"])
+def test_a_postponed_pipeline_is_no_faster_than_its_bound(cluster):
+    with mock.patch.object(Selection, "_compile_finalists", autospec=True) as loop:
+        mw.plan(*language(layers=12, rows=64), cluster=cluster, compile=False)
+    runners_up, bound, count = loop.call_args.args[3], min(e.time for e in loop.call_args.args[1]), 0
+    runners_up(bound)
+    for _ in range(50):
+        late = runners_up(1.02 * bound)
+        assert all(estimate.time >= bound for estimate in late)
+        bound, count = 1.02 * bound, count + len(late)
+    assert count
+
+
 @pytest.mark.parametrize("width", [1024, 4096])
 def test_the_estimate_follows_the_final_program_where_latency_sets_the_pace(width, monkeypatch):
     monkeypatch.setattr(Selection, "_needs_no_search", lambda _: False)

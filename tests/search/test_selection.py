@@ -22,9 +22,16 @@ def estimate(time, memory=50, microbatches=1, **sizes):
 
 @pytest.fixture
 def finalists(monkeypatch):
-    def run(ops, estimates, recipes=(), slower=(), too_large=(), failing=()):
+    def run(ops, estimates, recipes=(), slower=(), too_large=(), failing=(), postponed=()):
         """Returns the estimates that were compiled, in order. Those not listed turn out as estimated."""
-        originals, compiled = {e.candidate: e for e in (*estimates, *recipes)}, []
+        originals, compiled = {e.candidate: e for e in (*estimates, *recipes, *postponed)}, []
+
+        waiting = list(postponed)
+
+        def runners_up(score):
+            due = [e for e in waiting if e.time < score]
+            waiting[:] = [e for e in waiting if e.time >= score]
+            return due
 
         def compile_options(_, options):
             compiled.append(own := originals[options.candidate])
@@ -41,7 +48,7 @@ def finalists(monkeypatch):
         captured = SimpleNamespace(trace=SimpleNamespace(program=SimpleNamespace(ops=range(ops))))
         options = SimpleNamespace(time_budget=None, mesh=Mesh(dp=8))
         search = selection.Selection(SimpleNamespace(captured=captured), options, lambda text: None)
-        search._compile_finalists(list(estimates), list(recipes))
+        search._compile_finalists(list(estimates), list(recipes), runners_up)
         return compiled
 
     return run
@@ -76,6 +83,13 @@ def test_a_slow_finalist_earns_one_more_and_delays_similar_ones(finalists):
     everything = [best, similar, *unlike]
     assert finalists(LARGE, everything, slower=everything) == [best, unlike[0]]
     assert finalists(SMALL, everything, slower=everything) == [best, *unlike, similar]
+
+
+def test_postponed_candidates_compete_once_a_finalist_disappoints(finalists):
+    best, similar, unlike = estimate(1, dp=8), estimate(1.1, dp=8, microbatches=2), estimate(1.2, fsdp=8)
+    postponed = [similar, unlike, estimate(2, tp=8)]
+    assert finalists(SMALL, [best], postponed=postponed) == [best]
+    assert finalists(LARGE, [best], postponed=postponed, slower=[best]) == [best, unlike]
 
 
 @pytest.mark.parametrize("outcome", ["too_large", "failing"])

@@ -11,7 +11,7 @@ from meshwright.compiler.step import CompiledPlan
 from meshwright.formatting import size
 from meshwright.plans.record import Baseline
 from meshwright.search.candidates import CandidateSearch
-from meshwright.search.estimate import LAYERS, Estimate, sort_key
+from meshwright.search.estimate import LAYERS, Estimate
 from meshwright.search.layer_costs import LayerCosts
 from meshwright.search.links import Shape
 from meshwright.search.problem import SearchProblem
@@ -56,8 +56,8 @@ def best_recipes(candidates: CandidateSearch, options: Options, space: Space) ->
         fixed = space.narrowed(
             replace(options, zero=zero, open=options.open - {"zero", "schedule", "chunks"})
         )
-        if estimates := candidates.best_first(own, fixed):
-            found[name] = min(estimates, key=sort_key)
+        if estimate := candidates.best_of(own, fixed):
+            found[name] = estimate
     return found
 
 

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from meshwright.compiler.compile import hinted_axes
 from meshwright.compiler.options import Options
@@ -41,6 +42,13 @@ _REFINED = 2  # How many profiles have their layouts along `tp` searched.
 _BYTES_STREAMED = 40  # For each element of a weight's shard, by the optimizer and the casts.
 
 
+class _Postponed(NamedTuple):
+    """A candidate that matters only if those estimated faster disappoint when they are compiled."""
+
+    least_time: float
+    estimate: Callable[[], Estimate | None]
+
+
 class CandidateSearch:
     """Fills `estimates` with the candidates of a space that could be the fastest."""
 
@@ -51,6 +59,7 @@ class CandidateSearch:
         self.problem, self._options, self._space, self._go_on = problem, options, space, go_on
         self.links = Links(options.cluster, options.mesh.ranks)
         self.estimates: list[Estimate] = []
+        self._postponed: list[_Postponed] = []
         self._best = math.inf
         self.plain = functools.cache(self._profile)
         self.estimator = functools.cache(self._estimator)
@@ -127,18 +136,31 @@ class CandidateSearch:
     def _sweep(self, profile: LayerCosts, inner: Inner) -> list[Estimate]:
         """Estimates the candidates of one profile on all its meshes, records them and returns them."""
         meshes = [(profile, shape) for shape in self._space.shapes(inner)]
-        found = self.best_first(meshes, self._space, self._best * _EXPLORED**2)
+        found, postponed = self._best_first(meshes, self._space, self._best * _EXPLORED**2)
+        self._postponed += postponed
         self.estimates += found
         self._best = min([self._best, *(estimate.score for estimate in found if estimate.fits)])
         return found
 
-    def best_first(
-        self, meshes: Iterable[tuple[LayerCosts, Shape]], space: Space, bound: float = math.inf
-    ) -> list[Estimate]:
+    def runners_up(self, seconds: float) -> list[Estimate]:
+        """Estimates the candidates that `run` postponed, and that could take less than so many seconds."""
+        due = [each.estimate() for each in self._postponed if each.least_time < seconds]
+        self._postponed = [each for each in self._postponed if each.least_time >= seconds]
+        return [estimate for estimate in due if estimate is not None]
+
+    def best_of(self, meshes: Iterable[tuple[LayerCosts, Shape]], space: Space) -> Estimate | None:
+        """Returns the fastest estimate on these meshes that fits, or else the smallest."""
+        found, _ = self._best_first(meshes, space, math.inf)
+        return min(found, key=sort_key, default=None)
+
+    def _best_first(
+        self, meshes: Iterable[tuple[LayerCosts, Shape]], space: Space, bound: float
+    ) -> tuple[list[Estimate], list[_Postponed]]:
         """Returns estimates for these meshes, under each ZeRO stage, microbatch count and schedule.
 
         They are made in the order of a cheap lower bound on their time. That stops when the lower bound
-        passes `bound`, or the time of the best that fits.
+        passes `bound`, or the time of the best that fits. Candidates that only a pipeline's overhead rules
+        out are returned apart, not yet estimated.
         """
         queue = []
         for profile, shape in meshes:
@@ -151,6 +173,7 @@ class CandidateSearch:
                     slowing = 1 + least_bubble(schedule, pp_size, chunks) / count
                     queue.append((work * slowing, slowing, profile, shape, count, schedule, chunks))
         found: list[Estimate] = []
+        postponed: list[_Postponed] = []
         for least, slowing, profile, shape, count, schedule, chunks in sorted(
             queue, key=lambda entry: entry[0]
         ):
@@ -164,14 +187,16 @@ class CandidateSearch:
                 ):
                     continue
                 in_flight = least_in_flight(schedule, size_of(shape, "pp"), chunks, count)
-                if estimator.least_time(count, slowing, in_flight) <= bound and (
-                    new := estimator.estimate(count, schedule, chunks)
-                ):
-                    if count == 1 < size_of(shape, "pp") and space.given is None:
-                        new = new._replace(handicap=_TAKING_TURNS)
+                if (seconds := estimator.least_time(count, slowing, in_flight)) > bound:
+                    continue
+                seconds = estimator.least_staged_time(count, slowing, seconds, schedule, chunks)
+                estimate = functools.partial(_estimate, estimator, space, count, schedule, chunks)
+                if seconds > bound:
+                    postponed.append(_Postponed(seconds, estimate))
+                elif new := estimate():
                     found.append(new)
                     bound = min(bound, new.score * _CONTENDING) if new.fits else bound
-        return found
+        return found, postponed
 
     def _seconds_per_row(self, profile: LayerCosts, rows: int) -> float:
         """Returns a lower bound on the seconds for one sample, from a microbatch of a few.
@@ -243,6 +268,14 @@ class CandidateSearch:
             if "tp" in start.in_use[port.key].axes and port.value.ndim > 1:
                 split[port.name.rpartition(".")[0] in captured.trace.blocks].add(graph.tensor(port.value))
         return Limits(captured.hints, captured.rows, split[True] or split[False])
+
+
+def _estimate(estimator: Estimator, space: Space, count: int, schedule: str, chunks: int) -> Estimate | None:
+    """Returns a candidate's estimate, with a handicap if its stages would only take turns."""
+    estimate = estimator.estimate(count, schedule, chunks)
+    if estimate and count == 1 < estimate.candidate.size("pp") and space.given is None:
+        return estimate._replace(handicap=_TAKING_TURNS)
+    return estimate
 
 
 def _is_along(inner: Inner, origin: Inner, axis: int) -> bool:

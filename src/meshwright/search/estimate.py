@@ -17,7 +17,7 @@ from meshwright.search.layer_costs import FULL, NONE, SELECTIVE, Figures, LayerC
 from meshwright.search.layout_costs import EXPOSED_FRACTION
 from meshwright.search.links import Links, Shape, size_of
 from meshwright.search.parameter_costs import CALLS, SECONDS, ParameterCosts
-from meshwright.search.patterns import Pattern, delays_felt, pattern_of
+from meshwright.search.patterns import Pattern, delays_felt, least_delays_felt, pattern_of
 
 _LEVELS = {"none": [NONE], "selective": [SELECTIVE], "full": [FULL], "auto": [NONE, SELECTIVE, FULL]}
 _REBALANCINGS = 3
@@ -79,6 +79,23 @@ class _Cuts(NamedTuple):
         return np.bincount(self.pp_ranks, values)
 
 
+def _nearest(ascending: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Returns, for each target, the index of the first of the numbers that is nearest to it."""
+    after = ascending[1:-1].searchsorted(targets) + 1
+    below, above = ascending[after - 1], ascending[after]
+    return ascending.searchsorted(np.where(targets - below <= above - targets, below, above))
+
+
+def _least_largest_sum(times: np.ndarray, parts: int) -> float:
+    """Returns a lower bound on the largest sum, however these times are shared among `parts`.
+
+    Of the longest `n * parts + 1` times, some part gets `n + 1`, which at best are the shortest of them.
+    """
+    sums = np.append(0, np.cumsum(np.sort(times)[::-1]))
+    n = np.arange((len(times) - 1) // parts + 1)
+    return float((sums[n * parts + 1] - sums[n * parts - n]).max())
+
+
 class Estimator:
     """Estimates the candidates of one profile, mesh and ZeRO stage.
 
@@ -104,9 +121,9 @@ class Estimator:
                 for kinds in links.devices(shape)
             ]
         )
-        self._times = functools.cache(self._time_units)
+        self._times, self._send_time = functools.cache(self._time_units), functools.cache(self._time_send)
 
-    @property
+    @functools.cached_property
     def least_memory(self) -> float:
         """A lower bound on memory, from the weights' state and gradients, as a share of what the devices
         have.
@@ -142,6 +159,26 @@ class Estimator:
                 return seconds(level) + share * (seconds(higher) - seconds(level))
         return seconds(self._levels[-1]) if held(self._levels[-1]) <= room * in_flight else math.inf
 
+    def least_staged_time(
+        self, count: int, slowing: float, least: float, schedule: str, chunks: int
+    ) -> float:
+        """Raises `least`, the result of `least_time`, by what a pipeline must add to it.
+
+        That is the time of its sends, and of stages that cannot be equal because a unit is not divided.
+        """
+        pp_size = self._pp_size
+        if pp_size == 1 or len(self._links.kinds) > 1:
+            return least
+        each, once = self._times(count, self._levels[0], self._device)
+        pace = each.sum() / pp_size
+        slowest = _least_largest_sum(each, pp_size)
+        least = max(least, count * (slowest + pace * (slowing - 1)) + once.sum() / pp_size)
+        # At best, the stages end at the units that pass on least.
+        crossing = np.sort(self._figures(count, self._levels[0], self._device).crossing[:-1])
+        one = self._send_time(crossing[: pp_size * chunks - 1][-1])
+        ratio = one * chunks / (2 * pace)  # Recomputation at most doubles a stage's work.
+        return least + one * least_delays_felt(schedule, pp_size, chunks, count, ratio)
+
     def estimate(self, count: int, schedule: str, chunks: int) -> Estimate | None:
         """Returns the estimate under a schedule, or None if that schedule cannot be had.
 
@@ -151,12 +188,12 @@ class Estimator:
         if pattern is None or len(pattern.pp_ranks) > units:
             return None
         candidate = Candidate(self._profile, self._shape, self._zero, count, schedule, chunks)
-        work = np.cumsum([0, *self._times(count, self._levels[0], self._device)[0]])
+        work = np.append(0, np.cumsum(self._times(count, self._levels[0], self._device)[0]))
         shares, steps = np.ones(self._pp_size), np.arange(len(pattern.pp_ranks))
         found: dict[bytes, tuple[Estimate, np.ndarray]] = {}  # By the cuts, which often do not move.
         for _ in range(_REBALANCINGS if self._pp_size > 1 else 1):
-            targets = np.cumsum(shares[pattern.pp_ranks]) / shares[pattern.pp_ranks].sum() * work[-1]
-            nearest = np.abs(work[:, None] - targets).argmin(axis=0)
+            of_stages = shares[pattern.pp_ranks]
+            nearest = _nearest(work, of_stages.cumsum() / of_stages.sum() * work[-1])
             # No stage may be empty.
             ends = np.maximum.accumulate((nearest - steps).clip(1, units - steps[-1])) + steps
             key = ends.tobytes()
@@ -272,14 +309,16 @@ class Estimator:
             held = np.minimum(held, np.maximum(least, self._limits))
         return each, held
 
+    def _time_send(self, nbytes: float) -> float:
+        """Returns the seconds to pass an activation on. Each rank of `tp` sends a part, and then gathers."""
+        send = self._links.time("send", nbytes / size_of(self._shape, "tp"), self._shape, ["pp"])
+        return float(send + self._links.time("all_gather", nbytes, self._shape, ["tp"]))
+
     def _messages(self, candidate: Candidate, cuts: _Cuts, pace: float) -> float:
         """Returns the seconds that sends between stages add to the step."""
         count, chunks, time = candidate.microbatches, candidate.chunks, self._links.time
         crossing = self._figures(count, self._levels[0], self._device).crossing[cuts.starts[1:] - 1].max()
-        one = float(
-            time("send", crossing / candidate.size("tp"), self._shape, ["pp"])
-            + time("all_gather", crossing, self._shape, ["tp"])
-        )
+        one = self._send_time(crossing)
         tied = float(time("send", self._parameter_costs.tied, self._shape, ["pp"])) * (
             cuts.pp_ranks[0] != cuts.pp_ranks[-1]
         )
@@ -294,20 +333,19 @@ class Estimator:
         useful = (figures.forward + figures.backward).sum() / self._pp_size
         unrepeated, ends = self._paces(count, self._levels[0], cuts)
         # Only one stage of a rank hides what it does once in a step.
-        once = np.average(
-            [ends.max(), cuts.summed((parameter_costs.prologue + parameter_costs.epilogue)[SECONDS]).max()],
-            weights=[1, candidate.chunks - 1],
-        )
-        sends = self._messages(candidate, cuts, each.mean()) if self._pp_size > 1 else 0.0
+        unhidden = cuts.summed(parameter_costs.prologue[SECONDS] + parameter_costs.epilogue[SECONDS]).max()
+        once = (ends.max() + unhidden * (candidate.chunks - 1)) / candidate.chunks
+        pace, unrepeated_pace = each.mean(), unrepeated.mean()
+        sends = self._messages(candidate, cuts, pace) if self._pp_size > 1 else 0.0
         elements, tensors = (
             int(cuts.summed(values).max()) for values in (parameter_costs.stepped, parameter_costs.tensors)
         )
         optimizer = self._profile.options.optimizer
         parts = {
             LAYERS: count * useful,
-            "communication": count * (unrepeated.mean() - useful) + once + sends,
-            "recomputation": count * (each.mean() - unrepeated.mean()),
-            "pipeline bubble": count * (each.max() - each.mean() * (1 - bubble / count)),
+            "communication": count * (unrepeated_pace - useful) + once + sends,
+            "recomputation": count * (pace - unrepeated_pace),
+            "pipeline bubble": count * (each.max() - pace * (1 - bubble / count)),
             "optimizer": stepping_time(
                 self._device, optimizer, parameter_costs.dtype, elements, tensors, parameter_costs.is_sharded
             ),

@@ -46,7 +46,8 @@ def _span(name: str, pp_size: int, chunks: int, count: int, delay: float) -> flo
 
     Both are in units of one stage's work on one microbatch.
     """
-    schedule = make_schedule(name, pp_size, chunks, count)
+    schedule = _short_schedule(name, pp_size, chunks, count)
+    assert schedule is not None
     routes = {
         route: delay
         for stage in range(1, schedule.stages)
@@ -60,17 +61,22 @@ def pattern_of(name: str, pp_size: int, chunks: int, count: int) -> Pattern | No
     """Returns the pattern of a schedule for `count` microbatches, or None if it cannot be had."""
     if (schedule := _short_schedule(name, pp_size, chunks, count)) is None:
         return None
-    short, held = schedule.microbatches, np.array(list(map(schedule.in_flight, range(schedule.stages))))
+    short = schedule.microbatches
+    if short < count and (pattern := pattern_of(name, pp_size, chunks, short)):
+        return pattern._replace(in_flight=np.where(pattern.in_flight == short, count, pattern.in_flight))
+    in_flight = np.array(list(map(schedule.in_flight, range(schedule.stages))))
     bubble = _span(name, pp_size, chunks, short, 0.0) / chunks - short
-    return Pattern(np.array(schedule.homes), np.where(held == short, count, held), _waiting(schedule), bubble)
+    return Pattern(np.array(schedule.homes), in_flight, _waiting(schedule), bubble)
 
 
 def _waiting(schedule: Schedule) -> np.ndarray:
     """Returns, for each stage, the most microbatches between their inputs' and their weights' gradients."""
+    changes = {Phase.FORWARD: 0, Phase.INPUTS: 1, Phase.WEIGHTS: -1}
     now, most = [0] * schedule.stages, [0] * schedule.stages
-    for phase, stage, _ in itertools.chain.from_iterable(schedule.orders):
-        now[stage] += (phase is Phase.INPUTS) - (phase is Phase.WEIGHTS)
-        most[stage] = max(most[stage], now[stage])
+    for phase, stage, _ in itertools.chain.from_iterable(schedule.orders) if schedule.splits_backward else ():
+        now[stage] += changes[phase]
+        if now[stage] > most[stage]:
+            most[stage] = now[stage]
     return np.array(most)
 
 
@@ -92,6 +98,15 @@ def least_bubble(name: str, pp_size: int, chunks: int) -> float:
     """
     pattern, shallow = _shallow_pattern(name, pp_size, chunks)
     return pattern.bubble * (pp_size - 1) / (shallow - 1) if pattern else 0.0
+
+
+def least_delays_felt(name: str, pp_size: int, chunks: int, count: int, ratio: float) -> float:
+    """Returns a lower bound on `delays_felt`, from a short pipeline.
+
+    Each further pp rank adds at least the send that brings it its first microbatch.
+    """
+    shallow = min(pp_size, _SHALLOW)
+    return delays_felt(name, shallow, chunks, count, ratio) + pp_size - shallow
 
 
 def least_in_flight(name: str, pp_size: int, chunks: int, count: int) -> float:

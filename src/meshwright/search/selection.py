@@ -126,7 +126,7 @@ class Selection:
             self._on_free_axes(candidates, space)
         else:
             candidates.run()
-            self._compile_finalists(candidates.estimates, list(recipes.values()))
+            self._compile_finalists(candidates.estimates, list(recipes.values()), candidates.runners_up)
             # Each of these costs a layout search and a compilation, so a large model needs a reason.
             if "mesh" in options.open and self._best and (self._finalists > 1 or not self._fits):
                 self._try_without_roles(candidates, self._best.options)
@@ -188,16 +188,30 @@ class Selection:
         options = replace(options, mesh=mesh, microbatches=count, choices=candidate.profile.options.choices)
         return replace(options, zero=candidate.zero, schedule=candidate.schedule, chunks=candidate.chunks)
 
-    def _compile_finalists(self, estimates: list[Estimate], recipes: list[Estimate]) -> None:
+    def _compile_finalists(
+        self,
+        estimates: list[Estimate],
+        recipes: list[Estimate],
+        runners_up: Callable[[float], list[Estimate]],
+    ) -> None:
         """Compiles the best estimate and corrects similar ones, until none can win or the budget is spent.
 
         A recipe that could win is compiled even after the budget is spent, so that none beats the plan.
+        `runners_up` gives further estimates that could be under a score, in case the best ones disappoint.
         """
         queue = [*estimates, *recipes]
         # Similar candidates share only part of their error, so a corrected time only changes the order.
         uncorrected = {estimate.candidate: estimate.time for estimate in queue}
         exempt = {recipe.candidate for recipe in recipes}
         budget = _Budget(self._finalists)
+        outcomes: list[tuple[Estimate, CompiledPlan | None]] = []
+
+        def revised(
+            others: list[Estimate], finalist: Estimate, compiled: CompiledPlan | None
+        ) -> list[Estimate]:
+            if compiled is None:
+                return [e for e in others if e.candidate in exempt or not _fails_alike(finalist, e)]
+            return [_corrected(estimate, finalist, compiled) for estimate in others]
 
         def priority(estimate: Estimate) -> tuple[bool, float]:
             overflows, rank = sort_key(estimate)
@@ -216,14 +230,18 @@ class Selection:
             finalist = min(hopefuls, key=priority)
             compiled = self._compile(finalist.candidate, self._options_of(finalist))
             budget.charge(finalist, compiled)
-            if compiled is None:
-                queue = [e for e in queue if e.candidate in exempt or not _fails_alike(finalist, e)]
-                continue
-            queue = [_corrected(estimate, finalist, compiled) for estimate in queue]
-            if compiled.prediction.excess <= 0:
+            outcomes.append((finalist, compiled))
+            queue = revised(queue, finalist, compiled)
+            if compiled is not None and compiled.prediction.excess <= 0:
                 self._least_ratio = min(
                     self._least_ratio, seconds_of(compiled) / uncorrected[finalist.candidate]
                 )
+            if not budget.is_spent:
+                late = runners_up(self._score_to_beat)
+                uncorrected |= {estimate.candidate: estimate.time for estimate in late}
+                for outcome in outcomes:
+                    late = revised(late, *outcome)
+                queue += late
 
     def _try_keeping_weights(self, recipes: list[Estimate]) -> None:
         """Tries the best plan with weights kept gathered, and then each recipe that could win in that way."""
@@ -244,13 +262,20 @@ class Selection:
     def _fits(self) -> bool:
         return self._best is not None and self._best.prediction.excess <= 0
 
+    @property
+    def _score_to_beat(self) -> float:
+        """The score under which a candidate could beat the best plan, given how far estimates can be off."""
+        if self._best is None or not self._fits:
+            return math.inf
+        return seconds_of(self._best) * _TIME_MARGIN / self._least_ratio
+
     def _could_win(self, estimate: Estimate) -> bool:
-        """Whether a candidate could fit and beat the best plan so far, given how far estimates can be off."""
+        """Whether a candidate could fit, and beat the best plan so far."""
         if self._best is None:
             return True
         if estimate.memory > estimate.limit * _MEMORY_ERROR:
             return False
-        return not self._fits or estimate.score * self._least_ratio < seconds_of(self._best) * _TIME_MARGIN
+        return estimate.score < self._score_to_beat
 
     def _memory(self, candidates: CandidateSearch, mesh: Mesh) -> int:
         """Returns the bytes that tensors may take on the smallest device of a mesh."""
