@@ -93,6 +93,11 @@ def _sample(groups: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
     return groups if len(groups) <= 16 else groups[:8] + groups[-2:]
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _copy_time(nbytes: int, mesh: Mesh, cluster: Cluster) -> float:
+    return memory_time(cluster.device(mesh.ranks[0]), 2 * nbytes)
+
+
 def hop_time(
     kind: Reshard,
     axes: tuple[str, ...],
@@ -105,9 +110,8 @@ def hop_time(
 ) -> float:
     """Returns the seconds of one collective of a reshard, with the copies into and out of its buffer."""
     sizes = first_rank_sizes(sizes, mesh)
-    device = cluster.device(mesh.ranks[0])
     copied = [
         value for value, copies in zip((source, target), packing_copies(kind, source, target)) if copies
     ]
-    packing = sum(memory_time(device, 2 * local_bytes(value, mesh, sizes)) for value in copied)
+    packing = sum(_copy_time(local_bytes(value, mesh, sizes), mesh, cluster) for value in copied)
     return packing + wire_time(kind, collective_bytes(kind, source, target, mesh, sizes), axes, mesh, cluster)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from meshwright.errors import HintError
@@ -139,6 +139,7 @@ class Layout:
     partial: tuple[tuple[str, str], ...] = ()  # (axis, "sum" | "max" | "min"), sorted
 
     @classmethod
+    @functools.cache
     def replicated(cls, ndim: int) -> "Layout":
         """Returns the layout of a tensor that is replicated on every rank."""
         return cls(((),) * ndim)
@@ -191,7 +192,7 @@ class Layout:
     def with_cut(self, dim: int, cut: Cut) -> "Layout | None":
         """Returns the layout with one more cut, or None if its axis is in use or it overlaps another cut."""
         cuts = None if cut.axis in self.axes else joined(self.dims[dim], cut)
-        return None if cuts is None else replace(self, dims=(*self.dims[:dim], cuts, *self.dims[dim + 1 :]))
+        return None if cuts is None else Layout((*self.dims[:dim], cuts, *self.dims[dim + 1 :]), self.partial)
 
     def with_partial(self, partial: Iterable[tuple[str, str]]) -> "Layout":
         """Returns the same cuts with these `(axis, reduction)` pairs in place of the layout's own."""

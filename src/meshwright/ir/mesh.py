@@ -56,6 +56,8 @@ class Mesh:
 
     def size(self, *axes: str | int) -> int:
         """Returns the number of ranks along some axes, by name or index. With none, counts all ranks."""
+        if len(axes) == 1 and type(axis := axes[0]) is str and axis in self._sizes:  # The usual call.
+            return self._sizes[axis]
         return math.prod(self._sizes[name] for name in self._names(axes)) if axes else len(self._ranks)
 
     def coordinates(self, rank: int) -> dict[str, int]:

@@ -75,8 +75,14 @@ def limits_for(times: Sequence[float], device: Device, weights: float) -> tuple[
     """
     full = next((size for size, time in zip(SIZES, times) if time * _LATENCY_SHARE >= times[0]), SIZES[-1])
     full = min(full, max(int(weights * _MEMORY_SHARE), _NEGLIGIBLE_BYTES))
-    small = max((size for size in SIZES if memory_time(device, 2 * size) <= times[0]), default=0)
+    small = max((size for size, time in zip(SIZES, _copy_times(device)) if time <= times[0]), default=0)
     return min(small, full // 2), full
+
+
+@functools.lru_cache(maxsize=16)
+def _copy_times(device: Device) -> list[float]:
+    """Returns the seconds that it takes to copy each of `SIZES` into a bucket."""
+    return [memory_time(device, 2 * size) for size in SIZES]
 
 
 @dataclass

@@ -57,5 +57,5 @@ def _after_the_cut(nodes: tuple[_CutNode, ...]) -> frozenset[int]:
         graph.add_edges_from((source, (number, "made")) for source in sources)
         if node.is_needed:
             graph.add_edge((number, "read"), "backward")
-    _, (_, later) = nx.minimum_cut(graph, "forward", "backward")
+    _, (_, later) = nx.minimum_cut(graph, "forward", "backward", flow_func=nx.flow.edmonds_karp)
     return frozenset(number for number in range(len(nodes)) if (number, "made") in later)

@@ -5,7 +5,7 @@ form no cycle. So the items to drop are a minimum feedback vertex set, which we 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 # For each undecided item, a bit mask of the undecided items that must come after it if both are kept.
 Arrows = dict[int, int]
@@ -18,7 +18,14 @@ def best_order(count: int, may_precede: Callable[[int, int], bool], pinned: Iter
     lexicographically smallest. Items in `pinned` are kept first, as far as they agree with one another.
     """
     items = range(count)
-    arrows = {a: sum(1 << b for b in items if b != a and not may_precede(b, a)) for a in items}
+    masks = tuple(sum(1 << b for b in items if b != a and not may_precede(b, a)) for a in items)
+    return list(_best_order(masks, tuple(pinned)))
+
+
+@lru_cache(maxsize=1 << 8)
+def _best_order(masks: tuple[int, ...], pinned: tuple[int, ...]) -> list[int]:
+    """Does the work of `best_order`, given each item's arrows. Planning asks for the same few many times."""
+    arrows = dict(enumerate(masks))
     kept, rest = [], arrows
     for item in pinned:
         if item in rest:

@@ -9,7 +9,7 @@ from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_spent
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role, Value
 from meshwright.ir.sizes import Size, product, quotient
-from meshwright.rules.strategy import Strategy, factor_offsets, locate
+from meshwright.rules.strategy import Strategy
 from meshwright.sharding.choices import laid_over, legal
 from meshwright.sharding.granularity import best_granularity
 from meshwright.sharding.graph import Node, ShardingGraph
@@ -64,7 +64,7 @@ class Alternatives:
                 continue
             self._of_dim[tensor, dim][blocks, subdim[1]] = None
             for node, dims in self._graph.neighbours[tensor]:
-                found = locate(node.rule, dims[dim], blocks, subdim[1])
+                found = self._graph.locate(node.rule, dims[dim], blocks, subdim[1])
                 if (
                     found is None
                     or found[0] in node.rule.pinned
@@ -72,13 +72,7 @@ class Alternatives:
                 ):
                     continue
                 self._of_factor[node, found[0]][found[1], subdim[1]] = None
-                todo += [
-                    (self._graph.tensor(other), position, product((offset, found[1])))
-                    for other, other_dims in node.slots
-                    for position, other_dim in enumerate(other_dims)
-                    for factor, offset in factor_offsets(node.rule, other_dim)
-                    if factor == found[0]
-                ]
+                todo += self._graph.dims_with(node, *found)
 
     def _partial_tensors(self) -> set[Value]:
         """Returns the tensors that some strategy leaves partial."""

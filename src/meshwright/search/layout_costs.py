@@ -3,13 +3,14 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from meshwright.cluster import Cluster, Device
-from meshwright.cost.collectives import hop_time, wire_time
+from meshwright.cost.collectives import wire_time
 from meshwright.cost.kernels import memory_time
 from meshwright.cost.parameters import OptimizerInfo, Precision, parameter_bytes
 from meshwright.cost.pricing import Pricer
@@ -17,7 +18,7 @@ from meshwright.ir.analysis import is_relabelling, saved_values
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import store
-from meshwright.ir.program import Reshard, Role, Value
+from meshwright.ir.program import Op, Reshard, Role, Value
 from meshwright.ir.sizes import Bindings, Shape, product
 from meshwright.passes.bucketing import bucket_limits
 from meshwright.rules.rule import RuleKind
@@ -67,6 +68,8 @@ class LayoutCosts:
         self._moves = functools.cache(self._price_moves)
         self._limits = functools.cache(functools.partial(bucket_limits, self._pricer))
         self._computing: dict[object, np.ndarray] = {}
+        firsts: dict[Hashable, Node] = {}
+        self._alike = {node: firsts.setdefault(_signature(node.op), node) for node in graph.nodes}
         calls = Counter(call.target for call in graph.program.ops)
         self.calls = {node: calls[function] for function, nodes in graph.bodies.items() for node in nodes}
         self.weights, self._gradients = _weight_forms(graph), _gradient_forms(graph)
@@ -84,8 +87,7 @@ class LayoutCosts:
     def computing(self, node: Node, strategy: Strategy) -> np.ndarray:
         """Returns the cost of running an op once under a strategy."""
         op, rule, device = node.op, node.rule, self.settings.device
-        plain = tuple(repr(argument) for argument in op.args.values() if type(argument) is not Value)
-        key = op.target, plain, tuple((v.shape, v.dtype) for v in op.inputs + op.outputs), strategy
+        key = self._alike[node], strategy
         if key not in self._computing:
             operands = [
                 replace(v, layout=layout) for v, layout in zip(op.inputs, input_layouts(rule, strategy))
@@ -150,8 +152,8 @@ class LayoutCosts:
 
     def _wire_time(self, hop: Hop, before: Value, after: Value, bucket_members: int) -> float:
         """Returns the seconds of a collective. Up to `bucket_members` small ones share a bucket."""
-        mesh, cluster, sizes = self.settings.mesh, self.settings.cluster, self.settings.sizes
-        alone = hop_time(hop.kind, hop.axes, before, after, mesh=mesh, cluster=cluster, sizes=sizes)
+        mesh, cluster = self.settings.mesh, self.settings.cluster
+        alone = self._router.seconds(before.shape, before.dtype, hop)
         if bucket_members == 1 or hop.kind is Reshard.ALL_TO_ALL:
             return alone
         nbytes, (small, full) = (
@@ -183,6 +185,12 @@ class LayoutCosts:
             state + saved,
             saved * (settings.may_recompute and not is_border),
         )
+
+
+def _signature(op: Op) -> Hashable:
+    """Returns a key that is equal for ops that cost the same under each strategy."""
+    plain = tuple(repr(argument) for argument in op.args.values() if type(argument) is not Value)
+    return op.target, plain, tuple((v.shape, v.dtype) for v in op.inputs + op.outputs)
 
 
 def _only_relabels(node: Node) -> bool:

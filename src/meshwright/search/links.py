@@ -16,6 +16,7 @@ Shape = tuple[tuple[str, int], ...]  # Axes and their sizes, outermost first.
 _SIZES = np.array([1, *(1 << power for power in range(14, 39, 2))], dtype=float)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def size_of(shape: Shape, *axes: str) -> int:
     return math.prod(size for axis, size in shape if axis in axes)
 
@@ -34,14 +35,14 @@ class Links:
 
         A `send` is priced between the two neighbours along the axis that are furthest apart.
         """
-        steps = tuple((size, stride) for axis, size, stride in _strides(shape) if axis in axes and size > 1)
+        steps = tuple([(size, stride) for axis, size, stride in _strides(shape) if axis in axes and size > 1])
         return (
             np.asarray(np.interp(nbytes, _SIZES, self._table(op, steps)))
             if steps
             else np.zeros_like(nbytes, dtype=float)
         )
 
-    def _tabulate(self, op: str, steps: tuple[tuple[int, int], ...]) -> list[float]:
+    def _tabulate(self, op: str, steps: tuple[tuple[int, int], ...]) -> np.ndarray:
         """Returns a collective's seconds at each of `_SIZES`. `steps` has each axis's size and stride."""
         offsets = _offsets(steps)
         # Groups share a machine's links, so those that start on the first machine count.
@@ -53,7 +54,7 @@ class Links:
             offsets = offsets[first - 1 : first + 1]
         starts = [start for start in starts if start + offsets[-1] < len(self._ranks)]
         groups = tuple(tuple(sorted(self._ranks[start + offsets].tolist())) for start in starts)
-        return [self._cluster.collective_time(op, size, groups[-1], concurrent=groups) for size in _SIZES]
+        return np.array([self._cluster.collective_time(op, n, groups[-1], concurrent=groups) for n in _SIZES])
 
     def worst_group(self, shape: Shape, axes: Collection[str]) -> list[int]:
         """Returns the slowest group along `axes`: the first, unless a later one straddles machines."""
@@ -86,6 +87,7 @@ def _traits(device: Device) -> tuple[object, ...]:
     return device.model, device.memory, device.memory_bandwidth, device.sustained, *device.flops.values()
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _strides(shape: Shape) -> list[tuple[str, int, int]]:
     return [(axis, size, math.prod(n for _, n in shape[i + 1 :])) for i, (axis, size) in enumerate(shape)]
 

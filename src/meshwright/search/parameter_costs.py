@@ -1,5 +1,7 @@
 """What a profile's weights cost to store, gather and update, on one mesh under one ZeRO stage."""
 
+import functools
+
 import numpy as np
 
 from meshwright.cost.parameters import OPTIMIZERS, Precision, parameter_bytes
@@ -116,11 +118,13 @@ class ParameterCosts:
         ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
 
         def time(size: np.ndarray) -> np.ndarray:
-            return np.min([self._links.time(way, size, self._shape, axes) for way in ways], axis=0)
+            return functools.reduce(
+                np.minimum, (self._links.time(way, size, self._shape, axes) for way in ways)
+            )
 
         small, full = limits_for(time(np.array(SIZES)).tolist(), self._links.kinds[0], self._stage_bytes)
         is_small = (nbytes <= small) & self._has_buckets
-        bucket = np.clip((nbytes * is_small @ counts).sum(), 1, full)
+        bucket = min(max((nbytes * is_small @ counts).sum(), 1), full)
         seconds = np.where(is_small, time(bucket) * nbytes / bucket, time(nbytes))
         # Alone, a tensor takes a start and a wait. It is copied into a bucket, and out of one that gathers.
         calls = np.where(is_small & (op != "all_gather"), 1, 2)

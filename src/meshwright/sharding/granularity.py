@@ -15,7 +15,7 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Value
 from meshwright.ir.sizes import Size, divides, evaluate, magnitude, product, quotient
 from meshwright.rules.rule import Dim, Rule
-from meshwright.rules.strategy import factor_offsets, locate
+from meshwright.rules.strategy import factor_offsets
 from meshwright.sharding.graph import ShardingGraph
 
 
@@ -72,7 +72,7 @@ def _granularities(
         tensor, at, outside = queue.popleft()
         for node, dims in graph.neighbours[tensor]:
             rule = node.rule
-            found = locate(rule, dims[at], outside, extent)
+            found = graph.locate(rule, dims[at], outside, extent)
             if found is None and (finer := list(_pieces(rule, dims[at], outside, extent))):
                 for inner, piece in finer:
                     yield from _granularities(graph, value, dim, product((blocks, inner)), piece)
@@ -80,15 +80,10 @@ def _granularities(
             if found is None or found[0] in rule.pinned or (found[0] in rule.ranged and found[1] != 1):
                 is_blocked |= not node.op.draws  # A replicated random op's output is sliced for free.
                 continue
-            reached = [
-                (graph.tensor(other), position, product((offset, found[1])))
-                for other, other_dims in node.slots
-                for position, other_dim in enumerate(other_dims)
-                for factor, offset in factor_offsets(rule, other_dim)
-                if factor == found[0]
-            ]
-            queue.extend(place for place in dict.fromkeys(reached) if place not in seen)
-            seen.update(reached)
+            for place in graph.dims_with(node, *found):
+                if place not in seen:
+                    seen.add(place)
+                    queue.append(place)
     yield Granularity(blocks, extent, is_blocked)
 
 

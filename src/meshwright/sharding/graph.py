@@ -4,13 +4,16 @@ A folded program calls one function for each repeat of a block. The graph has ea
 repeats get the same layouts, and more layers cost no more work.
 """
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from meshwright.ir.program import Function, Op, Port, Program, Value
+from meshwright.ir.sizes import Size, product
 from meshwright.rules.ranges import exact_rules
 from meshwright.rules.registry import pointwise, replicated
 from meshwright.rules.rule import FIRST, Dims, Rule, RuleKind
+from meshwright.rules.strategy import factor_offsets, locate
 
 EXIT = object()  # The target of the op through which a value leaves its function.
 
@@ -25,7 +28,7 @@ class Node:
     is_forward: bool
     position: int
 
-    @property
+    @functools.cached_property
     def slots(self) -> list[tuple[Value, Dims]]:
         """Each input and output of the op, with the rule's factors for each of its dims."""
         return list(zip(self.op.inputs + self.op.outputs, self.rule.inputs + self.rule.outputs))
@@ -59,6 +62,9 @@ class ShardingGraph:
                 self.neighbours[self.tensor(value)].append((node, dims))
         self.producers = Counter(self.tensor(value) for node in self.nodes for value in node.op.outputs)
         self.uses = self._count_uses()
+        # A search follows the same dims through the graph for every mesh and axis.
+        self.dims_with = functools.cache(self._dims_with)
+        self.locate = functools.cache(locate)
 
     def tensor(self, value: Value) -> Value:
         """Returns the value that represents all those that share a layout with this one."""
@@ -70,6 +76,16 @@ class ShardingGraph:
         """Returns a function's results as its callers see them: the outputs of its `EXIT` ops."""
         body = self.bodies[function]
         return [node.op.output for node in body[len(body) - len(function.outputs) :]]
+
+    def _dims_with(self, node: Node, factor: str, blocks: Size) -> list[tuple[Value, int, Size]]:
+        """Returns each tensor and dim in which an op has a factor, and `blocks` as that dim counts them."""
+        return [
+            (self.tensor(value), position, product((offset, blocks)))
+            for value, dims in node.slots
+            for position, dim in enumerate(dims)
+            for name, offset in factor_offsets(node.rule, dim)
+            if name == factor
+        ]
 
     def _add(self, op: Op, is_forward: bool, whole_draws: bool) -> Node:
         rule = pointwise(op, linear=FIRST, kind=RuleKind.VIEW) if op.target is EXIT else self._rules[op]

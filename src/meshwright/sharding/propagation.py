@@ -40,6 +40,7 @@ class Propagation:
         self.barred: set[tuple[Value, str]] = set()  # Other tensors to which an axis does not spread.
         self.causes: Causes = {}
         self._layouts: dict[Value, Layout] = {}
+        self._elements: dict[object, int] = {}  # By the token of a value.
         self._rules: dict[Node, Rule] = {}
         self._queue: list[tuple[int, int]] = []
         self._queued: set[Node] = set()
@@ -48,7 +49,9 @@ class Propagation:
         return self._layouts.get(self.graph.tensor(value)) or Layout.replicated(value.ndim)
 
     def elements(self, value: Value) -> int:
-        return math.prod(evaluate_shape(value.shape, self.graph.program.sizes))
+        if value.token not in self._elements:
+            self._elements[value.token] = math.prod(evaluate_shape(value.shape, self.graph.program.sizes))
+        return self._elements[value.token]
 
     def pin(self, value: Value, layout: Layout) -> None:
         """Fixes a value's layout, so that propagation changes neither its sharded nor its replicated dims."""
@@ -74,6 +77,8 @@ class Propagation:
             return
         port = self.graph.ports.get(tensor)
         old = new = self.layout(tensor)
+        if old.axes.issuperset(layout.cut_axes):
+            return
         for dim, cuts in enumerate(layout.dims):
             for cut in cuts:
                 is_replicated = port and port.role is Role.PARAMETER and cut.axis in self.replicated
@@ -90,12 +95,19 @@ class Propagation:
         while self._queue:
             node = self.graph.nodes[heapq.heappop(self._queue)[1]]
             self._queued.remove(node)
-            operands = [Operand(dims, self.layout(value), self.elements(value)) for value, dims in node.slots]
-            strategy = merge(self._rules.get(node, node.rule), operands, self.mesh, self.strategies[node])
-            self.strategies[node] = strategy
+            strategy = self.strategies[node] = self._merged(node)
             layouts = input_layouts(node.rule, strategy) + output_layouts(node.rule, strategy)
             for (value, _), layout in zip(node.slots, layouts):
                 self.offer(value, layout, node)
+
+    def _merged(self, node: Node) -> Strategy:
+        """Returns an op's strategy with its tensors' cuts added."""
+        rule, strategy = self._rules.get(node, node.rule), self.strategies[node]
+        operands = [Operand(dims, self.layout(value), self.elements(value)) for value, dims in node.slots]
+        axes = {axis for operand in operands for axis in operand.layout.cut_axes}
+        if not rule.exchanged and axes <= strategy.axes:  # Only an exchange can use an axis twice.
+            return strategy
+        return merge(rule, operands, self.mesh, strategy)
 
     def _set(self, tensor: Value, layout: Layout, cause: Node | None = None) -> None:
         """Records a new layout, and queues the ops that touch the tensor."""

@@ -1,8 +1,9 @@
 """Finds the cheapest sequence of collectives that takes a tensor from one layout to another."""
 
+import functools
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from meshwright.ir.layout import Layout
@@ -36,17 +37,19 @@ def route(source: Layout, target: Layout, mesh: Mesh, price: Callable[[Hop], flo
         if layout in done:
             continue
         done.add(layout)
-        for hop in _hops(layout, target, mesh):
+        for hop in _hops(layout, target, mesh.axes):
             if hop.target not in done:
                 extra = _LOCAL_COST + (price(hop) if hop.kind.communicates else 0)
                 heapq.heappush(frontier, (cost + extra, next(order), hop.target, [*hops, hop]))
     raise AssertionError(f"no route from {source} to {target}")
 
 
-def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
-    """Yields the hops from a layout that could lead to `goal`, for each set of the axes involved."""
+@functools.lru_cache(maxsize=1 << 14)
+def _hops(layout: Layout, goal: Layout, mesh_axes: tuple[str, ...]) -> list[Hop]:
+    """Returns the hops from a layout that could lead to `goal`, for each set of the axes involved."""
     partials = dict(layout.partial)
-    involved = [axis for axis in mesh.axes if axis in layout.axes | goal.axes]
+    involved = [axis for axis in mesh_axes if axis in layout.axes | goal.axes]
+    hops: list[Hop] = []
     for count in range(len(involved), 0, -1):
         for axes in itertools.combinations(involved, count):
             base = layout.without(axes)
@@ -65,7 +68,8 @@ def _hops(layout: Layout, goal: Layout, mesh: Mesh) -> Iterator[Hop]:
                     Reshard.ALL_TO_ALL: placed,
                     Reshard.ALL_GATHER: None if placed and "cp" in axes else base,
                 }
-            yield from (Hop(kind, axes, layout, to) for kind, to in options.items() if to and to != layout)
+            hops += [Hop(kind, axes, layout, to) for kind, to in options.items() if to and to != layout]
+    return hops
 
 
 def _with_goal_cuts(base: Layout, goal: Layout, axes: tuple[str, ...]) -> Layout | None:

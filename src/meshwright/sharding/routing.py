@@ -25,18 +25,19 @@ class Router:
         self._time: Callable[..., float] = functools.partial(
             hop_time, mesh=mesh, cluster=cluster, sizes=sizes
         )
-        self._cheapest = functools.cache(self._find)
+        self._cheapest, self.seconds = functools.cache(self._find), functools.cache(self._seconds)
 
     def __call__(self, value: Value, target: Layout) -> list[Hop]:
         return self._cheapest(value.shape, value.dtype, value.layout, target)
 
     def _find(self, shape: Shape, dtype: torch.dtype, source: Layout, target: Layout) -> list[Hop]:
-        def price(hop: Hop) -> float:
-            return self._time(
-                hop.kind, hop.axes, Value(shape, dtype, hop.source), Value(shape, dtype, hop.target)
-            )
+        return route(source, target, self._mesh, functools.partial(self.seconds, shape, dtype))
 
-        return route(source, target, self._mesh, price)
+    def _seconds(self, shape: Shape, dtype: torch.dtype, hop: Hop) -> float:
+        """Returns the time of one hop that communicates, for a tensor of this shape and dtype."""
+        return self._time(
+            hop.kind, hop.axes, Value(shape, dtype, hop.source), Value(shape, dtype, hop.target)
+        )
 
 
 class BucketRouter(Router):
