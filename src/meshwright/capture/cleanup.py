@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import torch
+from typing import Any
 
 from meshwright.ir.analysis import is_relabelling, weight_ops
 from meshwright.ir.primitives import store
@@ -11,8 +10,6 @@ from meshwright.ir.program import Op, Port, Program, Role, Value, map_leaves, wi
 from meshwright.ir.sizes import Size
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import RuleKind
-
-_SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
 
 
 def tidy(
@@ -49,6 +46,7 @@ def _with_final_sizes(
     """
     types: dict[object, Value] = {}
     renamed: dict[Value, Value] = {}
+    arguments: dict[int, tuple[Any, Any]] = {}
 
     def resized(value: Value) -> Value:
         if value.token not in types:
@@ -58,12 +56,19 @@ def _with_final_sizes(
     def final(value: Value) -> Value:
         return renamed.get(value) or renamed.setdefault(value, resized(value))
 
+    def resolved(argument: Any) -> Any:
+        if type(argument) is Value:
+            return argument
+        # Copied blocks share their arguments. The entry holds the argument, so that its id is not used again.
+        if id(argument) not in arguments:
+            arguments[id(argument)] = argument, map_leaves(resolve, argument)
+        return arguments[id(argument)][1]
+
     def rewritten(op: Op) -> Op:
         copy = op.copy(renamed, op.module, resized)
-        if _SIZE_FREE.issuperset(map(type, op.args.values())):
+        if not op.may_have_sizes:
             return copy
-        sized = {name: map_leaves(resolve, x) for name, x in copy.args.items() if type(x) not in _SIZE_FREE}
-        return copy.with_inputs(copy.inputs, args={**copy.args, **sized})
+        return copy.with_inputs(copy.inputs, args={name: resolved(x) for name, x in copy.args.items()})
 
     def ports(given: Sequence[Port]) -> tuple[Port, ...]:
         return tuple(replace(port, value=final(port.value)) for port in given)
@@ -97,9 +102,8 @@ def _with_weight_views_remade(program: Program) -> Program:
         return outputs[source.outputs.index(value)]
 
     for user in program.backward:
-        backward.append(
-            user.with_inputs([remade(v) for v in user.inputs]) if any(map(derived.get, user.inputs)) else user
-        )
+        reads_view = not derived.keys().isdisjoint(user.inputs)
+        backward.append(user.with_inputs([remade(v) for v in user.inputs]) if reads_view else user)
     return replace(program, backward=tuple(backward))
 
 
@@ -118,7 +122,11 @@ def _with_stores(program: Program) -> Program:
                 yield Op(store, {"x": port.value, "like": inputs[port.name]}, (stored[port],), module)
 
     def phase(ops: Sequence[Op], role: Role) -> tuple[Op, ...]:
-        made = [new for op in ops for new in (op, *stores(op.outputs, role, op.module))]
+        made = []
+        for op in ops:
+            made.append(op)
+            if not waiting.keys().isdisjoint(op.outputs):
+                made += stores(op.outputs, role, op.module)
         return (*made, *stores(list(waiting), role, ""))
 
     forward, backward = phase(program.forward, Role.UPDATE), phase(program.backward, Role.GRADIENT)

@@ -35,8 +35,11 @@ class MicrobatchSplit:
 
 def mentions_rows(op: Op) -> bool:
     """Whether the op's shapes or arguments depend on the microbatch's size or on its first row."""
-    if any(_has_rows(value.shape) for value in op.inputs + op.outputs):
-        return True
+    for value in op.inputs + op.outputs:
+        if _has_rows(value.shape):
+            return True
+    if not op.may_have_sizes:
+        return False
     return _has_rows(tuple([size for size in leaves(op.args.values()) if isinstance(size, sympy.Basic)]))
 
 

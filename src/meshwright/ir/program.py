@@ -81,6 +81,9 @@ class Value:
         return twin
 
 
+_SIZE_FREE = frozenset({Value, bool, int, float, str, type(None), torch.dtype})
+
+
 class _UnfrozenValue:
     """A `Value` under construction. Setting the fields of a frozen dataclass takes three times as long."""
 
@@ -166,6 +169,11 @@ class Op:
     def is_kept(self) -> bool:
         """Whether it is a gather whose result is kept for backward and for every later microbatch."""
         return bool(self.args.get("kept"))
+
+    @property
+    def may_have_sizes(self) -> bool:
+        """Whether an argument may be or hold a symbolic size. Most ops take only tensors and constants."""
+        return not _SIZE_FREE.issuperset(map(type, self.args.values()))
 
     def with_args(self, target: Any = None, /, **args: Any) -> "Op":
         """Returns a copy with these arguments changed. With a new `target`, they replace all the old ones."""

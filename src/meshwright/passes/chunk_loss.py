@@ -52,18 +52,35 @@ def _chunked(step: Program, projection: Op, mesh: Mesh) -> Program:
     if projection.output.dtype == torch.float16 and step.backward and not has_scale:
         raise NotRowwise  # The caller's own GradScaler would come too late for a single loop.
     step = _without_undone_permutes(_with_plain_collectives(step, projection), projection)
-    flow = Flow(step)
-    head = find_head(projection, step, flow)
+    # The layers before the projection play no part, and in a deep model they are nearly all of the ops.
+    start, end = _span_of_head(step, projection)
+    top = replace(step, forward=step.forward[start:], backward=step.backward[:end])
+    flow = Flow(step, top.ops)
+    head = find_head(projection, top, flow)
     new = None
-    for scalar in _scalars(head, step):
+    for scalar in _scalars(head, top):
         with contextlib.suppress(NotRowwise):
-            new = _one_loop(head, scalar, step, flow, mesh)
+            new = _one_loop(head, scalar, top, flow, mesh)
             break
-    new = new or _two_loops(head, step, flow, mesh)
-    step = map_phases(
-        step, lambda ops: in_dependency_order([made for op in ops for made in new.get(op, (op,))])
+    new = new or _two_loops(head, top, flow, mesh)
+    top = map_phases(
+        top, lambda ops: in_dependency_order([made for op in ops for made in new.get(op, (op,))])
     )
-    return without_dead_ops(step)
+    forward, backward = step.forward[:start] + top.forward, top.backward + step.backward[end:]
+    return without_dead_ops(replace(step, forward=forward, backward=backward))
+
+
+def _span_of_head(step: Program, projection: Op) -> tuple[int, int]:
+    """Returns where in forward the ops on values shaped like logits start, and where in backward they end."""
+    classes = projection.output.shape[-1:]
+
+    def has_logits(op: Op) -> bool:
+        return classes in [value.shape[-1:] for value in op.inputs + op.outputs]
+
+    start = next(position for position, op in enumerate(step.forward) if has_logits(op))
+    return start, max(
+        (position + 1 for position, op in enumerate(step.backward) if has_logits(op)), default=0
+    )
 
 
 def _with_plain_collectives(step: Program, projection: Op) -> Program:

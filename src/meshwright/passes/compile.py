@@ -1,5 +1,6 @@
 """The `compile` pass, which marks the ops that Inductor compiles together."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from meshwright.rules.registry import is_matmul
 _WORTHWHILE_SHARE = 0.05
 _CHEAP = (Treatment.VIEW, Treatment.ELEMENTWISE)
 _MEMORY_BOUND = (Treatment.ELEMENTWISE, Treatment.REDUCTION)
+_traffic = functools.cache(KernelTraffic)  # There are few different ones, so ops share them.
 
 
 @register
@@ -193,22 +195,26 @@ def _expected_traffic(run: Sequence[Op], last_reader: dict[Value, Op]) -> Iterat
     It assumes that the memory-bound ops between two library calls, such as matmuls, become one kernel, which
     moves each tensor once.
     """
-    for is_fused, group in itertools.groupby(
-        run, lambda op: treatment_of(op.target) in _CHEAP + _MEMORY_BOUND
-    ):
+    views, fused = set[Op](), set[Op]()
+    for op in run:
+        if (treatment := treatment_of(op.target)) in _MEMORY_BOUND:
+            fused.add(op)
+        elif treatment is Treatment.VIEW:
+            views.add(op)
+    for is_fused, group in itertools.groupby(run, (fused | views).__contains__):
         if not is_fused:
             continue
         kernel = list(group)
         inside, stored = set(kernel), set[Value]()
         for op in reversed(kernel):
-            if any(value in stored or last_reader.get(value) not in inside for value in op.outputs):
-                stored.update(op.inputs if treatment_of(op.target) is Treatment.VIEW else op.outputs)
+            if not stored.isdisjoint(op.outputs) or not inside.issuperset(map(last_reader.get, op.outputs)):
+                stored.update(op.inputs if op in views else op.outputs)
         loaded: set[Value] = set()
         for op in kernel:
-            if treatment_of(op.target) is not Treatment.VIEW:
+            if op not in views:
                 reads = tuple([value not in loaded for value in op.inputs])
-                yield op, KernelTraffic(not loaded, reads, not stored.isdisjoint(op.outputs))
-                loaded.update(op.inputs + op.outputs)
+                yield op, _traffic(not loaded, reads, not stored.isdisjoint(op.outputs))
+                loaded.update(op.inputs, op.outputs)
             elif op.inputs[0] in loaded:
-                yield op, KernelTraffic(False, (False,), False)
+                yield op, _traffic(False, (False,), False)
                 loaded.update(op.outputs)

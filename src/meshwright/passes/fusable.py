@@ -30,8 +30,11 @@ class Fusable:
     def __call__(self, op: Op) -> bool:
         if treatment_of(op.target) is None or op.draws or op.communicates or not self._have_work(op.extents):
             return False
-        if any(value.dtype.is_complex for value in op.inputs + op.outputs):
-            return False
+        for value in op.inputs + op.outputs:
+            if value.dtype.is_complex:
+                return False
+        if not op.may_have_sizes:
+            return True
         # A float computed from symbolic sizes would be baked into the compiled code as a constant.
         return all(leaf.is_integer for leaf in leaves(op.args.values()) if isinstance(leaf, sympy.Basic))
 

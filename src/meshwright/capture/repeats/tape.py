@@ -1,6 +1,7 @@
 """Records the torch calls that one block makes, so that another block can be checked against them."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,9 @@ class _Numbered:
     """A tensor on a tape, by its index: first the block's inputs and weights, then its calls' results."""
 
     number: int
+
+
+_numbered_as = functools.cache(_Numbered)  # Keys compare faster if equal numbers are one object.
 
 
 class _Listener(TorchFunctionMode, abc.ABC):
@@ -118,7 +122,7 @@ class Tape(_Listener):
 
     def _note(self, tensor: TracedTensor) -> _Numbered:
         if id(tensor) not in self._numbers:
-            self._numbers[id(tensor)] = _Numbered(len(self.tensors))
+            self._numbers[id(tensor)] = _numbered_as(len(self.tensors))
             self.tensors.append(tensor)
         return self._numbers[id(tensor)]
 
@@ -168,4 +172,4 @@ def _mapped(kind: type, function: Callable[[Any], Any], result: Any) -> Any:
 
 
 def _numbered(tensors: Sequence[TracedTensor]) -> dict[int, _Numbered]:
-    return {id(item): _Numbered(number) for number, item in enumerate(tensors)}
+    return {id(item): _numbered_as(number) for number, item in enumerate(tensors)}
