@@ -73,6 +73,10 @@ class Value:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def with_layout(self, layout: Layout) -> "Value":
+        """Returns a new value with the same shape and dtype, in another layout."""
+        return Value(self.shape, self.dtype, layout)
+
     def twin(self) -> "Value":
         """Returns a new value with the same shape, dtype and layout."""
         twin: Any = _UnfrozenValue()

@@ -86,8 +86,9 @@ class Compile(Pass):
         for run in runs:
             region = FusedRegion(self.backend, self.only_on_gpu)
             traffic = dict(_expected_traffic(run, last_reader))
+            marks = {each: Fusion(region, each) for each in {None, *traffic.values()}}
             for op in run:
-                marked[op] = op.with_fusion(Fusion(region, traffic.get(op)))
+                marked[op] = op.with_fusion(marks[traffic.get(op)])
         return marked
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from meshwright.ir.program import Op, Value
+from meshwright.ir.program import Op, Value, live_ops
 
 PROHIBITIVE = 1 << 60  # The cost of a value that must not be saved.
 
@@ -28,6 +28,8 @@ def values_to_recompute(
 
     Backward reads the values in `needed`, and `cost` gives the bytes that saving a value holds.
     """
+    # Only what backward needs, and its sources, can be on backward's side of the cut.
+    cheap = live_ops(cheap, {value for op in cheap for value in op.outputs if value in needed})
     numbers: dict[Value, int] = {}
     nodes: list[_CutNode] = []
     for op in cheap:

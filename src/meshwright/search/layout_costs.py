@@ -89,12 +89,8 @@ class LayoutCosts:
         op, rule, device = node.op, node.rule, self.settings.device
         key = self._alike[node], strategy
         if key not in self._computing:
-            operands = [
-                replace(v, layout=layout) for v, layout in zip(op.inputs, input_layouts(rule, strategy))
-            ]
-            results = tuple(
-                replace(v, layout=layout) for v, layout in zip(op.outputs, output_layouts(rule, strategy))
-            )
+            operands = map(Value.with_layout, op.inputs, input_layouts(rule, strategy))
+            results = tuple(map(Value.with_layout, op.outputs, output_layouts(rule, strategy)))
             (price,) = self._pricer.prices(
                 [local_op(op.with_inputs(operands, outputs=results), strategy, self.settings.mesh)]
             )
@@ -170,7 +166,7 @@ class LayoutCosts:
         """Returns the cost of holding a tensor in a layout, its bytes, and the bytes that recomputation
         frees.
         """
-        settings, elements = self.settings, math.prod(self._pricer.shape(replace(tensor, layout=layout)))
+        settings, elements = self.settings, math.prod(self._pricer.shape(tensor.with_layout(layout)))
         trained, frozen = (self._parameters[tensor, is_trained] for is_trained in (True, False))
         nbytes = elements * tensor.dtype.itemsize
         precision = Precision.of(tensor.dtype, settings.is_mixed)

@@ -83,7 +83,7 @@ class _FunctionBuilder:
         current, module = value, self.partial_sources.get(value, module)
         for hop in self._router(value, layout) if value.layout != layout else ():
             if (value, hop.target) not in self._copies:
-                self._copies[value, hop.target] = result = replace(value, layout=hop.target)
+                self._copies[value, hop.target] = result = value.with_layout(hop.target)
                 self.ops.append(Op(hop.kind, {"x": current, "axes": hop.axes}, (result,), module))
             current = self._copies[value, hop.target]
         return current
@@ -107,7 +107,7 @@ def _write_node(
     ]
     if rule.dense or op.draws:  # Random numbers land in memory order.
         operands = [writer.contiguous(value, op.module) for value in operands]
-    results = tuple(replace(v, layout=layout) for v, layout in zip(op.outputs, given))
+    results = tuple(v.with_layout(layout) for v, layout in zip(op.outputs, given))
     writer.ops.append(local_op(op.with_inputs(operands, outputs=results), strategy, mesh))
     source = next(
         (writer.partial_sources[v] for v in operands if v.layout.partial and v in writer.partial_sources),
