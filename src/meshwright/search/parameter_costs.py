@@ -117,7 +117,7 @@ class ParameterCosts:
         # On many ranks a tree all-reduce, of which each keeps its shard, may beat the ring.
         ways = (op, "all_reduce") if op == "reduce_scatter" else (op,)
 
-        def time(size: np.ndarray) -> np.ndarray:
+        def time(size: np.ndarray | float) -> np.ndarray:
             return functools.reduce(
                 np.minimum, (self._links.time(way, size, self._shape, axes) for way in ways)
             )
