@@ -48,7 +48,7 @@ def saved_by_the_first(mesh, folder):
 def test_another_ranks_shards_are_refused(two_ranks, mesh, tmp_path):
     two_ranks.run(saved_by_the_first, mesh, tmp_path)
     weights = torch.load(tmp_path / "all.pt")[0]
-    assert isinstance(weights["embed.weight"], ShardedTensor)
+    assert isinstance(weights["blocks.0.up.weight"], ShardedTensor)
     assert 0 < weights["blocks.0.up.weight"].to_local().numel() <= 7 * 12
     with pytest.raises(RuntimeError, match=ADVICE):
         Decoder(layers=2).load_state_dict(weights)
