@@ -128,12 +128,13 @@ class _Packer:
 
         They can move up because weights are ready from the start of the step.
         """
-        maker = {value: op for op in ops for value in op.outputs}
+        weights = list(filter(self._weights.__contains__, ops))
+        maker = {value: op for op in weights for value in op.outputs}
         buckets: dict[Op, _OpenBucket] = {}
         filling: dict[Hashable, _OpenBucket] = {}
         casts: dict[Op, list[Op]] = {}
-        for op in ops:
-            if op not in self._weights or (key := self._key(op)) is None:
+        for op in weights:
+            if (key := self._key(op)) is None:
                 continue
             casts[op] = list(lineage(op, maker))
             if any(map(is_collective, casts[op])):
@@ -143,6 +144,9 @@ class _Packer:
             buckets[op] = filling[key]
             filling[key].members.append(op)
             filling[key].nbytes += self._size(op)
+        if not buckets:
+            yield from ops
+            return
         done: set[Op] = set()
         for op in ops:
             if op in done:

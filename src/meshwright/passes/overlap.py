@@ -110,6 +110,9 @@ def _with_weight_gradients_delayed(
     A blocking collective is one on activations, as under `tp`. The matmul can then run while it is in flight.
     """
     blocking = {op for op in ops if is_collective(op)} - weights - tails
+    if not blocking:
+        yield from ops
+        return
     early: set[Op] = set()  # The ops that a blocking collective follows in the same block.
     block = None
     for op in reversed(ops):
@@ -148,12 +151,15 @@ def _prefetched(
 
     On reaching the place of one such collective, it also issues as many of the next as fit the budget.
     """
-    maker = {value: op for op in ops for value in op.outputs}
+    maker = {value: op for op in ops if op in weights for value in op.outputs}
     gathers = [op for op in ops if op in weights and is_collective(op)]
     upcoming = deque(op for op in gathers if not any(map(is_collective, lineage(op, maker))))
     early: dict[Op, int] = {}  # The bytes of each prefetched collective whose own place is still to come.
     done: set[Op] = set()
     for op in ops:
+        if op not in weights:
+            yield op
+            continue
         if op not in done:
             done.add(op)
             yield op
