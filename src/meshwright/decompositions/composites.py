@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from meshwright.decompositions import norms, recurrent
 from meshwright.decompositions.aten import MEAN, NO_REDUCTION, wide_type
-from meshwright.decompositions.emitter import defined_by, emitter_of
+from meshwright.decompositions.emitter import defined_by, differentiable_gradients, emitter_of
 from meshwright.decompositions.mask_recipes import recipe_of
 from meshwright.decompositions.masks import plain_causality
 from meshwright.decompositions.selections import embedding_bag
@@ -110,19 +110,28 @@ class _AttentionFunction(torch.autograd.Function):
         ctx.recipe = {} if dropout else _as_recipe(mask)
         mask = None if ctx.recipe else mask
         kernel = dropped_attention if dropout else attention
-        defined_by(kernel, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options, **ctx.recipe)
+        out, lse = defined_by(kernel, (out, lse), q=q, k=k, v=v, mask=mask, **ctx.options, **ctx.recipe)
         ctx.save_for_backward(q, k, v, mask, out, lse)
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled() and not ctx.recipe:
+            plain = functools.partial(_attention_in_plain_ops, **ctx.options)
+            return *differentiable_gradients(plain, ctx.saved_tensors[:4], [grad]), None, None, None
+        return _AttentionFunction._by_kernel(ctx, grad)
+
+    @staticmethod
+    @once_differentiable
+    def _by_kernel(ctx: Any, grad: Tensor) -> Any:
         tensors, mask_grad = ctx.saved_tensors, ctx.needs_input_grad[3]
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
         differentiable = tensors[:4] if mask_grad else tensors[:3]
         grads = tuple(x.new_empty(x.shape) for x in differentiable)
         kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
-        defined_by(kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe)
+        grads = defined_by(
+            kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe
+        )
         return *grads, *[None] * (7 - len(grads))
 
 
@@ -168,17 +177,37 @@ def _attention(
         and (mask is None or (not is_causal and _broadcasts_to_scores(mask, q, k)))
     ):
         return _AttentionFunction.apply(q, k, v, mask, bool(is_causal), scale, dropout_p)
-    q, k, v = (x.to(wide_type(x.dtype)) for x in (q, k, v))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    return _attention_in_plain_ops(q, k, v, attn_mask, is_causal, scale, dropout_p)
+
+
+def _attention_in_plain_ops(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    causal: bool,
+    scale: float,
+    dropout: float = 0.0,
+    survivors: Tensor | None = None,
+) -> Tensor:
+    """Computes attention in ops that can be differentiated twice. `survivors` is a dropout mask to use."""
+    dtype = q.dtype
+    q, k, v = (x.to(wide_type(x.dtype)) for x in (q, k, v))
+    if q.ndim == k.ndim == 4 and k.shape[1] not in (1, q.shape[1]) and q.shape[1] != 1:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (q * scale) @ k.mT
-    if is_causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    if attn_mask is not None:
-        scores = (
-            scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        )
-    return (torch.dropout(aten._safe_softmax(scores, -1), dropout_p, True) @ v).to(query.dtype)
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(hidden, -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    weights = aten._safe_softmax(scores, -1)
+    weights = (
+        torch.dropout(weights, dropout, True) if survivors is None else weights * survivors / (1 - dropout)
+    )
+    return (weights @ v).to(dtype)
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Any:
@@ -203,9 +232,12 @@ class _SoftmaxLoss(torch.autograd.Function):
         return top - logits.gather(-1, target) + total.log()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved = dict(zip(("logits", "top", "total", "target"), ctx.saved_tensors))
+        if torch.is_grad_enabled():  # For `create_graph=True`.
+            logits = saved["logits"]
+            chances = logits.to(grad.dtype).softmax(-1) * grad
+            return chances.scatter_add(-1, saved["target"], -grad).to(logits.dtype), None
         result = torch.empty_like(saved["logits"])
         return defined_by(softmax_loss_backward, result, grad=grad, **saved, start=0), None
 
@@ -387,6 +419,16 @@ _FOR_NATIVE_KERNELS: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm.default: norms.batch_norm_in_steps,
     aten.rms_norm.default: norms.rms_norm_in_steps,
     **recurrent.WHOLE,
+}
+# Those that the eager executor uses. The other ops keep PyTorch's own kernels and random numbers there.
+FOR_EAGER = {
+    op: _OURS[op]
+    for op in (
+        *(aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default),
+        *(aten.cross_entropy_loss.default, aten.nll_loss_nd.default),
+        *(aten.batch_norm.default, aten.rms_norm.default, aten.layer_norm.default, aten.group_norm.default),
+        *(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default, aten._weight_norm.default),
+    )
 }
 
 

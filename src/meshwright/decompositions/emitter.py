@@ -1,4 +1,4 @@
-"""The interface through which a decomposition adds our own kernels to the graph that is being captured."""
+"""The interface through which a decomposition calls our own kernels, in capture or eagerly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -34,15 +34,17 @@ def emitter_of(tensor: Any) -> Emitter | None:
 
 
 def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
-    """Records a call of `kernel(**args)` without running it, and returns `result`.
+    """Returns the result of `kernel(**args)`: recorded in capture, and run by its rule on sharded tensors.
 
-    `result` is an empty traced tensor, or a tuple of them, with the shape and dtype of what the kernel
-    returns.
+    `result` is an empty tensor, or a tuple of them, with the shape and dtype of what the kernel returns.
     """
     is_sequence = isinstance(result, tuple)
     results = result if is_sequence else (result,)
-    results[0].recorder.define(results, kernel, in_sequence=is_sequence, **args)
-    return result
+    if (emitter := emitter_of(results[0])) is not None:
+        emitter.define(results, kernel, in_sequence=is_sequence, **args)
+        return result
+    sharded = next((x for x in args.values() if hasattr(x, "run_kernel")), None)
+    return kernel(**args) if sharded is None else sharded.run_kernel(kernel, result, args)
 
 
 def differentiable_gradients(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from meshwright.distributed import faults
 from meshwright.distributed.call_sites import public_call, users_line
 from meshwright.distributed.process_group import all_gather_object, host_group
-from meshwright.distributed.replicas import replica_checks
+from meshwright.distributed.replicas import is_in_job, replica_checks
 from meshwright.errors import UsageError
 
 _HEADER, _PAYLOAD = 3, 4  # How many numbers a message has for `meet` itself, and for its caller.
@@ -31,7 +31,7 @@ def meet(call: str | None = None, numbers: Sequence[int] = (), *, wait: bool = F
     pending checks of replicas. With `wait`, those that a GPU has not finished are waited for.
     """
     assert len(numbers) <= _PAYLOAD
-    size = dist.get_world_size() if dist.is_initialized() else 1
+    size = dist.get_world_size() if is_in_job() else 1
     if size == 1:
         return [list(numbers)]
     call, checks = call or public_call(), replica_checks()

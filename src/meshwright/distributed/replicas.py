@@ -9,6 +9,7 @@ tolerance, since some GPU kernels round differently from run to run.
 import collections
 import functools
 import math
+import threading
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -171,9 +172,26 @@ class ReplicaChecks:
             yield Sample(message, [str(op)], values, None, 0, is_write, kind=str(count))
 
 
+class _Thread(threading.local):
+    is_simulated = False
+
+
+_thread = _Thread()
+
+
+def mark_thread_as_simulated() -> None:
+    """Says that this thread is a simulated rank, which takes no part in any job of this process."""
+    _thread.is_simulated = True
+
+
+def is_in_job() -> bool:
+    """Whether this thread is a rank of a process group, even while that is hidden from the model's code."""
+    return dist.group.WORLD is not None and not _thread.is_simulated
+
+
 def replica_checks() -> ReplicaChecks:
-    """Returns the checks of this process's job."""
-    return _checks_of(dist.group.WORLD)
+    """Returns the checks of this process's job. Outside a job, they are dropped."""
+    return _checks_of(dist.group.WORLD) if is_in_job() else ReplicaChecks()
 
 
 @functools.lru_cache(maxsize=1)

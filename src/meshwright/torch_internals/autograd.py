@@ -74,3 +74,33 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
 def graph_is_retained() -> bool:
     """Whether the running backward was called with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_id() -> int | None:
+    """Returns a number that identifies the backward pass that this thread is running, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def run_first(node: Any) -> None:
+    """Makes autograd run a node as soon as its gradients are ready, however early forward made it."""
+    node._set_sequence_nr((1 << 63) - 1)
+
+
+@contextlib.contextmanager
+def wrapped_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """Makes `torch.utils.checkpoint` recompute `wrap(function)` in place of the function that it is given."""
+    from torch.utils import checkpoint
+
+    steps, reentrant = checkpoint._checkpoint_without_reentrant_generator, checkpoint.CheckpointFunction.apply
+    with (
+        mock.patch.object(
+            checkpoint,
+            steps.__name__,
+            lambda function, *args, **kwargs: steps(wrap(function), *args, **kwargs),
+        ),
+        mock.patch.object(
+            checkpoint.CheckpointFunction, "apply", lambda function, *args: reentrant(wrap(function), *args)
+        ),
+    ):
+        yield

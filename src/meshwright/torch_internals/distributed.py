@@ -25,9 +25,16 @@ def dtensor_spec(device_mesh: Any, placements: Any, shape: Any, strides: Any, dt
     return DTensorSpec(device_mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
 
 
-def set_dtensor_parts(tensor: Any, local: torch.Tensor, spec: Any) -> None:
-    """Sets the two attributes that the methods of DTensor read."""
-    tensor._local_tensor, tensor._spec = local, spec
+class DTensorParts:
+    """Gives a subclass of DTensor the two attributes that DTensor's methods read, computed on demand."""
+
+    __slots__ = ()
+    dtensor_local: Callable[[], torch.Tensor]
+    dtensor_spec: Callable[[], Any]
+
+    # `torch.utils.swap_tensors` sets every slot, which for these is not needed.
+    _local_tensor = property(lambda self: self.dtensor_local(), lambda self, value: None)
+    _spec = property(lambda self: self.dtensor_spec(), lambda self, value: None)
 
 
 def register_dtensor_subclass(cls: Any) -> None:

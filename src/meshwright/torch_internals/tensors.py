@@ -41,3 +41,17 @@ set_data: Callable[[torch.Tensor, torch.Tensor], None] = _DATA.__set__
 def convert_assigned_data(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Makes `x.data = y` assign `convert(y)` from now on. PyTorch gives the class of `y` no say in it."""
     torch.Tensor.data = property(data_of, lambda x, y: set_data(x, convert(y)))  # type: ignore[assignment]
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Returns what calls a module, hooks included, when nothing intercepts the call."""
+    return module._call_impl
+
+
+def intercept_calls(module: torch.nn.Module, handler: Callable[..., Any]) -> None:
+    """Makes `module(...)` call `handler(...)`, as `Module.compile` does. A copy of the module has no handler."""
+    vars(module)["_compiled_call_impl"] = handler
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

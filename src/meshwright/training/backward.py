@@ -9,17 +9,11 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.distributed.calls import meet
-from meshwright.distributed.replicas import Sample, replica_checks
 from meshwright.errors import UsageError
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values, sharded_like
+from meshwright.runtime.eager_executor.boundary import check_cotangent
 from meshwright.runtime.executable import ForwardRun
 from meshwright.training.step_cache import CachedStep
-
-_DIFFERENT_GRADIENTS = (
-    "{ranks} sent different gradients into backward, through {subject}. What is computed from the model's "
-    "outputs must be the same on every rank. Draw random targets, noise and masks with one seed on all "
-    "ranks, and do not scale the loss by rank."
-)
 
 
 @dataclass(frozen=True)
@@ -105,6 +99,5 @@ def _is_on_another_stage(x: Tensor) -> bool:
 def _check_cotangents(cotangents: Mapping[str, Tensor]) -> None:
     """Checks that all ranks run this backward, and with the same gradients of the outputs."""
     for name, grad in cotangents.items():
-        subject = f"the output {name!r}" if name else "the model's output"
-        replica_checks().add(Sample.of(grad, _DIFFERENT_GRADIENTS, subject))
+        check_cotangent(name, grad)
     meet("the model's backward")

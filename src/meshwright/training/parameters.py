@@ -20,7 +20,6 @@ from meshwright.runtime.eager.distribution import Connection, MeshContext, conte
 from meshwright.runtime.eager.shard import LocalShard, absent_local
 from meshwright.runtime.eager.tensor import ShardedTensor, prepare_torch
 from meshwright.runtime.setup import set_up
-from meshwright.sharding.routing import Router
 
 PpRanks = Mapping[str, tuple[int, ...]]  # For each parameter, the pp ranks that hold it.
 
@@ -80,11 +79,13 @@ def distribute(
         container[key] = replacements.get(id(old), old)
 
 
-def connect(rank: Rank, cluster: Cluster) -> MeshContext:
+def connect(rank: Rank, cluster: Cluster, is_split: bool) -> MeshContext:
     """Returns the context in which this rank's sharded tensors communicate. Call it on every rank."""
-    prepare_torch()
     context = context_of(rank.mesh, rank.number)
-    context.connection = Connection(rank, Router(rank.mesh.stage(0), cluster, {}), _device_mesh(rank))
+    earlier = context.connection and context.connection.device_mesh
+    context.connection = Connection(rank, cluster, _device_mesh(rank) if is_split else earlier)
+    if is_split:
+        prepare_torch()
     return context
 
 

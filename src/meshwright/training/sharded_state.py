@@ -67,8 +67,9 @@ def shard_module(
     `shards` are those that the rank has already loaded. The rest are cut from rank 0's parameters.
     """
     layouts = storage_of(step.setup)
-    context = connect(rank, options.cluster) if _is_split(rank, layouts) else None
-    distribute(module, step.setup, step.pp_ranks, job, context, rank, shards)
+    is_split = _is_split(rank, layouts)
+    context = connect(rank, options.cluster, is_split)
+    distribute(module, step.setup, step.pp_ranks, job, context if is_split else None, rank, shards)
     return ShardedState(
         module=module,
         job=job,

@@ -10,34 +10,50 @@ from torch import Tensor
 from meshwright.decompositions.graph import run_op
 from meshwright.distributed.calls import meet
 from meshwright.distributed.rank import neutral
+from meshwright.ir.layout import Layout
 from meshwright.ir.program import Symbolic, Value
 from meshwright.runtime.eager.distribution import Distribution, dense_strides
+from meshwright.runtime.eager.partials import as_partial
 from meshwright.runtime.eager.planning import OpPlan, ShardedOp
 from meshwright.runtime.eager.reshard import local_under, route_between
 from meshwright.runtime.eager.shard import LocalShard, Memory, OpCall, absent_local, map_tensors
+
+_CPU = torch.device("cpu")
 
 
 def run_plan(call: OpCall, plan: OpPlan) -> Any:
     """Runs an op that is no view, and returns its results, each with memory of its own.
 
-    No result is left partial. One that has a single element is sent to every stage, so that any one rank can
-    read it alone.
+    A result that has a single element is sent to every stage, so that any one rank can read it alone. Only in
+    a model's backward may a result be left partial.
     """
     shards = dict(zip(plan.inputs, call.operands))
-    device = max((operand.local.device for operand in call.operands), key=lambda each: each.type != "cpu")
+    device = next((each.local.device for each in call.operands if not each.local.is_cpu), _CPU)
+    is_backward = call.running is not None and not call.running.depth
+    name, description, pending = call.name, call.description, {}
     for step in plan.steps:
-        results = _run_step(step, [shards[value] for value in step.op.inputs], device, call.description)
-        for value, distribution, local in zip(step.op.outputs, step.results, results):
-            shards[value] = _intermediate(distribution, local, call.name)
+        results = _run_step(step, [shards[value] for value in step.op.inputs], device, description)
+        for value, made, distribution, local in zip(step.op.outputs, step.made, step.results, results):
+            may_wait = (
+                is_backward and step is plan.steps[-1] and all(kind == "sum" for _, kind in made.partial)
+            )
+            if made.partial and may_wait:
+                pending[value] = tuple(axis for axis, _ in made.partial)
+            elif made.partial:
+                local = _reduced(local, made, distribution, description)
+            shards[value] = _intermediate(distribution, local, name)
     outputs = iter(plan.outputs)
 
     def result(meta: Tensor) -> LocalShard:
         shard = shards[value := next(outputs)]
-        target = call.context.replicated(shard.shape) if meta.numel() <= 1 else shard.distribution
-        local = local_under(shard, target, call.description)
+        is_number = shard.distribution.numel <= 1 and not is_backward
+        target = call.context.replicated(shard.shape) if is_number else shard.distribution
+        local = local_under(shard, target, description)
         local = local.clone() if value in plan.aliased else local
-        name = "" if target.is_replicated else call.name
-        return LocalShard.of(target, local, dense_strides(shard.shape, meta.stride()), name)
+        made = LocalShard.of(
+            target, local, dense_strides(shard.shape, meta.stride()), "" if target.is_replicated else name
+        )
+        return as_partial(made, pending[value], description) if value in pending else made
 
     return map_tensors(result, plan.metas)
 
@@ -49,16 +65,18 @@ def _intermediate(distribution: Distribution, local: Tensor, name: str) -> Local
 def _run_step(
     step: ShardedOp, operands: Sequence[LocalShard], device: torch.device, call: str
 ) -> list[Tensor]:
-    """Reshards the operands, runs the kernel and reduces its partial results."""
+    """Reshards the operands, and runs the kernel on them."""
     given = [local_under(operand, wanted, call) for operand, wanted in zip(operands, step.operands)]
-    results = run_kernel(step, [x.contiguous() for x in given] if step.is_dense else given, device)
-    for position, (layout, distribution) in enumerate(zip(step.made, step.results)):
-        if layout.partial:
-            meet(f"{call} {list(operands[0].shape)}")
-            if distribution.is_held:
-                route = route_between(distribution, layout, distribution.layout, results[position].dtype)
-                results[position] = route.run(results[position])
-    return results
+    return run_kernel(step, [x.contiguous() for x in given] if step.is_dense else given, device)
+
+
+def _reduced(local: Tensor, partial: Layout, distribution: Distribution, call: str) -> Tensor:
+    meet(f"{call} {list(distribution.shape)}")
+    if not distribution.is_held:
+        return local
+    return route_between(distribution, partial, distribution.layout, local.dtype).run(
+        local, may_overwrite=True
+    )
 
 
 def run_kernel(step: ShardedOp, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:

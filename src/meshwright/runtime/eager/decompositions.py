@@ -18,6 +18,7 @@ _SHARED = (
     *(aten.var_mean.correction, aten.std_mean.correction, aten.aminmax.default, aten.nansum.default),
     *(aten.count_nonzero.default, aten.count_nonzero.dim_IntList, aten.dist.default, aten.rsub.Tensor),
     *(aten.convolution.default, aten.convolution_backward.default),
+    *(aten.native_batch_norm.default, aten.native_batch_norm_backward.default),
     *ELEMENTWISE_LOSSES,
     *ELEMENTWISE_LOSS_GRADIENTS,
 )

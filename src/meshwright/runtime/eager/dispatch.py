@@ -1,24 +1,37 @@
 """Chooses how to run an op on sharded tensors, and keeps views and their bases equal around it."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.capture.functionalize import out_of_place
+from meshwright.capture.one_device import check_no_collective
 from meshwright.errors import CaptureError
+from meshwright.ir.layout import Layout
 from meshwright.rules.factories import is_random
 from meshwright.runtime.eager.by_rule import run_plan
-from meshwright.runtime.eager.distribution import dense_strides
-from meshwright.runtime.eager.elementwise import is_elementwise, is_foreach, run_elementwise, run_foreach
+from meshwright.runtime.eager.distribution import Distribution, dense_strides, distribution_of
+from meshwright.runtime.eager.elementwise import (
+    draws_elementwise,
+    is_elementwise,
+    is_foreach,
+    run_drawing_shards,
+    run_elementwise,
+    run_foreach,
+)
+from meshwright.runtime.eager.executor_state import ExecutorState
 from meshwright.runtime.eager.on_full_tensors import run_on_full_tensors, run_random
 from meshwright.runtime.eager.operand_checks import check_operands
+from meshwright.runtime.eager.partials import keeps_partials, run_on_partials
 from meshwright.runtime.eager.planning import plan_for
 from meshwright.runtime.eager.reductions import run_norms, run_overflow_check
-from meshwright.runtime.eager.shard import LocalShard, OpCall, local_of, map_tensors
+from meshwright.runtime.eager.reshard import resharded
+from meshwright.runtime.eager.shard import LocalShard, OpCall, local_of, map_shards, map_tensors
 from meshwright.runtime.eager.views import is_view, run_view
 from meshwright.torch_internals import OpOverload, schema
 
@@ -34,27 +47,85 @@ def run(call: OpCall) -> Any:
 
     What it returns for an argument that the op writes to means nothing.
     """
+    state = _enter(call)
+    results = _run(call)
+    return results if state is None else _leave(call, results, state)
+
+
+def run_kernel_op(call: OpCall, like: Any) -> Any:
+    """Runs one of our kernels by its rule. `like` are tensors with the shapes and dtypes of its results."""
+    state = _enter(call)
+    for operand in call.operands:
+        operand.memory.before_use()
+    call = _on_one_stage(call)
+    plan = plan_for(call, like)
+    assert plan is not None, f"{call.func} has no rule"
+    results = run_plan(call, plan)
+    return results if state is None else _leave(call, results, state)
+
+
+def _enter(call: OpCall) -> ExecutorState | None:
+    """Returns the state of the eager call from which some operand comes, and notes whether it is running."""
+    for operand in call.operands:
+        if (state := operand.executor) is not None:
+            state.ops += 1
+            call.running = state if state.is_running else None
+            return state
+    return None
+
+
+def _leave(call: OpCall, results: Any, state: ExecutorState) -> Any:
+    """Marks the results of an op as coming from an eager call, and returns them."""
+    for result in results if type(results) in (list, tuple) else (results,):
+        if type(result) is LocalShard:
+            result.executor = state
+    return results
+
+
+def _run(call: OpCall) -> Any:
     runner = _runner_for(call.func)
-    if runner in _READ_NO_VALUES:
+    if runner in _READ_NO_VALUES or runner is run_view:
         return runner(call)
-    if call.func.namespace == "c10d":  # Their schemas do not say which arguments they write to.
-        call = replace(call, written=call.operands)
+    if runner is _collective:
+        call.written = call.operands  # Their schemas do not say which arguments they write to.
+    if keeps_partials(call):
+        return run_on_partials(call)
     is_split = False
     for operand in call.operands:
         operand.memory.before_use()
         is_split = is_split or not operand.distribution.is_replicated
-    if runner is run_view:
-        return run_view(call)
     if is_split:
-        check_operands(call)
-        results = runner(call)
-    elif runner is run_random and any(each.name for each in call.operands):  # A replicated parameter.
-        results = run_random(call)
+        if call.running is None or call.running.checks_operands:
+            check_operands(call)
+        results = runner(_on_one_stage(call))
+    elif runner is _collective or (runner is _random and any(each.name for each in call.operands)):
+        results = runner(call)  # Even a replicated parameter is drawn from rank 0's generator.
     else:
         results = run_on_full_tensors(call)
     for operand in call.written:
         operand.memory.after_write()
     return results
+
+
+def _on_one_stage(call: OpCall) -> OpCall:
+    """Returns a model's op with its operands on the stage of the latest weight, if they are on several.
+
+    Activations thus follow the weights from stage to stage, and never the other way.
+    """
+    state = call.running
+    if state is None or call.written or call.context.mesh.pp_size == 1:
+        return call
+    holders = [set(operand.distribution.holders) for operand in call.operands]
+    if set.intersection(*holders) or not any(own.issuperset(state.stage) for own in holders):
+        return call
+
+    def moved(operand: LocalShard) -> LocalShard:
+        own = operand.distribution
+        is_there = set(own.holders).issuperset(state.stage)
+        return operand if is_there else resharded(operand, own.with_holders(state.stage), call.description)
+
+    kwargs = {name: map_shards(moved, argument) for name, argument in call.kwargs.items()}
+    return OpCall.of(call.func, map_shards(moved, call.args), kwargs, state)
 
 
 @functools.cache
@@ -65,10 +136,12 @@ def _runner_for(func: OpOverload) -> Runner:
         return _on_locals
     if func.overloadpacket in _NEW:
         return _new_tensor
+    if "c10d" in func.namespace:
+        return _collective
     if is_view(func):
         return run_view
     if is_random(func):
-        return run_random
+        return _random
     if func in (aten.linalg_vector_norm.default, aten._foreach_norm.Scalar):
         return _norms
     if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
@@ -88,11 +161,42 @@ def _on_locals(call: OpCall) -> Any:
     return call.run_on(local_of)
 
 
+def _collective(call: OpCall) -> Any:
+    if call.running is not None and call.running.depth:
+        check_no_collective(call.func)
+    return run_on_full_tensors(call)
+
+
+def _random(call: OpCall) -> Any:
+    """Runs a random op. In a model, the ranks' generators are equal already, and each may draw its shard."""
+    if call.running is None:
+        return run_random(call)
+    if call.running.draws_locally and draws_elementwise(call):
+        return run_drawing_shards(call)
+    return run_on_full_tensors(call)
+
+
+def _new_distribution(call: OpCall, shape: tuple[int, ...]) -> Distribution:
+    """Returns the distribution for a new tensor, such as that of `x.new_zeros(shape)`.
+
+    It is split as `x` is if it has the same shape. In a model it is so along the leading dims that agree, since
+    those are usually the batch.
+    """
+    own = call.operands[0].distribution
+    if shape == own.shape and own.numel > 1:
+        return own
+    agreeing = len(list(itertools.takewhile(bool, map(operator.eq, shape, own.shape))))
+    if call.running is None or not agreeing or 0 in shape:
+        return own.context.replicated(shape)
+    layout = Layout(own.layout.dims[:agreeing] + Layout.replicated(len(shape) - agreeing).dims)
+    return distribution_of(own.context, shape, layout, own.holders)
+
+
 def _new_tensor(call: OpCall) -> Any:
-    """Runs `new_zeros` or the like. A tensor of the operand's own shape is split as that is."""
+    """Runs `new_zeros` or the like."""
     like, named = call.operands[0], call.named()
-    distribution, shape = like.distribution, tuple(named["size"])
-    if shape != like.shape or distribution.numel <= 1:
+    distribution = _new_distribution(call, shape := tuple(named["size"]))
+    if distribution.is_replicated:
         return map_tensors(lambda full: LocalShard.replicated(call.context, full), call.run_on(local_of))
     strides = dense_strides(shape, named.get("stride", distribution.contiguous_strides))
     named["size"] = distribution.local_shape
@@ -130,7 +234,7 @@ def _as_copy(call: OpCall) -> Any:
     except CaptureError:
         return run_on_full_tensors(call)
     named = {name: argument for name, argument in call.named().items() if name != "out"}
-    inner = OpCall.of(functional, *schema(functional).unbind(named))
+    inner = OpCall.of(functional, *schema(functional).unbind(named), call.running)
     result, (target, *others) = _runner_for(functional)(inner), call.written
     if others or isinstance(result, Tensor) or result.shape != target.shape:
         return run_on_full_tensors(call)

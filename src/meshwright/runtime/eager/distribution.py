@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from meshwright.cluster import Cluster
 from meshwright.distributed.rank import Rank
 from meshwright.distributed.slices import Region, region
 from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.sizes import coordinate_symbol
-from meshwright.sharding.routing import Router
+from meshwright.sharding.routing import BucketRouter, Router
 
 Strides = tuple[int, ...]
 
@@ -22,8 +23,17 @@ class Connection:
     """What a rank needs to communicate on a mesh."""
 
     rank: Rank
-    router: Router
-    device_mesh: Any  # PyTorch's `DeviceMesh` of the rank's pipeline stage.
+    cluster: Cluster  # By which routes are priced.
+    # PyTorch's `DeviceMesh` of the rank's pipeline stage. None if the user sees no sharded parameters.
+    device_mesh: Any
+
+    @functools.cached_property
+    def router(self) -> Router:
+        return Router(self.rank.mesh.stage(0), self.cluster, {})
+
+    @functools.cached_property
+    def bucket_router(self) -> Router:
+        return BucketRouter(self.rank.mesh.stage(0), self.cluster, {})
 
 
 class MeshContext:
@@ -119,6 +129,11 @@ def _replicated(context: MeshContext, shape: tuple[int, ...]) -> Distribution:
 
 def dense_strides(shape: Sequence[int], like: Sequence[int]) -> Strides:
     """Returns strides that leave no gaps in `shape`, and that order the dims as the strides `like` do."""
+    return _dense_strides(tuple(shape), tuple(like))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> Strides:
     strides, step = [0] * len(shape), 1
     for dim in sorted(range(len(shape)), key=lambda dim: (like[dim], -dim)):
         strides[dim] = step

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.distributed.rank import seeded
 from meshwright.ir.layout import Layout
 from meshwright.ir.program import Op, Value
 from meshwright.rules.registry import pointwise
@@ -32,6 +33,10 @@ aten = torch.ops.aten
 _UNTAGGED = frozenset(
     {aten.copy_, aten.fill_, aten.zero_, aten.clone, aten._to_copy, aten.masked_fill_}
     | {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
+)
+_DRAWS = frozenset(
+    {aten.bernoulli, aten.bernoulli_, aten.native_dropout, aten.rand_like, aten.randn_like, aten.randint_like}
+    | {aten.uniform_, aten.normal_, aten.exponential_}
 )
 _FOREACH_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -60,6 +65,20 @@ def run_elementwise(call: OpCall) -> Any:
         return None
     strides, name = _result_strides(call, target), call.name
     return map_tensors(lambda local: LocalShard.of(target, local, strides, name), results)
+
+
+def draws_elementwise(call: OpCall) -> bool:
+    """Whether a random op draws one number for each element of its operand, from the global generator."""
+    is_elementwise_draw = call.func.overloadpacket in _DRAWS and len(call.operands) == 1
+    return is_elementwise_draw and call.named().get("generator") is None
+
+
+def run_drawing_shards(call: OpCall) -> Any:
+    """Runs such a random op on the shards. Replicas get the same numbers, and other shards get others."""
+    operand, seed = call.operands[0], int(torch.randint(1 << 62, (), device="cpu"))
+    shard = tuple(call.context.coordinates[axis] for axis in operand.distribution.layout.cut_axes)
+    with seeded(operand.local.device, seed, 0, shard):
+        return run_elementwise(call)
 
 
 def run_foreach(call: OpCall) -> Any:

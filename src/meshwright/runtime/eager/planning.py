@@ -58,13 +58,22 @@ class _TensorKey(NamedTuple):
     dtype: torch.dtype
 
 
+class _ResultKey(NamedTuple):
+    shape: tuple[int, ...]
+    strides: Strides
+    dtype: torch.dtype
+
+
 class _LiteralKey(NamedTuple):
     kind: type  # Tells 1 from 1.0 and from True.
     value: Hashable
 
 
-def plan_for(call: OpCall) -> OpPlan | None:
-    """Returns the plan for a call, or None if an op has no rule or a result's shape depends on values."""
+def plan_for(call: OpCall, results: Any = None) -> OpPlan | None:
+    """Returns the plan for a call, or None if an op has no rule or a result's shape depends on values.
+
+    For one of our kernels, `results` gives the shapes, strides and dtypes of the results, as tensors.
+    """
 
     def key(leaf: Any) -> Hashable:
         if type(leaf) is LocalShard:
@@ -73,12 +82,18 @@ def plan_for(call: OpCall) -> OpPlan | None:
 
     named = call.named()
     keys = map_leaves(key, tuple(named.values()))
-    return _plan(call.func, tuple(named), keys, (revision(), torch.get_default_dtype()))
+    like = (
+        map_leaves(lambda x: _ResultKey(tuple(x.shape), x.stride(), x.dtype), results)
+        if results is not None
+        else None
+    )
+    settings = revision(), torch.get_default_dtype()
+    return _plan(call.func, tuple(named), keys, like, call.running is not None, settings)
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@functools.lru_cache(maxsize=1 << 13)
 def _plan(
-    func: OpOverload, names: tuple[str, ...], keys: tuple[Any, ...], settings: Hashable
+    func: Any, names: tuple[str, ...], keys: tuple[Any, ...], like: Any, is_in_model: bool, settings: Hashable
 ) -> OpPlan | None:
     """Makes the plan. `settings` is only part of the cache's key."""
     held: dict[Value, Distribution] = {}
@@ -91,16 +106,19 @@ def _plan(
 
     args = dict(zip(names, map_leaves(as_value, keys)))
     inputs, holders = tuple(held), common_holders(list(held.values()))
-    metas = _on_meta(func, dict(zip(names, keys)))
+    if like is None:
+        metas = _on_meta(func, dict(zip(names, keys)))
+    else:
+        metas = map_leaves(lambda key: meta_tensor(key.shape, key.strides, 0, key.dtype), like)
     tensors = [metas] if isinstance(metas, Tensor) else metas
-    if not tensors or not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, list | tuple) or not tensors:
         return None
     slots = tuple(slot for slot, meta in enumerate(tensors) if isinstance(meta, Tensor))
     values = [Value(tuple(tensors[slot].shape), tensors[slot].dtype) for slot in slots]
     ops, outputs = _canonical(func, args, values, None if isinstance(metas, Tensor) else slots)
     context, steps = held[inputs[0]].context, []
     for op in ops:
-        step = _sharded(op, [held[value] for value in op.inputs], context, holders)
+        step = _sharded(op, [held[value] for value in op.inputs], context, holders, is_in_model)
         if step is None:
             return None
         held.update(zip(op.outputs, step.results))
@@ -137,17 +155,22 @@ def _canonical(
 
 
 def _sharded(
-    op: Op, operands: Sequence[Distribution], context: MeshContext, holders: tuple[int, ...]
+    op: Op,
+    operands: Sequence[Distribution],
+    context: MeshContext,
+    holders: tuple[int, ...],
+    is_in_model: bool,
 ) -> ShardedOp | None:
     """Returns an op under the strategy that moves the least of its operands, or None if it has no rule."""
     try:
         rule = rule_for(op)
     except RuleError:
         return None
-    if rule is None or rule.private or rule.exchanged:
+    if rule is None or rule.private:
         return None
     offers = [Operand(dims, each.layout, each.numel) for dims, each in zip(rule.inputs, operands)]
-    strategy = merge(_without_rounded_partials(op, rule), offers, context.mesh, Strategy())
+    allowed = replace(rule if is_in_model else _without_rounded_partials(op, rule), exchanged=frozenset())
+    strategy = merge(allowed, offers, context.mesh, Strategy())
     made = output_layouts(rule, strategy)
     local = local_op(op, strategy, context.mesh)
     args = {
@@ -170,7 +193,7 @@ def _sharded(
 
 
 def _without_rounded_partials(op: Op, rule: Rule) -> Rule:
-    """Pins the summed factors of a 16-bit matmul.
+    """Pins the summed factors of a 16-bit matmul outside the model.
 
     Each rank would round its own term, and iterations such as Muon's amplify that to several percent.
     """

@@ -93,31 +93,39 @@ class LayoutRoute(NamedTuple):
     transfers: tuple[Transfer, ...]
     communicates: bool
 
-    def run(self, local: Tensor) -> Tensor:
+    def run(self, local: Tensor, may_overwrite: bool = False) -> Tensor:
         if self.connection is None:
             return local
         rank, device = self.connection.rank, local.device
         local = local.to(rank.device)
         for transfer in self.transfers:
             if transfer.move.kind.communicates:
-                local = transfer.start(local, rank.transport, may_overwrite=False)()
+                local = transfer.start(local, rank.transport, may_overwrite)()
             else:
                 local = transfer.apply(local)
         return local.to(device)
 
 
-def route_between(of: Distribution, source: Layout, target: Layout, dtype: torch.dtype) -> LayoutRoute:
+def route_between(
+    of: Distribution, source: Layout, target: Layout, dtype: torch.dtype, in_bucket: bool = False
+) -> LayoutRoute:
     """Returns the fastest route for a tensor with the shape and mesh of `of`. `source` may be partial."""
     if source == target:
         return LayoutRoute(None, (), False)
-    return _route(of.context.connected(), of.shape, source, target, dtype)
+    return _route(of.context.connected(), of.shape, source, target, dtype, in_bucket)
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def _route(
-    connection: Connection, shape: tuple[int, ...], source: Layout, target: Layout, dtype: torch.dtype
+    connection: Connection,
+    shape: tuple[int, ...],
+    source: Layout,
+    target: Layout,
+    dtype: torch.dtype,
+    in_bucket: bool,
 ) -> LayoutRoute:
-    rank, hops = connection.rank, connection.router(Value(shape, dtype, source), target)
+    router = connection.bucket_router if in_bucket else connection.router
+    rank, hops = connection.rank, router(Value(shape, dtype, source), target)
     moves = [Move(hop.kind, hop.axes, shape, hop.source, hop.target) for hop in hops]
     transfers = tuple(Transfer(move, rank.mesh, rank.number, rank.device, {}) for move in moves)
     return LayoutRoute(connection, transfers, any(hop.kind.communicates for hop in hops))

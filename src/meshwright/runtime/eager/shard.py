@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.runtime.eager.distribution import Distribution, MeshContext, Strides, dense_strides
+from meshwright.runtime.eager.executor_state import ExecutorState
 
 
 class Memory:
@@ -17,6 +18,8 @@ class Memory:
 
     __slots__ = ("root", "writes")
     is_copy = False  # Whether it only stands for another tensor's memory. See `views.py`.
+    is_weight = False  # Whether it is that of a weight in an eager call.
+    pending: tuple[str, ...] = ()  # The axes over which it is still to be summed. See `partials.py`.
 
     def __init__(self, root: Tensor) -> None:
         self.root, self.writes = root, 0
@@ -45,6 +48,7 @@ class LocalShard:
     offset: int
     memory: Memory
     name: str  # The parameter that it is a view of or, if it is split, was computed from. Or empty.
+    executor: ExecutorState | None = None  # Set if it is a weight or an activation of an eager call.
 
     @classmethod
     def of(cls, distribution: Distribution, local: Tensor, strides: Strides, name: str) -> "LocalShard":
@@ -105,20 +109,22 @@ def map_tensors(function: Callable[[Tensor], Any], argument: Any) -> Any:
 class OpCall:
     """A call of an op in which every tensor is a `LocalShard`."""
 
-    func: internals.OpOverload
+    func: Any  # An ATen op, or one of our kernels, which takes only keywords.
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     operands: Sequence[LocalShard]  # All the shards among the arguments, in order.
     written: Sequence[LocalShard]  # Those that the op writes to.
+    running: ExecutorState | None = None  # Set if the op is part of an eager call's forward or backward.
 
     @classmethod
-    def of(cls, func: internals.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "OpCall":
-        signature = internals.schema(func)
+    def of(
+        cls, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], running: ExecutorState | None = None
+    ) -> "OpCall":
         written: list[LocalShard] = []
-        if signature.written:
+        if isinstance(func, internals.OpOverload) and (signature := internals.schema(func)).written:
             named = signature.bind(tuple(args), kwargs)
             written = _shards_in(named[name] for name in signature.written)
-        return cls(func, args, kwargs, _shards_in([*args, *kwargs.values()]), written)
+        return cls(func, args, kwargs, _shards_in([*args, *kwargs.values()]), written, running)
 
     @property
     def context(self) -> MeshContext:
@@ -138,6 +144,8 @@ class OpCall:
 
     def named(self) -> dict[str, Any]:
         """Returns all the arguments by name."""
+        if not isinstance(self.func, internals.OpOverload):
+            return dict(self.kwargs)
         return internals.schema(self.func).bind(tuple(self.args), self.kwargs)
 
     def run_on(self, tensor_for: Callable[[LocalShard], Any]) -> Any:
@@ -151,9 +159,13 @@ def local_of(shard: LocalShard) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def describe(func: internals.OpOverload, name: str) -> str:
+def describe(func: Any, name: str) -> str:
     """Returns text such as "sum of head.weight", by which ranks compare their calls."""
-    op = func.overloadpacket.__name__.replace("_local_scalar_dense", "item").replace("linalg_vector_", "")
+    op = (
+        getattr(func, "overloadpacket", func)
+        .__name__.replace("_local_scalar_dense", "item")
+        .replace("linalg_vector_", "")
+    )
     return f"{op.lstrip('_')} of {name or 'a sharded tensor'}"
 
 

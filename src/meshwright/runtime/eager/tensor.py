@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from meshwright import torch_internals as internals
 from meshwright.capture.functionalize import out_of_place
+from meshwright.decompositions.composites import FOR_EAGER
 from meshwright.errors import UsageError
+from meshwright.ir.layout import Layout, Spec
 from meshwright.runtime.eager import dispatch
 from meshwright.runtime.eager.decompositions import ON_SPLIT_TENSORS
 from meshwright.runtime.eager.distribution import Distribution
@@ -33,7 +35,7 @@ from meshwright.runtime.eager.stock_dtensors import (
 aten = torch.ops.aten
 
 
-class ShardedTensor(DTensor):
+class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
     """A tensor that is spread over a mesh and its pipeline stages. Every op on it means the full tensor.
 
     All ranks must make the same calls on it. A result that is replicated, as every reduction to a scalar is,
@@ -48,27 +50,33 @@ class ShardedTensor(DTensor):
             return DTensor(shard, spec, requires_grad=requires_grad)
         local = shard.local
         tensor = internals.wrapper_tensor(cls, shard.shape, shard.strides, shard.offset, local)
-        tensor._hold(shard)
+        tensor.shard = shard
         return tensor
 
     def __init__(self, shard: LocalShard) -> None:
         """Skips the initialiser of `DTensor`, which is slow and sets nothing."""
 
-    def _hold(self, shard: LocalShard) -> None:
-        self.shard, connection = shard, shard.distribution.context.connection
-        spec = connection and spec_for(
-            shard.distribution, shard.strides, shard.local.dtype, connection.device_mesh
-        )
-        internals.set_dtensor_parts(self, shard.local, spec)
+    def dtensor_local(self) -> Tensor:
+        return self.shard.local
+
+    def dtensor_spec(self) -> Any:
+        shard, connection = self.shard, self.shard.distribution.context.connection
+        if connection is None or connection.device_mesh is None:
+            return None
+        return spec_for(shard.distribution, shard.strides, shard.local.dtype, connection.device_mesh)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, signature = kwargs or {}, internals.schema(func)
         if signature.is_composite:  # These arrive whole only under `inference_mode`.
-            return func.decompose(*args, **kwargs)
+            result = FOR_EAGER[func](**signature.bind(args, kwargs)) if func in FOR_EAGER else NotImplemented
+            return func.decompose(*args, **kwargs) if result is NotImplemented else result
         if signature.changes_metadata:
             return _change_metadata(func, args, kwargs)
         call = _call_on_shards(func, args, kwargs)
+        for operand in call.operands:
+            if (state := operand.executor) is not None and state.has_loss_scale and not state.is_running:
+                _check_not_differentiated(args, kwargs)
         if func in ON_SPLIT_TENSORS and any(each.distribution.layout.cut_axes for each in call.operands):
             results = ON_SPLIT_TENSORS[func](*args, **kwargs)
             if results is not NotImplemented:
@@ -80,6 +88,19 @@ class ShardedTensor(DTensor):
             return _run_with_empty_outs(func, args, kwargs)
         results = map_shards(cls, dispatch.run(call))
         return signature.with_written_results(results, args, kwargs) if signature.written else results
+
+    @classmethod
+    def run_kernel(cls, kernel: Any, like: Any, args: dict[str, Any]) -> Any:
+        """Runs one of our kernels. `like` is an empty tensor, or several, that the results are to be like."""
+        for placeholder in like if isinstance(like, tuple) else (like,):
+            internals.local_part(placeholder).untyped_storage().resize_(0)
+        return map_shards(cls, dispatch.run_kernel_op(_call_on_shards(kernel, (), args), like))
+
+    def with_hint(self, spec: Spec) -> Tensor:
+        """Returns the tensor in the layout that a hint gives: itself if it has that, and otherwise a copy."""
+        own = self.shard.distribution
+        target = own.with_layout(Layout.of(spec, own.shape, own.context.mesh))
+        return self if target == own else _Redistribute.apply(self, target)
 
     @property
     def data(self) -> Tensor:
@@ -95,6 +116,9 @@ class ShardedTensor(DTensor):
                 f"{own.name} has shape {list(own.shape)}, and its .data cannot be given {list(shard.shape)}. "
                 "Change the model first, and parallelize it last."
             )
+        if is_parameter and own.memory.is_weight:  # It stands for the parameter during an eager call.
+            self.data.copy_(new.detach())
+            return
         if is_parameter and (shard.distribution != own.distribution or shard.strides != own.strides):
             call = f"the assignment to .data of {own.name}"
             shard.memory.before_use()
@@ -120,6 +144,7 @@ class ShardedTensor(DTensor):
         """Returns this rank's shard. It is empty if another pipeline stage holds the tensor."""
         self.shard.memory.before_use()
         local = _ToLocal.apply(self) if torch.is_grad_enabled() and self.requires_grad else self.shard.local
+        local = local.clone() if self.shard.memory.is_weight else local  # That memory is about to be freed.
         return local if self.shard.distribution.is_held else local.flatten()[:0]
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
@@ -145,9 +170,18 @@ class ShardedTensor(DTensor):
         full = (
             full_values(self, "numpy").detach().requires_grad_(self.requires_grad and torch.is_grad_enabled())
         )
-        array = full.numpy(force=force)
+        array = (full.clone() if self.shard.memory.is_weight else full).numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def data_ptr(self) -> int:
+        shard = self.shard
+        if shard.executor is not None and shard.executor.is_running and not shard.memory.is_weight:
+            raise UsageError(
+                "The model hands a tensor's memory to a kernel of its own, and each rank has only a shard. "
+                "Wrap that kernel in torch.library.custom_op."
+            )
+        return super().data_ptr()
 
     def __dlpack__(self, **options: Any) -> Any:
         return full_values(self, "__dlpack__").clone().__dlpack__(**options)
@@ -172,6 +206,8 @@ class ShardedTensor(DTensor):
         if distribution.is_replicated:
             return repr(full_values(self, "repr"))
         where = distribution.layout.describe(distribution.shape)
+        if self.shard.memory.is_weight or self.shard.memory.pending:
+            return f"ShardedTensor({where})"
         if not distribution.is_held:
             return f"ShardedTensor({where}, on another stage)"
         return f"ShardedTensor({where}, rank {distribution.context.number}'s shard: {self.shard.local})"
@@ -273,6 +309,16 @@ def _call_on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> O
     return OpCall.of(func, map_tensors(convert, args), named)
 
 
+def _check_not_differentiated(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raises if an activation that was kept from forward may get a gradient, which would have no loss scale."""
+    tensors = [x for x in internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad and x.shard.executor for x in tensors):
+        raise UsageError(
+            "Under precision='fp16', gradients may enter the model only through what forward returns. Return "
+            "this tensor, read it under torch.no_grad(), or use precision='bf16'."
+        )
+
+
 def _rebind(tensor: ShardedTensor, shard: LocalShard) -> None:
     """Makes a tensor stand for another shard, with that one's shape, strides, dtype and device."""
     own = tensor.shard
@@ -280,7 +326,7 @@ def _rebind(tensor: ShardedTensor, shard: LocalShard) -> None:
         internals.set_data(tensor, ShardedTensor(shard))
     elif (shard.shape, shard.strides, shard.offset) != (own.shape, own.strides, own.offset):
         internals.reshape_stand_in(tensor, shard.shape, shard.strides, shard.offset)
-    tensor._hold(shard)
+    tensor.shard = shard
 
 
 def _change_metadata(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -350,9 +396,9 @@ class _Redistribute(torch.autograd.Function):
         shard = shard_of_tensor(tensor, target)
         call = f"redistribute of {shard.name or 'a tensor'}"
         shard.memory.before_use()
-        if shard.distribution.is_replicated and not target.is_replicated:
+        if shard.distribution.is_replicated and not target.is_replicated and shard.executor is None:
             check_replicated(shard.local, call)
-        return ShardedTensor(resharded(shard, target, call))
+        return ShardedTensor(replace(resharded(shard, target, call), executor=shard.executor))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

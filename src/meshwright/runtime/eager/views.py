@@ -38,6 +38,8 @@ def run_view(call: OpCall) -> Any:
     base = call.operands[0]
     if call.func in _IDENTITIES:
         return replace(base)
+    if not base.memory.pending:  # A view of a partial sum is a partial sum.
+        base.memory.before_use()
     if call.func in _LAZY_SIGNS:
         memory = _FlippedCopy(base, _LAZY_SIGNS[call.func])
         return replace(base, local=memory.root, memory=memory)
@@ -63,6 +65,8 @@ def _views_of_shard(call: OpCall, metas: list[Tensor]) -> list[View]:
     """Returns the views as views of this rank's shard, or nothing if they need other ranks' elements."""
     base = call.operands[0]
     own, local = base.distribution, base.local
+    if base.memory.pending and call.func is aten.view.dtype:
+        base.memory.before_use()
     if not own.layout.cut_axes:
         if own.is_held:
             made = call.run_on(local_of)
@@ -128,6 +132,7 @@ class _Copy(Memory):
 
     def __init__(self, base: LocalShard, root: Tensor) -> None:
         super().__init__(root)
+        base.memory.before_use()
         self.base, self.seen = base, base.memory.version()
         self.read()
 

@@ -1,0 +1,132 @@
+"""Splits a call's inputs among the ranks, and gathers its outputs."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.distributed.host_copies import to_device
+from meshwright.distributed.replicas import Sample, replica_checks
+from meshwright.ir.layout import Layout, cuts_over
+from meshwright.runtime.eager.distribution import Distribution, MeshContext, dense_strides
+from meshwright.runtime.eager.executor_state import ExecutorState
+from meshwright.runtime.eager.reshard import own_part
+from meshwright.runtime.eager.shard import LocalShard
+from meshwright.runtime.eager.tensor import ShardedTensor, full_values
+from meshwright.trees import map_nested, named_tensors
+
+_DIFFERENT_GRADIENTS = (
+    "{ranks} sent different gradients into backward, through {subject}. What is computed from the model's "
+    "outputs must be the same on every rank. Draw random targets, noise and masks with one seed on all "
+    "ranks, and do not scale the loss by rank."
+)
+
+
+def check_cotangent(name: str, grad: Tensor) -> None:
+    """Queues the check that all ranks have the same gradient for a model's output."""
+    subject = f"the output {name!r}" if name else "the model's output"
+    replica_checks().add(Sample.of(grad, _DIFFERENT_GRADIENTS, subject))
+
+
+class Boundary:
+    """Converts the tensors that enter and leave one call of a module."""
+
+    def __init__(
+        self, context: MeshContext, state: ExecutorState, batch_axes: Sequence[str], loss_scale: Tensor | None
+    ) -> None:
+        self._context, self._state, self._batch_axes, self._loss_scale = (
+            context,
+            state,
+            batch_axes,
+            loss_scale,
+        )
+        self._inputs: dict[int, tuple[Tensor, Tensor]] = {}  # By id, each input and what the model gets.
+
+    def split(self, arguments: Any) -> Any:
+        """Returns the arguments with every plain tensor that has the batch size split by rows.
+
+        Any split gives the same results, so a wrong guess of the batch size only costs time. A batch that is
+        all on the host moves to the rank's device.
+        """
+        tensors = named_tensors(arguments).values()
+        lengths = Counter(x.shape[0] for x in tensors if x.ndim and x.shape[0] > 1)
+        rows = max(lengths, key=lengths.__getitem__, default=0)
+        device = self._context.connected().rank.device if all(x.is_cpu for x in tensors) else None
+
+        def converted(_: str, x: Any) -> Any:
+            if not isinstance(x, Tensor) or isinstance(x, ShardedTensor) or x.layout != torch.strided:
+                return x
+            if id(x) not in self._inputs:
+                self._inputs[id(x)] = x, self._as_input(x, rows, device or x.device)
+            return self._inputs[id(x)][1]
+
+        return map_nested(converted, arguments)
+
+    def _as_input(self, x: Tensor, rows: int, device: torch.device) -> Tensor:
+        distribution = self._context.replicated(x.shape)
+        if x.shape[:1] == (rows,):
+            cuts = cuts_over(self._batch_axes, 1, rows, self._context.mesh)
+            distribution = distribution.with_layout(Layout((cuts, *distribution.layout.dims[1:])))
+        if distribution.is_replicated and not x.requires_grad:
+            return to_device(x, device)
+        return _Input.apply(x, distribution, device, self._state, self._loss_scale)
+
+    def write_back(self) -> None:
+        """Copies each input that the model has written to back to the caller's."""
+        for given, seen in self._inputs.values():
+            if isinstance(seen, ShardedTensor) and seen.shard.memory.writes:
+                with torch.no_grad():
+                    given.copy_(full_values(seen, "the write to an input"))
+
+    def gather(self, result: Any, names: Collection[str]) -> Any:
+        """Returns a result with the tensors in `names` gathered. The others stay split."""
+
+        def converted(name: str, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            has_backward = x.requires_grad and torch.is_grad_enabled()
+            if isinstance(x, ShardedTensor) and name in names:
+                x = x.full_tensor()
+            elif has_backward and (self._loss_scale is not None or not isinstance(x, ShardedTensor)):
+                x = x.view_as(x)  # So that the hook sees only the gradient that comes from outside.
+                if isinstance(x, ShardedTensor):
+                    x.shard.executor = None
+            else:
+                return x
+            if has_backward:
+                x.register_hook(lambda grad: self._enter_backward(name, grad))
+            return x
+
+        return map_nested(converted, result)
+
+    def _enter_backward(self, name: str, grad: Tensor | None) -> Tensor | None:
+        if type(grad) is Tensor and len(self._context.mesh) > 1:
+            check_cotangent(name, grad)
+        return grad if grad is None or self._loss_scale is None else (grad * self._loss_scale).to(grad.dtype)
+
+
+class _Input(torch.autograd.Function):
+    """Takes this rank's part of an input. Its gradient is gathered, so the caller gets a plain one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        distribution: Distribution,
+        device: torch.device,
+        state: ExecutorState,
+        scale: Any,
+    ) -> Tensor:
+        ctx.device, ctx.scale = x.device, scale
+        local = to_device(own_part(x.detach(), distribution), device).clone()
+        shard = LocalShard.of(distribution, local, dense_strides(x.shape, x.stride()), "")
+        shard.executor = state
+        return ShardedTensor(shard)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        full = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad
+        full = full if ctx.scale is None else (full / ctx.scale).to(full.dtype)
+        return full.to(ctx.device), None, None, None, None

@@ -1,0 +1,235 @@
+"""`EagerExecutor`, which runs a model's unmodified Python on split tensors, op by op."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshwright import torch_internals as internals
+from meshwright.capture.results import returned_names
+from meshwright.errors import UsageError
+from meshwright.ir.layout import Layout, Spec
+from meshwright.runtime.eager.distribution import MeshContext, distribution_of
+from meshwright.runtime.eager.executor_state import ExecutorState
+from meshwright.runtime.eager.tensor import ShardedTensor, full_values
+from meshwright.runtime.eager_executor.boundary import Boundary
+from meshwright.runtime.eager_executor.environment import in_model
+from meshwright.runtime.eager_executor.gradients import weights_in_use
+from meshwright.runtime.eager_executor.recompute import can_recompute, recomputed
+from meshwright.runtime.eager_executor.units import Unit, Weight, units_of
+from meshwright.runtime.eager_executor.weights import Gatherer, successors_in_order
+from meshwright.trees import map_nested, named_tensors
+
+_CHECKED_CALLS = (1, 4, 16, 64)  # These compare every plain operand between the ranks.
+
+
+@dataclass(frozen=True)
+class EagerSettings:
+    """What the executor takes from a plan. Layouts and pp ranks are by parameter, and the rest by module."""
+
+    stored: Mapping[str, Layout]
+    in_use: Mapping[str, Layout]
+    pp_ranks: Mapping[str, tuple[int, ...]]
+    batch_axes: tuple[str, ...]
+    compute_dtype: torch.dtype | None
+    has_loss_scale: bool
+    draws_locally: bool
+    outputs: Collection[str]
+    hints: Mapping[str, Spec]  # For each module's first output.
+    recomputed: frozenset[str]
+    keeps_for_backward: bool  # Whether gathered weights stay until backward, as under ZeRO.
+    room: int  # The bytes that are free for gathered weights when no step runs.
+
+
+@dataclass(eq=False)
+class _Call:
+    """The weights that stand for the parameters in one call, or in several that share them."""
+
+    gatherer: Gatherer
+    tensors: dict[Weight, Tensor]
+
+
+class EagerExecutor:
+    """Runs a model, or any of its modules, as one device would. All ranks make the same calls.
+
+    While it runs, each call of a module inside must go through `call_inner`.
+    """
+
+    def __init__(self, model: nn.Module, context: MeshContext, settings: EagerSettings) -> None:
+        self._model, self._context, self._settings = model, context, settings
+        self._state = ExecutorState(settings.draws_locally, settings.has_loss_scale)
+        self._paths = {module: path for path, module in model.named_modules()}
+        self._calls, self._active = 0, list[_Call]()
+        self._shared: list[_Call | None] = []  # One entry while `sharing_weights` is open.
+        self._versions: list[Any] = []
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._active)
+
+    @functools.cached_property
+    def _units(self) -> list[Unit]:
+        settings, shapes = (
+            self._settings,
+            {name: tuple(p.shape) for name, p in self._model.named_parameters()},
+        )
+        stored, in_use = (
+            {
+                name: distribution_of(self._context, shapes[name], layouts[name], settings.pp_ranks[name])
+                for name in shapes
+            }
+            for layouts in (settings.stored, settings.in_use)
+        )
+        return units_of(self._model, stored, in_use)
+
+    @functools.cached_property
+    def _successors(self) -> Any:
+        return successors_in_order(self._units)
+
+    def call(
+        self, module: nn.Module, args: Any, kwargs: dict[str, Any], loss_scale: Tensor | None = None
+    ) -> Any:
+        """Calls a module on the global batch, and returns its result.
+
+        The tensors in it are gathered, except for the large outputs of a training call of the whole model.
+        """
+        self._calls += 1
+        self._state.checks_operands = self._calls in _CHECKED_CALLS
+        boundary = Boundary(self._context, self._state, self._settings.batch_axes, loss_scale)
+        args, kwargs = boundary.split((args, kwargs))
+        call, device = self._prepare(module, loss_scale), self._context.connected().rank.device
+        dtype = self._settings.compute_dtype
+        try:
+            with (
+                self._inside(call),
+                torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext(),
+            ):
+                result = self.call_inner(module, args, kwargs)
+                boundary.write_back()
+                self._gather_buffers(module)
+                is_training = module is self._model and module.training and torch.is_grad_enabled()
+                names = returned_names(named_tensors(result), self._settings.outputs, is_training)
+                return boundary.gather(result, names)
+        finally:
+            call.gatherer.end_forward()
+            if not torch.is_grad_enabled() and call not in self._shared:
+                call.gatherer.free_all()
+
+    def call_inner(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls a module during a call of the model, with any recomputation and hint that the plan gives it."""
+        path, run = self._paths.get(module), internals.plain_call(module)
+        if path in self._settings.recomputed and torch.is_grad_enabled() and can_recompute(module):
+            result = recomputed(module, run, args, kwargs)
+        else:
+            result = run(*args, **kwargs)
+        return _with_hint(result, self._settings.hints[path]) if path in self._settings.hints else result
+
+    @contextlib.contextmanager
+    def sharing_weights(self) -> Iterator[None]:
+        """A context in which calls under `no_grad` gather each weight only once, if all of them fit."""
+        self._shared.append(None)
+        try:
+            yield
+        finally:
+            if call := self._shared.pop():
+                call.gatherer.free_all()
+
+    def _prepare(self, module: nn.Module, loss_scale: Tensor | None) -> _Call:
+        """Returns the weights for a call of a module."""
+        settings = self._settings
+        if not self._shared or torch.is_grad_enabled():
+            own = set(map(id, module.parameters()))
+            units = [unit for unit in self._units if any(id(weight.parameter) in own for weight in unit)]
+            keeps = settings.keeps_for_backward and torch.is_grad_enabled()
+            gatherer = Gatherer(self._state, self._successors, settings.compute_dtype, keeps)
+            return _Call(gatherer, weights_in_use(units, gatherer, loss_scale))
+        versions = [_version_of(weight.parameter) for unit in self._units for weight in unit]
+        if (call := self._shared[-1]) is None or versions != self._versions:
+            gatherer = Gatherer(
+                self._state, self._successors, settings.compute_dtype, self._all_weights_fit()
+            )
+            call = self._shared[-1] = _Call(gatherer, weights_in_use(self._units, gatherer, None))
+            self._versions = versions
+        return call
+
+    def _all_weights_fit(self) -> bool:
+        """Whether the gathered weights take at most half of the free memory. The rest is for a KV cache."""
+        mesh, dtype = self._context.mesh, self._settings.compute_dtype
+        by_pp_rank = [0.0] * mesh.pp_size
+        for weight in (weight for unit in self._units for weight in unit):
+            shards = mesh.size(*axes) if (axes := weight.in_use.layout.cut_axes) else 1
+            for pp_rank in weight.in_use.holders:
+                by_pp_rank[pp_rank] += weight.in_use.numel * weight.dtype_in_use(dtype).itemsize / shards
+        return max(by_pp_rank) <= self._settings.room / 2
+
+    @contextlib.contextmanager
+    def _inside(self, call: _Call) -> Iterator[None]:
+        """Puts a call's weights in place of the parameters, unless they are there already."""
+        if self._active and self._active[-1] is call:
+            yield
+            return
+        swapped = _swap_in(call.tensors, self._active[-1].tensors if self._active else {})
+        self._active.append(call)
+        self._state.depth += 1
+        try:
+            with in_model(self._context.connected().rank.device, functools.partial(self._inside, call)):
+                yield
+        finally:
+            self._state.depth -= 1
+            self._active.pop()
+            _swap_back(swapped)
+
+    def _gather_buffers(self, module: nn.Module) -> None:
+        """Replaces each buffer that forward has assigned by a plain tensor, since all ranks store buffers."""
+        for each in module.modules():
+            buffers = internals.tensor_tables(each)[1]
+            for name, buffer in buffers.items():
+                if isinstance(buffer, ShardedTensor):
+                    keeps_graph = buffer.requires_grad and torch.is_grad_enabled()
+                    buffers[name] = buffer.full_tensor() if keeps_graph else full_values(buffer, name).clone()
+
+
+def _version_of(parameter: Tensor) -> Any:
+    """Returns a value that changes when a parameter is written to, or given other memory."""
+    if isinstance(parameter, ShardedTensor):
+        return parameter.shard.memory, parameter.shard.memory.writes, parameter.requires_grad
+    return parameter.data_ptr(), internals.writes_to(parameter), parameter.requires_grad
+
+
+_Swap = tuple[Any, Any, Tensor, Tensor, str]  # A container, a key, the old and new tensors, and their name.
+
+
+def _swap_in(tensors: Mapping[Weight, Tensor], outer: Mapping[Weight, Tensor]) -> Sequence[_Swap]:
+    swapped = []
+    for weight, tensor in tensors.items():
+        old = outer.get(weight, weight.parameter)
+        for place in weight.places:
+            if place.get() is old:
+                place.container[place.key] = tensor
+                swapped.append((place.container, place.key, old, tensor, weight.name))
+    return swapped
+
+
+def _swap_back(swapped: Sequence[_Swap]) -> None:
+    replaced = []
+    for container, key, old, new, name in swapped:
+        if isinstance(container, dict) and container.get(key) is not new:
+            replaced.append(name)
+        container[key] = old
+    if replaced:
+        raise UsageError(
+            f"Forward replaces the parameter {replaced[0]}, which the optimizer would no longer train. "
+            "Write to it in place, with copy_ under torch.no_grad()."
+        )
+
+
+def _with_hint(result: Any, spec: Spec) -> Any:
+    """Returns a module's result with its first tensor in the layout of a hint."""
+    first = next(iter(named_tensors(result).values()), None)
+    if not isinstance(first, ShardedTensor) or first.ndim != len(spec):
+        return result
+    return map_nested(lambda _, x: first.with_hint(spec) if x is first else x, result)
