@@ -6,6 +6,7 @@ follows one model through the compiler's stages.
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 from torch import nn
 
 from meshwright.capture.batch import Batch
-from meshwright.capture.trace import Request
+from meshwright.capture.trace import Extent, Request
 from meshwright.checkpoint.huggingface.revisions import Place, pinned
 from meshwright.checkpoint.loading import WeightLoader, check_has_values
 from meshwright.cluster import Cluster
 from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
+from meshwright.compiler.eager_fallback import capture_or_record, with_stages
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured
 from meshwright.distributed.handshakes import check_same_plan, decide_on_first_rank, plan_on_all
@@ -27,9 +29,11 @@ from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.plans.build import plan_of
 from meshwright.report.plan import Plan
+from meshwright.runtime.eager_executor.settings import EagerSettings
 from meshwright.search.planner import choose_plan
 from meshwright.torch_internals import local_part
 from meshwright.training.calibration import cluster_for_planning
+from meshwright.training.fallback import warn_of_fallback
 from meshwright.training.module import ParallelModule
 from meshwright.training.parameters import storage_of
 from meshwright.training.sharded_state import shard_module
@@ -63,8 +67,10 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     _check_model(model)
     requested = Options.parse(options, job_size(), local_cluster)
     example = Batch.of_example(model, batch)
-    captured = capture_for_planning(model, example, requested)
-    compiled, decision = choose_plan(captured, requested, _may_reorder_axes(options))
+    capture = functools.partial(capture_for_planning, model, example)
+    captured, settled = capture_or_record(model, example, requested, capture)
+    compiled, decision = choose_plan(captured, settled, _may_reorder_axes(options, requested, settled))
+    compiled = with_stages(compiled, model, requested)
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
@@ -77,7 +83,7 @@ def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
     _check_model(model)
     _check_plan(plan, model)
     with as_in_job(plan.options):
-        return verify_step(model, Batch.of_example(model, batch), plan.options)
+        return verify_step(model, Batch.of_example(model, batch), plan.options, plan.eager is not None)
 
 
 def parallelize(
@@ -102,22 +108,32 @@ def parallelize(
     # Check the arguments and capture the step. If `plan_on_all` fails on one rank, it raises on all.
     requested = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
     weight_loader = plan_on_all(job, lambda: WeightLoader(model, weights))
-    example, captured = plan_on_all(job, lambda: _capture_for_job(job, model, batch, requested))
+    example = plan_on_all(job, lambda: Batch.of_example(model, batch))
+    captured, settled = plan_on_all(job, lambda: _capture_for_job(job, model, example, requested, plan))
 
     # Rank 0 chooses the plan, and the other ranks compile what it chose.
     compiled, decision = decide_on_first_rank(
         job,
-        decide=lambda: choose_plan(captured, requested, plan is None and _may_reorder_axes(options)),
-        follow=lambda decision: decision.compile(captured, requested),
+        decide=lambda: choose_plan(
+            captured, settled, plan is None and _may_reorder_axes(options, requested, settled)
+        ),
+        follow=lambda decision: decision.compile(captured, settled),
     )
+    compiled = with_stages(compiled, model, requested)
     job_plan = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
     step = compiled.step
-    if plan is not None and job.rank == 0:
+    if plan is not None and job.rank == 0 and captured.eager is None:
         warn_of_stale_choices(step, requested)
     check_same_plan(
         job,
         batch=(example.signature, job_plan.subject.batch),
-        plan=(requested.mesh, job_plan.subject.parameters, storage_of(step.setup), step.pp_ranks),
+        plan=(
+            requested.mesh,
+            captured.eager is None,
+            job_plan.subject.parameters,
+            storage_of(step.setup),
+            step.pp_ranks,
+        ),
     )
 
     # Replace the parameters by this rank's shards, and wrap the model around its compiled step.
@@ -125,8 +141,13 @@ def parallelize(
     shards = weight_loader.shards(step.setup, step.pp_ranks, job, rank)
     state = shard_module(model, step, job_plan.options, job, rank, shards)
     step_cache = StepCache(model, job_plan.options, step.fixed_decisions, job.device)
-    step_cache.add(step, example, training=True)
-    return ParallelModule(state, plan if job_plan == plan else job_plan, step_cache)
+    followed = plan if job_plan == plan else job_plan
+    parallel = ParallelModule(state, followed, step_cache, EagerSettings.of(compiled, model))
+    if captured.eager is None:
+        step_cache.add(step, example, training=True)
+    elif plan is None or plan.eager is None:
+        warn_of_fallback(type(model).__name__, captured.eager)
+    return parallel
 
 
 def _options_for_job(
@@ -141,20 +162,28 @@ def _options_for_job(
     return requested
 
 
-def _capture_for_job(job: Job, model: nn.Module, batch: Any, options: Options) -> tuple[Batch, Captured]:
-    """Returns the example batch, and the step captured for the job's device.
+def _capture_for_job(
+    job: Job, model: nn.Module, example: Batch, options: Options, plan: Plan | None
+) -> tuple[Captured, Options]:
+    """Returns the step captured for the job's device, and the options to plan it with.
 
     This step will run, unlike that of `plan`, so its constants must have real values.
     """
-    example = Batch.of_example(model, batch)
-    captured = capture_step(model, example, options, Request(device=job.device), is_first=True)
+
+    def capture(settled: Options, extent: Extent) -> Captured:
+        return capture_step(model, example, settled, Request(device=job.device, extent=extent), is_first=True)
+
+    captured, settled = capture_or_record(model, example, options, capture, plan and plan.eager)
     check_has_values(captured.trace.constants)
-    return example, captured
+    return captured, settled
 
 
-def _may_reorder_axes(options: dict[str, Any]) -> bool:
-    """Whether planning may choose the order of the mesh's axes. A `Mesh` fixes it, and a dict does not."""
-    return not isinstance(options.get("mesh"), Mesh)
+def _may_reorder_axes(options: dict[str, Any], requested: Options, settled: Options) -> bool:
+    """Whether planning may choose the order of the mesh's axes. A `Mesh` fixes it, and a dict does not.
+
+    Nor may it where it sees only one stage of the mesh, as for an eager pipeline.
+    """
+    return not isinstance(options.get("mesh"), Mesh) and ("pp" in settled.mesh or "pp" not in requested.mesh)
 
 
 def _check_model(model: Any) -> None:

@@ -67,3 +67,7 @@ class VerificationError(MeshwrightError):
 
 class CompileWarning(UserWarning):
     """A part of the step runs unfused, because it could not be compiled."""
+
+
+class EagerWarning(UserWarning):
+    """A model runs op by op, because it could not be captured."""

@@ -1,6 +1,7 @@
 """Text for reports: short names for groups of numbered modules, times, sizes and tables."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -59,6 +60,8 @@ def by_fold(names: Iterable[str]) -> list[tuple[str, list[str]]]:
 
 def seconds(value: float) -> str:
     """Returns a time in seconds as text, in s, ms or us."""
+    if math.isnan(value):
+        return "unknown"
     unit, scale = next((pair for pair in (("s", 1), ("ms", 1e-3)) if value >= pair[1]), ("us", 1e-6))
     return f"{value / scale:,.0f} {unit}" if value / scale >= 100 else f"{value / scale:.3g} {unit}"
 

@@ -35,6 +35,9 @@ def shard(x: torch.Tensor, *spec: str | Sequence[str] | None, mesh: Mesh | None 
         parsed = parse_spec(spec, "mw.shard")
         check_ndim(parsed, x.shape, "mw.shard")
         x.recorder.pin(x, parsed)
+    if spec and hasattr(x, "take_hint") and not isinstance(x, torch.nn.Parameter):  # In an eager call.
+        check_ndim(parsed := parse_spec(spec, "mw.shard"), x.shape, "mw.shard")
+        x.take_hint(parsed)
     return x
 
 

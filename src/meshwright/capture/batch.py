@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshwright.errors import BatchError
+from meshwright.errors import BatchError, CaptureError
 from meshwright.trees import map_nested
 
 _PLAIN = (
@@ -31,6 +31,10 @@ _PLAIN = (
 DimOf = tuple[str, int]  # A tensor's name and one of its dims.
 
 
+class OpaqueBatchError(BatchError, CaptureError):
+    """A batch holds an object that capture cannot look into."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """The arguments of one forward call, with its tensors indexed by dotted name."""
@@ -42,6 +46,7 @@ class Batch:
     signature: (
         str  # Describes everything but the tensors' sizes and contents. A program is for one signature.
     )
+    opaque: tuple[str, ...] = ()  # Describes each object that capture cannot look into, such as a KV cache.
 
     @classmethod
     def of_example(cls, model: torch.nn.Module, example: Any) -> "Batch":
@@ -57,7 +62,7 @@ class Batch:
 
     @classmethod
     def of_call(cls, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Batch":
-        """Reads a call's arguments. Raises `BatchError` if they do not suit `forward` or capture."""
+        """Reads a call's arguments. Raises `BatchError` if they do not suit `forward`."""
         signature = inspect.signature(model.forward)
         try:
             signature.bind(*args, **kwargs)
@@ -66,20 +71,26 @@ class Batch:
         names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL][: len(args)]
         names += [f"args.{position}" for position in range(len(args) - len(names))]
         tensors: dict[str, torch.Tensor] = {}
+        opaque: list[str] = []
 
         def describe(name: str, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 tensors[name] = leaf
                 return f"tensor({leaf.ndim}, {leaf.dtype}, {leaf.requires_grad})"
             if not isinstance(leaf, _PLAIN):
-                raise BatchError(
-                    f"{name} in the batch is a {type(leaf).__name__}. A batch may hold tensors, numbers, "
-                    "strings and None, in tuples, lists, mappings and dataclasses."
-                )
+                opaque.append(f"{name} in the batch is a {type(leaf).__name__}")
+                return opaque[-1]
             return leaf
 
         described = map_nested(describe, dict(sorted({**dict(zip(names, args)), **kwargs}.items())))
-        return cls(args, kwargs, tuple(names), tensors, repr(described))
+        return cls(args, kwargs, tuple(names), tensors, repr(described), tuple(opaque))
+
+    def check_capturable(self) -> None:
+        if self.opaque:
+            raise OpaqueBatchError(
+                f"{self.opaque[0]}. A captured step takes tensors, numbers, strings and None, in tuples, lists, "
+                "mappings and dataclasses."
+            )
 
     def call(self, model: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:
         """Calls the model with `tensors` in place of this batch's own."""

@@ -13,6 +13,10 @@ from meshwright.torch_internals import DataDependentOutputException, DynamicOutp
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__))
 
 
+class ModelError(CaptureError):
+    """The model raised an error of its own in capture. It may do so on real values too."""
+
+
 def explain(error: Exception) -> MeshwrightError:
     """Returns the error to raise in place of `error`: the cause, a remedy if known, and the model's line."""
     frames = [
@@ -37,4 +41,4 @@ def explain(error: Exception) -> MeshwrightError:
             f"The shape of the result of {error.func} depends on the values in a tensor. "
             f"Keep the shape fixed, for example by multiplying with a mask.{place}"
         )
-    return CaptureError(f"The model failed on this batch, with {type(error).__name__}: {error}{place}")
+    return ModelError(f"The model failed on this batch, with {type(error).__name__}: {error}{place}")

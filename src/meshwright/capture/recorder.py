@@ -11,6 +11,7 @@ import torch
 
 from meshwright import torch_internals as internals
 from meshwright.capture.custom_ops.library_ops import check_only_tensors, opaque_call
+from meshwright.capture.example_values import ExampleValues
 from meshwright.capture.functionalize import Alias, out_of_place
 from meshwright.capture.one_device import check_no_collective
 from meshwright.capture.rng import Draws
@@ -135,6 +136,7 @@ class Recorder(internals.TorchDispatchMode):
         self.readings: list[tuple[Value, Any]] = []  # Each value read from them, and what it held.
         # The symbol for each integer that `.item()` has read, by its value. None to make no such symbols.
         self.counts: dict[int, torch.SymInt] | None = None
+        self.example: ExampleValues | None = None  # Set if the model may read any value.
         self.draw_count = 0
         self.has_custom_function = False  # Whether backward will run an `autograd.Function` that is not ours.
         self.tries_ops_out = True  # Whether an op with no fake kernel is run on zeros to learn its shapes.
@@ -342,6 +344,8 @@ class Recorder(internals.TorchDispatchMode):
         """
         value, literals = self.value_of(tensor), self.graph.literals
         with internals.without_modes():
+            if self.example is not None:
+                return self.example.read(value, self.fixed_size)
             if (contents := self.graph.evaluate(value, literals, self.fixed_size)) is not None:
                 return contents
             contents = self.graph.evaluate(value, literals | self.given, self.example_size)
@@ -426,7 +430,10 @@ class Recorder(internals.TorchDispatchMode):
     def _constant(self, tensor: torch.Tensor) -> TracedTensor:
         name = str(len(self.constants))
         self.constants[name] = tensor
-        return self.new_input(Role.CONSTANT, name, tensor.shape, tensor.dtype)
+        constant = self.new_input(Role.CONSTANT, name, tensor.shape, tensor.dtype)
+        if self.example is not None:
+            self.example.inputs[constant.alias.value] = tensor
+        return constant
 
     def _literal(self, tensor: torch.Tensor) -> TracedTensor:
         """Records a tensor that the model builds from Python numbers, as `torch.tensor([1, 2])` does."""

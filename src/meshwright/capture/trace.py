@@ -1,6 +1,7 @@
 """The entry point of capture: traces one forward and backward, and returns them as a flat program."""
 
 import contextlib
+import enum
 import functools
 import itertools
 import zlib
@@ -17,6 +18,7 @@ from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.cleanup import check_rules_fit, tidy
 from meshwright.capture.custom_ops.functions import apply_function, check_batch_only
 from meshwright.capture.custom_ops.library_ops import with_shapes_checked
+from meshwright.capture.example_values import ExampleValues
 from meshwright.capture.failures import explain
 from meshwright.capture.guards.attributes import Place, Snapshot, tensor_places
 from meshwright.capture.guards.carried_state import (
@@ -30,6 +32,7 @@ from meshwright.capture.guards.outside_state import frozen_by, put_back, undo
 from meshwright.capture.guards.values import ValueGuards
 from meshwright.capture.one_device import without_process_group
 from meshwright.capture.plain_numbers import TypeOfSize, sizes_as_plain_numbers
+from meshwright.capture.python_state import generators_kept
 from meshwright.capture.recorder import SYMBOLIC, Recorder, TracedTensor, divided_out
 from meshwright.capture.repeats.blocks import Repeats
 from meshwright.capture.repeats.tape import Ghost
@@ -48,6 +51,14 @@ from meshwright.ir.program import Port, Program, Role, Value, live_ops
 from meshwright.ir.sizes import Bindings, Size, evaluate, normal, symbol
 
 
+class Extent(enum.Enum):
+    """How much of a model a trace holds. Only a `PROGRAM` can run, and the others serve to plan."""
+
+    PROGRAM = "the step, for any batch that passes its guards"
+    EXAMPLE = "the path that the model takes on the example's values"
+    INPUTS = "only the parameters and the batch, and no ops"
+
+
 @dataclass(frozen=True)
 class Request:
     """The options of a capture."""
@@ -62,6 +73,8 @@ class Request:
     native_kernels: bool = False  # Capture norms and recurrent layers as ops with kernels of their own.
     probe: bool = False  # Also return each module's first output, named "@" and its path.
     only_compared: bool = False  # The trace is only compared with another, so it must leave no mark.
+    extent: Extent = Extent.PROGRAM
+    refuses_side_effects: bool = False  # Whether it is an error if each step changes state outside the model.
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,11 @@ def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
     some code takes only plain integers. So after a failure it fixes the counts that the model read from the
     batch, then every dim but the first, and then every dim.
     """
-    varying = batch.likely_to_vary() | request.varying
+    if request.extent is Extent.INPUTS:
+        return _inputs_only(model, batch, request)
+    batch.check_capturable()
+    is_program = request.extent is Extent.PROGRAM
+    varying = batch.likely_to_vary() | request.varying if is_program else frozenset()
     first_dims = frozenset((name, dim) for name, dim in varying if dim == 0)
     for attempt in dict.fromkeys((varying, first_dims, frozenset[DimOf]())):
         counts: dict[int, torch.SymInt] = {}
@@ -138,6 +155,20 @@ def capture(model: nn.Module, batch: Batch, request: Request) -> Trace:
             if _is_final(error) or not attempt:
                 raise explain(error) from error
     raise AssertionError("The last attempt returns or raises.")
+
+
+def _inputs_only(model: nn.Module, batch: Batch, request: Request) -> Trace:
+    """Returns the trace of a program that has the model's inputs, and does nothing."""
+
+    def port(role: Role, name: str, tensor: torch.Tensor) -> Port:
+        is_weight = role is Role.PARAMETER and tensor.is_floating_point()
+        dtype = (request.weight_dtype if is_weight else None) or tensor.dtype
+        return Port(role, name, Value(tuple(tensor.shape), dtype))
+
+    inputs = [port(Role.PARAMETER, name, tensor) for name, tensor in model.named_parameters()]
+    inputs += [port(Role.BUFFER, name, tensor) for name, tensor in model.named_buffers()]
+    inputs += [port(Role.BATCH, name, tensor) for name, tensor in batch.tensors.items()]
+    return Trace(Program(tuple(inputs), (), (), (), {}), {}, {}, Template(None), None, (), {}, ())
 
 
 def _is_final(error: Exception) -> bool:
@@ -159,7 +190,7 @@ def _capture(
     watch = None if request.only_planned else Watch(model, original.containers(), TracedTensor)
     kernels = {op: unwatched(f) for op, f in composites(request.device, request.native_kernels).items()}
     with (
-        torch.random.fork_rng(devices=[]),
+        generators_kept(),
         torch.inference_mode(False),
         torch.set_grad_enabled(request.training),
     ):
@@ -212,6 +243,9 @@ class _StepTracer:
         self.model, self.batch, self.request, self.places = model, batch, request, places
         self.scopes = Scopes()
         self.recorder = Recorder(request.device, self.scopes.current)
+        self.is_example = request.extent is Extent.EXAMPLE
+        if self.is_example:
+            self.recorder.example = ExampleValues(self.recorder.graph)
         self.paths: dict[nn.Module, list[str]] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             self.paths.setdefault(module, []).append(path)
@@ -278,7 +312,7 @@ class _StepTracer:
         readings = list(recorder.readings)
         stashes: list[Place] = []
         # Trace forward again, since state may hide where no snapshot looks. Planning on meta skips this.
-        if first.changes or not self.is_only_planned:
+        if not self.is_example and (first.changes or not self.is_only_planned):
             stashes = check_next_call(
                 self.model,
                 recorder,
@@ -326,9 +360,16 @@ class _StepTracer:
     def _finish_watch(self, watch: Watch, program: Program, inputs: tuple[Port, ...]) -> Watched:
         """Puts back what the model's code changed outside the model, and returns what was learned."""
         settings, changes = watch.findings()
+        if self.request.refuses_side_effects and (frozen := frozen_by(program, changes)):
+            raise CaptureError(
+                f"The model changes {frozen[0]} on each step, and a captured step would not. Change it in the "
+                "training loop, keep it in a registered buffer, or return it."
+            )
+        for change in reversed(changes) if self.is_example else ():
+            undo(change)
         given = {port.name: self.recorder.given.get(port.value) for port in inputs if port.role is Role.BATCH}
         with internals.without_modes():
-            put_back(changes, keeps_stand_ins=not self.request.only_compared)
+            put_back(() if self.is_example else changes, keeps_stand_ins=not self.request.only_compared)
             example = self.batch.without_floats(given)
         device, frozen = self.request.device.type, frozen_by(program, changes)
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -397,6 +438,8 @@ class _StepTracer:
             ):
                 with internals.without_modes():
                     recorder.given[leaf.alias.value] = tensor.cpu()
+            if recorder.example is not None:
+                recorder.example.inputs[leaf.alias.value] = tensor
             internals.mark_parameter(leaf, role is Role.PARAMETER)
             leaves[role.key(name)] = leaf.requires_grad_(tensor.requires_grad)
             return leaf
@@ -408,7 +451,7 @@ class _StepTracer:
         before, randomness = Snapshot(self.model), python_randomness()
         with self._watching(Watch.forward):
             result = self.batch.call(self.model, tensors)
-        if python_randomness() != randomness:
+        if python_randomness() != randomness and not self.is_example:
             raise CaptureError(
                 "The model draws from Python's or NumPy's random generator, which a program would freeze. "
                 "Draw with torch instead. If it is SpecAugment that draws, turn it off or pass its mask in."

@@ -84,14 +84,14 @@ class Log:
         figures are None.
         """
         seconds = statistics.fmean(self._seconds[1:] or self._seconds) if self._seconds else None
-        predicted = self._plan.step_time
+        predicted = self._plan.step_time if self._plan.is_predicted else None
         return {
             "step_time": seconds,
             "tokens_per_second": seconds and self._tokens / seconds,
             "peak_memory": self._peak if seconds else None,
             "predicted": {
                 "step_time": predicted,
-                "tokens_per_second": self._tokens / predicted,
+                "tokens_per_second": predicted and self._tokens / predicted,
                 "peak_memory": self._plan.peak_memory,
             },
         }

@@ -87,7 +87,9 @@ def _simulate(
     weights = weight_bytes(outline)
     _check_memory(weights, len(mesh), per_rank=weights)
     batch = example_batch(outline, own_batch, size, mesh)
-    if saved:  # Its figures are for its own batch, so it is priced again for this one.
+    if saved and saved.eager:
+        plan, memory = saved, saved.prediction.memory
+    elif saved:  # Its figures are for its own batch, so it is priced again for this one.
         saved.check_model(outline)
         captured = capture_for_planning(outline, Batch.of_example(outline, batch), saved.options)
         plan, memory = saved, compile_options(captured, saved.options).prediction.memory

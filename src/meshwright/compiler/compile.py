@@ -14,7 +14,7 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.cuda_autocast import cuda_autocast_on_cpu
-from meshwright.capture.trace import Request, Trace, capture
+from meshwright.capture.trace import Extent, Request, Trace, capture
 from meshwright.compiler.options import Options
 from meshwright.compiler.run_passes import manager_for
 from meshwright.compiler.stages import into_stages
@@ -54,16 +54,20 @@ def as_in_job(options: Options) -> contextlib.AbstractContextManager[None]:
     return cuda_autocast_on_cpu() if is_cuda else contextlib.nullcontext()
 
 
-def capture_for_planning(model: nn.Module, batch: Batch, options: Options) -> Captured:
+def capture_for_planning(
+    model: nn.Module, batch: Batch, options: Options, extent: Extent = Extent.PROGRAM
+) -> Captured:
     """Returns the step that a job on the plan's cluster would capture.
 
     It needs no GPU, and uses one only if the model is already on it.
     """
     gpu = next((parameter.device for parameter in model.parameters() if parameter.is_cuda), None)
     if gpu is not None and options.has_gpus:
-        return capture_step(model, batch, options, Request(device=gpu, only_planned=True), is_first=True)
+        return capture_step(
+            model, batch, options, Request(device=gpu, only_planned=True, extent=extent), is_first=True
+        )
     with as_in_job(options):
-        return capture_step(model, batch, options, Request(only_planned=True), is_first=True)
+        return capture_step(model, batch, options, Request(only_planned=True, extent=extent), is_first=True)
 
 
 def capture_step(
@@ -81,10 +85,12 @@ def capture_step(
     compute_dtype = DTYPES.get(options.precision)
     request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=compute_dtype)
     request = replace(request, native_kernels=options.lists(NativeKernels))
+    may_fall_back = options.eager is not False and request.extent is Extent.PROGRAM
+    request = replace(request, refuses_side_effects=may_fall_back)
     # Autocast decides what a low-precision weight does with a high-precision input or buffer.
     with torch.autocast(request.device.type, compute_dtype) if compute_dtype else contextlib.nullcontext():
         trace = capture(model, batch, request)
-    if is_first:
+    if is_first and request.extent is Extent.PROGRAM:
         _check_modules_ran(options, aliases, trace)
     for op in trace.program.forward:
         if op.target is constrain:

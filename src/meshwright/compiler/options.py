@@ -32,6 +32,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "optimizer": tuple(OPTIMIZERS),
     "rng": ("local", "global"),
     "compile": (True, False, "auto"),
+    "eager": (True, False, "auto"),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 
@@ -61,6 +62,7 @@ class Options:
     passes: PassManager = field(default_factory=lambda: PassManager(STANDARD))
     # Until planning has decided, "auto". From then on, whether `passes` lists the pass.
     compile: bool | str = False
+    eager: bool | str = "auto"
     time_budget: float | None = field(default=None, compare=False)
     choices: Choices = field(default_factory=Choices)
     # The options that the user left out, which hold defaults until planning settles them.

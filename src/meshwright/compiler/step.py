@@ -39,6 +39,8 @@ class Captured:
     rows: Size
     dtypes: Mapping[str, torch.dtype]  # The parameters' dtypes at the time of capture.
     trained: frozenset[str]
+    eager: str | None = None  # Why the model runs op by op, if it does. The trace then serves only to plan.
+    is_predicted: bool = True  # False if the trace has no ops, for want of values to record them from.
     # A cache of the folded program's sharding graph, by whether random ops generate full tensors.
     networks: dict[bool, ShardingGraph] = field(default_factory=dict, init=False)
 
@@ -54,6 +56,7 @@ class Step:
     stages: list[tuple[Programs, Context]]
     pipeline: Pipeline | None  # None for one stage with one microbatch.
     prediction: Prediction | None  # None for a later program, whose decisions are fixed.
+    eager_holders: Mapping[str, frozenset[int]] | None = None  # An eager plan's pp ranks for each parameter.
 
     @property
     def trace(self) -> Trace:
@@ -107,11 +110,15 @@ class Step:
     @property
     def holders(self) -> Mapping[str, frozenset[int]]:
         """The stages that hold each parameter."""
+        if self.eager_holders is not None:
+            return self.eager_holders
         return self.pipeline.holders if self.pipeline else dict.fromkeys(self.captured.dtypes, frozenset([0]))
 
     @property
     def pp_ranks(self) -> dict[str, tuple[int, ...]]:
         """The pp ranks that hold each parameter."""
+        if self.eager_holders is not None:
+            return {name: tuple(sorted(own)) for name, own in self.eager_holders.items()}
         of_stage = self.pipeline.schedule.homes if self.pipeline else (0,)
         return {
             name: tuple(sorted({of_stage[stage] for stage in stages}))

@@ -43,12 +43,24 @@ def plan_of(
     subject = subject_of(model, batch)
     details, fallbacks = Deferred(functools.partial(_details, compiled, aliases)), _fallbacks(step)
     return PlanRecord(
-        options, subject, layouts, fallbacks, list(ran), ran, skipped, prediction, list(baselines), details
+        options,
+        subject,
+        layouts,
+        fallbacks,
+        list(ran),
+        ran,
+        skipped,
+        prediction,
+        list(baselines),
+        step.captured.eager,
+        step.captured.is_predicted,
+        details,
     )
 
 
 def _details(compiled: CompiledPlan, aliases: dict[str, list[str]]) -> Details:
     options, step, prediction, _ = compiled
+    options = options if step.captured.eager is None else options.in_one_piece()
     reasons = find_reasons(step, options, aliases, _module_outputs(step))
     return Details(*play(step, options, prediction), reasons)
 

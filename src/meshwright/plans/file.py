@@ -23,8 +23,8 @@ from meshwright.plans.record import Baseline, Fallback, PlanRecord, Subject
 from meshwright.sharding.choices import Choices
 
 # Version 1 had no pipelines and no search, so it lacks only fields that have defaults. Up to version 2, some
-# passes did less: see `_OLD_PASS_OPTIONS`.
-VERSION = 3
+# passes did less: see `_OLD_PASS_OPTIONS`. Version 4 added eager plans.
+VERSION = 4
 _OLD_PASS_OPTIONS = {"bucket": {"by_block": False}, "fuse_loss": {"plain_only": True}}
 # Options that have their own keys or are not saved. `compile` shows in whether `passes` lists its pass.
 _APART = ("mesh", "cluster", "choices", "open", "time_budget", "compile")
@@ -54,6 +54,8 @@ class _Document(_Header, extra="forbid", allow_inf_nan=False):
     skipped_passes: dict[str, str]
     prediction: Prediction
     rivals: list[Baseline] = []
+    eager: str | None = None
+    is_predicted: bool = True
     details: Details | None = None
 
 
@@ -77,6 +79,8 @@ def to_json(plan: PlanRecord) -> dict[str, Any]:
         pass_options=plan.pass_options,
         skipped_passes=plan.skipped_passes,
         prediction=plan.prediction,
+        eager=plan.eager,
+        is_predicted=plan.is_predicted,
         details=plan.details,
     ).model_dump(mode="json")
 

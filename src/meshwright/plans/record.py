@@ -62,6 +62,8 @@ class PlanRecord:
     skipped_passes: dict[str, str]  # Why each of the others did not.
     prediction: Prediction
     rivals: list[Baseline] = field(default_factory=list, compare=False)
+    eager: str | None = None  # Why the model runs op by op, or None if it is captured.
+    is_predicted: bool = True  # False for an eager plan that no example could be recorded for.
     _details: Deferred = field(default_factory=Deferred, compare=False)
 
     @property
@@ -74,8 +76,8 @@ class PlanRecord:
 
     @property
     def step_time(self) -> float:
-        """Predicted seconds, the optimizer included."""
-        return sum(self.prediction.time.values())
+        """Predicted seconds, the optimizer included. NaN if the step is not predicted."""
+        return sum(self.prediction.time.values()) if self.is_predicted else math.nan
 
     @property
     def rate(self) -> float:

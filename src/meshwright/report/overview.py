@@ -38,12 +38,13 @@ def plan_page(plan: PlanRecord) -> Page:
     details, prediction = plan.details, plan.prediction
     traffic = details.traffic if details else plan_text.folded_collectives(plan)
     machines, axes = _axes(plan)
+    step_time = sum(prediction.time.values())
     data: dict[str, Any] = {
         "kinds": KINDS,
         "machines": machines,
         "axes": [axis._asdict() for axis in axes],
-        "stepTime": plan.step_time,
-        **(_timeline(details, plan.step_time * _TICK or 1.0) if details else {"tasks": [], "tracks": []}),
+        "stepTime": step_time,
+        **(_timeline(details, step_time * _TICK or 1.0) if details else {"tasks": [], "tracks": []}),
     }
     return render(
         "plan.html",
@@ -53,6 +54,7 @@ def plan_page(plan: PlanRecord) -> Page:
         axes=axes,
         parameters=plan_text.parameter_count(plan.subject),
         batch=plan_text.batch_text(plan.subject),
+        eager_note=plan.eager and plan_text.eager_note(plan),
         remedies=list(plan_text.remedies(plan)),
         stages=plan_text.stage_rows(plan),
         settings=dict(plan_text.pass_settings(plan)),

@@ -23,23 +23,14 @@ def batch_text(subject: Subject) -> str:
 
 def describe(plan: PlanRecord) -> str:
     """Returns the plan's text."""
-    subject, prediction, options = plan.subject, plan.prediction, plan.options
-    verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
-    limit = size(prediction.memory_limit)
-    speed = f"{plan.rate:,.0f} {subject.unit}/s"
+    subject, options = plan.subject, plan.options
     summed = ", summed over the stages" if plan.mesh.pp_size > 1 else ""
     sections = [
         [f"Plan for {subject.name} ({parameter_count(subject):,} parameters)"],
         table([("Batch", batch_text(subject)), ("Mesh", str(plan.mesh)), ("Cluster", plan.cluster.summary)]),
-        ["", f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation"],
-        table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
-        [
-            "",
-            f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {limit}",
-        ],
-        table((kind, size(held)) for kind, held in prediction.memory.items() if held),
-        _titled("What would help", [(advice,) for advice in remedies(plan)]),
-        _titled("Idle axes", _idle_axes(plan)),
+        ["", *eager_note(plan).splitlines()] if plan.eager else [],
+        _prediction(plan) if plan.is_predicted else [],
+        _titled("Idle axes", [] if plan.eager else _idle_axes(plan)),
         _titled("The usual recipes", _baselines(plan)),
         _titled(f"Pipeline: {options.schedule}, {options.microbatches} microbatches", stage_rows(plan)),
         _titled("Weights split in use", _split_weights(plan)),
@@ -50,6 +41,30 @@ def describe(plan: PlanRecord) -> str:
         _titled("Ops that run replicated, for want of a rule", fallback_rows(plan)),
     ]
     return "\n".join(line for section in sections for line in section)
+
+
+def eager_note(plan: PlanRecord) -> str:
+    """Returns why a plan runs eagerly, and how far its figures hold."""
+    figures = (
+        "The figures are for the path that the example batch takes, and leave out Python's time for each op."
+        if plan.is_predicted
+        else "Its time and its activations are not predicted, since no example run could be recorded."
+    )
+    return f"The model runs eagerly, op by op. {figures}\n{plan.eager}"
+
+
+def _prediction(plan: PlanRecord) -> list[str]:
+    prediction, speed = plan.prediction, f"{plan.rate:,.0f} {plan.subject.unit}/s"
+    verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
+    return [
+        "",
+        f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation",
+        *table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
+        "",
+        f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {size(prediction.memory_limit)}",
+        *table((kind, size(held)) for kind, held in prediction.memory.items() if held),
+        *_titled("What would help", [(advice,) for advice in remedies(plan)]),
+    ]
 
 
 def remedies(plan: PlanRecord) -> Iterator[str]:
@@ -67,7 +82,7 @@ def remedies(plan: PlanRecord) -> Iterator[str]:
     if is_sharded and held[memory.GATHERED]:
         saved = size(held[memory.GATHERED])
         yield f"Name the dp axis fsdp, to free weights between uses: up to {saved} less."
-    if activations > excess:
+    if activations > excess and plan.eager is None:
         count = math.ceil(plan.options.microbatches * activations / (activations - excess))
         yield f"Run each step in about {count} microbatches, or pass that much fewer {plan.subject.unit}."
     if plan.options.recompute in ("none", "selective"):

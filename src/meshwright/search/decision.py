@@ -71,6 +71,7 @@ def cache_entry(problem: SearchProblem, options: Options, may_place: bool) -> Ca
         captured.hints,
         captured.dtypes,
         sorted(captured.trained),
+        captured.eager is None,
     )
     placed = [op.ranks for op in trace.program.forward if op.ranks]
     parts = (

@@ -74,8 +74,9 @@ class Space:
 
     @property
     def may_stage(self) -> bool:
-        """Whether the step can be a pipeline: it needs a loss, and no other outputs to be asked for."""
-        return not self._options.outputs and self._problem.captured.trace.loss is not None
+        """Whether the step can be a pipeline: it is captured, has a loss, and returns no other outputs."""
+        captured = self._problem.captured
+        return not self._options.outputs and captured.trace.loss is not None and captured.eager is None
 
     @property
     def why_not_split(self) -> str | None:
@@ -86,7 +87,8 @@ class Space:
         if self.given is not None:
             return [Inner(*(dict(self.given).get(axis, 1) for axis in INNER))]
         graph, divisors = self._problem.graph, sympy.divisors(self._devices)
-        experts, length = expert_count(graph), sequence_length(graph)
+        is_captured = self._problem.captured.eager is None  # The eager executor has no use for ep and cp.
+        experts, length = (expert_count(graph), sequence_length(graph)) if is_captured else (0, 0)
         sizes = itertools.product(
             [n for n in divisors if n == 1 or (experts and experts % n == 0) or "ep" in self._hinted],
             [n for n in divisors if n == 1 or length >= n * _MIN_TOKENS or "cp" in self._hinted],

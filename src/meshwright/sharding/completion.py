@@ -62,12 +62,12 @@ def complete(
         if port.role is not Role.BATCH:
             propagation.pin(port.value, hinted_layout(graph, port.value, hints[port.key], mesh))
             propagation.bind_users(port.value)
-    if "ep" in mesh and mesh.size("ep") > 1:
+    if "ep" in mesh and mesh.size("ep") > 1 and graph.nodes:
         _check_has_experts(propagation, is_first=not stored)
         split_experts(propagation)
     _split_batch(propagation, rows, [*BATCH_AXES, *batch_axes])
     propagation.run()
-    if has_cp := "cp" in mesh and mesh.size("cp") > 1:
+    if has_cp := "cp" in mesh and mesh.size("cp") > 1 and bool(graph.nodes):
         split_sequence(propagation, is_first=not stored)
     input_hints = [(port.value, hints[port.key]) for port in hinted.values() if port.role is Role.BATCH]
     activation_hints = [(op.output, op["spec"]) for op in marks]

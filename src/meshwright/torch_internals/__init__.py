@@ -94,9 +94,11 @@ from meshwright.torch_internals.tracing import (
     is_traced,
     literals_on_host,
     mark_parameter,
+    never_traced,
     plain_code_paths,
     reshape_stand_in,
     stand_in,
+    uncompiled,
 )
 
 __all__ = [
@@ -150,6 +152,7 @@ __all__ = [
     "mark_parameter",
     "multiply_each",
     "muon_rate",
+    "never_traced",
     "next_autograd_id",
     "norm_of_each",
     "onednn_linear",
@@ -174,6 +177,7 @@ __all__ = [
     "strided_shard",
     "takes_symbolic_sizes",
     "tensor_tables",
+    "uncompiled",
     "wait_for_work",
     "with_autograd",
     "without_modes",

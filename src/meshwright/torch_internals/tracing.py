@@ -163,3 +163,13 @@ def plain_code_paths() -> Iterator[None]:
         torch._C._set_cudnn_enabled(had_cudnn)
         distribution._validate_args, was_fast, log.disabled = saved
         torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
+def never_traced(function: Any) -> Any:
+    """Makes `torch.compile` call a function as it is. It imports Dynamo only when the function is called."""
+    return torch._disable_dynamo(function)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """Returns the module inside a result of `torch.compile`, or any other module itself."""
+    return vars(module).get("_modules", {}).get("_orig_mod", module)

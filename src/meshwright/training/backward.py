@@ -9,10 +9,10 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.distributed.calls import meet
-from meshwright.errors import UsageError
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values, sharded_like
 from meshwright.runtime.eager_executor.boundary import check_cotangent
 from meshwright.runtime.executable import ForwardRun
+from meshwright.training.rerun import Rerun
 from meshwright.training.step_cache import CachedStep
 
 
@@ -25,9 +25,10 @@ class BackwardLink:
     read_by_backward: frozenset[str]  # The inputs that must not change before backward.
     # Takes the outputs' gradients and `retain_graph`, and returns the inputs' gradients.
     gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]
+    rerun: Rerun  # For `create_graph=True`.
 
     @classmethod
-    def of_run(cls, step: CachedStep, run: ForwardRun) -> "BackwardLink":
+    def of_run(cls, step: CachedStep, run: ForwardRun, rerun: Rerun) -> "BackwardLink":
         """Returns the link that runs the step's backward on what `run` has saved."""
         executable = step.executable
         return cls(
@@ -35,6 +36,7 @@ class BackwardLink:
             step.trained,
             frozenset(executable.read_by_backward),
             lambda cotangents, keep: executable.backward(run, cotangents, keep=keep),
+            rerun,
         )
 
     def tie(
@@ -70,11 +72,11 @@ class _StepFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "A parallel model has no second derivatives. Call backward without create_graph."
-            )
         _ = ctx.saved_tensors  # Runs those checks.
+        if torch.is_grad_enabled():
+            given = {name: grad for name, grad in zip(ctx.names, grads) if grad is not None}
+            found = ctx.link.rerun.gradients(given, ctx.inputs)
+            return None, None, None, None, *map(found.get, ctx.inputs)
         cotangents = {
             name: full_values(grad, "backward") for name, grad in zip(ctx.names, grads) if grad is not None
         }

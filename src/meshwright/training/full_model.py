@@ -19,6 +19,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     They are gathered one at a time, since a sharded model seldom fits on one GPU.
     """
     state = sharded_state(model, "full_state_dict")
+    model = state.module
     parameters = {id(p): state.gather(name, p).cpu() for name, p in model.named_parameters()}
 
     def copy_of(entry: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -13,17 +13,15 @@ from meshwright.data.loader import Loader
 from meshwright.errors import UsageError
 from meshwright.report.plan import Plan
 from meshwright.runtime.eager.tensor import check_loadable
+from meshwright.runtime.eager_executor.settings import EagerSettings
+from meshwright.training.eager_runner import EagerRunner
+from meshwright.training.fallback import Fallback
+from meshwright.training.full_weights import save_on_first_rank
 from meshwright.training.optimizers import OptimizerSupport
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.step_cache import StepCache
 from meshwright.training.step_runner import StepRunner
-
-# These methods read the weights outside the compiled step. On shards they would fail obscurely, or wait for
-# other ranks, so they raise with this advice.
-_NEED_FULL_WEIGHTS = {
-    "save_pretrained": "Call mw.export(path, model) on every rank.",
-    "generate": "Load mw.full_state_dict(model), or the files of mw.export, into a plain model.",
-}
+from meshwright.training.weight_replicas import WeightReplicas
 
 
 class ParallelModule(nn.Module):
@@ -36,14 +34,20 @@ class ParallelModule(nn.Module):
     plan: Plan
     _meshwright_state: ShardedState
     _meshwright_runner: StepRunner
+    _meshwright_eager: EagerRunner
 
-    def __init__(self, state: ShardedState, plan: Plan, step_cache: StepCache) -> None:
+    def __init__(
+        self, state: ShardedState, plan: Plan, step_cache: StepCache, settings: EagerSettings
+    ) -> None:
         super().__init__()
+        replicas = WeightReplicas(state)
+        eager = EagerRunner(state, settings, replicas)
         vars(self).update({table: vars(state.module)[table] for table in internals.MODULE_TABLES})
         vars(self).update(
             plan=plan,
             _meshwright_state=state,
-            _meshwright_runner=StepRunner(state, step_cache),
+            _meshwright_runner=StepRunner(state, step_cache, eager, replicas, Fallback(plan)),
+            _meshwright_eager=eager,
             _meshwright_optimizer_support=OptimizerSupport(state),  # Held only to keep its hook alive.
         )
         del vars(self)["training"]  # So that `self.training` reads the model's flag.
@@ -51,6 +55,7 @@ class ParallelModule(nn.Module):
         vars(self)["forward"] = forward = functools.partial(ParallelModule.forward, self)
         forward.__signature__ = inspect.signature(state.module.forward)  # type: ignore[attr-defined]
 
+    @internals.never_traced
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the step. Every rank passes the same global batch, and gets the same outputs."""
         return self._meshwright_runner.forward(args, kwargs)
@@ -58,7 +63,7 @@ class ParallelModule(nn.Module):
     def loader(self, dataloader: Iterable[Any]) -> Loader:
         """Wraps a DataLoader so that each rank reads only a part of each batch. It can resume mid-epoch."""
         state = self._meshwright_state
-        return Loader(dataloader, state.job, state.rank, self._meshwright_runner.step_cache.demand)
+        return Loader(dataloader, state.job, state.rank, self._meshwright_runner.demand)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns this rank's shards, under the model's original names."""
@@ -74,7 +79,9 @@ class ParallelModule(nn.Module):
         """Copies the model. The copy captures its own steps, since a step's guards watch one model."""
         model = copy.deepcopy(self._meshwright_state.module, memo)
         step_cache = self._meshwright_runner.step_cache.empty_for(model)
-        return ParallelModule(self._meshwright_state.for_copy(model), self.plan, step_cache)
+        return ParallelModule(
+            self._meshwright_state.for_copy(model), self.plan, step_cache, self._meshwright_eager.settings
+        )
 
     def train(self, mode: bool = True) -> "ParallelModule":
         self._meshwright_state.module.train(mode)
@@ -84,9 +91,23 @@ class ParallelModule(nn.Module):
         if "_meshwright_state" not in vars(self):
             raise AttributeError(name)
         found = getattr(self._meshwright_state.module, name)
-        if name in _NEED_FULL_WEIGHTS and callable(found) and self._meshwright_state.is_split:
-            return functools.partial(_call_with_full_weights, name, found)
-        return found
+        if not inspect.ismethod(found) or not self._meshwright_state.is_split:
+            return found
+        if name == "save_pretrained":
+            return functools.partial(save_on_first_rank, self._meshwright_state, found)
+        return self._meshwright_eager.method(found)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._meshwright_state.module[key]  # type: ignore[index]
+
+    def __len__(self) -> int:
+        return len(self._meshwright_state.module)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._meshwright_state.module)  # type: ignore[call-overload]
+
+    def __bool__(self) -> bool:
+        return bool(self._meshwright_state.module)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_meshwright_state" in vars(self) and name not in vars(self):
@@ -97,6 +118,7 @@ class ParallelModule(nn.Module):
 
 def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
     """Returns `model`, or raises if `mw.parallelize` did not make it. `caller` names the public function."""
+    model = internals.uncompiled(model) if isinstance(model, nn.Module) else model
     if not isinstance(model, ParallelModule):
         raise UsageError(
             f"mw.{caller} takes the module that mw.parallelize returned, not a {type(model).__name__}."
@@ -107,10 +129,3 @@ def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
 def sharded_state(model: nn.Module, caller: str) -> ShardedState:
     """Returns the state of a module that `mw.parallelize` made. Raises for any other module."""
     return as_parallel(model, caller)._meshwright_state
-
-
-def _call_with_full_weights(name: str, method: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls a method of `_NEED_FULL_WEIGHTS` if it is given a `state_dict`, and otherwise raises."""
-    if kwargs.get("state_dict") is None:
-        raise UsageError(f"{name} needs whole weights, and this plan splits them. {_NEED_FULL_WEIGHTS[name]}")
-    return method(*args, **kwargs)

@@ -110,6 +110,10 @@ def profile(model: nn.Module, step: Callable[[], object], steps: int = 3) -> Pro
     model = as_parallel(model, "profile")
     if not callable(step) or type(steps) is not int or steps < 1:
         raise UsageError("mw.profile takes a function that runs one training step, and steps from 1 up.")
+    if model.plan.eager is not None:
+        raise UsageError(
+            "mw.profile times the ops of a captured step. For an eager plan, use torch.profiler."
+        )
     if (details := model.plan.details) is None:
         raise UsageError("The plan's file is of version 1, which kept no figures by module. Plan again.")
     rank = sharded_state(model, "profile").rank

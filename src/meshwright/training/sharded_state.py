@@ -48,9 +48,9 @@ class ShardedState:
         """Whether this rank's pipeline stage holds a parameter. Every stage holds every buffer."""
         return name not in self.pp_ranks or self.rank.pp_rank in self.pp_ranks[name]
 
-    def gather(self, name: str, tensor: Tensor) -> Tensor:
+    def gather(self, name: str, tensor: Tensor, call: str | None = None) -> Tensor:
         """Returns a full copy of `tensor`, the parameter `name` or its gradient. Call it on every rank."""
-        full = full_values(tensor, public_call()).detach()
+        full = full_values(tensor, call or public_call()).detach()
         is_shared = internals.same_storage(full, internals.local_part(tensor))
         return full.clone(memory_format=torch.contiguous_format) if is_shared else full.contiguous()
 

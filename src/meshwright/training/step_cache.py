@@ -4,13 +4,15 @@ import contextlib
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.guards.attributes import Snapshot
 from meshwright.capture.guards.settings import SettingGuards
@@ -53,6 +55,28 @@ class CachedStep:
     returned: frozenset[str]  # The names of the outputs that it computes.
     demand: Demand  # Which rows of the batch each rank needs.
     read_on_host: frozenset[str]  # The keys of the inputs of which the program reads the host's copy.
+
+
+class Stash(Withheld):
+    """Stands for a tensor that forward leaves in an attribute. The first use has `compute` make it."""
+
+    compute: Callable[[], Tensor]
+
+    @staticmethod
+    def left_in(key: Hashable) -> "Stash":
+        stash = internals.stand_in(Stash, (), None, torch.float32, torch.device("cpu"))
+        stash.advice = f"Forward leaves a tensor in {key!r}, and has not run. Call the model first."
+        stash.compute = stash._refuse
+        return stash
+
+    tolist, numpy, backward, __array__ = Tensor.tolist, Tensor.numpy, Tensor.backward, Tensor.__array__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = internals.pytree.tree_map_only(
+            Stash, lambda stash: stash.compute(), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
 
 
 class StepCache:
@@ -236,9 +260,8 @@ class StepCache:
         """Caches a compiled step, and returns its entry. A full cache drops the least recently used."""
         model, trace = self._model, step.trace
         for container, key in trace.stashes:
-            advice = f"A parallel model does not keep the tensor that forward leaves in {key!r}. Return it."
-            if not isinstance(container.get(key), Withheld):
-                container[key] = Withheld.make(advice, (), torch.float32)
+            if not isinstance(container.get(key), Stash):
+                container[key] = Stash.left_in(key)
         self._tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         constants = {Role.CONSTANT.key(name): tensor for name, tensor in step.constants.items()}
         watched = self._report(trace)

@@ -6,7 +6,7 @@ different update at once. A change to a few elements shows at the sparse calls t
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,8 +53,11 @@ class WeightReplicas:
                 self._by_replicas[replicas].append(name)
         self._views: dict[tuple[str, ...], tuple[list[int], list[Tensor]]] = {}
 
-    def queue_check(self, program: Program, inputs: dict[str, Tensor]) -> None:
-        """Queues this call's check, which travels with the call's message to the other ranks."""
+    def queue_check(self, program: Program | None = None, inputs: Mapping[str, Tensor] = {}) -> None:
+        """Queues this call's check, which travels with the call's message to the other ranks.
+
+        With a step's `program` and `inputs`, it covers the buffers that the step reads.
+        """
         if len(self._state.rank.mesh) == 1:
             return
         self._calls += 1
@@ -64,7 +67,7 @@ class WeightReplicas:
             return
         for replicas, names in self._by_replicas.items():
             self._queue({name: self._tensors[name] for name in names}, replicas, is_full, is_fatal=True)
-        if buffers := _read_buffers(program):
+        if program is not None and (buffers := _read_buffers(program)):
             replicas = _replicas(self._state, frozenset(), (self._state.rank.pp_rank,))
             if len(replicas.everywhere) > 1:
                 self._queue({name: inputs[name] for name in buffers}, replicas, is_full, is_fatal=True)

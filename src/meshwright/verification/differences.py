@@ -12,12 +12,12 @@ from meshwright.verification.reference import Outcome
 
 # A gradient that should be zero holds only rounding error. So each gradient's error is relative to at
 # least this share of the largest gradient's norm.
-_GRADIENT_FLOOR = 1e-2
+GRADIENT_FLOOR = 1e-2
 
 Measure = Callable[[Tensor | None, Tensor | None, float], float]  # Takes `(ours, theirs, floor)`.
 
 
-def _norm(x: Tensor) -> float:
+def norm_of(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x.to(torch.promote_types(x.dtype, torch.float64))))
 
 
@@ -35,8 +35,8 @@ def relative_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.
         return 0.0
     # Additive masks hold the lowest float, which would dominate the norm.
     ordinary = theirs.abs() < 1e30
-    scale = max(_norm(theirs[ordinary]), floor)
-    return _norm((ours - theirs)[~same]) / scale if scale else math.inf
+    scale = max(norm_of(theirs[ordinary]), floor)
+    return norm_of((ours - theirs)[~same]) / scale if scale else math.inf
 
 
 def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) -> float:
@@ -52,7 +52,7 @@ def scale_error(ours: Tensor | None, theirs: Tensor | None, floor: float = 0.0) 
         return 0.0
     ordinary = (theirs.abs() < 1e30) & ours.isfinite()
     ours, theirs = ours.detach()[ordinary].double(), theirs.detach()[ordinary].double()
-    scale = max(_norm(theirs), floor)
+    scale = max(norm_of(theirs), floor)
     return abs(float((ours - theirs) @ theirs)) / scale**2 if scale else 0.0
 
 
@@ -73,7 +73,7 @@ def differences(
     errors |= {
         key: measure(ours.state[key], theirs.state[key], 0.0) for key in changed if key in theirs.state
     }
-    norms = [_norm(gradient.nan_to_num(0, 0, 0)) for gradient in theirs.gradients.values()]
+    norms = [norm_of(gradient.nan_to_num(0, 0, 0)) for gradient in theirs.gradients.values()]
     position = {
         value: i
         for i, op in enumerate(op for program in step.rank_programs[::-1] for op in program.backward)
@@ -84,7 +84,7 @@ def differences(
     ]
     for key in dict.fromkeys([*in_order, *theirs.gradients]):
         pair = ours.gradients.get(key), theirs.gradients.get(key)
-        errors[f"{key}.grad"] = measure(*pair, _GRADIENT_FLOOR * max(norms, default=0))
+        errors[f"{key}.grad"] = measure(*pair, GRADIENT_FLOOR * max(norms, default=0))
     return errors
 
 

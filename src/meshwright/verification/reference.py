@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -114,12 +115,15 @@ def in_float64(model: nn.Module, batch: Batch) -> tuple[nn.Module, Batch]:
     model = copy.deepcopy(model)
     for tensor in filter(is_inexact, state_of(model).values()):
         tensor.grad, tensor.data = None, _widened(tensor.data)
-    scopes: list[contextlib.AbstractContextManager[None]] = []
+    thread = (
+        threading.local()
+    )  # The simulator's ranks are threads, whose copies of the model share these hooks.
 
     def leave(*_: Any) -> None:
-        scopes.pop().__exit__(None, None, None)
+        thread.scopes.pop().__exit__(None, None, None)
 
     def enter(*_: Any) -> None:
+        scopes = vars(thread).setdefault("scopes", [])
         scopes.append(contextlib.nullcontext() if scopes else _float32_as_float64())
         scopes[-1].__enter__()
 

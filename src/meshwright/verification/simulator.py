@@ -4,6 +4,7 @@ Each rank is a thread, and only one runs at a time. The simulator also reports m
 deadlocks.
 """
 
+import contextlib
 import functools
 import threading
 from collections import Counter
@@ -14,8 +15,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from meshwright.capture.python_state import GeneratorStates, generators_kept
 from meshwright.distributed.collectives import COMBINE, Axes, Pending
 from meshwright.distributed.rank import Rank
+from meshwright.distributed.replicas import mark_thread_as_simulated
 from meshwright.distributed.slices import own_part
 from meshwright.errors import VerificationError
 from meshwright.ir.layout import Layout
@@ -45,13 +48,15 @@ class _Abandoned(Exception):
 class Simulator:
     """The ranks of a mesh, as threads of this process on the CPU."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, has_own_generators: bool = False) -> None:
+        """With `has_own_generators`, each rank draws as if it were a process that starts with this one's states."""
         if len(mesh) > MAX_SIMULATED_RANKS:
             raise VerificationError(
                 f"The simulator runs at most {MAX_SIMULATED_RANKS} ranks, and {mesh} has {len(mesh)}. "
                 "Verify a small model on a small mesh with the same axes."
             )
         self.mesh = mesh
+        self._generators = GeneratorStates.now() if has_own_generators else None
         self.ranks = {number: Rank(mesh, number, _CPU, _Endpoint(self, number)) for number in mesh}
         self.log: list[tuple[str, int, Axes]] = []  # The first rank's collectives: op, bytes and axes.
         self.sent: Counter[tuple[int, int]] = Counter()  # Bytes in messages, by sender and receiver.
@@ -83,6 +88,9 @@ class Simulator:
     def _run_rank(self, task: Callable[[Rank], Result], rank: Rank, results: dict[int, Result]) -> None:
         """Runs one rank's thread. It holds the lock throughout, except while it waits for a collective."""
         with self._turn:
+            mark_thread_as_simulated()
+            if self._generators is not None:
+                self._generators.restore()
             try:
                 results[rank.number] = task(rank)
             except BaseException as error:
@@ -120,7 +128,8 @@ class Simulator:
                     f"rank {rank} waits for {op}" for rank, (op, _) in sorted(self._waiting.items())
                 )
                 raise VerificationError(f"Deadlock: {stuck}.")
-            self._turn.wait()
+            with contextlib.nullcontext() if self._generators is None else generators_kept():
+                self._turn.wait()
         if self._failure is not None:
             raise _Abandoned
         del self._waiting[number]

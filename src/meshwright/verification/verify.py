@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from meshwright.capture.batch import Batch
-from meshwright.capture.trace import Request
-from meshwright.compiler.compile import compile_step
+from meshwright.capture.trace import Extent, Request
+from meshwright.compiler.compile import capture_step, compile_step, shard_step
+from meshwright.compiler.eager_fallback import capture_or_record, with_stages
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import Step
+from meshwright.compiler.step import Captured, CompiledPlan, Step
 from meshwright.errors import PlanError, VerificationError
 from meshwright.verification.bf16 import check_against_own_error
 from meshwright.verification.differences import describe, differences
+from meshwright.verification.eager import verify_eager
 from meshwright.verification.reference import (
     Outcome,
     in_float64,
@@ -33,7 +35,7 @@ _NUDGES = 2.0**-22, -(2.0**-22)
 _ROUNDING_MARGIN = 4  # How many times further from float64 than one device a result may be.
 
 
-def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, float]:
+def verify_step(model: nn.Module, batch: Batch, options: Options, is_eager: bool) -> dict[str, float]:
     """Runs one step in the simulator and on one device, and returns the relative error of each result.
 
     If one exceeds the tolerance, it runs again with every module's output probed, and raises a
@@ -54,6 +56,9 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         model = copy.deepcopy(model).cpu()
         batch = replace(batch, tensors={name: tensor.cpu() for name, tensor in batch.tensors.items()})
     options = replace(options, rng="global")
+    if is_eager:
+        return verify_eager(model, batch, _eager_plan(model, batch, options), TOLERANCES)
+    options = replace(options, eager=False)
 
     errors, ours, step = _compare(model, batch, options, Request())
     tolerance = _tolerance(step)
@@ -80,6 +85,18 @@ def verify_step(model: nn.Module, batch: Batch, options: Options) -> dict[str, f
         f"{(errors | probed)[first]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of "
         f"{len(errors)} results differ. If you registered a rule or a pass that acts there, check it."
     )
+
+
+def _eager_plan(model: nn.Module, batch: Batch, options: Options) -> CompiledPlan:
+    """Returns an eager plan's layouts for this model and batch."""
+
+    def capture(settled: Options, extent: Extent) -> Captured:
+        return capture_step(model, batch, settled, Request(extent=extent), is_first=True)
+
+    captured, settled = capture_or_record(model, batch, replace(options, eager=True), capture)
+    step = shard_step(captured, settled)
+    assert step.prediction is not None
+    return with_stages(CompiledPlan(settled, step, step.prediction), model, options)
 
 
 def _compare(

@@ -1,6 +1,7 @@
 """`LocalShard`, a rank's part of a tensor, and `OpCall`, an op with such parts as its operands."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from meshwright.runtime.eager.executor_state import ExecutorState
 class Memory:
     """The local memory that a tensor shares with its views. It counts the writes to any of them."""
 
-    __slots__ = ("root", "writes")
+    __slots__ = ("__weakref__", "root", "writes")
     is_copy = False  # Whether it only stands for another tensor's memory. See `views.py`.
     is_weight = False  # Whether it is that of a weight in an eager call.
     pending: tuple[str, ...] = ()  # The axes over which it is still to be summed. See `partials.py`.
@@ -68,6 +69,12 @@ class LocalShard:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.distribution.shape
+
+    def is_aliased(self) -> bool:
+        """Whether another tensor shares this one's memory, as a view or a base does."""
+        shared, self.memory = weakref.ref(self.memory), Memory(self.local)
+        self.memory = shared() or self.memory
+        return shared() is not None
 
     def on_meta(self) -> Tensor:
         """Returns the full tensor on the `meta` device, on which an op gives its results' shapes."""

@@ -96,11 +96,13 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
             internals.local_part(placeholder).untyped_storage().resize_(0)
         return map_shards(cls, dispatch.run_kernel_op(_call_on_shards(kernel, (), args), like))
 
-    def with_hint(self, spec: Spec) -> Tensor:
-        """Returns the tensor in the layout that a hint gives: itself if it has that, and otherwise a copy."""
-        own = self.shard.distribution
+    def take_hint(self, spec: Spec) -> None:
+        """Reshards an activation in place to the layout of a hint, unless other tensors share its memory."""
+        shard, own = self.shard, self.shard.distribution
         target = own.with_layout(Layout.of(spec, own.shape, own.context.mesh))
-        return self if target == own else _Redistribute.apply(self, target)
+        if target != own and not shard.memory.is_copy and not shard.is_aliased():
+            shard.memory.before_use()
+            _rebind(self, replace(resharded(shard, target, "a hint"), executor=shard.executor))
 
     @property
     def data(self) -> Tensor:

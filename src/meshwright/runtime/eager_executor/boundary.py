@@ -1,7 +1,7 @@
 """Splits a call's inputs among the ranks, and gathers its outputs."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.distributed.host_copies import to_device
 from meshwright.distributed.replicas import Sample, replica_checks
 from meshwright.ir.layout import Layout, cuts_over
-from meshwright.runtime.eager.distribution import Distribution, MeshContext, dense_strides
+from meshwright.runtime.eager.distribution import MeshContext, dense_strides
 from meshwright.runtime.eager.executor_state import ExecutorState
 from meshwright.runtime.eager.reshard import own_part
 from meshwright.runtime.eager.shard import LocalShard
@@ -34,7 +34,12 @@ class Boundary:
     """Converts the tensors that enter and leave one call of a module."""
 
     def __init__(
-        self, context: MeshContext, state: ExecutorState, batch_axes: Sequence[str], loss_scale: Tensor | None
+        self,
+        context: MeshContext,
+        state: ExecutorState,
+        batch_axes: Sequence[str],
+        loss_scale: Tensor | None,
+        readable: Callable[[Tensor], Any],
     ) -> None:
         self._context, self._state, self._batch_axes, self._loss_scale = (
             context,
@@ -42,6 +47,7 @@ class Boundary:
             batch_axes,
             loss_scale,
         )
+        self._readable = readable
         self._inputs: dict[int, tuple[Tensor, Tensor]] = {}  # By id, each input and what the model gets.
 
     def split(self, arguments: Any) -> Any:
@@ -69,9 +75,17 @@ class Boundary:
         if x.shape[:1] == (rows,):
             cuts = cuts_over(self._batch_axes, 1, rows, self._context.mesh)
             distribution = distribution.with_layout(Layout((cuts, *distribution.layout.dims[1:])))
+        with torch.no_grad():
+            source = self._readable(x)
+            part = (
+                own_part(source, distribution) if distribution.layout.cut_axes else source.to(source.device)
+            )
         if distribution.is_replicated and not x.requires_grad:
-            return to_device(x, device)
-        return _Input.apply(x, distribution, device, self._state, self._loss_scale)
+            return to_device(x if type(x) is Tensor else part, device)
+        local = to_device(part.detach(), device).clone()
+        shard = LocalShard.of(distribution, local, dense_strides(x.shape, x.stride()), "")
+        shard.executor = self._state
+        return _Input.apply(x, shard, self._loss_scale)
 
     def write_back(self) -> None:
         """Copies each input that the model has written to back to the caller's."""
@@ -108,25 +122,15 @@ class Boundary:
 
 
 class _Input(torch.autograd.Function):
-    """Takes this rank's part of an input. Its gradient is gathered, so the caller gets a plain one."""
+    """Connects this rank's part of an input to that input, whose gradient it gathers."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        distribution: Distribution,
-        device: torch.device,
-        state: ExecutorState,
-        scale: Any,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, shard: LocalShard, scale: Tensor | None) -> Tensor:
         ctx.device, ctx.scale = x.device, scale
-        local = to_device(own_part(x.detach(), distribution), device).clone()
-        shard = LocalShard.of(distribution, local, dense_strides(x.shape, x.stride()), "")
-        shard.executor = state
         return ShardedTensor(shard)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         full = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad
         full = full if ctx.scale is None else (full / ctx.scale).to(full.dtype)
-        return full.to(ctx.device), None, None, None, None
+        return full.to(ctx.device), None, None

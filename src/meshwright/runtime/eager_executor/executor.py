@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from meshwright import torch_internals as internals
 from meshwright.capture.results import returned_names
 from meshwright.errors import UsageError
-from meshwright.ir.layout import Layout, Spec
 from meshwright.runtime.eager.distribution import MeshContext, distribution_of
 from meshwright.runtime.eager.executor_state import ExecutorState
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values
@@ -20,29 +19,12 @@ from meshwright.runtime.eager_executor.boundary import Boundary
 from meshwright.runtime.eager_executor.environment import in_model
 from meshwright.runtime.eager_executor.gradients import weights_in_use
 from meshwright.runtime.eager_executor.recompute import can_recompute, recomputed
+from meshwright.runtime.eager_executor.settings import EagerSettings
 from meshwright.runtime.eager_executor.units import Unit, Weight, units_of
 from meshwright.runtime.eager_executor.weights import Gatherer, successors_in_order
-from meshwright.trees import map_nested, named_tensors
+from meshwright.trees import named_tensors
 
 _CHECKED_CALLS = (1, 4, 16, 64)  # These compare every plain operand between the ranks.
-
-
-@dataclass(frozen=True)
-class EagerSettings:
-    """What the executor takes from a plan. Layouts and pp ranks are by parameter, and the rest by module."""
-
-    stored: Mapping[str, Layout]
-    in_use: Mapping[str, Layout]
-    pp_ranks: Mapping[str, tuple[int, ...]]
-    batch_axes: tuple[str, ...]
-    compute_dtype: torch.dtype | None
-    has_loss_scale: bool
-    draws_locally: bool
-    outputs: Collection[str]
-    hints: Mapping[str, Spec]  # For each module's first output.
-    recomputed: frozenset[str]
-    keeps_for_backward: bool  # Whether gathered weights stay until backward, as under ZeRO.
-    room: int  # The bytes that are free for gathered weights when no step runs.
 
 
 @dataclass(eq=False)
@@ -59,7 +41,15 @@ class EagerExecutor:
     While it runs, each call of a module inside must go through `call_inner`.
     """
 
-    def __init__(self, model: nn.Module, context: MeshContext, settings: EagerSettings) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        context: MeshContext,
+        settings: EagerSettings,
+        readable: Callable[[Tensor], Any] = Tensor.detach,
+    ) -> None:
+        """`readable` turns a tensor of the batch into something that can be indexed for a rank's rows."""
+        self._readable = readable
         self._model, self._context, self._settings = model, context, settings
         self._state = ExecutorState(settings.draws_locally, settings.has_loss_scale)
         self._paths = {module: path for path, module in model.named_modules()}
@@ -91,17 +81,23 @@ class EagerExecutor:
         return successors_in_order(self._units)
 
     def call(
-        self, module: nn.Module, args: Any, kwargs: dict[str, Any], loss_scale: Tensor | None = None
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+        loss_scale: Tensor | None = None,
+        sources: Mapping[str, Tensor] = {},
     ) -> Any:
         """Calls a module on the global batch, and returns its result.
 
         The tensors in it are gathered, except for the large outputs of a training call of the whole model.
+        `sources` are views of parameters, by name, that get the gradients in their place.
         """
         self._calls += 1
         self._state.checks_operands = self._calls in _CHECKED_CALLS
-        boundary = Boundary(self._context, self._state, self._settings.batch_axes, loss_scale)
+        boundary = Boundary(self._context, self._state, self._settings.batch_axes, loss_scale, self._readable)
         args, kwargs = boundary.split((args, kwargs))
-        call, device = self._prepare(module, loss_scale), self._context.connected().rank.device
+        call, device = self._prepare(module, loss_scale, sources), self._context.connected().rank.device
         dtype = self._settings.compute_dtype
         try:
             with (
@@ -121,12 +117,16 @@ class EagerExecutor:
 
     def call_inner(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a module during a call of the model, with any recomputation and hint that the plan gives it."""
-        path, run = self._paths.get(module), internals.plain_call(module)
+        path, run = self._paths.get(module, ""), internals.plain_call(module)
         if path in self._settings.recomputed and torch.is_grad_enabled() and can_recompute(module):
             result = recomputed(module, run, args, kwargs)
         else:
             result = run(*args, **kwargs)
-        return _with_hint(result, self._settings.hints[path]) if path in self._settings.hints else result
+        if path in self._settings.hints:
+            first, spec = next(iter(named_tensors(result).values()), None), self._settings.hints[path]
+            if isinstance(first, ShardedTensor) and first.ndim == len(spec):
+                first.take_hint(spec)
+        return result
 
     @contextlib.contextmanager
     def sharing_weights(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ class EagerExecutor:
             if call := self._shared.pop():
                 call.gatherer.free_all()
 
-    def _prepare(self, module: nn.Module, loss_scale: Tensor | None) -> _Call:
+    def _prepare(self, module: nn.Module, loss_scale: Tensor | None, sources: Mapping[str, Tensor]) -> _Call:
         """Returns the weights for a call of a module."""
         settings = self._settings
         if not self._shared or torch.is_grad_enabled():
@@ -146,13 +146,13 @@ class EagerExecutor:
             units = [unit for unit in self._units if any(id(weight.parameter) in own for weight in unit)]
             keeps = settings.keeps_for_backward and torch.is_grad_enabled()
             gatherer = Gatherer(self._state, self._successors, settings.compute_dtype, keeps)
-            return _Call(gatherer, weights_in_use(units, gatherer, loss_scale))
+            return _Call(gatherer, weights_in_use(units, gatherer, loss_scale, sources))
         versions = [_version_of(weight.parameter) for unit in self._units for weight in unit]
         if (call := self._shared[-1]) is None or versions != self._versions:
             gatherer = Gatherer(
                 self._state, self._successors, settings.compute_dtype, self._all_weights_fit()
             )
-            call = self._shared[-1] = _Call(gatherer, weights_in_use(self._units, gatherer, None))
+            call = self._shared[-1] = _Call(gatherer, weights_in_use(self._units, gatherer, None, {}))
             self._versions = versions
         return call
 
@@ -225,11 +225,3 @@ def _swap_back(swapped: Sequence[_Swap]) -> None:
             f"Forward replaces the parameter {replaced[0]}, which the optimizer would no longer train. "
             "Write to it in place, with copy_ under torch.no_grad()."
         )
-
-
-def _with_hint(result: Any, spec: Spec) -> Any:
-    """Returns a module's result with its first tensor in the layout of a hint."""
-    first = next(iter(named_tensors(result).values()), None)
-    if not isinstance(first, ShardedTensor) or first.ndim != len(spec):
-        return result
-    return map_nested(lambda _, x: first.with_hint(spec) if x is first else x, result)

@@ -5,7 +5,7 @@ starts reducing them. One more node, which runs last, waits for all and hands th
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,14 +22,18 @@ from meshwright.runtime.eager_executor.weights import Gatherer
 
 
 def weights_in_use(
-    units: Sequence[Unit], gatherer: Gatherer, loss_scale: Tensor | None
+    units: Sequence[Unit], gatherer: Gatherer, loss_scale: Tensor | None, sources: Mapping[str, Tensor]
 ) -> dict[Weight, Tensor]:
-    """Returns the tensor that stands for each parameter during one call."""
+    """Returns the tensor that stands for each parameter during one call. See `EagerExecutor.call`."""
     trained = [
         each for unit in units for each in unit if each.parameter.requires_grad and torch.is_grad_enabled()
     ]
     reducer = _Reducer(trained, gatherer, loss_scale)
-    link = _HandOver.apply(reducer, *(weight.parameter for weight in trained)) if trained else None
+    link = (
+        _HandOver.apply(reducer, *(sources.get(each.name, each.parameter) for each in trained))
+        if trained
+        else None
+    )
     tensors: dict[Weight, Tensor] = {}
     for unit in units:
         shards = dict(zip(unit, gatherer.shards_of(unit)))

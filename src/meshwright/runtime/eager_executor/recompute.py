@@ -1,15 +1,15 @@
 """Runs a block without saving its activations, and again in backward, with its side effects made only once."""
 
-import random
+import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from meshwright import torch_internals as internals
-from meshwright.capture.guards.attributes import Snapshot
+from meshwright.capture.python_state import ModuleState
 from meshwright.trees import has_attributes
 
 
@@ -25,35 +25,11 @@ def recomputed(block: nn.Module, call: Callable[..., Any], args: Any, kwargs: di
     vars(holder).update(
         {f"argument{i}": x for i, x in enumerate((*args, *kwargs.values())) if has_attributes(x)}
     )
-    before, runs = _PythonState(holder), []
+    before, runs = ModuleState(holder), itertools.count()
 
-    def run() -> Any:
-        if not runs:
-            runs.append(True)
+    def run(*_: Any) -> Any:
+        with before.revisited() if next(runs) else contextlib.nullcontext():
             return call(*args, **kwargs)
-        now = _PythonState(holder)
-        before.restore()
-        try:
-            return call(*args, **kwargs)
-        finally:
-            now.restore(in_place=True)
 
-    # The tensors are passed only so that `checkpoint` learns their device, and keeps its generator's state.
-    return checkpoint(lambda *_: run(), *list(block.parameters())[:1], use_reentrant=False)
-
-
-class _PythonState:
-    """A module's attributes and buffers, and the generators of Python and NumPy, at one moment."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._snapshot = Snapshot(module)
-        self._buffers = [(buffer, buffer.data, buffer.detach().clone()) for buffer in module.buffers()]
-        self._generators = random.getstate(), np.random.get_state()
-
-    def restore(self, in_place: bool = False) -> None:
-        """Without `in_place`, the buffers get copies of their values, so that writes to them are dropped."""
-        self._snapshot.restore()
-        for buffer, memory, values in self._buffers:
-            buffer.data = memory if in_place else values.clone()
-        random.setstate(self._generators[0])
-        np.random.set_state(self._generators[1])
+    # A weight is passed only so that `checkpoint` learns the device, and keeps its generator's state.
+    return checkpoint(run, next(block.parameters(), None), use_reentrant=False)

@@ -4,6 +4,8 @@ Nothing depends on hooks of modules. A weight's memory knows when it is read, so
 and backward gathers a weight again when it reads what autograd has saved of it.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ Successors = dict[tuple[Unit, bool], Unit | None]
 
 def successors_in_order(units: list[Unit]) -> Successors:
     """Returns the first guess of which unit follows which: the model's order, and its reverse in backward."""
-    pairs = list(zip(units, units[1:]))
+    pairs = list(itertools.pairwise(units))
     return {(a, False): b for a, b in pairs} | {(b, True): a for a, b in pairs}
 
 
