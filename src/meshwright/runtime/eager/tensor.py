@@ -31,6 +31,7 @@ from meshwright.runtime.eager.stock_dtensors import (
     shard_of_stock,
     spec_for,
 )
+from meshwright.runtime.eager.views import is_view
 
 aten = torch.ops.aten
 
@@ -86,7 +87,8 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
                 return map_shards(cls, dispatch.run(call))
         if signature.outs and any(not each.distribution.numel for each in call.written):
             return _run_with_empty_outs(func, args, kwargs)
-        results = map_shards(cls, dispatch.run(call))
+        results = dispatch.run(call)
+        results = map_shards(_in_model if call.running and not is_view(func) else cls, results)
         return signature.with_written_results(results, args, kwargs) if signature.written else results
 
     @classmethod
@@ -309,6 +311,13 @@ def _call_on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> O
     convert = functools.partial(shard_of_tensor, beside=first.shard.distribution)
     named = {name: map_tensors(convert, argument) for name, argument in kwargs.items()}
     return OpCall.of(func, map_tensors(convert, args), named)
+
+
+def _in_model(shard: LocalShard) -> Tensor:
+    """Returns a new result of a model's op. Replicated integers are plain, since C++ may read their memory."""
+    is_exact = not (shard.local.is_floating_point() or shard.local.is_complex())
+    is_plain = is_exact and shard.distribution.is_replicated and not shard.memory.pending
+    return shard.local if is_plain else ShardedTensor(shard)
 
 
 def _check_not_differentiated(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
