@@ -116,7 +116,7 @@ def generated(kind, mesh, folder):
     [
         ("llama", FSDP, [(2, 2), (1, 2)]),
         ("llama", TP, [(3, 1), (3, 1)]),
-        ("t5", PP, [(0, 0), (3, 4)]),
+        ("t5", PP, [(3, 4), (0, 0)]),
         pytest.param("llama", PP, [(3, 2), (0, 0)], marks=pytest.mark.full),
         pytest.param("t5", FSDP, [(2, 4), (1, 4)], marks=pytest.mark.full),
         pytest.param("t5", TP, [(3, 2), (3, 2)], marks=pytest.mark.full),

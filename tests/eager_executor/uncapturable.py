@@ -82,6 +82,7 @@ class LayerDrop(Net):
 
 
 class GradientPenalty(Net):
+    @torch.enable_grad()
     def penalty(self, x, y):
         x = x.clone().requires_grad_()
         h = self.body(x).unflatten(-1, (2, 3)).transpose(1, 2)
