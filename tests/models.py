@@ -138,7 +138,13 @@ class Lambda(nn.Module):
 
 def plain_plan(model, batch, mesh, hints=None, **options):
     """A plan whose collectives are those that the layouts call for, one by one."""
-    return mw.plan(model, batch, mesh=mw.Mesh(**mesh), hints=hints, **{"passes": [], **UNSEARCHED, **options})
+    return mw.plan(
+        model,
+        batch,
+        mesh=mw.Mesh(**mesh),
+        hints=hints,
+        **{"passes": [], "eager": False, **UNSEARCHED, **options},
+    )
 
 
 def verified_plan(model, batch, mesh, hints=None, **options):

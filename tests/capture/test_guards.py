@@ -21,8 +21,8 @@ def rows(*shape):
     return torch.randn(*shape, 4, dtype=torch.float64)
 
 
-def alone(model, *shape):
-    return twins({"dp": 1}, model, (rows(*shape or SHAPES[0]),))
+def alone(model, *shape, **options):
+    return twins({"dp": 1}, model, (rows(*shape or SHAPES[0]),), **options)
 
 
 def assert_same_call(parallel, single, x):
@@ -174,7 +174,7 @@ def test_a_tensor_that_forward_leaves_behind_raises_when_used():
         m.hidden = x * m.w
         return m.hidden.sin()
 
-    parallel, single = alone(Lambda(remember, w=torch.randn(4)))
+    parallel, single = alone(Lambda(remember, w=torch.randn(4)), eager=False)
     with counting_captures() as compile_step:
         assert_same_call(parallel, single, rows(2, 6))
     assert compile_step.call_count == 0

@@ -1,4 +1,4 @@
-"""What no program can honour gets one clear error, and leaves the model as it was."""
+"""What no program can honour runs eagerly or, with `eager=False`, gets one clear error."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
-from meshwright.errors import BatchError, CaptureError, HintError, PlanError
+from meshwright.errors import BatchError, CaptureError, EagerWarning, HintError, PlanError
 from tests.models import MLP, Lambda, pairs, plain_plan
 
 
@@ -86,6 +86,33 @@ def test_model(name):
         plain_plan(model, (torch.randn(5, 6),), {"dp": 2})
     assert set(vars(model)) == attributes
     assert model.w is weight
+
+
+def trained_eagerly():
+    # Capture cannot put back the state of an iterator or of a private generator.
+    for name in sorted(REFUSED.keys() - {"closure", "private_random", "own_mistake"}):
+        function, results = REFUSED[name][0], []
+        for is_parallel in (True, False):
+            for seed in (torch.manual_seed, random.seed, np.random.seed):
+                seed(0)
+            model = Lambda(
+                lambda m, x, f=function: f(m, x * m.w).sin().sum(), w=torch.randn(6), norm=nn.BatchNorm1d(6)
+            )
+            batches, OUTSIDE.grad = torch.randn(2, 5, 6), None
+            if is_parallel:
+                with pytest.warns(EagerWarning):
+                    model = mw.parallelize(model, (batches[0],), mesh=mw.Mesh(fsdp=2), rng="global")
+            for x in batches:
+                model(x).backward()
+            tensors = [model.w, model.w.grad, model.norm.running_mean, OUTSIDE.grad]
+            results.append([x.tolist() for x in tensors if x is not None])
+        torch.testing.assert_close(
+            *results, rtol=1e-4, atol=1e-5, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def test_each_runs_eagerly_by_default(two_ranks):
+    two_ranks.run(trained_eagerly)
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def count():
 def test_a_counter_that_the_results_may_not_depend_on_is_reported_and_left_alone():
     line = count.__code__.co_firstlineno + 2
     with pytest.warns(UserWarning, match=rf"changes CALLS \(.*test_settings.py:{line}\) on each") as caught:
-        parallel, _ = alone(scaled_by(lambda: 1.0 if count() < 100 else 2.0))
+        parallel, _ = alone(scaled_by(lambda: 1.0 if count() < 100 else 2.0), eager=False)
         for _ in range(5):
             parallel(rows(3, 5))
     assert (len(caught), CALLS) == (1, 0)
@@ -205,7 +205,7 @@ def test_a_counter_that_the_results_may_not_depend_on_is_reported_and_left_alone
 
 def test_a_counter_that_the_results_depend_on_is_refused_and_left_alone():
     with pytest.raises(CaptureError, match=r"carries state.* CALLS \(.*test_settings.py:\d+\)"):
-        alone(scaled_by(count))
+        alone(scaled_by(count), eager=False)
     assert CALLS == 0
 
 
@@ -218,7 +218,7 @@ def test_a_counter_in_backward_is_reported():
         return 1.0
 
     with pytest.warns(UserWarning, match=r"changes Statistics\.calls"):
-        alone(in_a_custom_backward(read))
+        alone(in_a_custom_backward(read), eager=False)
     assert Statistics.calls == 0
 
 
@@ -230,7 +230,7 @@ def test_an_activation_left_in_a_list_is_reported_and_cannot_be_used():
         return x + m.w
 
     with pytest.warns(UserWarning, match="changes left"):
-        parallel, _ = alone(Lambda(forward, w=torch.randn(4)))
+        parallel, _ = alone(Lambda(forward, w=torch.randn(4)), eager=False)
     count = len(left)
     for _ in range(4):
         parallel(rows(3, 5))

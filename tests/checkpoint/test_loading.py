@@ -279,4 +279,4 @@ def test_hidden_state_is_still_found_in_a_meta_model():
         lambda: models.Lambda(lambda m, x: (m.layer(x) * next(calls)).sum(), layer=nn.Linear(3, 3))
     )
     with pytest.raises(CaptureError):
-        mw.parallelize(model, (torch.randn(2, 3),))
+        mw.parallelize(model, (torch.randn(2, 3),), eager=False)

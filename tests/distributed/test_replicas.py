@@ -91,10 +91,17 @@ def operands():
         kind(model.parameters(), lr=0.1 * (1 + dist.get_rank())).step()
         with pytest.raises(UsageError, match="different Python numbers"):
             model(X)
-    if is_first():
-        w.data.zero_()
-    with pytest.warns(UserWarning, match="did not write to sharded tensors equally often"):
+    torch.optim.AdamW([w], lr=torch.tensor(0.1 * dist.get_rank())).step()
+    with pytest.raises(UsageError, match="different Python numbers"):
         model(X)
+    w.grad.mul_(1 + 1e-6 * dist.get_rank())
+    for write in (lambda: w.data.zero_(), lambda: setattr(w, "data", w.data * 0)):
+        if is_first():
+            write()
+        with pytest.warns(UserWarning, match="did not write to sharded tensors equally often"):
+            model(X)
+    with pytest.raises(UsageError, match=r"Rank 1: select of weight \[1:2, :\]"):
+        w[dist.get_rank()]
 
 
 def test_operands_of_sharded_tensors_must_be_equal(two_ranks):

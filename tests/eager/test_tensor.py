@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -122,7 +123,9 @@ def flat_weights():
     flat = torch.ones(2)
     w.data = flat.view(2, 1)
     with warnings.catch_warnings(action="error"):
-        model(X)
+        for _ in range(6):
+            with torch.autocast("cpu"):
+                model(X)
     flat.add_(1)
     with pytest.warns(UserWarning, match=r"\.data at .*test_tensor\.py.*copied"):
         model(X)
@@ -266,3 +269,57 @@ def merged(mesh):
 @pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
 def test_an_adapter_can_be_merged(two_ranks, mesh):
     two_ranks.run(merged, mesh)
+
+
+def under_torch_compile(mesh):
+    parallel, single = pair(mesh)
+    batch, results = text(4), []
+    for model in (parallel, single):
+        w, optimizer = model.blocks[1].up.weight, torch.optim.AdamW(model.parameters())
+        model(**batch).loss.backward()
+        torch.compile(optimizer.step, backend="aot_eager")() if model is parallel else optimizer.step()
+        results.append(values(torch.compile(lambda w: w / w.square().sum(), backend="aot_eager")(w.detach())))
+    assert_equal(*results)
+
+
+@pytest.mark.parametrize("mesh", [FSDP, PP], ids=str)
+def test_torch_compile_does_not_take_it_for_a_stock_dtensor(two_ranks, mesh):
+    two_ranks.run(under_torch_compile, mesh)
+
+
+def odd_writes(mesh):
+    both = pair(mesh)
+    for model in both:
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters()
+        )
+        w = model.blocks[0].up.weight.data
+        torch._foreach_mul_([w[0::2], w[1::2]], 2)
+        w.apply_(lambda x: x + 1)
+    assert_same_weights(*both)
+    options = StateDictOptions(full_state_dict=True)
+    assert_equal(get_model_state_dict(both[0], options=options), dict(both[1].state_dict()))
+
+
+@pytest.mark.parametrize("mesh", [FSDP, TP, PP], ids=str)
+def test_writes_that_overlap_or_are_not_dispatched(two_ranks, mesh):
+    two_ranks.run(odd_writes, mesh)
+
+
+class Averaging(nn.Linear):
+    def forward(self, x):
+        self.average.add_(1)
+        return super().forward(x)
+
+
+def sharded_buffer():
+    model = Averaging(1, 2)
+    model.register_buffer("average", torch.zeros(2, 1))
+    model = mw.parallelize(model, (X,), mesh=mw.Mesh(fsdp=2), search=False)
+    model.average = torch.zeros_like(model.weight.data)
+    model(X), model(X)
+    return values(model.average)
+
+
+def test_the_step_writes_to_a_buffer_that_was_made_from_a_weight(two_ranks):
+    assert two_ranks.run(sharded_buffer) == [[2, 2]] * 2

@@ -49,7 +49,7 @@ def test_a_plan_opens_as_editors_save_it(saved, encoding):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: {**data, "version": 4}, "format version 4"),
+        (lambda data: {**data, "version": 5}, "format version 5"),
         (lambda data: {**data, "format": "other"}, "at format"),
         (lambda data: {key: value for key, value in data.items() if key != "layouts"}, "at layouts"),
         (lambda data: {**data, "mesh": [["dp", 0]]}, "has size 0"),

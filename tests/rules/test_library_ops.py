@@ -72,7 +72,7 @@ def not_negative(x: Tensor) -> Tensor:
 def test_what_a_program_cannot_know_is_not_guessed(function, error, message):
     model, batch = model_of(lambda x, w: x * w * function(x.detach())), (real(5, 4),)
     with pytest.raises(error, match=message):
-        mw.parallelize(model, batch)(*batch)
+        mw.parallelize(model, batch, eager=False)(*batch)
 
 
 @custom_op("meshwright_tests::ramp", mutates_args=())

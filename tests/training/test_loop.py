@@ -72,22 +72,20 @@ def test_a_stock_scaler_skips_on_all_ranks_when_one_shard_overflows(two_ranks):
 
 class Publishing(Decoder):
     def save_pretrained(self, path, state_dict=None):
-        return path
+        return path, type(self.head.bias)
 
 
 def saving(mesh):
     parallel, _ = pair(mesh, Publishing(layers=2))
-    assert parallel.save_pretrained("out", state_dict=mw.full_state_dict(parallel)) == "out"
+    assert parallel.save_pretrained("out", state_dict=mw.full_state_dict(parallel))[0] == "out"
     assert not hasattr(parallel, "generate")
-    try:
-        return parallel.save_pretrained("out")
-    except UsageError as error:
-        return str(error)
+    return parallel.save_pretrained("out")
 
 
-@pytest.mark.parametrize(("mesh", "answer"), [(DP, "out"), (FSDP, "mw.export"), (PP, "mw.export")], ids=str)
-def test_a_librarys_own_saving_needs_whole_weights(two_ranks, mesh, answer):
-    assert all(answer in each for each in two_ranks.run(saving, mesh))
+@pytest.mark.parametrize("mesh", [DP, FSDP, PP], ids=str)
+def test_a_librarys_own_saving_sees_full_weights_on_the_first_rank(two_ranks, mesh):
+    first, second = two_ranks.run(saving, mesh)
+    assert first == ("out", nn.Parameter) and second == (first if mesh == DP else None)
 
 
 class MaybeLabelled(nn.Module):

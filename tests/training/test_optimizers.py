@@ -160,3 +160,18 @@ def stale_backward():
 
 def test_backward_after_a_step_is_refused_as_on_one_device(two_ranks):
     two_ranks.run(stale_backward)
+
+
+def scaled():
+    model, _ = pair(PP)
+    optimizer, scaler = torch.optim.AdamW(model.float().parameters(), fused=True), torch.amp.GradScaler("cpu")
+    for factor in (1, torch.inf, 1):
+        scaler.scale(model(**text(4)).loss * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return {state["step"].item() for state in optimizer.state.values()}
+
+
+def test_a_step_that_a_scaler_skips_counts_on_no_stage(two_ranks):
+    assert two_ranks.run(scaled) == [{2}, {2}]

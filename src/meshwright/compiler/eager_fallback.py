@@ -5,6 +5,7 @@ takes. With no values to record from, the program is empty, and the weights foll
 """
 
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -15,16 +16,18 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.failures import ModelError
-from meshwright.capture.python_state import ModuleState
+from meshwright.capture.python_state import generators_kept
 from meshwright.capture.results import result_tensors
 from meshwright.capture.scopes import blocks_of
 from meshwright.capture.trace import Extent
+from meshwright.compiler.compile import as_in_job
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.errors import CaptureError, PlanError
 from meshwright.ir.layout import axes_of
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.passes import PassManager
+from meshwright.passes.mixed_precision import DTYPES
 from meshwright.pipeline.stage_hints import named_pin
 
 ASKED_FOR = "It was asked for with eager=True."
@@ -48,7 +51,7 @@ def capture_or_record(
             return capture(options, Extent.PROGRAM), options
         except CaptureError as error:
             if options.eager is False or (
-                isinstance(error, ModelError) and not _runs_on_one_device(model, batch)
+                isinstance(error, ModelError) and not _runs_on_one_device(model, batch, options)
             ):
                 raise
             reason = str(error)
@@ -60,8 +63,8 @@ def capture_or_record(
     return replace(capture(options, Extent.INPUTS), eager=reason, is_predicted=False), options
 
 
-def _runs_on_one_device(model: nn.Module, batch: Batch) -> bool:
-    """Whether a model that failed in capture works on real values. A very large one is taken to."""
+def _runs_on_one_device(model: nn.Module, batch: Batch, options: Options) -> bool:
+    """Whether a model that failed in capture works on real values. A copy is tried, unless it is huge."""
     parameters = list(model.parameters())
     if any(tensor.is_meta for tensor in (*parameters, *batch.tensors.values())):
         return False
@@ -69,15 +72,16 @@ def _runs_on_one_device(model: nn.Module, batch: Batch) -> bool:
         return True
     device = parameters[0].device if parameters else None
     tensors = {
-        name: x.detach().to(device, copy=True) if x.is_cpu else x.clone() for name, x in batch.tensors.items()
+        name: x.detach().to(device, copy=True) if x.is_cpu else x.detach().clone()
+        for name, x in batch.tensors.items()
     }
+    dtype = DTYPES.get(options.precision)
+    autocast = torch.autocast(device.type if device else "cpu", dtype) if dtype else contextlib.nullcontext()
     try:
-        with ModuleState(model).revisited(), torch.enable_grad():
-            outputs = [
-                x.sum().abs() for x in result_tensors(batch.call(model, tensors)).values() if x.requires_grad
-            ]
-            if outputs and (trained := [parameter for parameter in parameters if parameter.requires_grad]):
-                torch.autograd.grad(outputs, trained, allow_unused=True)
+        model = copy.deepcopy(model)
+        with generators_kept(), torch.enable_grad(), as_in_job(options), autocast:
+            results = result_tensors(batch.call(model, tensors)).values()
+        torch.autograd.backward([x.sum().abs() for x in results if x.requires_grad])
     except Exception:
         return False
     return True

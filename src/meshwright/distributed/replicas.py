@@ -29,6 +29,7 @@ ROUNDING = 1e-4  # A relative difference up to this is taken for rounding.
 _MODULUS = 1 << 61
 _COLUMNS = 1021  # A prime, so that a tensor's own rows do not line up with it.
 _NO_LIMIT = 1 << 30
+_MAX_NUMBERS = 1 << 14  # Of one op, between two calls.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Sample:
     ranks: tuple[int, ...] | None = None  # In ascending order. None means all.
     tolerance: float = ROUNDING
     is_fatal: bool = True  # Otherwise a difference gives a warning.
+    has_floor: bool = True  # Whether a row that is nearly zero is measured against the other rows.
     kind: str = ""  # Samples are compared only with those of the same kind, message and subjects.
 
     @classmethod
@@ -64,7 +66,7 @@ def fingerprint(x: Tensor) -> Tensor:
     whole_rows = len(flat) - len(flat) % _COLUMNS
     grid, rest = flat[:whole_rows].view(-1, _COLUMNS), flat[whole_rows:].to(dtype)
     sums = [torch.cat([grid.sum(dim, dtype=dtype), rest]) for dim in (0, 1)]
-    weighted = [part @ _weights(len(part), dtype, x.device) for part in sums]
+    weighted = [(part * _weights(len(part), dtype, x.device)).sum() for part in sums]
     return torch.stack([torch.linalg.vector_norm(flat, dtype=dtype), *weighted])
 
 
@@ -102,17 +104,17 @@ class ReplicaChecks:
         self._batches: collections.deque[_Batch] = collections.deque()
         self._limit = _NO_LIMIT  # How many batches all ranks are known to have on the host.
         self._writes = 0
-        self._numbers: dict[tuple[Any, bool], tuple[int, int]] = {}
+        self._numbers: dict[tuple[Any, bool], list[float]] = {}
 
     def add(self, sample: Sample) -> None:
         self._queued.append(sample)
 
-    def count_op(self, op: Any, numbers: tuple[Any, ...], is_write: bool) -> None:
+    def count_op(self, op: Any, numbers: Sequence[float], is_write: bool) -> None:
         """Notes that an op ran on sharded tensors, with these Python numbers among its arguments."""
         self._writes += is_write
         if numbers:
-            count, checksum = self._numbers.get((op, is_write), (0, 0))
-            self._numbers[op, is_write] = count + 1, hash((checksum, numbers))
+            noted = self._numbers.setdefault((op, is_write), [])
+            noted += numbers[: _MAX_NUMBERS - len(noted)]
 
     def report(self, wait: bool) -> tuple[int, int]:
         """Returns how many batches this rank is ready to compare, and its part of their checksum.
@@ -141,7 +143,7 @@ class ReplicaChecks:
             return
         mild, is_rounded = [], False
         for ranks, sample, reference in _pairs(all_gather_object(samples, len(reports))):
-            row = _first_differing_row(sample.values, reference.values, sample.tolerance)
+            row = _first_differing_row(sample.values, reference.values, sample.tolerance, sample.has_floor)
             if row is None:
                 is_rounded |= sample.values.tobytes() != reference.values.tobytes()
                 continue
@@ -167,9 +169,12 @@ class ReplicaChecks:
             "{ranks} gave different Python numbers to {subject} on the same sharded tensors, so their shards "
             "are not those of one tensor. Compute learning rates and other factors alike on every rank."
         )
-        for (op, is_write), (count, checksum) in self._numbers.items():
-            values = torch.tensor([[checksum % (1 << 32)]], device="cpu")
-            yield Sample(message, [str(op)], values, None, 0, is_write, kind=str(count))
+        for (op, is_write), numbers in self._numbers.items():
+            values = torch.tensor(sorted(numbers), dtype=torch.float64, device="cpu").view(-1, 1)
+            subjects = [str(op)] * len(numbers)
+            yield Sample(
+                message, subjects, values, is_fatal=is_write, has_floor=False, kind=str(len(numbers))
+            )
 
 
 class _Thread(threading.local):
@@ -223,16 +228,15 @@ def _pairs(by_rank: list[list[Sample]]) -> Iterator[tuple[str, Sample, Sample]]:
                 yield from ((f"Ranks {first} and {rank}", *pair) for pair in zip(samples, references))
 
 
-def _first_differing_row(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> int | None:
-    """Returns the first row whose difference is more than `tolerance` of its norm, if there is one.
-
-    A row that is nearly zero is mostly rounding, so it is measured against the other rows.
-    """
+def _first_differing_row(
+    ours: np.ndarray, theirs: np.ndarray, tolerance: float, has_floor: bool
+) -> int | None:
+    """Returns the first row whose difference is more than `tolerance` of its norm, if there is one."""
     if ours.shape != theirs.shape:
         return 0
     finite = [np.nan_to_num(x, nan=0, posinf=0, neginf=0) for x in (ours, theirs)]
     norms = np.linalg.norm(finite[1], axis=1)
-    limits = tolerance * np.maximum(norms, 0.01 * math.sqrt(np.mean(norms**2)))
+    limits = tolerance * np.maximum(norms, 0.01 * math.sqrt(np.mean(norms**2)) if has_floor else 0)
     is_far = np.linalg.norm(finite[0] - finite[1], axis=1) > limits
     rows = np.flatnonzero(is_far | (np.isfinite(ours) != np.isfinite(theirs)).any(axis=1))
     return int(rows[0]) if len(rows) else None

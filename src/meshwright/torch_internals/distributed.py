@@ -25,12 +25,22 @@ def dtensor_spec(device_mesh: Any, placements: Any, shape: Any, strides: Any, dt
     return DTensorSpec(device_mesh, placements, TensorMeta(torch.Size(shape), strides, dtype))
 
 
+class _Absent:
+    """Hides an attribute that a class would inherit."""
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        raise AttributeError
+
+
 class DTensorParts:
     """Gives a subclass of DTensor the two attributes that DTensor's methods read, computed on demand."""
 
     __slots__ = ()
     dtensor_local: Callable[[], torch.Tensor]
     dtensor_spec: Callable[[], Any]
+
+    # With these, `torch.compile` would trace the tensor as a stock DTensor. Without, it leaves its ops to it.
+    __tensor_flatten__ = __tensor_unflatten__ = _Absent()
 
     # `torch.utils.swap_tensors` sets every slot, which for these is not needed.
     _local_tensor = property(lambda self: self.dtensor_local(), lambda self, value: None)

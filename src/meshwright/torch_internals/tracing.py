@@ -116,7 +116,7 @@ def stand_in(cls: type, shape: Any, strides: Any, dtype: torch.dtype, device: to
 def reshape_stand_in(tensor: torch.Tensor, shape: Any, strides: Any, offset: int = 0) -> None:
     """Changes the shape and strides of a tensor with no data, in place."""
     meta_in_tls = torch._C._meta_in_tls_dispatch_include()
-    with torch._C._DisableTorchDispatch():
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
         torch._C._set_meta_in_tls_dispatch_include(True)
         try:
             torch.ops.aten.set_.source_Storage_storage_offset(

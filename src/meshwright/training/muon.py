@@ -6,6 +6,7 @@ work, and sends the shards back. So no rank repeats another's work, and the numb
 
 import functools
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ def step_muon(group: Mapping[str, Any], parameters: list[Any], grads: list[Any],
     theirs = [row for row in rows if not all(type(x) is ShardedTensor for x in row)]
     for position, column in enumerate((parameters, grads, momenta)):
         column[:] = [row[position] for row in theirs]
-    meet("Muon's step")
+    order = zlib.crc32(" ".join(parameter.shard.name for parameter, _, _ in ours).encode())
+    meet(f"Muon's step, on {len(ours)} parameters whose order has the checksum {order}")
     # Matrices of like size share a round, since it lasts as long as its largest.
     ours.sort(key=lambda row: (row[0].shard.distribution.holders, -row[0].numel()))
     for _, on_stage in itertools.groupby(ours, lambda row: row[0].shard.distribution.holders):

@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from meshwright.distributed.replicas import replica_checks
+from meshwright.runtime.eager.operand_checks import count_write
 from meshwright.runtime.eager.tensor import ShardedTensor, mark_written
 from meshwright.torch_internals import add_to_each, after_listing_tensors, has_step_of
 from meshwright.training.muon import step_muon
@@ -47,15 +46,18 @@ def _give_adam_the_shards(group: Mapping[str, Any], *lists: list[Any]) -> None:
     columns = [column for column in lists[:-1] if column]
     if not parameters or group["differentiable"] or not all(map(_are_alike, *columns)):
         return
-    numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-    replica_checks().count_op("Adam's step", tuple(x for x in numbers if not isinstance(x, Tensor)), True)
-    mark_written(parameters)
-    is_held = [type(p) is not ShardedTensor or p.shard.distribution.is_held for p in parameters]
+    settings = [group["lr"], *group["betas"], group["eps"], group["weight_decay"]]
+    count_write("Adam's step", settings + [step for step in (steps[0], steps[-1]) if step.is_cpu])
+    mark_written([x for column in (parameters, *columns[2:]) for x in column])
+    # Other stages' parameters only count the step, unless a fused kernel decides whether a step counts.
+    is_held = [
+        group["fused"] or type(p) is not ShardedTensor or p.shard.distribution.is_held for p in parameters
+    ]
     for column in columns:
         column[:] = [
             x.shard.local if type(x) is ShardedTensor else x for x, held in zip(column, is_held) if held
         ]
-    if not all(is_held):  # Other stages' parameters only count the step.
+    if not all(is_held):
         add_to_each([step for step, held in zip(steps, is_held) if not held], 1)
         steps[:] = [step for step, held in zip(steps, is_held) if held]
 

@@ -105,6 +105,9 @@ class StepRunner:
         run.outputs, run.updates = {}, {}
         with torch.no_grad():
             internals.copy_each([internals.local_part(inputs[key]) for key in updates], [*updates.values()])
+            for key in updates:  # For a sharded buffer, the step has written to a gathered copy.
+                if isinstance(step.state.get(key), ShardedTensor) and step.state[key] is not inputs[key]:
+                    step.state[key].copy_(inputs[key])
         rerun = Rerun(
             self._eager, self._fallback, self._state.module, step, call.batch, self._kind(call.batch)
         )

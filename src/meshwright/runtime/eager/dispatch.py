@@ -39,6 +39,7 @@ aten = torch.ops.aten
 
 Runner = Callable[[OpCall], Any]
 
+_PICKING_VIEWS = (aten.select.int, aten.slice.Tensor)
 _NEW = (aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full)
 
 
@@ -84,8 +85,16 @@ def _leave(call: OpCall, results: Any, state: ExecutorState) -> Any:
 
 def _run(call: OpCall) -> Any:
     runner = _runner_for(call.func)
+    if (
+        call.func in _PICKING_VIEWS
+        and call.running is None
+        and not call.operands[0].distribution.is_replicated
+    ):
+        check_operands(call)  # All ranks must pick the same elements.
     if runner in _READ_NO_VALUES or runner is run_view:
         return runner(call)
+    if runner is run_foreach and len(call.args[0]) > 1 and any(each.memory.is_copy for each in call.written):
+        return _row_by_row(call)
     if runner is _collective:
         call.written = call.operands  # Their schemas do not say which arguments they write to.
     if keeps_partials(call):
@@ -105,6 +114,14 @@ def _run(call: OpCall) -> Any:
     for operand in call.written:
         operand.memory.after_write()
     return results
+
+
+def _row_by_row(call: OpCall) -> None:
+    """Runs a foreach op on one tensor at a time, since two may be copies of overlapping parts of one base."""
+    count = len(call.args[0])
+    for row in range(count):
+        args = [x[row : row + 1] if type(x) is list and len(x) == count else x for x in call.args]
+        _run(OpCall.of(call.func, args, call.kwargs, call.running))
 
 
 def _on_one_stage(call: OpCall) -> OpCall:

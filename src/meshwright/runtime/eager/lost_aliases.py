@@ -14,7 +14,7 @@ from torch import Tensor
 from meshwright.distributed.call_sites import users_line
 from meshwright.distributed.replicas import fingerprint
 
-_CHECKS = 4  # A script that relies on the sharing writes in every step, so a few calls show it.
+_EVERY_CALL_UP_TO = 16
 
 
 class _WatchedTensor:
@@ -34,11 +34,11 @@ class _WatchedTensor:
 class _Pair:
     tensors: tuple[_WatchedTensor, _WatchedTensor]
     line: str
-    checks_left: int = _CHECKS
+    calls: int = 0
 
     @property
     def is_watched(self) -> bool:
-        return self.checks_left > 0 and all(tensor.storage() is not None for tensor in self.tensors)
+        return all(tensor.storage() is not None for tensor in self.tensors)
 
 
 _pairs: list[_Pair] = []
@@ -54,8 +54,10 @@ def warn_of_lost_writes() -> None:
     """Warns if both tensors of such a pair still exist, and one has been written to."""
     _pairs[:] = [pair for pair in _pairs if pair.is_watched]
     for pair in _pairs:
-        pair.checks_left -= 1
-        if any(tensor.has_changed() for tensor in pair.tensors):
+        pair.calls += 1
+        # A check reads both tensors, so after the first few calls it is made only at powers of two.
+        is_due = pair.calls <= _EVERY_CALL_UP_TO or pair.calls.bit_count() == 1
+        if is_due and any(tensor.has_changed() for tensor in pair.tensors):
             _pairs.clear()
             warnings.warn(
                 f"The assignment to .data at {pair.line} copied a tensor, since their layouts differ. "

@@ -1,5 +1,6 @@
 """Queues the checks that what an op takes to be replicated is equal on all ranks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,7 +27,18 @@ def check_operands(call: OpCall) -> None:
             else:
                 check_replicated(operand.local, call.description)
     is_write = any(not each.distribution.is_replicated for each in call.written)
-    replica_checks().count_op(call.func, tuple(numbers), is_write)
+    replica_checks().count_op(call.func, numbers, is_write)
+
+
+def count_write(call: str, settings: Sequence[Any] = ()) -> None:
+    """Notes a write to split tensors that no op was dispatched for, and the numbers that it depended on."""
+    numbers = []
+    for setting in settings:
+        if isinstance(setting, Tensor) and not setting.is_cpu:
+            check_replicated(setting, call)
+        else:
+            numbers.append(float(setting))
+    replica_checks().count_op(call, numbers, is_write=True)
 
 
 def check_replicated(tensor: Tensor, call: str) -> None:
@@ -36,12 +48,12 @@ def check_replicated(tensor: Tensor, call: str) -> None:
 
 
 def _numbers_in(arguments: Any) -> list[Any]:
-    """Returns the Python numbers among an op's arguments. NaN is left out, since its hash is its address."""
+    """Returns the Python numbers among an op's arguments. NaN is left out, since it cannot be sorted."""
     numbers = []
     for argument in arguments:
         kind = type(argument)
         if kind is list:
             numbers += _numbers_in(argument)
         elif (kind is float or kind is int or kind is complex) and argument == argument:
-            numbers.append(argument)
+            numbers += (argument.real, argument.imag) if kind is complex else (argument,)
     return numbers

@@ -20,7 +20,7 @@ from meshwright.runtime.eager import dispatch
 from meshwright.runtime.eager.decompositions import ON_SPLIT_TENSORS
 from meshwright.runtime.eager.distribution import Distribution
 from meshwright.runtime.eager.lost_aliases import watch_copy
-from meshwright.runtime.eager.operand_checks import check_replicated
+from meshwright.runtime.eager.operand_checks import check_replicated, count_write
 from meshwright.runtime.eager.pickling import check_own, describe_shard, described_shard
 from meshwright.runtime.eager.reshard import gather, resharded
 from meshwright.runtime.eager.shard import LocalShard, OpCall, describe, map_shards, map_tensors
@@ -131,6 +131,8 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
             local = resharded(shard, own.distribution, call).local
             source, shard = shard, LocalShard.of(own.distribution, local, own.strides, own.name)
             watch_copy(source.local, shard.local)
+        if not own.distribution.is_replicated and own.executor is None:
+            count_write("the assignment to .data")
         _rebind(self, replace(shard, name=own.name))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +158,7 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
         if placements is None or (device_mesh is not None and device_mesh != self.device_mesh):
             raise UsageError("redistribute takes placements on the tensor's own device_mesh.")
         target = own.with_layout(layout_of(placements, own.shape, own.context))
+        target = target if target.layout.cut_axes else own.context.replicated(own.shape)
         return _Redistribute.apply(self.to(options.get("forward_dtype") or self.dtype), target)
 
     def __create_write_items__(self, fqn: str, object: Any) -> Any:
@@ -164,7 +167,7 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
     def __create_chunk_list__(self) -> Any:
         return super().__create_chunk_list__() if self.shard.distribution.is_held else []
 
-    # Reads into Python, which PyTorch does not dispatch.
+    # Uses of the memory, which PyTorch does not dispatch.
 
     def tolist(self) -> Any:
         return full_values(self, "tolist").tolist()
@@ -174,9 +177,20 @@ class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
         full = (
             full_values(self, "numpy").detach().requires_grad_(self.requires_grad and torch.is_grad_enabled())
         )
-        array = (full.clone() if self.shard.memory.is_weight else full).numpy(force=force)
+        is_own_memory = self.shard.distribution.is_replicated and not self.shard.memory.is_copy
+        array = (full if is_own_memory else full.clone()).numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def apply_(self, callable: Any) -> Tensor:
+        return self.copy_(full_values(self, "apply_").clone().apply_(callable))
+
+    def map_(self, other: Tensor, callable: Any) -> Tensor:
+        return self.copy_(full_values(self, "map_").clone().map_(full_values(other, "map_"), callable))
+
+    def share_memory_(self) -> Tensor:
+        self.shard.local.share_memory_()
+        return self
 
     def data_ptr(self) -> int:
         shard = self.shard

@@ -186,7 +186,11 @@ class _GatheredCopy(_Copy):
     def read(self) -> None:
         source = self.base.distribution
         if not source.is_replicated:
-            meet(f"{self.call} {list(source.shape)}")
+            part = ", ".join(
+                ":" if len(own) == size else f"{own[0]}:{own[-1] + 1}" if len(own) else ":0"
+                for own, size in zip(self.part, source.shape)
+            )
+            meet(f"{self.call} [{part}]")
         if source.is_held:
             self._gather_in_stage()
         if source.holders != source.context.all_stages:

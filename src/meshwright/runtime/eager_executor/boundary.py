@@ -1,7 +1,7 @@
 """Splits a call's inputs among the ranks, and gathers its outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meshwright.distributed.host_copies import to_device
 from meshwright.distributed.replicas import Sample, replica_checks
+from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.runtime.eager.distribution import MeshContext, dense_strides
 from meshwright.runtime.eager.executor_state import ExecutorState
@@ -28,6 +29,22 @@ def check_cotangent(name: str, grad: Tensor) -> None:
     """Queues the check that all ranks have the same gradient for a model's output."""
     subject = f"the output {name!r}" if name else "the model's output"
     replica_checks().add(Sample.of(grad, _DIFFERENT_GRADIENTS, subject))
+
+
+def check_all_leaves_unscaled(outputs: Iterable[Tensor]) -> None:
+    """Raises if a gradient would reach a tensor that is neither a parameter nor an input, with its loss scale."""
+    todo, seen = [x.grad_fn for x in outputs], set[Any]()
+    while todo:
+        node = todo.pop()
+        if node is None or node in seen or getattr(node, "removes_loss_scale", False):
+            continue
+        if type(getattr(node, "variable", None)) in (Tensor, torch.nn.Parameter):
+            raise UsageError(
+                "The model uses a tensor that needs a gradient, and is neither in the batch nor a parameter. "
+                "Under precision='fp16', register it or detach it."
+            )
+        seen.add(node)
+        todo += [following for following, _ in node.next_functions]
 
 
 class Boundary:
@@ -126,7 +143,7 @@ class _Input(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shard: LocalShard, scale: Tensor | None) -> Tensor:
-        ctx.device, ctx.scale = x.device, scale
+        ctx.device, ctx.scale, ctx.removes_loss_scale = x.device, scale, True
         return ShardedTensor(shard)
 
     @staticmethod

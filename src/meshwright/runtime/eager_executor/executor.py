@@ -15,7 +15,7 @@ from meshwright.errors import UsageError
 from meshwright.runtime.eager.distribution import MeshContext, distribution_of
 from meshwright.runtime.eager.executor_state import ExecutorState
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values
-from meshwright.runtime.eager_executor.boundary import Boundary
+from meshwright.runtime.eager_executor.boundary import Boundary, check_all_leaves_unscaled
 from meshwright.runtime.eager_executor.environment import in_model
 from meshwright.runtime.eager_executor.gradients import weights_in_use
 from meshwright.runtime.eager_executor.recompute import can_recompute, recomputed
@@ -109,6 +109,8 @@ class EagerExecutor:
                 self._gather_buffers(module)
                 is_training = module is self._model and module.training and torch.is_grad_enabled()
                 names = returned_names(named_tensors(result), self._settings.outputs, is_training)
+                if loss_scale is not None and self._state.checks_operands:
+                    check_all_leaves_unscaled(named_tensors(result).values())
                 return boundary.gather(result, names)
         finally:
             call.gatherer.end_forward()
