@@ -173,7 +173,7 @@ def _capture_for_job(
     def capture(settled: Options, extent: Extent) -> Captured:
         return capture_step(model, example, settled, Request(device=job.device, extent=extent), is_first=True)
 
-    captured, settled = capture_or_record(model, example, options, capture, plan and plan.eager)
+    captured, settled = capture_or_record(model, example, options, capture, plan.eager if plan else None)
     check_has_values(captured.trace.constants)
     return captured, settled
 

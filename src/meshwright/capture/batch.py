@@ -88,8 +88,8 @@ class Batch:
     def check_capturable(self) -> None:
         if self.opaque:
             raise OpaqueBatchError(
-                f"{self.opaque[0]}. A captured step takes tensors, numbers, strings and None, in tuples, lists, "
-                "mappings and dataclasses."
+                f"{self.opaque[0]}. A captured step takes tensors, numbers, strings and None, in tuples, "
+                "lists, mappings and dataclasses."
             )
 
     def call(self, model: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:

@@ -362,8 +362,8 @@ class _StepTracer:
         settings, changes = watch.findings()
         if self.request.refuses_side_effects and (frozen := frozen_by(program, changes)):
             raise CaptureError(
-                f"The model changes {frozen[0]} on each step, and a captured step would not. Change it in the "
-                "training loop, keep it in a registered buffer, or return it."
+                f"The model changes {frozen[0]} on each step, and a captured step would not. Change it in "
+                "the training loop, keep it in a registered buffer, or return it."
             )
         for change in reversed(changes) if self.is_example else ():
             undo(change)

@@ -25,7 +25,7 @@ from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured, CompiledPlan
 from meshwright.errors import CaptureError, PlanError
 from meshwright.ir.layout import axes_of
-from meshwright.ir.mesh import ROLES, Mesh
+from meshwright.ir.mesh import Mesh
 from meshwright.passes import PassManager
 from meshwright.passes.mixed_precision import DTYPES
 from meshwright.pipeline.stage_hints import named_pin
@@ -103,8 +103,8 @@ def _with_plain_mesh(options: Options) -> Options:
     hinted = {axis for spec in options.hints.values() for entry in spec for axis in axes_of(entry)}
     if len(hinted) > 1:
         raise PlanError(
-            f"The model runs eagerly and its step cannot be predicted, so the sizes of {sorted(hinted, key=ROLES.index)} "
-            "cannot be searched. Give a mesh."
+            f"The model runs eagerly and its step cannot be predicted, so the sizes of "
+            f"{sorted(hinted)} cannot be searched. Give a mesh."
         )
     axis = hinted.pop() if hinted else "dp" if options.zero else "fsdp"
     return replace(options, mesh=Mesh(**{axis: len(options.mesh)}), open=options.open - {"mesh"})  # type: ignore[arg-type]

@@ -56,12 +56,13 @@ def eager_note(plan: PlanRecord) -> str:
 def _prediction(plan: PlanRecord) -> list[str]:
     prediction, speed = plan.prediction, f"{plan.rate:,.0f} {plan.subject.unit}/s"
     verdict = "fits in" if plan.fits else f"does not fit: {size(prediction.excess)} over"
+    limit = size(prediction.memory_limit)
     return [
         "",
         f"Predicted step: {seconds(plan.step_time)}, {speed}, {prediction.utilisation:.0%} utilisation",
         *table((cause, seconds(time)) for cause, time in prediction.time.items() if time),
         "",
-        f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {size(prediction.memory_limit)}",
+        f"Predicted peak memory: {size(plan.peak_memory)} a device, {verdict} {limit}",
         *table((kind, size(held)) for kind, held in prediction.memory.items() if held),
         *_titled("What would help", [(advice,) for advice in remedies(plan)]),
     ]

@@ -49,7 +49,7 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def intercept_calls(module: torch.nn.Module, handler: Callable[..., Any]) -> None:
-    """Makes `module(...)` call `handler(...)`, as `Module.compile` does. A copy of the module has no handler."""
+    """Makes `module(...)` call `handler(...)`, as `Module.compile` does. A copy has no handler."""
     vars(module)["_compiled_call_impl"] = handler
 
 

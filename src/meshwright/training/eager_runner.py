@@ -68,7 +68,7 @@ class EagerRunner:
         return self.call(module, args, kwargs)
 
     def method(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a method such as `generate`, so that the calls of modules in it share their gathered weights."""
+        """Wraps a method such as `generate`, so that its calls of modules share their gathered weights."""
 
         @functools.wraps(method)
         def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,8 @@ from meshwright.errors import EagerWarning
 from meshwright.plans.record import PlanRecord
 
 COST = (
-    "It is still split, and gives the same results. But nothing is fused, there are no microbatches, pipeline "
-    "stages take turns, and each op costs some tens of microseconds of Python."
+    "It is still split, and gives the same results. But nothing is fused, there are no microbatches, "
+    "pipeline stages take turns, and each op costs some tens of microseconds of Python."
 )
 
 

@@ -25,9 +25,9 @@ def save_on_first_rank(state: ShardedState, method: Callable[..., Any], *args: A
             full[id(parameter)] = nn.Parameter(gathered.to("cpu", dtype), parameter.requires_grad)
     places = [(place, x) for place, x in tensor_places(state.module) if id(x) in full]
     try:
-        for (container, key), parameter in places:
-            container[key] = full[id(parameter)]
+        for (container, key), shard in places:
+            container[key] = full[id(shard)]
         return state.job.run_on_first(lambda: method(*args, **kwargs), f"{method.__name__} failed", DataError)
     finally:
-        for (container, key), parameter in places:
-            container[key] = parameter
+        for (container, key), shard in places:
+            container[key] = shard

@@ -1,9 +1,10 @@
 """Runs a compiled call again, eagerly, once it turns out that the script needs more than the step gives.
 
-That is a second derivative, or a tensor that forward leaves in an attribute. Neither shows before the call has
-returned. Later calls of its kind then run eagerly at once.
+That is a second derivative, or a tensor that forward leaves in an attribute. Neither shows before the call
+has returned. Later calls of its kind then run eagerly at once.
 """
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -60,7 +61,7 @@ class Rerun:
         self._versions = self._current_versions()
         for place in self._step.trace.stashes:
             if isinstance(stash := place.get(), Stash):
-                stash.compute = lambda place=place: self._stashed(place)
+                stash.compute = functools.partial(self._stashed, place)
 
     def _stashed(self, place: Any) -> Any:
         if isinstance(place.get(), Withheld):

@@ -126,7 +126,7 @@ class StepRunner:
         return Demand(batch_size, None, {self._rank.pp_rank: frozenset([(batch_size, rows)])})
 
     def _kind(self, batch: Batch) -> Hashable:
-        """Returns what calls have in common if one's failure to be captured is taken to hold for the other."""
+        """Returns a call's kind. If one call cannot be captured, no other of its kind is tried."""
         return batch.signature, torch.is_grad_enabled(), self._state.module.training
 
     def _inputs(self, step: CachedStep, batch: Batch) -> dict[str, Tensor]:

@@ -48,7 +48,8 @@ def verify_eager(
     }
     dtypes |= {value.dtype for op in compiled.step.ops for value in op.outputs}
     tolerance = max(
-        (tolerances[dtype] for dtype in dtypes if dtype in tolerances), default=tolerances[torch.float32]
+        (allowed for dtype, allowed in tolerances.items() if dtype in dtypes),
+        default=tolerances[torch.float32],
     )
     errors = _errors(model, batch, compiled, settings)
     failed = [name for name, error in errors.items() if not error <= tolerance]
@@ -64,10 +65,10 @@ def verify_eager(
         return errors
     if failed:
         raise VerificationError(
-            f"The plan does not give the results of one device. The first to differ is {describe(failed[0])}, "
-            f"by {errors[failed[0]]:.2g}, where the tolerance is {tolerance:g}. {len(failed)} of {len(errors)} "
-            "results differ. If you registered a rule that acts there, check it. Simulated ranks share Python's "
-            "globals, so state that forward keeps in one differs too."
+            "The plan does not give the results of one device. The first to differ is "
+            f"{describe(failed[0])}, by {errors[failed[0]]:.2g}, where the tolerance is {tolerance:g}. "
+            f"{len(failed)} of {len(errors)} results differ. If you registered a rule that acts there, check "
+            "it. Simulated ranks share Python's globals, so state that forward keeps in one differs too."
         )
     return errors
 

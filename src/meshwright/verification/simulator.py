@@ -49,7 +49,7 @@ class Simulator:
     """The ranks of a mesh, as threads of this process on the CPU."""
 
     def __init__(self, mesh: Mesh, has_own_generators: bool = False) -> None:
-        """With `has_own_generators`, each rank draws as if it were a process that starts with this one's states."""
+        """With `has_own_generators`, each rank has its own copy of the global random generators."""
         if len(mesh) > MAX_SIMULATED_RANKS:
             raise VerificationError(
                 f"The simulator runs at most {MAX_SIMULATED_RANKS} ranks, and {mesh} has {len(mesh)}. "

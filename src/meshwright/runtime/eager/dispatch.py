@@ -196,8 +196,8 @@ def _random(call: OpCall) -> Any:
 def _new_distribution(call: OpCall, shape: tuple[int, ...]) -> Distribution:
     """Returns the distribution for a new tensor, such as that of `x.new_zeros(shape)`.
 
-    It is split as `x` is if it has the same shape. In a model it is so along the leading dims that agree, since
-    those are usually the batch.
+    It is split as `x` is if it has the same shape. In a model it is so along the leading dims that agree,
+    since those are usually the batch.
     """
     own = call.operands[0].distribution
     if shape == own.shape and own.numel > 1:

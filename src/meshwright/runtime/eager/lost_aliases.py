@@ -26,7 +26,7 @@ class _WatchedTensor:
         self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def has_changed(self) -> bool:
-        now = self._empty.clone().set_(self.storage(), *self._geometry)  # type: ignore[call-overload]
+        now = self._empty.clone().set_(self.storage(), *self._geometry)  # type: ignore[arg-type]
         return not torch.allclose(fingerprint(now), self._before, rtol=0, atol=0, equal_nan=True)
 
 

@@ -36,7 +36,7 @@ from meshwright.runtime.eager.views import is_view
 aten = torch.ops.aten
 
 
-class ShardedTensor(internals.DTensorParts, DTensor):  # type: ignore[misc]
+class ShardedTensor(internals.DTensorParts, DTensor):
     """A tensor that is spread over a mesh and its pipeline stages. Every op on it means the full tensor.
 
     All ranks must make the same calls on it. A result that is replicated, as every reduction to a scalar is,
@@ -328,14 +328,14 @@ def _call_on_shards(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> O
 
 
 def _in_model(shard: LocalShard) -> Tensor:
-    """Returns a new result of a model's op. Replicated integers are plain, since C++ may read their memory."""
+    """Returns a new result of a model's op. Replicated integers are plain: C++ may read their memory."""
     is_exact = not (shard.local.is_floating_point() or shard.local.is_complex())
     is_plain = is_exact and shard.distribution.is_replicated and not shard.memory.pending
     return shard.local if is_plain else ShardedTensor(shard)
 
 
 def _check_not_differentiated(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Raises if an activation that was kept from forward may get a gradient, which would have no loss scale."""
+    """Raises if an activation that was kept from forward may get a gradient with no loss scale."""
     tensors = [x for x in internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)]
     if torch.is_grad_enabled() and any(x.requires_grad and x.shard.executor for x in tensors):
         raise UsageError(

@@ -32,7 +32,7 @@ def check_cotangent(name: str, grad: Tensor) -> None:
 
 
 def check_all_leaves_unscaled(outputs: Iterable[Tensor]) -> None:
-    """Raises if a gradient would reach a tensor that is neither a parameter nor an input, with its loss scale."""
+    """Raises if a gradient would keep its loss scale, by reaching neither a parameter nor an input."""
     todo, seen = [x.grad_fn for x in outputs], set[Any]()
     while todo:
         node = todo.pop()

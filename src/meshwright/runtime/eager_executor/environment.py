@@ -1,8 +1,8 @@
 """How PyTorch behaves while the executor runs a model.
 
 Composite ops such as attention are decomposed as in capture, so that their rules apply. Activation
-checkpointing recomputes with the weights that forward had. And the model sees no process group, so code such as
-`SyncBatchNorm` takes its one-device path.
+checkpointing recomputes with the weights that forward had. And the model sees no process group, so code such
+as `SyncBatchNorm` takes its one-device path.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class _Calls(threading.local):
 
 
 _calls = _Calls()
-# The changes are global, and simulated ranks are threads. So the first call makes them and the last undoes them.
+# The changes are global, and simulated ranks are threads. So the last call to end undoes them.
 _lock, _users, _changes = threading.Lock(), [0], contextlib.ExitStack()
 
 

@@ -118,7 +118,7 @@ class EagerExecutor:
                 call.gatherer.free_all()
 
     def call_inner(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls a module during a call of the model, with any recomputation and hint that the plan gives it."""
+        """Calls a module during a call of the model, with the plan's recomputation and hint for it."""
         path, run = self._paths.get(module, ""), internals.plain_call(module)
         if path in self._settings.recomputed and torch.is_grad_enabled() and can_recompute(module):
             result = recomputed(module, run, args, kwargs)

@@ -1,4 +1,4 @@
-"""Runs a block without saving its activations, and again in backward, with its side effects made only once."""
+"""Runs a block without saving its activations, and again in backward, with no side effect made twice."""
 
 import contextlib
 import itertools

@@ -22,7 +22,7 @@ from meshwright.runtime.eager_executor.units import Unit, Weight
 _RESIDENT = 2  # The units that stay gathered, besides the one that is on its way.
 
 # For a unit, and whether backward is running: the unit that was used next the last time.
-Successors = dict[tuple[Unit, bool], Unit | None]
+Successors = dict[tuple[Unit, bool], Unit]
 
 
 def successors_in_order(units: list[Unit]) -> Successors:
@@ -32,7 +32,7 @@ def successors_in_order(units: list[Unit]) -> Successors:
 
 
 class _WeightMemory(Memory):
-    """The memory of a weight in use. If it is a copy of the parameter's, its storage is empty until needed."""
+    """The memory of a weight in use. Unless it is the parameter's own, it is empty until needed."""
 
     __slots__ = ("gatherer", "is_own", "unit", "version_seen", "weight")
     is_copy = True
@@ -94,7 +94,7 @@ class _WeightMemory(Memory):
 
 
 class Gatherer:
-    """Gathers the weights of one call, a unit ahead of their use. With `keeps`, it frees none until the end."""
+    """Gathers the weights of one call, a unit ahead of their use. With `keeps`, none is freed early."""
 
     def __init__(
         self, state: ExecutorState, successors: Successors, compute_dtype: torch.dtype | None, keeps: bool
@@ -130,11 +130,11 @@ class Gatherer:
             return
         self._free_old()
         if not is_resident:
-            self._fill(unit, self._started.pop(unit, None) or self._start(unit))
+            self._fill(unit, self._started.pop(unit) if unit in self._started else self._start(unit))
         if self._latest is not None and self._latest[1] == now[1] and not is_resident:
             self._successors[self._latest] = unit
         self._latest = now
-        following = self._successors.get(now)
+        following = self._successors.get(now, unit)
         if following in self._memories and following not in self._resident and following not in self._started:
             self._drop_started()
             self._started[following] = self._start(following)
