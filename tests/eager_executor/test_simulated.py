@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import meshwright as mw
 from meshwright.errors import CaptureError, VerificationError
 from meshwright.runtime.eager import partials
 from tests.eager_executor.uncapturable import MODELS, Branching, Net, batch
+from tests.models import Lambda
 from tests.training.decoder import HINTS, Decoder, text
 
 MESHES = [{"fsdp": 2, "tp": 2}, {"pp": 2, "dp": 2}, {"dp": 3}, {"fsdp": 4}, {"tp": 3}, {"cp": 2, "fsdp": 2}]
@@ -64,6 +66,24 @@ def test_the_plan_says_why_and_is_recorded_from_the_example(tmp_path):
     with pytest.raises(CaptureError, match="branches on the values"):
         mw.plan(model, example, eager=False)
     assert mw.plan(Net().double(), example).eager is None
+
+
+def by_chance(m, x):
+    return F.dropout(m.layer(x) if torch.rand(()) < 2 else x).sum()
+
+
+def with_a_hook_that_branches(m, x):
+    h = m.layer(x)
+    h.register_hook(lambda grad: grad if grad.norm() < 1 else grad / grad.norm())
+    return h.square().sum()
+
+
+@pytest.mark.parametrize("forward", [by_chance, with_a_hook_that_branches])
+def test_a_path_that_depends_on_chance_or_on_a_gradient_is_recorded(forward):
+    model, example = Lambda(forward, layer=torch.nn.Linear(4, 6)), (torch.randn(4, 4),)
+    plan = planned(model, example, {"tp": 2})
+    assert plan.eager and plan.step_time > 0 and "tp" in plan.layout("layer.weight")
+    mw.verify(model, example, plan)
 
 
 def test_a_meta_model_gets_fsdp_or_its_hints_and_is_not_predicted():

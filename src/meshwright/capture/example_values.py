@@ -35,5 +35,6 @@ class ExampleValues:
         ):
             raise ReadsValues
         self._known |= {each: self.inputs[each].detach().to("cpu", each.dtype) for each in missing}
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # Draws must not move the generator, or the recorder would think that the model had seeded it.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
             return run_ops(ops[::-1], self._known, concrete)[value]

@@ -501,6 +501,9 @@ class _StepTracer:
         cotangents = [
             self.recorder.new_input(Role.COTANGENT, name, t.shape, t.dtype) for name, t in roots.items()
         ]
+        if example := self.recorder.example:  # A hook may branch on a gradient.
+            with internals.without_modes():
+                example.inputs |= {x.alias.value: torch.ones(()).expand(x.shape) for x in cotangents}
         writes = [alias.writes for _, alias in self.recorder.inputs]
         with (
             torch.autocast(self.request.device.type, enabled=False),

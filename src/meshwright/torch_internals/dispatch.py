@@ -20,6 +20,7 @@ class Schema:
     defaults: Mapping[str, Any]
     types: Mapping[str, str]
     positional: tuple[str, ...]
+    required: frozenset[str]  # Those with no default, which must be passed even if they are None.
     written: tuple[str, ...]
     is_view: bool
     is_composite: bool
@@ -34,7 +35,11 @@ class Schema:
     def unbind(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Returns the positional and keyword arguments for a call. It is the inverse of `bind`."""
         args = [named.get(name, self.defaults[name]) for name in self.positional]
-        return args, {k: v for k, v in named.items() if k not in self.positional and v is not None}
+        return args, {
+            k: v
+            for k, v in named.items()
+            if k not in self.positional and (v is not None or k in self.required)
+        }
 
     def with_written_results(self, results: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Returns a call's results, with each written argument itself wherever the op returns it."""
@@ -63,6 +68,7 @@ def schema(op: OpOverload) -> Schema:
         defaults={a.name: a.default_value for a in arguments},
         types={a.name: str(a.type) for a in arguments},
         positional=tuple(a.name for a in arguments if not a.kwarg_only),
+        required=frozenset(a.name for a in arguments if not a.has_default_value()),
         written=written,
         is_view=not written and any(a.alias_info for a in arguments),
         is_composite=op._can_decompose() and not _has_own_kernel(op),
