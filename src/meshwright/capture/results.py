@@ -66,20 +66,29 @@ def result_tensors(result: Any) -> dict[str, torch.Tensor]:
     return named_tensors(result, _opens)
 
 
-def loss_name(tensors: Mapping[str, torch.Tensor]) -> str | None:
-    """Returns the name of the loss: "loss" if there is one, "" if the result is a bare scalar, or None."""
+def loss_name(tensors: Mapping[str, torch.Tensor], wanted: Collection[str] | None) -> str | None:
+    """Returns the name of the loss: "loss" if there is one, "" if the result is a bare scalar, or None.
+
+    The only floating scalar of a tuple or list is its loss too, but only if `wanted` is empty and not None.
+    Nothing else says that the caller trains on that scalar alone, and has no use for the other outputs.
+    """
     if "loss" in tensors:
         return "loss"
-    return "" if "" in tensors and tensors[""].ndim == 0 else None
+    if "" in tensors:
+        return "" if tensors[""].ndim == 0 else None
+    scalars = [name for name, x in tensors.items() if name.isdigit() and not x.ndim and x.is_floating_point()]
+    return scalars[0] if len(scalars) == 1 and wanted is not None and not wanted else None
 
 
-def returned_names(tensors: Mapping[str, torch.Tensor], wanted: Collection[str], training: bool) -> list[str]:
+def returned_names(
+    tensors: Mapping[str, torch.Tensor], wanted: Collection[str] | None, training: bool
+) -> list[str]:
     """Returns the names of the tensors that a call gathers and returns.
 
     In training these are the loss, the scalars and those in `wanted`. In evaluation, or with no loss, they
     are all of them.
     """
-    loss = loss_name(tensors)
+    loss, wanted = loss_name(tensors, wanted), wanted or ()
     if not training or loss is None:
         return list(tensors)
     asked = [name for name in tensors if any(f"{name}.".startswith(f"{want}.") for want in wanted)]

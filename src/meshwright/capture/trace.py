@@ -64,7 +64,7 @@ class Request:
     """The options of a capture."""
 
     hints: Mapping[str, Spec] = field(default_factory=dict)
-    outputs: Collection[str] = ()  # Fields of the result that a training call returns, besides scalars.
+    outputs: Collection[str] | None = None  # As `Options.wanted_outputs`.
     training: bool = True
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     varying: frozenset[DimOf] = frozenset()  # Dims to keep symbolic, besides `Batch.likely_to_vary`.
@@ -337,7 +337,7 @@ class _StepTracer:
             blocks=self.blocks,
             constants=recorder.constants,
             template=template,
-            loss=loss_name(tensors),
+            loss=loss_name(tensors, self.request.outputs),
             guards=tuple(guards),
             marks=marks,
             stashes=tuple(stashes),

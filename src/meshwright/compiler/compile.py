@@ -83,7 +83,9 @@ def capture_step(
         check_patterns(options.hints, [name for names in aliases.values() for name in names] + modules)
         check_patterns(options.stages, [*modules, *(name for name, _ in model.named_parameters())])
     compute_dtype = DTYPES.get(options.precision)
-    request = replace(request, hints=options.hints, outputs=options.outputs, weight_dtype=compute_dtype)
+    request = replace(
+        request, hints=options.hints, outputs=options.wanted_outputs, weight_dtype=compute_dtype
+    )
     request = replace(request, native_kernels=options.lists(NativeKernels))
     may_fall_back = options.eager is not False and request.extent is Extent.PROGRAM
     request = replace(request, refuses_side_effects=may_fall_back)

@@ -48,7 +48,7 @@ class Options:
     mesh: Mesh
     hints: Mapping[str, Spec] = field(default_factory=dict)
     search: bool = True
-    outputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] | None = None
     precision: Any = None
     recompute: str = "auto"
     zero: Any = 0
@@ -94,7 +94,7 @@ class Options:
             cluster=job_cluster(max(mesh.ranks) + 1) if cluster is None else cluster,
             hints=_checked_hints(values.get("hints", {}), _EVERY_ROLE if is_searched else mesh),
             time_budget=_checked_budget(values.get("time_budget")),
-            outputs=_checked_outputs(values.get("outputs", ())),
+            outputs=_checked_outputs(values.get("outputs")),
             memory_limit=_checked_limit(values.get("memory_limit")),
             microbatches=_checked_count(values.get("microbatches", 1)),
             passes=_checked_passes(values.get("passes", STANDARD)),
@@ -138,6 +138,17 @@ class Options:
             "microbatches": Microbatches(count=self.microbatches) if self.microbatches > 1 else None,
         }
         return {option: chosen for option, chosen in wanted.items() if chosen}
+
+    @property
+    def wanted_outputs(self) -> tuple[str, ...] | None:
+        """The outputs that a training call returns besides scalars, or None if the user has not said.
+
+        To ask for stages or microbatches is to say that there are none.
+        """
+        counts = [chosen.count for chosen in self.passes.passes if isinstance(chosen, Microbatches)]
+        is_split = max(self.microbatches, self.chunks, self.mesh.pp_size, *counts) > 1
+        implies_stages = self.search and "mesh" in self.open and (self.stages or "schedule" not in self.open)
+        return () if self.outputs is None and (is_split or implies_stages) else self.outputs
 
     @property
     def has_gpus(self) -> bool:
@@ -229,7 +240,9 @@ def _checked_hints(hints: Any, mesh: Mesh) -> dict[str, Spec]:
     return parsed
 
 
-def _checked_outputs(outputs: Any) -> tuple[str, ...]:
+def _checked_outputs(outputs: Any) -> tuple[str, ...] | None:
+    if outputs is None:
+        return None
     names = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
         raise PlanError(f"outputs={outputs!r} must list names, as in outputs=['logits'].")

@@ -23,7 +23,8 @@ from meshwright.plans.record import Baseline, Fallback, PlanRecord, Subject
 from meshwright.sharding.choices import Choices
 
 # Version 1 had no pipelines and no search, so it lacks only fields that have defaults. Up to version 2, some
-# passes did less: see `_OLD_PASS_OPTIONS`. Version 4 added eager plans.
+# passes did less: see `_OLD_PASS_OPTIONS`. Version 4 added eager plans, and told `outputs=[]` from the
+# default.
 VERSION = 4
 _OLD_PASS_OPTIONS = {"bucket": {"by_block": False}, "fuse_loss": {"plain_only": True}}
 # Options that have their own keys or are not saved. `compile` shows in whether `passes` lists its pass.
@@ -127,6 +128,8 @@ def read(path: Path) -> PlanRecord:
         document = _Document.model_validate(data)
         if version < 3 and isinstance(listed := document.options.get("passes"), list):
             document.options["passes"] = list(map(as_released, listed))
+        if version < 4 and document.options.get("outputs") == []:
+            document.options["outputs"] = None
         places = {
             "mesh": Mesh(ranks=document.ranks, **dict(document.mesh)),
             "cluster": Cluster.from_dict(document.cluster),

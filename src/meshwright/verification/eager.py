@@ -141,7 +141,7 @@ def _step(model: nn.Module, call: Any, batch: Batch, settings: EagerSettings) ->
     inputs = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
     with torch.enable_grad():
         outputs = named_tensors(batch.call(call, inputs))
-    loss, generator = loss_name(outputs), torch.Generator().manual_seed(0)
+    loss, generator = loss_name(outputs, settings.outputs), torch.Generator().manual_seed(0)
     outputs = {name: outputs[name] for name in returned_names(outputs, settings.outputs, model.training)}
     roots = {name: x for name, x in outputs.items() if x.requires_grad}
     # With ones everywhere, some gradients would cancel by symmetry, and hide errors.

@@ -28,7 +28,7 @@ class EagerSettings:
     compute_dtype: torch.dtype | None
     has_loss_scale: bool
     draws_locally: bool
-    outputs: Collection[str]
+    outputs: Collection[str] | None
     hints: Mapping[str, Spec]  # For each module's first output.
     recomputed: frozenset[str]
     keeps_for_backward: bool  # Whether gathered weights stay until backward, as under ZeRO.
@@ -56,7 +56,7 @@ class EagerSettings:
             compute_dtype=DTYPES.get(options.precision),
             has_loss_scale=options.precision == "fp16",
             draws_locally=options.rng == "local",
-            outputs=options.outputs,
+            outputs=options.wanted_outputs,
             hints={path: spec for path, spec in hints.items() if spec is not None},
             recomputed=_recomputed_blocks(compiled, model),
             keeps_for_backward=bool(options.zero),
