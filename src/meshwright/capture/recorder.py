@@ -16,7 +16,7 @@ from meshwright.capture.functionalize import Alias, out_of_place
 from meshwright.capture.one_device import check_no_collective
 from meshwright.capture.rng import Draws
 from meshwright.capture.watching.events import unwatched
-from meshwright.decompositions.aten import DECOMPOSITIONS
+from meshwright.decompositions.aten import DECOMPOSITIONS, wide_type
 from meshwright.decompositions.canonical import CANONICALIZERS
 from meshwright.decompositions.graph import Graph, ReadsValues
 from meshwright.decompositions.selections import put_under_mask
@@ -82,13 +82,29 @@ class TracedTensor(internals.FakeTensor):
     def tolist(self) -> Any:
         return self.recorder.read(self).tolist()
 
-    # `torch.tensor([x, y])` calls these two with dispatch turned off.
+    # `torch.tensor([x, y])` calls these two with dispatch turned off, and an op's arguments with it on.
     def __index__(self) -> int:
         is_number = self.numel() == 1 and not self.is_floating_point()
-        return int(self.recorder.read(self)) if is_number else super().__index__()
+        return int(self._number()) if is_number else super().__index__()
 
     def __float__(self) -> float:
-        return float(self.recorder.read(self))
+        return float(self._number())
+
+    def _number(self) -> Any:
+        contents = self.recorder.read(self)
+        with internals.without_modes():
+            return contents.item()
+
+    # PyTorch would read a tensor into a number for these two, which fixes the sizes that it was made from.
+    def uniform_(self, *bounds: Any, **options: Any) -> torch.Tensor:
+        if len(bounds) != 2 or not _are_traced_numbers(*bounds):
+            return super().uniform_(*bounds, **options)
+        return _rescaled(super().uniform_(**options), bounds[0], bounds[1] - bounds[0])
+
+    def normal_(self, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> torch.Tensor:
+        if not _are_traced_numbers(mean, std):
+            return super().normal_(mean, std, **options)
+        return _rescaled(super().normal_(**options), mean, std)
 
     def data_ptr(self) -> int:
         raise ReadsValues  # A kernel that is launched by hand would get no memory, and record nothing.
@@ -115,6 +131,16 @@ class TracedTensor(internals.FakeTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise CaptureError("This tensor was kept from a capture of the model, and has no data.")
+
+
+def _are_traced_numbers(*numbers: Any) -> bool:
+    """Whether each can be an op's scalar argument, and at least one is symbolic or a traced tensor."""
+    are_scalars = not any(x.ndim or x.requires_grad for x in numbers if isinstance(x, torch.Tensor))
+    return are_scalars and any(isinstance(x, (TracedTensor, *SYMBOLIC)) for x in numbers)
+
+
+def _rescaled(draws: torch.Tensor, offset: Any, factor: Any) -> torch.Tensor:
+    return draws.copy_(draws.to(wide_type(draws.dtype)) * factor + offset)
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -147,9 +173,9 @@ class Recorder(internals.TorchDispatchMode):
         self._inferred: dict[Hashable, Any] = {}
         self._captured: dict[int, TracedTensor] = {}
 
-    def new_size(self, name: str, example: int) -> torch.SymInt:
+    def new_size(self, name: str, example: int, is_count: bool = False) -> torch.SymInt:
         """Returns a new symbolic size, whose value in the example batch is `example`."""
-        size = self.shapes.new_size(name, example)
+        size = self.shapes.new_size(name, example, is_count)
         self.symbols[internals.expression_of(size)] = size
         self._examples[internals.expression_of(size)] = example
         return size
@@ -179,6 +205,10 @@ class Recorder(internals.TorchDispatchMode):
     def tensor(self, form: TensorMeta, value: Value) -> TracedTensor:
         """Returns a new tensor that holds an IR value."""
         return self._tensor(form, Alias(value))
+
+    def on_host(self, tensor: Any) -> torch.Tensor:
+        """Returns an integer tensor that claims to be on the CPU, for PyTorch's checks of its device."""
+        return self._tensor(tensor.form, tensor.alias, _CPU)
 
     def new_draw(self, outputs: Sequence[Value]) -> int:
         """Returns a new id for a random op that was copied, and not dispatched."""
@@ -332,7 +362,7 @@ class Recorder(internals.TorchDispatchMode):
             return answer
         # A count, such as the number of labels, differs in each batch. A symbol avoids a new capture.
         if answer not in self.counts:
-            self.counts[answer] = self.new_size(f"N{len(self.counts) or ''}", answer)
+            self.counts[answer] = self.new_size(f"N{len(self.counts) or ''}", answer, is_count=True)
         self.readings[-1] = self.readings[-1][0], self.counts[answer]
         return self.counts[answer]
 
@@ -397,9 +427,10 @@ class Recorder(internals.TorchDispatchMode):
         form = TensorMeta(fake, fake.shape, fake.stride(), Value(shape, fake.dtype))
         return self._forms.setdefault((shape, strides, fake.dtype), form)
 
-    def _tensor(self, form: TensorMeta, alias: Alias) -> TracedTensor:
-        tensor = internals.stand_in(TracedTensor, form.shape, form.strides, form.type.dtype, self.device)
-        self.shapes.adopt(tensor, self.device)
+    def _tensor(self, form: TensorMeta, alias: Alias, device: torch.device | None = None) -> TracedTensor:
+        device = device or self.device
+        tensor = internals.stand_in(TracedTensor, form.shape, form.strides, form.type.dtype, device)
+        self.shapes.adopt(tensor, device)
         tensor.recorder, tensor.form, tensor.alias = self, form, alias
         return tensor
 

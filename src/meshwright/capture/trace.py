@@ -38,9 +38,11 @@ from meshwright.capture.repeats.blocks import Repeats
 from meshwright.capture.repeats.tape import Ghost
 from meshwright.capture.results import Template, loss_name, result_tensors, returned_names
 from meshwright.capture.scopes import Scopes, blocks_of
+from meshwright.capture.size_tensors import symbolic_size_tensors
 from meshwright.capture.transformers_moe import with_our_experts
 from meshwright.capture.watching.events import unwatched
 from meshwright.capture.watching.watch import Change, Setting, Watch
+from meshwright.decompositions import packed_sequences
 from meshwright.decompositions.composites import composites
 from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
@@ -206,6 +208,8 @@ def _capture(
                 stack.enter_context(internals.plain_code_paths())
                 stack.enter_context(internals.literals_on_host(request.only_compared))
                 stack.enter_context(sizes_as_plain_numbers())
+                stack.enter_context(symbolic_size_tensors())
+                stack.enter_context(internals.redirected(packed_sequences.REDIRECTS))
                 stack.enter_context(step.recorder.shapes.memoized())
                 stack.enter_context(step.repeats.among(step.plain_blocks() if copies_repeats else {}))
                 with internals.replayed_views(), step.recorder:

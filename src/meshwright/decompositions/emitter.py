@@ -24,6 +24,9 @@ class Emitter(Protocol):
     def value_of(self, tensor: Tensor) -> Value:
         """Returns the graph's value that a traced tensor currently holds."""
 
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """Returns an integer tensor that claims to be on the CPU."""
+
     def traced_size(self, size: Any) -> Any:
         """Converts a size in the graph to the form in which the model's code sees sizes."""
 

@@ -74,14 +74,24 @@ def _step(kind: str, input_gates: Tensor, state: State, weights: _LayerWeights) 
 
 
 def _unrolled_layer(
-    kind: str, x: Tensor, states: Sequence[State], listed: Sequence[Sequence[Tensor]]
+    kind: str,
+    x: Tensor,
+    states: Sequence[State],
+    listed: Sequence[Sequence[Tensor]],
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, list[State]]:
     outputs, last = [], []
     for order, state, weights in zip((1, -1), states, map(_LayerWeights.of, listed)):
         steps = []
-        for input_gates in linear(x, weights.of_input, weights.input_bias).unbind(0)[::order]:
-            state = _step(kind, input_gates, state, weights)
-            steps.append(state[0])
+        for time, input_gates in [*enumerate(linear(x, weights.of_input, weights.input_bias).unbind(0))][
+            ::order
+        ]:
+            old, state = state, _step(kind, input_gates, state, weights)
+            output = state[0]
+            if lengths is not None:
+                is_real = (lengths > time).unsqueeze(1)
+                output, state = output * is_real, [torch.where(is_real, *pair) for pair in zip(state, old)]
+            steps.append(output)
         outputs.append(torch.stack(steps[::order]))
         last.append(state)
     return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0], last
@@ -111,7 +121,7 @@ def _stacked(states: Sequence[State]) -> list[Tensor]:
     return cell_first[::-1]
 
 
-def _stack_of_layers(
+def stack_of_layers(
     layer: Layer,
     kind: str,
     input: Tensor,
@@ -121,6 +131,7 @@ def _stack_of_layers(
     dropout: float,
     train: bool,
     batch_first: bool,
+    dropped: Callable[[Tensor, float], Tensor] = torch.nn.functional.dropout,
     **_: Any,
 ) -> tuple[Tensor, ...]:
     """Computes `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, by calling `layer` for each of its layers."""
@@ -130,7 +141,7 @@ def _stack_of_layers(
     last: list[State] = []
     for start in range(0, len(first), directions):
         if start and dropout and train:
-            x = torch.dropout(x, dropout, True)
+            x = dropped(x, dropout)
         x, states = layer(kind, x, first[start : start + directions], weights[start : start + directions])
         last += states
     final = _stacked(last)
@@ -138,17 +149,20 @@ def _stack_of_layers(
 
 
 class _FusedLayer(torch.autograd.Function):
-    """Records a layer as one op. It takes the input, the states stacked by direction, and the weights."""
+    """Records a layer as one op. It takes the input, the states stacked by direction, and the weights.
+
+    `lengths` are those of the rows of a packed sequence, or None.
+    """
 
     @staticmethod
-    def forward(ctx: Any, kind: str, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        ctx.kind = kind
+    def forward(ctx: Any, kind: str, lengths: Tensor | None, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        ctx.kind, ctx.packing = kind, {} if lengths is None else {"lengths": lengths}
         ctx.save_for_backward(x, *rest)
         operands = _FusedLayer.operands(kind, x, *rest)
         directions, _, features = rest[0].shape
         outputs = x.new_empty(*x.shape[:2], directions * features)
         results = (outputs, *(state.new_empty(state.shape) for state in operands["states"]))
-        return defined_by(recurrent_layer, results, kind=kind, **operands)
+        return defined_by(recurrent_layer, results, kind=kind, **operands, **ctx.packing)
 
     @staticmethod
     def operands(kind: str, x: Tensor, *rest: Tensor) -> dict[str, Any]:
@@ -162,32 +176,39 @@ class _FusedLayer(torch.autograd.Function):
         def unrolled(*tensors: Tensor) -> list[Tensor]:
             x, stacked, weights = _FusedLayer.operands(kind, *tensors).values()
             states = _by_direction(stacked)
-            outputs, last = _unrolled_layer(kind, x, states, _split_evenly(weights, len(states)))
+            outputs, last = _unrolled_layer(
+                kind, x, states, _split_evenly(weights, len(states)), **ctx.packing
+            )
             return [outputs, *_stacked(last)]
 
         if torch.is_grad_enabled():
-            return None, *differentiable_gradients(unrolled, saved, grads)
-        found = {i: x.new_empty(x.shape) for i, x in enumerate(saved) if ctx.needs_input_grad[1 + i]}
+            return None, None, *differentiable_gradients(unrolled, saved, grads)
+        found = {i: x.new_empty(x.shape) for i, x in enumerate(saved) if ctx.needs_input_grad[2 + i]}
         operands = {
             "kind": kind,
             "grads": grads,
             **_FusedLayer.operands(kind, *saved),
             "wanted": tuple(found),
+            **ctx.packing,
         }
         defined_by(recurrent_layer_backward, tuple(found.values()), **operands)
-        return None, *map(found.get, range(len(saved)))
+        return None, None, *map(found.get, range(len(saved)))
 
 
-def _fused_layer(
-    kind: str, x: Tensor, states: Sequence[State], listed: Sequence[Sequence[Tensor]]
+def fused_layer(
+    kind: str,
+    x: Tensor,
+    states: Sequence[State],
+    listed: Sequence[Sequence[Tensor]],
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, list[State]]:
     """Records one layer as one op, or unrolls it if its input is empty or its operands' dtypes differ."""
     operands, device = [x, *_stacked(states), *(w for weights in listed for w in weights)], x.device.type
     if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
         operands = [operand.to(torch.get_autocast_dtype(device)) for operand in operands]
     if len({operand.dtype for operand in operands}) > 1 or x.numel() == 0:
-        return _unrolled_layer(kind, x, states, listed)
-    outputs, *last = _FusedLayer.apply(kind, *operands)
+        return _unrolled_layer(kind, x, states, listed, lengths)
+    outputs, *last = _FusedLayer.apply(kind, lengths, *operands)
     return outputs, _by_direction(last)
 
 
@@ -257,7 +278,7 @@ def _fused_cell(kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b
 def _table(layer: Layer, cell: Callable[..., Any]) -> dict[OpOverload, Callable[..., Any]]:
     """Returns the decomposition of each recurrent op, given the functions for one layer and for one cell."""
     layers = {
-        getattr(aten, kind).input: functools.partial(_stack_of_layers, layer, kind)
+        getattr(aten, kind).input: functools.partial(stack_of_layers, layer, kind)
         for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
     }
     return layers | {
@@ -265,5 +286,5 @@ def _table(layer: Layer, cell: Callable[..., Any]) -> dict[OpOverload, Callable[
     }
 
 
-WHOLE = _table(_fused_layer, _fused_cell)
+WHOLE = _table(fused_layer, _fused_cell)
 UNROLLED = _table(_unrolled_layer, _unrolled_cell)

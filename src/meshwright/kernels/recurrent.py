@@ -1,10 +1,11 @@
 """Kernels for a recurrent layer over a full sequence, and for one step of an LSTM or GRU cell."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from meshwright.torch_internals import runs_on_cuda, with_autograd
 
@@ -12,14 +13,14 @@ aten = torch.ops.aten
 
 
 def recurrent_layer(
-    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
+    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor | None = None
 ) -> list[Tensor]:
     """Runs one layer of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, as `kind` says.
 
     Returns the outputs and the last states. `x` is `[time, batch, features]`, and each state is
-    `[directions, batch, features]`.
+    `[directions, batch, features]`. With `lengths`, each row ends at its own, and its later outputs are zero.
     """
-    return _layer_op(kind, x, states, weights)
+    return _layer_op(kind, x, states, weights, lengths)
 
 
 def recurrent_layer_backward(
@@ -29,28 +30,52 @@ def recurrent_layer_backward(
     states: Sequence[Tensor],
     weights: Sequence[Tensor],
     wanted: Sequence[int],
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
     """Returns the gradients of the tensors at the positions `wanted` in `[x, *states, *weights]`.
 
     It runs forward again, since the size of what cuDNN and oneDNN save for their backward is not known.
     """
-    return _layer_backward_op(kind, grads, x, states, weights, wanted)
+    return _layer_backward_op(kind, grads, x, states, weights, wanted, lengths)
 
 
 def _run_layer(
-    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], train: bool
+    kind: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    lengths: Tensor | None,
+    train: bool,
 ) -> list[Tensor]:
     # A CPU's low-precision kernels would round the state at every step.
     dtype = x.dtype if x.is_cuda else torch.promote_types(x.dtype, torch.float32)
     states, weights = ([each.to(dtype).contiguous() for each in group] for group in (states, weights))
-    options = {"num_layers": 1, "dropout": 0.0, "train": train, "batch_first": False}
+    options = {"num_layers": 1, "dropout": 0.0, "train": train}
     options |= {"has_biases": any(w.ndim == 1 for w in weights), "bidirectional": states[0].shape[0] == 2}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-        results = getattr(torch, kind)(
-            x.to(dtype), states if kind == "lstm" else states[0], weights, **options
-        )
+
+        def run(*inputs: Tensor, states: Sequence[Tensor], **more: bool) -> Sequence[Tensor]:
+            return getattr(torch, kind)(
+                *inputs, states if kind == "lstm" else states[0], weights, **options, **more
+            )
+
+        if lengths is None:
+            results = run(x.to(dtype), states=states, batch_first=False)
+        else:
+            results = _run_packed(run, x.to(dtype), states, lengths)
     return [result.to(x.dtype) for result in results]
+
+
+def _run_packed(
+    run: Callable[..., Sequence[Tensor]], x: Tensor, states: Sequence[Tensor], lengths: Tensor
+) -> list[Tensor]:
+    """Packs this rank's rows, runs the layer on them, and pads its outputs again."""
+    packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+    states = [state[:, packed.sorted_indices].contiguous() for state in states]
+    data, *last = run(packed.data, packed.batch_sizes, states=states)
+    outputs, _ = pad_packed_sequence(packed._replace(data=data), total_length=x.shape[0])
+    return [outputs, *(state[:, packed.unsorted_indices] for state in last)]
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -60,13 +85,17 @@ def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 # These are library ops so that a compiler keeps each as one call, and does not unroll it for each length.
 @torch.library.custom_op("meshwright::recurrent_layer", mutates_args=())
-def _layer_op(kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-    outputs, *last = _run_layer(kind, x, states, weights, train=False)
+def _layer_op(
+    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
+    outputs, *last = _run_layer(kind, x, states, weights, lengths, train=False)
     return [outputs.contiguous(), *_copies(last)]
 
 
 @_layer_op.register_fake
-def _layer_shapes(kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+def _layer_shapes(
+    kind: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], lengths: Tensor | None
+) -> list[Tensor]:
     directions, _, features = states[0].shape
     return [x.new_empty(*x.shape[:2], directions * features), *(s.new_empty(s.shape) for s in states)]
 
@@ -79,12 +108,15 @@ def _layer_backward_op(
     states: Sequence[Tensor],
     weights: Sequence[Tensor],
     wanted: Sequence[int],
+    lengths: Tensor | None,
 ) -> list[Tensor]:
     with with_autograd():
         leaves = [each.detach() for each in (x, *states, *weights)]
         sources = [leaves[position].requires_grad_() for position in wanted]
         first_weight = 1 + len(states)
-        results = _run_layer(kind, leaves[0], leaves[1:first_weight], leaves[first_weight:], train=True)
+        results = _run_layer(
+            kind, leaves[0], leaves[1:first_weight], leaves[first_weight:], lengths, train=True
+        )
         roots, seeds = zip(*((out, grad) for out, grad in zip(results, grads) if out.requires_grad))
         return _copies(torch.autograd.grad(roots, sources, seeds))
 
@@ -97,6 +129,7 @@ def _gradient_shapes(
     states: Sequence[Tensor],
     weights: Sequence[Tensor],
     wanted: Sequence[int],
+    lengths: Tensor | None,
 ) -> list[Tensor]:
     operands = [x, *states, *weights]
     return [x.new_empty(operands[position].shape) for position in wanted]

@@ -34,9 +34,10 @@ def _layer_work(op: Op, shapes: LocalShapes) -> Work:
 def _layer(op: Op) -> Rule:
     results: list[LooseDims] = [[None, "batch", None]] * (1 + len(op["states"]))
     operands = [*results, *([None] * weight.ndim for weight in op["weights"])]
+    lengths = [["batch"]] if "lengths" in op.args else []
     if op.target is recurrent_layer:
-        return factors(op, operands, results)
-    return factors(op, [*results, *operands], [operands[position] for position in op["wanted"]])
+        return factors(op, [*operands, *lengths], results)
+    return factors(op, [*results, *operands, *lengths], [operands[position] for position in op["wanted"]])
 
 
 _GATES = {

@@ -73,6 +73,7 @@ from meshwright.torch_internals.optimizers import (
     muon_rate,
     orthogonalized,
 )
+from meshwright.torch_internals.redirects import indexing_by_scalars, original_of, redirected
 from meshwright.torch_internals.tensors import (
     MODULE_TABLES,
     convert_assigned_data,
@@ -143,6 +144,7 @@ __all__ = [
     "has_forward_hooks",
     "has_saved_tensor_hooks",
     "has_step_of",
+    "indexing_by_scalars",
     "intercept_calls",
     "intercepted_functions",
     "is_below_autograd",
@@ -158,11 +160,13 @@ __all__ = [
     "onednn_linear",
     "onednn_weight_gradient",
     "ops_with_kernel",
+    "original_of",
     "orthogonalized",
     "overridden",
     "plain_call",
     "plain_code_paths",
     "pytree",
+    "redirected",
     "register_dtensor_subclass",
     "replayed_views",
     "reshape_stand_in",

@@ -30,12 +30,16 @@ class SymbolicShapes:
         self._mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
         self._mode.cache_enabled = False  # The recorder has a much cheaper cache of its own.
 
-    def new_size(self, name: str, example: int) -> torch.SymInt:
-        """Returns a new symbolic size, whose value in the example batch is `example`."""
-        from torch._dynamo.source import ConstantSource
+    def new_size(self, name: str, example: int, is_count: bool = False) -> torch.SymInt:
+        """Returns a new symbolic size, whose value in the example batch is `example`.
+
+        If a count is found to equal another size, it is the count that is replaced.
+        """
+        from torch._dynamo.source import ConstantSource, EphemeralSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+        source = EphemeralSource(name) if is_count else ConstantSource(name)
+        symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
         size: Any = self._env.create_symintnode(symbol, hint=example)
         return size
 
