@@ -69,6 +69,21 @@ def test_a_compiled_step(ranks, model, mesh, options):
     ranks.run(train, Case(model, mesh, options | {"compile": "auto"}, is_brief=True))
 
 
+@pytest.mark.parametrize(
+    ("model", "mesh", "options"),
+    [
+        ("llama", {"fsdp": 2}, {}),
+        pytest.param("llama", {"tp": 2}, {"precision": "bf16"}, marks=pytest.mark.full),
+        pytest.param("llama", {"pp": 2}, {}, marks=pytest.mark.full),
+        pytest.param("vit", {"fsdp": 2}, {"precision": "fp16", "recompute": "full"}, marks=pytest.mark.full),
+        pytest.param("mixtral", {"fsdp": 2, "tp": 2}, {}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_eager_steps(ranks, model, mesh, options):
+    ranks.run(train, Case(model, mesh, options | {"eager": True}))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("model", BUILDERS)
 @pytest.mark.parametrize(("mesh", "options"), PLANS, ids=str)
