@@ -22,8 +22,9 @@ class Ratio:
         return self.result.seconds / self.base.seconds
 
     @property
-    def memory(self) -> float:
-        return self.result.peak_bytes / self.base.peak_bytes
+    def memory(self) -> float | None:
+        """None where memory is not measured."""
+        return self.result.peak_bytes / self.base.peak_bytes if self.base.peak_bytes else None
 
     def record(self) -> dict[str, object]:
         return asdict(self) | {"time_ratio": self.time, "memory_ratio": self.memory}
@@ -33,9 +34,9 @@ class Ratio:
             "Mode": self.mode,
             "Against": self.against,
             "Time": f"{self.time:.2f}",
-            "Memory": f"{self.memory:.2f}",
+            "Memory": f"{self.memory:.2f}" if self.memory else "",
             "ms": f"{self.result.seconds * 1e3:.0f} / {self.base.seconds * 1e3:.0f}",
-            "MiB": f"{self.result.peak_bytes / MIB:.0f} / {self.base.peak_bytes / MIB:.0f}",
+            "MiB": f"{self.result.peak_bytes / MIB:.0f} / {self.base.peak_bytes / MIB:.0f}" if self.memory else "",
         }
 
 
