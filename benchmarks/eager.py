@@ -1,4 +1,4 @@
-"""The eager executor beside its peers: a step, a step with one module that is not captured, and `generate`."""
+"""The eager executor beside its peers: a step, a step with one uncaptured module, and `generate`."""
 
 import statistics
 import time
@@ -54,7 +54,12 @@ def generation(shape: Shape, effort: Effort) -> Ratio:
     prompts = {"input_ids": shape.tokens()["input_ids"][:, :PROMPT]}
     parallel, _ = ours(**LAYOUTS["fsdp"], compile=False)(shape.model(), shape.tokens())
     runs = {"generate": (parallel, prompts), "FSDP2": fsdp2(shape.model(), prompts)}
-    settings = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "use_cache": True, "pad_token_id": 0}
+    settings = {
+        "max_new_tokens": NEW_TOKENS,
+        "min_new_tokens": NEW_TOKENS,
+        "use_cache": True,
+        "pad_token_id": 0,
+    }
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     tokens = {}
     for _ in range(effort.rounds):
@@ -63,7 +68,7 @@ def generation(shape: Shape, effort: Effort) -> Ratio:
             start = time.perf_counter()
             tokens[name] = model.eval().generate(**given, **settings)
             seconds[name].append(time.perf_counter() - start)
-    if not torch.equal(own_rows(tokens)["generate"], tokens["FSDP2"]):
+    if not torch.equal(own_rows({"ids": tokens["generate"]})["ids"], tokens["FSDP2"]):
         raise AssertionError("The two generate different tokens.")
     return Ratio(str(shape), *runs, *(Result(statistics.median(seconds[name]), 0) for name in runs))
 

@@ -36,7 +36,9 @@ class Ratio:
             "Time": f"{self.time:.2f}",
             "Memory": f"{self.memory:.2f}" if self.memory else "",
             "ms": f"{self.result.seconds * 1e3:.0f} / {self.base.seconds * 1e3:.0f}",
-            "MiB": f"{self.result.peak_bytes / MIB:.0f} / {self.base.peak_bytes / MIB:.0f}" if self.memory else "",
+            "MiB": f"{self.result.peak_bytes / MIB:.0f} / {self.base.peak_bytes / MIB:.0f}"
+            if self.memory
+            else "",
         }
 
 

@@ -19,7 +19,7 @@ from meshwright.checkpoint.huggingface.revisions import Place, pinned
 from meshwright.checkpoint.loading import WeightLoader, check_has_values
 from meshwright.cluster import Cluster
 from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
-from meshwright.compiler.eager_fallback import capture_or_record, with_stages
+from meshwright.compiler.eager_fallback import capture_or_record
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured
 from meshwright.distributed.handshakes import check_same_plan, decide_on_first_rank, plan_on_all
@@ -30,6 +30,7 @@ from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.plans.build import plan_of
 from meshwright.report.plan import Plan
 from meshwright.runtime.eager_executor.settings import EagerSettings
+from meshwright.search.eager_plans import finish_if_eager
 from meshwright.search.planner import choose_plan
 from meshwright.torch_internals import local_part
 from meshwright.training.calibration import cluster_for_planning
@@ -70,7 +71,7 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     capture = functools.partial(capture_for_planning, model, example)
     captured, settled = capture_or_record(model, example, requested, capture)
     compiled, decision = choose_plan(captured, settled, _may_reorder_axes(options, requested, settled))
-    compiled = with_stages(compiled, model, requested)
+    compiled = finish_if_eager(compiled, model, requested)
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
@@ -119,7 +120,7 @@ def parallelize(
         ),
         follow=lambda decision: decision.compile(captured, settled),
     )
-    compiled = with_stages(compiled, model, requested)
+    compiled = finish_if_eager(compiled, model, requested)
     job_plan = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
     step = compiled.step
     if plan is not None and job.rank == 0 and captured.eager is None:

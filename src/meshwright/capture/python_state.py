@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from meshwright.capture.guards.attributes import Snapshot
+from meshwright.distributed.checksums import checksum
 
 
 class GeneratorStates(NamedTuple):
@@ -24,6 +26,11 @@ class GeneratorStates(NamedTuple):
     def now(cls, device: torch.device | None = None) -> "GeneratorStates":
         gpu = torch.cuda.get_rng_state(device) if device is not None and device.type == "cuda" else None
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), gpu)
+
+    def checksum(self) -> int:
+        """Returns a number that is the same in all processes whose generators are in the same states."""
+        words = repr((hash(self.python[1]), self.python[2], zlib.crc32(self.numpy[1]), self.numpy[2:]))
+        return checksum(words, [self.cpu] if self.gpu is None else [self.cpu, self.gpu])
 
     def restore(self, device: torch.device | None = None) -> None:
         random.setstate(self.python)

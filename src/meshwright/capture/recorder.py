@@ -40,6 +40,7 @@ _PREDICATES: dict[Any, Callable[..., Any]] = {
     aten.is_nonzero.default: lambda x: (x != 0).item(),
 }
 _CPU = torch.device("cpu")
+_ANCHOR = torch.zeros((), dtype=torch.float32, device=_CPU)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -164,6 +165,8 @@ class Recorder(internals.TorchDispatchMode):
         self.counts: dict[int, torch.SymInt] | None = None
         self.example: ExampleValues | None = None  # Set if the model may read any value.
         self.draw_count = 0
+        self.eager_calls = 0  # How many modules this forward has called eagerly.
+        self.anchors: dict[str, TracedTensor] = {}  # By key. See `gradient_anchor`.
         self.has_custom_function = False  # Whether backward will run an `autograd.Function` that is not ours.
         self.tries_ops_out = True  # Whether an op with no fake kernel is run on zeros to learn its shapes.
         self._examples: dict[sympy.Basic, int] = {}
@@ -247,6 +250,13 @@ class Recorder(internals.TorchDispatchMode):
     def forget_constants(self) -> None:
         """Makes the next forward call read unregistered tensors afresh, without this call's writes."""
         self._captured.clear()
+        self.eager_calls = 0
+
+    def gradient_anchor(self) -> TracedTensor:
+        """Returns a new constant whose gradient the program computes, which keeps the op that gives it."""
+        anchor = self._constant(_ANCHOR)
+        self.anchors[self.inputs[-1][0].key] = anchor
+        return anchor.requires_grad_()  # type: ignore[return-value]
 
     def pin(self, tensor: TracedTensor, spec: Spec) -> None:
         """Applies a layout hint to a tensor, by passing its value through a `constrain` op."""

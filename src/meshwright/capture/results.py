@@ -57,6 +57,16 @@ class Withheld(torch.Tensor):
         next(leaf for leaf in leaves if isinstance(leaf, Withheld))._refuse()
 
 
+def withheld_output(name: str, shape: Shape, dtype: torch.dtype) -> Withheld:
+    """Returns what a training call gives in place of a large output."""
+    field = name.split(".")[0]
+    advice = (
+        f"A training call does not gather {field!r}. Pass outputs=[{field!r}] to mw.parallelize or mw.plan, "
+        "or call the model under torch.no_grad()."
+    )
+    return Withheld.make(advice, shape, dtype)
+
+
 def _opens(item: Any) -> bool:
     return is_record(item) or has_attributes(item)
 
@@ -132,11 +142,6 @@ class Template:
                 return evaluate(leaf.shape[0], sizes)
             if name in tensors:
                 return tensors[name]
-            field = name.split(".")[0]
-            advice = (
-                f"A training call does not gather {field!r}. Pass outputs=[{field!r}] to mw.parallelize or "
-                "mw.plan, or call the model under torch.no_grad()."
-            )
-            return Withheld.make(advice, evaluate_shape(leaf.shape, sizes), leaf.dtype)
+            return withheld_output(name, evaluate_shape(leaf.shape, sizes), leaf.dtype)
 
         return map_nested(contents, self.skeleton, _opens)

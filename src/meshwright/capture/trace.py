@@ -310,7 +310,7 @@ class _StepTracer:
                 Port(Role.OUTPUT, f"@{path}", value) for path, value in self.marks.items() if path in firsts
             ]
         outputs += self._updates()
-        outputs += self._backward(returned, leaves)
+        outputs += self._backward(returned, leaves | recorder.anchors)
         backward, inputs = graph.ops[len(first.ops) :], tuple(port for port, _ in recorder.inputs)
         self.repeats.check(backward)
         readings = list(recorder.readings)

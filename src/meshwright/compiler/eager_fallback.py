@@ -89,7 +89,7 @@ def _runs_on_one_device(model: nn.Module, batch: Batch, options: Options) -> boo
 
 def _for_eager(options: Options) -> Options:
     """Returns the options with only what the executor can do, on the mesh of one stage."""
-    closed = options.open - {"microbatches", "schedule", "chunks", "passes", "compile"}
+    closed = options.open - {"microbatches", "compile"}
     one_stage = options.in_one_piece()
     return replace(
         one_stage, passes=PassManager(_PASSES), compile=False, open=closed | {"schedule", "chunks"}

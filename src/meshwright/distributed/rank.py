@@ -24,6 +24,8 @@ class Rank:
     transport: Transport = field(repr=False)
     # While a step is profiled, the last one is called with each activity that starts, and None when one ends.
     stopwatches: list[Callable[[Activity | None], None]] = field(default_factory=list, repr=False)
+    # While a step runs, the last one runs the modules that the step calls eagerly.
+    module_calls: list[Callable[..., list[torch.Tensor]]] = field(default_factory=list, repr=False)
 
     @functools.cached_property
     def coordinates(self) -> dict[str, int]:

@@ -14,6 +14,7 @@ from meshwright.ir.layout import Cut, Cuts, Layout, cuts_over, is_one_range, is_
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op
 from meshwright.ir.sizes import Size, divides, magnitude, product, quotient
+from meshwright.kernels.eager_module import EagerModule
 from meshwright.kernels.local_map import OnShards
 from meshwright.rules.registry import rule_for
 from meshwright.rules.rule import Dim, Dims, OpShard, Rule
@@ -185,7 +186,7 @@ def layouts_under(
     op: Op, rule: Rule, strategy: Strategy, mesh: Mesh
 ) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
     """Returns the layouts in which the op takes its operands, and those in which it gives its results."""
-    if isinstance(op.target, OnShards):
+    if isinstance(op.target, OnShards | EagerModule):
         return op.target.layouts(op, mesh)
     return input_layouts(rule, strategy), output_layouts(rule, strategy)
 
@@ -195,7 +196,7 @@ def local_op(op: Op, strategy: Strategy, mesh: Mesh) -> Op:
 
     Its `extents` are the local sizes that are not constants, so that a rank can skip the op if one is zero.
     """
-    if isinstance(op.target, OnShards):
+    if isinstance(op.target, OnShards | EagerModule):
         return op.with_args(shapes=tuple(v.layout.local_shape(v.shape, mesh) for v in op.outputs))
     rule = rule_for(op) if strategy.cuts else None
     if rule is None:

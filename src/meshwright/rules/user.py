@@ -15,6 +15,7 @@ import torch
 from meshwright.errors import RuleError
 from meshwright.ir.program import Op, Program, Value
 from meshwright.ir.sizes import evaluate_shape, product
+from meshwright.kernels.eager_module import EagerModule
 from meshwright.kernels.library import OnCopies
 from meshwright.kernels.local_map import OnShards
 from meshwright.kernels.user import Opaque, name_of
@@ -164,6 +165,18 @@ def _opaque_facts(target: Opaque) -> Facts:
 register_class(Opaque, _opaque_facts)
 # No sharding propagates through a function under `local_map`, and no pass may split it.
 register_class(OnShards, lambda target: {"rule": replicated})
+
+
+def _eager_module_rule(op: Op) -> Rule:
+    """Lets a split of the rows pass through a module that runs eagerly. Its target fixes the layouts."""
+    dims = [
+        [f"rows of {value.shape[0]}" if is_split and not dim else None for dim in range(value.ndim)]
+        for value, is_split in zip(op.inputs + op.outputs, op["splits"])
+    ]
+    return factors(op, dims[: len(op.inputs)], dims[len(op.inputs) :])
+
+
+register_class(EagerModule, lambda target: {"rule": _eager_module_rule, "is_hidden_from_fx": True})
 
 
 def register_rule(

@@ -28,9 +28,9 @@ def plan_with_auto_compile(
 
     On a CPU the decision needs a predicted step time, so `plan` may be called both with and without.
     """
-    if any(device.type != "cpu" for device in options.cluster.kinds(options.mesh.ranks)):
+    if _has_any_gpu(options):
         return plan(options.with_compile(Compile(only_on_gpu=True)))
-    has_compiler = shutil.which(os.environ.get("CXX", "c++")) is not None
+    has_compiler = _has_compiler()
     fused = None
     if has_compiler and _rough_seconds(captured, options) >= LONG_STEP:
         fused = plan(options.with_compile(Compile()))
@@ -47,6 +47,26 @@ def plan_with_auto_compile(
         warnings.warn(f"The step will run unfused, because {reason}. {advice}", CompileWarning, stacklevel=1)
     reasons = {**compiled.reasons, Compile.name: reason}
     return compiled._replace(reasons=reasons), decision.model_copy(update={"reasons": reasons})
+
+
+def fusion_for(unfused: CompiledPlan) -> Compile | None:
+    """Returns the pass that `compile="auto"` means for a plan that is made already, if any."""
+    if _has_any_gpu(unfused.options):
+        return Compile(only_on_gpu=True)
+    guess = (
+        seconds_of(unfused)
+        if unfused.step.captured.is_predicted
+        else _rough_seconds(unfused.step.captured, unfused.options)
+    )
+    return Compile() if _has_compiler() and guess >= LONG_STEP else None
+
+
+def _has_any_gpu(options: Options) -> bool:
+    return any(device.type != "cpu" for device in options.cluster.kinds(options.mesh.ranks))
+
+
+def _has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "c++")) is not None
 
 
 def _rough_seconds(captured: Captured, options: Options) -> float:

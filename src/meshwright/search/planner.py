@@ -41,7 +41,7 @@ def choose_plan(captured: Captured, options: Options, may_place: bool) -> tuple[
     is_empty = captured.rows == 0 or not captured.trace.program.ops
     if is_empty or not has_choices(options):
         compiled = _placed(captured, _with_defaults(captured, options), may_place)
-        may_keep = options.search and not is_empty and captured.eager is None
+        may_keep = options.search and not is_empty and options.eager is not True
         compiled = with_weights_kept(captured, compiled) if may_keep else compiled
         is_compared = _has_baselines(options) and not is_empty
         baselines = baselines_of_given(compiled, SearchProblem.of(captured, options)) if is_compared else []

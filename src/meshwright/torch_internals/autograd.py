@@ -104,3 +104,8 @@ def wrapped_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
         ),
     ):
         yield
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Whether an autograd node is that of `checkpoint(use_reentrant=True)`, which `autograd.grad` refuses."""
+    return type(node).__name__ == "CheckpointFunctionBackward"

@@ -1,7 +1,7 @@
 """Attaches a call's outputs to autograd, so that `backward()` runs the compiled backward."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,9 @@ class BackwardLink:
     # Takes the outputs' gradients and `retain_graph`, and returns the inputs' gradients.
     gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]
     rerun: Rerun  # For `create_graph=True`.
+
+    # Gradients that come in their final form, from modules that the step has called eagerly.
+    other_gradients: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of_run(cls, step: CachedStep, run: ForwardRun, rerun: Rerun) -> "BackwardLink":
@@ -91,6 +94,8 @@ class _StepFunction(torch.autograd.Function):
                 gradients.append(sharded_like(x, torch.ones_like(internals.local_part(x)), ".grad"))
             else:
                 gradients.append(None)
+            if (other := ctx.link.other_gradients.pop(key, None)) is not None:
+                gradients[-1] = other if gradients[-1] is None else gradients[-1] + other
         return None, None, None, None, *gradients
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from meshwright import torch_internals as internals
 from meshwright.capture.python_state import GeneratorStates
 from meshwright.data.lazy_batch import for_runtime
-from meshwright.distributed.checksums import checksum
 from meshwright.distributed.job import gather_numbers
 from meshwright.distributed.process_group import all_gather_object
 from meshwright.runtime.eager.distribution import context_of
@@ -20,6 +19,7 @@ from meshwright.runtime.eager.tensor import ShardedTensor, prepare_torch
 from meshwright.runtime.eager_executor.executor import EagerExecutor
 from meshwright.runtime.eager_executor.settings import EagerSettings
 from meshwright.training.agreement import FORWARD, check_same_call, read_on_host
+from meshwright.training.partial_capture import PartialCapture
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.weight_replicas import WeightReplicas
 from meshwright.trees import map_nested, named_tensors
@@ -34,12 +34,19 @@ class EagerRunner:
         self.settings, self._state, self._replicas = settings, state, replicas
         self.device = state.rank.device
         context = context_of(state.rank.mesh, state.rank.number)
-        self._executor = EagerExecutor(state.module, context, settings, for_runtime)
+        self.executor = EagerExecutor(state.module, context, settings, for_runtime)
         self._paths = {module: path for path, module in state.module.named_modules()}
-        self._is_split, self._is_paused = state.is_split, False
+        self._is_split, self._is_capturing = state.is_split, False
         self._methods = 0  # How many calls of the model's methods are under way.
         self._own_generators: GeneratorStates | None = None  # Set while this rank uses rank 0's.
+        self.partial, self._intercepts = PartialCapture(state.module, settings.batch_axes), False
         if self._is_split or settings.hints or settings.recomputed:
+            self.intercept_modules()
+
+    def intercept_modules(self) -> None:
+        """Sends every later call of one of the model's modules through `call_module`."""
+        if not self._intercepts:
+            self._intercepts = True
             for module in self._paths:
                 internals.intercept_calls(module, _Interceptor(self, module))
 
@@ -55,15 +62,19 @@ class EagerRunner:
         try:
             if len(self._state.rank.mesh) > 1:
                 self._agree_on_call(module, args, kwargs)
-            return self._executor.call(module, args, kwargs, None if scale is None else scale.value, sources)
+            return self.executor.call(module, args, kwargs, None if scale is None else scale.value, sources)
         finally:
             self._release_generators()
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs any call of one of the model's modules. Only one that reads split weights needs all ranks."""
-        if self._executor.is_running:
-            return self._executor.call_inner(module, args, kwargs)
-        if self._is_paused or not self._is_split or next(module.parameters(), None) is None:
+        if self.executor.is_running:
+            return self.partial.observe(
+                module, (args, kwargs), lambda: self.executor.call_inner(module, args, kwargs)
+            )
+        if self._is_capturing:
+            return self.partial.trace(module, args, kwargs)
+        if not self._is_split or next(module.parameters(), None) is None:
             return internals.plain_call(module)(*args, **kwargs)
         return self.call(module, args, kwargs)
 
@@ -74,7 +85,7 @@ class EagerRunner:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             self._methods += 1
             try:
-                with self._executor.sharing_weights():
+                with self.executor.sharing_weights():
                     return method(*args, **kwargs)
             finally:
                 self._methods -= 1
@@ -83,13 +94,13 @@ class EagerRunner:
         return wrapped
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """A context in which calls of modules are left alone, as capture needs."""
-        before, self._is_paused = self._is_paused, True
+    def capturing(self) -> Iterator[None]:
+        """A context in which calls of modules are being traced, and so do not go to the executor."""
+        before, self._is_capturing = self._is_capturing, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self._is_capturing = before
 
     def _agree_on_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Raises unless all ranks pass the same arguments, and takes rank 0's generators if they differ."""
@@ -104,10 +115,25 @@ class EagerRunner:
         own = GeneratorStates.now(rank.device)
         mode = zlib.crc32(repr((module.training, torch.is_grad_enabled())).encode())
         numbers = gather_numbers(
-            rank, [contents, mode, _checksum_of(own)], f"the call of {path}" if path else FORWARD
+            rank, [contents, mode, own.checksum()], f"the call of {path}" if path else FORWARD
         )
         batches, modes, generators = map(list, zip(*numbers))
         check_same_call(batches, modes)
+        self._adopt_first_generators(own, generators)
+
+    @contextlib.contextmanager
+    def same_generators(self) -> Iterator[None]:
+        """A context in which all ranks have rank 0's random generators."""
+        own = GeneratorStates.now(self.device)
+        checksums = gather_numbers(self._state.rank, [own.checksum()], "the check of the generators")
+        self._adopt_first_generators(own, [number for (number,) in checksums])
+        try:
+            yield
+        finally:
+            self._release_generators()
+
+    def _adopt_first_generators(self, own: GeneratorStates, generators: list[int]) -> None:
+        rank = self._state.rank
         if len(set(generators)) > 1:
             first = all_gather_object(own if rank.number == 0 else None, len(generators))[0]
             if generators[rank.number] != generators[0]:
@@ -119,12 +145,6 @@ class EagerRunner:
         if self._own_generators is not None and not self._methods:
             self._own_generators.restore(self._state.rank.device)
             self._own_generators = None
-
-
-def _checksum_of(states: GeneratorStates) -> int:
-    words = repr((hash(states.python[1]), states.python[2], zlib.crc32(states.numpy[1]), states.numpy[2:]))
-    tensors: list[Tensor] = [states.cpu] if states.gpu is None else [states.cpu, states.gpu]
-    return checksum(words, tensors)
 
 
 class _Interceptor:

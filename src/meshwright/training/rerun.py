@@ -35,6 +35,7 @@ class Rerun:
     ) -> None:
         self._eager, self._fallback, self._model = eager, fallback, model
         self._step, self._batch, self._kind = step, batch, kind
+        self.has_side_effects = step.is_random or step.writes
         device = eager.device.type
         self._has_grad, self._autocast = (
             torch.is_grad_enabled(),
@@ -79,12 +80,12 @@ class Rerun:
         step = self._step
         if not self._fallback.is_allowed:
             raise UsageError(f"{need} A captured step cannot give that, so drop eager=False.")
-        if step.is_random or step.writes or not (step.snapshot.is_current() and step.settings.is_current()):
+        if self.has_side_effects or not (step.snapshot.is_current() and step.settings.is_current()):
             raise UsageError(
                 f"{need} A captured step cannot give that, and this call cannot be repeated: it draws random "
                 "numbers or writes to buffers, or the model has changed since. Pass eager=True."
             )
-        self._fallback.add(self._kind, need)
+        self._fallback.run_eagerly(self._kind, need)
         with torch.set_grad_enabled(self._has_grad), torch.autocast(self._eager.device.type, *self._autocast):
             return self._batch.call(
                 lambda *args, **kwargs: self._eager.call(self._model, args, kwargs, sources), tensors

@@ -28,6 +28,7 @@ from meshwright.errors import MeshwrightError, UsageError
 from meshwright.ir.printing import format_program
 from meshwright.ir.program import Reshard, Role
 from meshwright.ir.sizes import Bindings
+from meshwright.kernels.eager_module import EagerModule
 from meshwright.runtime.executable import Executable
 from meshwright.runtime.scheduled import ScheduledExecutable, executable_for
 from meshwright.trees import map_nested
@@ -55,6 +56,7 @@ class CachedStep:
     returned: frozenset[str]  # The names of the outputs that it computes.
     demand: Demand  # Which rows of the batch each rank needs.
     read_on_host: frozenset[str]  # The keys of the inputs of which the program reads the host's copy.
+    calls_modules: bool  # Whether it runs some of the model's modules eagerly.
 
 
 class Stash(Withheld):
@@ -283,6 +285,7 @@ class StepCache:
             returned=frozenset(port.name for port in step.ports(Role.OUTPUT)),
             demand=Demand.of(step),
             read_on_host=frozenset(port.name for port in step.ports(Role.HOST)),
+            calls_modules=any(isinstance(op.target, EagerModule) for op in step.ops),
         )
         return self._keep(cached)
 

@@ -1,63 +1,33 @@
-"""Runs one call of a parallel model: finds its compiled step, checks that the ranks agree, and runs it."""
+"""Runs one call of a parallel model, compiled or eagerly, and connects it to autograd."""
 
+import contextlib
+import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright import torch_internals as internals
-from meshwright.capture.batch import Batch
 from meshwright.capture.failures import ModelError
 from meshwright.data.lazy_batch import Demand, for_runtime
-from meshwright.distributed.handshakes import check_same_batch
-from meshwright.distributed.job import gather_numbers
-from meshwright.errors import CaptureError, UsageError
+from meshwright.errors import EagerWarning, UsageError
 from meshwright.ir.layout import Layout, cuts_over
-from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
-from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.runtime.eager.lost_aliases import warn_of_lost_writes
-from meshwright.runtime.eager.tensor import ShardedTensor, full_values
+from meshwright.runtime.eager.tensor import ShardedTensor
 from meshwright.runtime.executable import ForwardRun
-from meshwright.training.agreement import FORWARD, check_same_call, read_on_host
 from meshwright.training.backward import BackwardLink
+from meshwright.training.call_choice import CallChooser, CompiledCall, EagerCall
 from meshwright.training.eager_runner import EagerRunner
-from meshwright.training.fallback import Fallback
+from meshwright.training.fallback import Fallback, Way
+from meshwright.training.module_calls import ModuleCalls
 from meshwright.training.rerun import Rerun
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.step_cache import CachedStep, StepCache
-from meshwright.training.weight_replicas import WeightReplicas
+from meshwright.training.weight_replicas import WeightReplicas, read_buffers
 from meshwright.trees import map_nested, named_tensors
-
-_UNKNOWN = -1  # No checksum is negative.
-
-
-class _ModelCall(NamedTuple):
-    """A call's batch, and the compiled step that will run it."""
-
-    batch: Batch
-    step: CachedStep
-    sizes: Bindings
-    # For a call in eval mode with gradients enabled: the step that its backward would run, or why none can.
-    deferred: tuple[CachedStep, Bindings] | str | None = None
-    seed: int = 0  # For the step's random ops.
-    on_host: Mapping[str, Tensor] = {}  # By key, the copies that the program reads on the host.
-
-    @property
-    def fingerprint(self) -> int:
-        """A checksum of the programs that the call may run."""
-        if isinstance(self.deferred, tuple):
-            return self.step.fingerprint + self.deferred[0].fingerprint
-        return self.step.fingerprint
-
-
-class _EagerCall(NamedTuple):
-    """A call that has no compiled step."""
-
-    kind: Hashable
-    failure: CaptureError | None  # None if an earlier call of this kind has failed to be captured.
 
 
 class StepRunner:
@@ -72,7 +42,8 @@ class StepRunner:
         fallback: Fallback,
     ) -> None:
         self._state, self._rank, self.step_cache = state, state.rank, step_cache
-        self._eager, self._replicas, self._fallback = eager, replicas, fallback
+        self._eager, self._fallback = eager, fallback
+        self._chooser = CallChooser(state, step_cache, eager, replicas, fallback)
         self._has_peers, self._is_split = len(state.rank.mesh) > 1, state.is_split
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,23 +55,95 @@ class StepRunner:
             return self._eager.call(model, args, kwargs)
         if self._is_split:
             args, kwargs = _with_full_tensors((args, kwargs))
-        call = self._agree_on_call(args, kwargs)
-        if isinstance(call, _ModelCall):
-            return self._run_compiled(call)
+        call = self._chooser.agree_on_call(args, kwargs)
+        if isinstance(call, EagerCall):
+            return self._run_eagerly(call, args, kwargs)
+        if not call.step.calls_modules:
+            inputs = self._chooser.inputs(call.step, call.batch)
+            return self._finish(
+                call, inputs, self._run(call.step, {**inputs, **call.on_host}, call.sizes, call.seed)
+            )
+        return self._run_with_modules(call)
+
+    def _run_eagerly(self, call: EagerCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, partial = self._state.module, self._eager.partial
+        is_example = call.way is Way.EXAMPLE and (model.training or not torch.is_grad_enabled())
+        if is_example:
+            self._eager.intercept_modules()
         try:
-            result = self._eager.call(model, args, kwargs)
+            with partial.taking_examples(call.kind) if is_example else contextlib.nullcontext():
+                result = self._eager.call(model, args, kwargs)
         except Exception as error:
             if isinstance(call.failure, ModelError):  # The model itself cannot take this batch.
                 raise call.failure from error
             raise
-        if call.failure is not None:
-            self._fallback.add(call.kind, str(call.failure))
+        self._fallback.warn(None if call.failure is None else str(call.failure))
+        if is_example and call.kind in partial.examples:
+            self._fallback.has_example(call.kind)
+        else:
+            self._fallback.run_eagerly(call.kind)
         return result
 
-    def _run_compiled(self, call: _ModelCall) -> Any:
-        """Runs the call's step, applies its writes to buffers, and returns the model's result."""
-        step, inputs = call.step, self._inputs(call.step, call.batch)
-        run = self._run(step, {**inputs, **call.on_host}, call.sizes, call.seed)
+    def _run_with_modules(self, call: CompiledCall) -> Any:
+        """Runs a step that calls some modules eagerly. If they surprise it, the whole call runs eagerly."""
+        step, inputs, kind = (
+            call.step,
+            self._chooser.inputs(call.step, call.batch),
+            self._chooser.kind(call.batch),
+        )
+        with self._eager.same_generators():
+            modules = ModuleCalls(self._state, self._eager, self._eager.partial.examples[kind])
+            with modules.running():
+                run = self._run(step, {**inputs, **call.on_host}, call.sizes, call.seed)
+            shares_buffers = modules.uses_any(inputs[name] for name in read_buffers(step.trace.program))
+            if modules.mismatch is None and (
+                shares_buffers or not (step.snapshot.is_current() and step.settings.is_current())
+            ):
+                modules.mismatch = (
+                    "A module that runs op by op changes state that the rest of the model may read."
+                )
+            if modules.mismatch is None:
+                return self._finish(call, inputs, run, modules)
+            del run
+            step.snapshot.restore()
+            modules.undo()
+            self._give_up_on_parts(kind, modules.mismatch)
+            return self._eager.call(self._state.module, call.batch.args, dict(call.batch.kwargs))
+
+    def _give_up_on_parts(self, kind: Hashable, reason: str) -> None:
+        warnings.warn(f"{reason} So from now on, all of the model runs op by op.", EagerWarning, stacklevel=1)
+        self._fallback.run_eagerly(kind)
+
+    def _link_with_modules(self, link: BackwardLink, modules: ModuleCalls, kind: Hashable) -> BackwardLink:
+        """Returns the link of a step, extended to the parameters of the modules that the step has called."""
+
+        def gradients(cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+            with modules.running():
+                found = link.gradients(cotangents, keep)
+            if not keep:
+                modules.release()
+            if modules.has_dropped_gradient and self._fallback.way(kind) is not Way.EAGER:
+                reason = (
+                    "A module has ignored an input, so a weight may have got zeros for a gradient of None."
+                )
+                self._give_up_on_parts(kind, reason)
+            return found
+
+        link.rerun.has_side_effects |= modules.has_side_effects
+        trained = link.trained | modules.parameters.keys()
+        return dataclasses.replace(
+            link, trained=trained, gradients=gradients, other_gradients=modules.gradients
+        )
+
+    def _finish(
+        self,
+        call: CompiledCall,
+        inputs: dict[str, Tensor],
+        run: ForwardRun,
+        modules: ModuleCalls | None = None,
+    ) -> Any:
+        """Applies a step's writes to buffers, connects it to autograd, and returns the model's result."""
+        step, kind = call.step, self._chooser.kind(call.batch)
         outputs, updates = run.outputs, run.updates
         run.outputs, run.updates = {}, {}
         with torch.no_grad():
@@ -108,43 +151,29 @@ class StepRunner:
             for key in updates:  # For a sharded buffer, the step has written to a gathered copy.
                 if isinstance(step.state.get(key), ShardedTensor) and step.state[key] is not inputs[key]:
                     step.state[key].copy_(inputs[key])
-        rerun = Rerun(
-            self._eager, self._fallback, self._state.module, step, call.batch, self._kind(call.batch)
-        )
+        rerun = Rerun(self._eager, self._fallback, self._state.module, step, call.batch, kind)
         rerun.take_stashes()
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call, rerun)
         elif step.trained:
-            outputs = BackwardLink.of_run(step, run, rerun).tie(outputs, inputs, self._has_peers)
+            link = BackwardLink.of_run(step, run, rerun)
+            link = link if modules is None else self._link_with_modules(link, modules, kind)
+            outputs = link.tie(outputs, inputs, self._has_peers)
         return step.trace.template.fill(outputs, call.sizes)
 
     def demand(self, batch_size: int) -> Demand | None:
         """Returns the rows of a batch of this size that each rank is likeliest to need, if that is known."""
-        if not self._fallback.is_always:
-            return self.step_cache.demand(batch_size)
+        if (demand := self.step_cache.demand(batch_size)) is not None or self._fallback.is_captured:
+            return demand
         rows = Layout((cuts_over(self._eager.settings.batch_axes, 1, batch_size, self._rank.mesh),))
         return Demand(batch_size, None, {self._rank.pp_rank: frozenset([(batch_size, rows)])})
-
-    def _kind(self, batch: Batch) -> Hashable:
-        """Returns a call's kind. If one call cannot be captured, no other of its kind is tried."""
-        return batch.signature, torch.is_grad_enabled(), self._state.module.training
-
-    def _inputs(self, step: CachedStep, batch: Batch) -> dict[str, Tensor]:
-        """Returns the step's input tensors by key: the model's, the batch's and the loss scale."""
-        inputs = step.state | {Role.BATCH.key(name): tensor for name, tensor in batch.tensors.items()}
-        if self._is_split:  # A buffer or a constant may have been computed from a parameter.
-            for key in inputs.keys() - self._state.layouts.keys():
-                inputs[key] = full_values(inputs[key], "the model's forward")
-        if self._state.loss_scale is not None:
-            inputs[Role.CONSTANT.key(LOSS_SCALE)] = self._state.loss_scale.value
-        return inputs
 
     def _run(self, step: CachedStep, inputs: Mapping[str, Tensor], sizes: Bindings, seed: int) -> ForwardRun:
         local = {key: for_runtime(tensor) for key, tensor in inputs.items()}
         return step.executable.forward(self._rank, local, sizes, seed)
 
     def _tie_to_deferred(
-        self, outputs: dict[str, Tensor], call: _ModelCall, rerun: Rerun
+        self, outputs: dict[str, Tensor], call: CompiledCall, rerun: Rerun
     ) -> dict[str, Tensor]:
         """Attaches the outputs of a call in eval mode to autograd.
 
@@ -152,7 +181,7 @@ class StepRunner:
         first.
         """
         deferred = call.deferred
-        inputs = self._inputs(deferred[0] if isinstance(deferred, tuple) else call.step, call.batch)
+        inputs = self._chooser.inputs(deferred[0] if isinstance(deferred, tuple) else call.step, call.batch)
 
         def gradients(cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
             if not isinstance(deferred, tuple):
@@ -181,55 +210,6 @@ class StepRunner:
         return BackwardLink(differentiable, trained, frozenset(inputs), gradients, rerun).tie(
             outputs, inputs, self._has_peers
         )
-
-    def _agree_on_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ModelCall | _EagerCall:
-        """Returns the call with its step and rank 0's seed. Raises unless all ranks make the same call."""
-        contents, wanted = _UNKNOWN, {}
-        try:
-            batch = Batch.of_call(self._state.module, args, kwargs)
-            if self._fallback.applies_to(kind := self._kind(batch)):
-                return _EagerCall(kind, None)
-            try:
-                with self._eager.paused():
-                    call = self._choose_step(batch)
-                inputs = self._inputs(call.step, batch)
-                wanted = {Role.HOST.key(key): inputs[key] for key in call.step.read_on_host}
-            finally:  # If the choice has failed, a batch that differs is the better reason to give.
-                compared = list(batch.tensors.values()) if self._has_peers else []
-                contents, on_host = read_on_host(batch.signature, compared, wanted)
-        except Exception as error:
-            batches, programs, _ = self._exchange(
-                contents, _UNKNOWN, 0
-            )  # The others are waiting for this rank.
-            check_same_batch(batches)
-            if isinstance(error, CaptureError) and self._fallback.is_allowed and set(programs) == {_UNKNOWN}:
-                return _EagerCall(kind, error)
-            raise
-        seed = int(torch.randint(1 << 62, (), device="cpu")) if call.step.is_random else 0
-        self._replicas.queue_check(call.step.trace.program, inputs)
-        batches, programs, seeds = self._exchange(contents, call.fingerprint, seed)
-        check_same_call(batches, programs)
-        return call._replace(seed=seeds[0], on_host=on_host)
-
-    def _choose_step(self, batch: Batch) -> _ModelCall:
-        """Returns the call with the step to run. In eval mode that is an evaluation, if possible.
-
-        An evaluation returns every output, and has no backward of its own.
-        """
-        has_grad, find = torch.is_grad_enabled(), self.step_cache.find
-        if self._state.module.training or not has_grad:
-            return _ModelCall(batch, *find(batch, has_grad))
-        step, sizes = find(batch, False)
-        if not any(x.requires_grad for x in self._inputs(step, batch).values()):
-            return _ModelCall(batch, step, sizes)
-        # A deferred backward runs forward again, which would see other random numbers or changed buffers.
-        if step.is_random or step.writes:
-            return _ModelCall(batch, *find(batch, True))
-        return _ModelCall(batch, step, sizes, self.step_cache.find_backward(step, batch))
-
-    def _exchange(self, contents: int, program: int, seed: int) -> list[list[int]]:
-        """Returns all ranks' checksums of the batch, their checksums of the program, and their seeds."""
-        return list(map(list, zip(*gather_numbers(self._rank, [contents, program, seed], FORWARD))))
 
 
 def _with_full_tensors(arguments: Any) -> Any:

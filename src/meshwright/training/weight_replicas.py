@@ -67,7 +67,7 @@ class WeightReplicas:
             return
         for replicas, names in self._by_replicas.items():
             self._queue({name: self._tensors[name] for name in names}, replicas, is_full, is_fatal=True)
-        if program is not None and (buffers := _read_buffers(program)):
+        if program is not None and (buffers := read_buffers(program)):
             replicas = _replicas(self._state, frozenset(), (self._state.rank.pp_rank,))
             if len(replicas.everywhere) > 1:
                 self._queue({name: inputs[name] for name in buffers}, replicas, is_full, is_fatal=True)
@@ -134,7 +134,7 @@ def _replicas_on(mesh: Mesh, number: int, split_over: frozenset[str], holders: t
 
 
 @functools.lru_cache(maxsize=64)
-def _read_buffers(program: Program) -> list[str]:
+def read_buffers(program: Program) -> list[str]:
     """Returns the buffers that a step reads. Others, such as a metric's, may differ between ranks."""
     read = {value for op in program.ops for value in op.inputs}
     return [port.name for port in program.inputs if port.role is Role.BUFFER and port.value in read]

@@ -14,6 +14,8 @@ class ExecutorState:
     depth: int = 0  # How many calls of the model are under way.
     checks_operands: bool = False  # Whether plain operands are compared between ranks. Sparse calls do so.
     stage: tuple[int, ...] = ()  # The pp ranks that hold the weight that was used last.
+    # Set once forward has written to a weight, or backward has built a graph. No part can be compiled then.
+    needs_whole_calls: bool = False
     ops: int = 0  # How many ops have run.
 
     @property

@@ -1,12 +1,13 @@
 """Splits a call's inputs among the ranks, and gathers its outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshwright.capture.results import withheld_output
 from meshwright.distributed.host_copies import to_device
 from meshwright.distributed.replicas import Sample, replica_checks
 from meshwright.errors import UsageError
@@ -31,20 +32,27 @@ def check_cotangent(name: str, grad: Tensor) -> None:
     replica_checks().add(Sample.of(grad, _DIFFERENT_GRADIENTS, subject))
 
 
-def check_all_leaves_unscaled(outputs: Iterable[Tensor]) -> None:
-    """Raises if a gradient would keep its loss scale, by reaching neither a parameter nor an input."""
+def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Any]:
+    """Yields the autograd nodes that lead to these tensors, back to a call's weights and inputs."""
     todo, seen = [x.grad_fn for x in outputs], set[Any]()
     while todo:
         node = todo.pop()
-        if node is None or node in seen or getattr(node, "removes_loss_scale", False):
-            continue
-        if type(getattr(node, "variable", None)) in (Tensor, torch.nn.Parameter):
-            raise UsageError(
-                "The model uses a tensor that needs a gradient, and is neither in the batch nor a parameter. "
-                "Under precision='fp16', register it or detach it."
-            )
-        seen.add(node)
-        todo += [following for following, _ in node.next_functions]
+        if node is not None and node not in seen and not getattr(node, "starts_a_call", False):
+            seen.add(node)
+            yield node
+            todo += [following for following, _ in node.next_functions]
+
+
+def check_all_leaves_unscaled(outputs: Iterable[Tensor]) -> None:
+    """Raises if a gradient would keep its loss scale, by reaching neither a parameter nor an input."""
+    if any(
+        type(getattr(node, "variable", None)) in (Tensor, torch.nn.Parameter)
+        for node in nodes_behind(outputs)
+    ):
+        raise UsageError(
+            "The model uses a tensor that needs a gradient, and is neither in the batch nor a parameter. "
+            "Under precision='fp16', register it or detach it."
+        )
 
 
 class Boundary:
@@ -112,27 +120,24 @@ class Boundary:
                     given.copy_(full_values(seen, "the write to an input"))
 
     def gather(self, result: Any, names: Collection[str]) -> Any:
-        """Returns a result with the tensors in `names` gathered. The others stay split."""
+        """Returns a result with the tensors in `names` gathered, and the others withheld."""
 
         def converted(name: str, x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            has_backward = x.requires_grad and torch.is_grad_enabled()
-            if isinstance(x, ShardedTensor) and name in names:
-                x = x.full_tensor()
-            elif has_backward and (self._loss_scale is not None or not isinstance(x, ShardedTensor)):
-                x = x.view_as(x)  # So that the hook sees only the gradient that comes from outside.
-                if isinstance(x, ShardedTensor):
-                    x.shard.executor = None
-            else:
-                return x
-            if has_backward:
-                x.register_hook(lambda grad: self._enter_backward(name, grad))
-            return x
+            if name not in names:
+                return withheld_output(name, tuple(x.shape), x.dtype)
+            if not (x.requires_grad and torch.is_grad_enabled()):
+                return x.full_tensor() if isinstance(x, ShardedTensor) else x
+            # A new tensor, so that the hook sees only the gradient that comes from outside.
+            full = x.full_tensor() if isinstance(x, ShardedTensor) else x.clone()
+            full.register_hook(lambda grad: self._enter_backward(name, grad))
+            return full
 
         return map_nested(converted, result)
 
     def _enter_backward(self, name: str, grad: Tensor | None) -> Tensor | None:
+        self._state.needs_whole_calls |= torch.is_grad_enabled()
         if type(grad) is Tensor and len(self._context.mesh) > 1:
             check_cotangent(name, grad)
         return grad if grad is None or self._loss_scale is None else (grad * self._loss_scale).to(grad.dtype)
@@ -143,7 +148,7 @@ class _Input(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shard: LocalShard, scale: Tensor | None) -> Tensor:
-        ctx.device, ctx.scale, ctx.removes_loss_scale = x.device, scale, True
+        ctx.device, ctx.scale, ctx.starts_a_call = x.device, scale, True
         return ShardedTensor(shard)
 
     @staticmethod

@@ -51,11 +51,12 @@ class EagerExecutor:
         """`readable` turns a tensor of the batch into something that can be indexed for a rank's rows."""
         self._readable = readable
         self._model, self._context, self._settings = model, context, settings
-        self._state = ExecutorState(settings.draws_locally, settings.has_loss_scale)
+        self.state = ExecutorState(settings.draws_locally, settings.has_loss_scale)
         self._paths = {module: path for path, module in model.named_modules()}
         self._calls, self._active = 0, list[_Call]()
         self._shared: list[_Call | None] = []  # One entry while `sharing_weights` is open.
         self._versions: list[Any] = []
+        self._by_module: dict[nn.Module, list[Unit]] = {}
 
     @property
     def is_running(self) -> bool:
@@ -90,32 +91,51 @@ class EagerExecutor:
     ) -> Any:
         """Calls a module on the global batch, and returns its result.
 
-        The tensors in it are gathered, except for the large outputs of a training call of the whole model.
+        The tensors in it are gathered. A training call of the whole model withholds its large outputs.
         `sources` are views of parameters, by name, that get the gradients in their place.
         """
-        self._calls += 1
-        self._state.checks_operands = self._calls in _CHECKED_CALLS
-        boundary = Boundary(self._context, self._state, self._settings.batch_axes, loss_scale, self._readable)
+        boundary = Boundary(self._context, self.state, self._settings.batch_axes, loss_scale, self._readable)
         args, kwargs = boundary.split((args, kwargs))
-        call, device = self._prepare(module, loss_scale, sources), self._context.connected().rank.device
-        dtype = self._settings.compute_dtype
+        device, dtype = self._context.connected().rank.device, self._settings.compute_dtype
+        autocast = torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
+        with self.running(module, loss_scale, sources), autocast:
+            result = self.call_inner(module, args, kwargs)
+            boundary.write_back()
+            is_training = module is self._model and module.training and torch.is_grad_enabled()
+            names = returned_names(named_tensors(result), self._settings.outputs, is_training)
+            if loss_scale is not None and self.state.checks_operands:
+                check_all_leaves_unscaled(named_tensors(result).values())
+            return boundary.gather(result, names)
+
+    @contextlib.contextmanager
+    def running(
+        self, module: nn.Module, loss_scale: Tensor | None, sources: Mapping[str, Tensor]
+    ) -> Iterator[None]:
+        """A context for one call of a module, in which its weights in use stand for its parameters."""
+        self._calls += 1
+        self.state.checks_operands = self._calls in _CHECKED_CALLS
+        call = self._prepare(module, loss_scale, sources)
         try:
-            with (
-                self._inside(call),
-                torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext(),
-            ):
-                result = self.call_inner(module, args, kwargs)
-                boundary.write_back()
+            with self._inside(call):
+                yield
                 self._gather_buffers(module)
-                is_training = module is self._model and module.training and torch.is_grad_enabled()
-                names = returned_names(named_tensors(result), self._settings.outputs, is_training)
-                if loss_scale is not None and self._state.checks_operands:
-                    check_all_leaves_unscaled(named_tensors(result).values())
-                return boundary.gather(result, names)
         finally:
             call.gatherer.end_forward()
             if not torch.is_grad_enabled() and call not in self._shared:
                 call.gatherer.free_all()
+
+    def trained_in(self, module: nn.Module) -> dict[str, Tensor]:
+        """Returns, by name, the parameters that a call of a module may give gradients to."""
+        weights = (weight for unit in self._units_of(module) for weight in unit)
+        return {weight.name: weight.parameter for weight in weights if weight.parameter.requires_grad}
+
+    def _units_of(self, module: nn.Module) -> list[Unit]:
+        if module not in self._by_module:
+            own = set(map(id, module.parameters()))
+            self._by_module[module] = [
+                unit for unit in self._units if any(id(each.parameter) in own for each in unit)
+            ]
+        return self._by_module[module]
 
     def call_inner(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a module during a call of the model, with the plan's recomputation and hint for it."""
@@ -144,16 +164,13 @@ class EagerExecutor:
         """Returns the weights for a call of a module."""
         settings = self._settings
         if not self._shared or torch.is_grad_enabled():
-            own = set(map(id, module.parameters()))
-            units = [unit for unit in self._units if any(id(weight.parameter) in own for weight in unit)]
+            units = self._units_of(module)
             keeps = settings.keeps_for_backward and torch.is_grad_enabled()
-            gatherer = Gatherer(self._state, self._successors, settings.compute_dtype, keeps)
+            gatherer = Gatherer(self.state, self._successors, settings.compute_dtype, keeps)
             return _Call(gatherer, weights_in_use(units, gatherer, loss_scale, sources))
         versions = [_version_of(weight.parameter) for unit in self._units for weight in unit]
         if (call := self._shared[-1]) is None or versions != self._versions:
-            gatherer = Gatherer(
-                self._state, self._successors, settings.compute_dtype, self._all_weights_fit()
-            )
+            gatherer = Gatherer(self.state, self._successors, settings.compute_dtype, self._all_weights_fit())
             call = self._shared[-1] = _Call(gatherer, weights_in_use(self._units, gatherer, None, {}))
             self._versions = versions
         return call
@@ -176,12 +193,12 @@ class EagerExecutor:
             return
         swapped = _swap_in(call.tensors, self._active[-1].tensors if self._active else {})
         self._active.append(call)
-        self._state.depth += 1
+        self.state.depth += 1
         try:
             with in_model(self._context.connected().rank.device, functools.partial(self._inside, call)):
                 yield
         finally:
-            self._state.depth -= 1
+            self.state.depth -= 1
             self._active.pop()
             _swap_back(swapped)
 

@@ -158,7 +158,7 @@ class _HandOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reducer: _Reducer, *parameters: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.reducer, ctx.removes_loss_scale = reducer, True
+        ctx.reducer, ctx.starts_a_call = reducer, True
         return torch.empty(0, device=parameters[0].device)
 
     @staticmethod

@@ -66,7 +66,7 @@ class _WeightMemory(Memory):
     def after_write(self) -> None:
         """Copies a write that forward made, such as an embedding's `max_norm`, to the parameter."""
         weight, self.writes = self.weight, self.writes + 1
-        parameter = weight.parameter
+        parameter, self.gatherer.state.needs_whole_calls = weight.parameter, True
         if self.root.dtype != parameter.dtype:
             raise UsageError(
                 f"Forward writes to {weight.name}, which would round its fp32 copy. Drop precision."
