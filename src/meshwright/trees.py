@@ -40,7 +40,7 @@ def map_nested(
         return function(name, item)
     if isinstance(item, tuple | list):
         children = [inner(position, child) for position, child in enumerate(item)]
-        return type(item)(*children) if hasattr(item, "_fields") else type(item)(children)
+        return item._make(children) if hasattr(item, "_make") else type(item)(children)
     if isinstance(item, Mapping):
         result = copy.copy(item) if isinstance(item, MutableMapping) else {}
         for key, child in item.items():
