@@ -8,6 +8,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import meshwright as mw
 from meshwright.ir.primitives import over_microbatches
@@ -182,6 +183,20 @@ def _tracked_batch_norm(x, mean, variance):
     return F.batch_norm(x, *running, training=True), *running
 
 
+def flex():
+    def attend(q, k, v, slopes, bias):
+        def score_mod(score, b, h, query, key):
+            return score * slopes[h] + bias[b, key] * (b + h)
+
+        mask = create_block_mask(lambda b, h, query, key: query + b >= key, 5, None, 2, 3, "cpu")
+        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
+
+    yield (
+        "flex_attention",
+        (attend, real(5, 6, 2, 4), real(5, 3, 3, 4), real(5, 3, 3, 2), real(6), real(5, 3)),
+    )
+
+
 def recurrent():
     def lstm(x, h, c, *weights):
         return torch.lstm(x, (h, c), weights, True, 1, 0.0, True, False, False)
@@ -317,6 +332,7 @@ def _all_samples():
         contractions,
         matrices,
         attention,
+        flex,
         normalization,
         recurrent,
         indexing,

@@ -4,12 +4,14 @@ import enum
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
+from meshwright.decompositions.block_masks import MaskOutline
 from meshwright.errors import BatchError, CaptureError
 from meshwright.trees import map_nested
 
@@ -27,6 +29,7 @@ _PLAIN = (
     slice,
     range,
 )
+_OF_MASK = ".mask_mod."  # In the names of the tensors that a `BlockMask` reads.
 
 DimOf = tuple[str, int]  # A tensor's name and one of its dims.
 
@@ -47,6 +50,8 @@ class Batch:
         str  # Describes everything but the tensors' sizes and contents. A program is for one signature.
     )
     opaque: tuple[str, ...] = ()  # Describes each object that capture cannot look into, such as a KV cache.
+    # FlexAttention's masks, by name. The tensors that they read are among `tensors`.
+    masks: Mapping[str, MaskOutline] = field(default_factory=dict)
 
     @classmethod
     def of_example(cls, model: torch.nn.Module, example: Any) -> "Batch":
@@ -72,18 +77,22 @@ class Batch:
         names += [f"args.{position}" for position in range(len(args) - len(names))]
         tensors: dict[str, torch.Tensor] = {}
         opaque: list[str] = []
+        masks: dict[str, MaskOutline] = {}
 
         def describe(name: str, leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 tensors[name] = leaf
                 return f"tensor({leaf.ndim}, {leaf.dtype}, {leaf.requires_grad})"
+            if type(leaf) is BlockMask:
+                masks[name], read = MaskOutline.of(leaf)
+                return masks[name], [describe(f"{name}{_OF_MASK}{i}", x) for i, x in enumerate(read)]
             if not isinstance(leaf, _PLAIN):
                 opaque.append(f"{name} in the batch is a {type(leaf).__name__}")
                 return opaque[-1]
             return leaf
 
         described = map_nested(describe, dict(sorted({**dict(zip(names, args)), **kwargs}.items())))
-        return cls(args, kwargs, tuple(names), tensors, repr(described), tuple(opaque))
+        return cls(args, kwargs, tuple(names), tensors, repr(described), tuple(opaque), masks)
 
     def check_capturable(self) -> None:
         if self.opaque:
@@ -94,7 +103,13 @@ class Batch:
 
     def call(self, model: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:
         """Calls the model with `tensors` in place of this batch's own."""
-        named = map_nested(tensors.get, {**dict(zip(self.names, self.args)), **self.kwargs})
+
+        def replaced(name: str, leaf: Any) -> Any:
+            if (mask := self.masks.get(name)) is None:
+                return tensors.get(name, leaf)
+            return mask.fill([tensors[f"{name}{_OF_MASK}{i}"] for i in range(len(mask.mods.dims))])
+
+        named = map_nested(replaced, {**dict(zip(self.names, self.args)), **self.kwargs})
         positional = [named.pop(name) for name in self.names]
         return model(*positional, **named)
 
@@ -107,12 +122,12 @@ class Batch:
             for name, x in self.tensors.items()
         }
         args, kwargs = self.call(lambda *args, **kwargs: (args, kwargs), tensors)
-        return Batch(args, kwargs, self.names, tensors, self.signature)
+        return replace(self, args=args, kwargs=kwargs, tensors=tensors)
 
     @property
     def rows(self) -> int | None:
         """The batch size: the most common size of a first dim, and 1 only if there is no larger one."""
-        lengths = Counter(tensor.shape[0] for tensor in self.tensors.values() if tensor.ndim)
+        lengths = Counter(x.shape[0] for name, x in self.tensors.items() if x.ndim and _OF_MASK not in name)
         return max(lengths, key=lambda rows: (rows > 1, lengths[rows]), default=None)
 
     def likely_to_vary(self) -> frozenset[DimOf]:

@@ -42,7 +42,7 @@ from meshwright.capture.size_tensors import symbolic_size_tensors
 from meshwright.capture.transformers_moe import with_our_experts
 from meshwright.capture.watching.events import unwatched
 from meshwright.capture.watching.watch import Change, Setting, Watch
-from meshwright.decompositions import packed_sequences
+from meshwright.decompositions import flex, packed_sequences
 from meshwright.decompositions.composites import composites
 from meshwright.decompositions.graph import ReadsValues
 from meshwright.errors import CaptureError, HintError, MeshwrightError, RuleError
@@ -210,6 +210,7 @@ def _capture(
                 stack.enter_context(sizes_as_plain_numbers())
                 stack.enter_context(symbolic_size_tensors())
                 stack.enter_context(internals.redirected(packed_sequences.REDIRECTS))
+                stack.enter_context(flex.as_one_op())
                 stack.enter_context(step.recorder.shapes.memoized())
                 stack.enter_context(step.repeats.among(step.plain_blocks() if copies_repeats else {}))
                 with internals.replayed_views(), step.recorder:

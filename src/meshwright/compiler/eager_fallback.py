@@ -23,6 +23,7 @@ from meshwright.capture.trace import Extent
 from meshwright.compiler.compile import as_in_job
 from meshwright.compiler.options import Options
 from meshwright.compiler.step import Captured, CompiledPlan
+from meshwright.decompositions.flex import in_plain_ops
 from meshwright.errors import CaptureError, PlanError
 from meshwright.ir.layout import axes_of
 from meshwright.ir.mesh import Mesh
@@ -79,7 +80,7 @@ def _runs_on_one_device(model: nn.Module, batch: Batch, options: Options) -> boo
     autocast = torch.autocast(device.type if device else "cpu", dtype) if dtype else contextlib.nullcontext()
     try:
         model = copy.deepcopy(model)
-        with generators_kept(), torch.enable_grad(), as_in_job(options), autocast:
+        with generators_kept(), torch.enable_grad(), as_in_job(options), autocast, in_plain_ops():
             results = result_tensors(batch.call(model, tensors)).values()
         torch.autograd.backward([x.sum().abs() for x in results if x.requires_grad])
     except Exception:

@@ -46,7 +46,7 @@ def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
     if (emitter := emitter_of(results[0])) is not None:
         emitter.define(results, kernel, in_sequence=is_sequence, **args)
         return result
-    sharded = next((x for x in args.values() if hasattr(x, "run_kernel")), None)
+    sharded = next((x for x in (*args.values(), *results) if hasattr(x, "run_kernel")), None)
     return kernel(**args) if sharded is None else sharded.run_kernel(kernel, result, args)
 
 

@@ -74,7 +74,7 @@ from meshwright.torch_internals.optimizers import (
     muon_rate,
     orthogonalized,
 )
-from meshwright.torch_internals.redirects import indexing_by_scalars, original_of, redirected
+from meshwright.torch_internals.redirects import original_of, redirected
 from meshwright.torch_internals.tensors import (
     MODULE_TABLES,
     convert_assigned_data,
@@ -145,7 +145,6 @@ __all__ = [
     "has_forward_hooks",
     "has_saved_tensor_hooks",
     "has_step_of",
-    "indexing_by_scalars",
     "intercept_calls",
     "intercepted_functions",
     "is_below_autograd",

@@ -1,4 +1,4 @@
-"""Replaces the bodies of PyTorch's Python functions, and lets FlexAttention's mods run under `vmap`."""
+"""Replaces the bodies of PyTorch's Python functions, however a model has imported them."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def original_of(function: Any) -> Callable[..., Any]:
     with _lock:
         if function not in _originals:
             parts = function.__code__, function.__globals__, function.__name__, function.__defaults__
-            _originals[function] = functools.update_wrapper(types.FunctionType(*parts), function)
+            _originals[function] = types.FunctionType(*parts)
             _originals[function].__kwdefaults__ = function.__kwdefaults__
         return _originals[function]
 
@@ -47,10 +47,3 @@ def redirected(targets: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
 def _with_fallback(target: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = target(*args, **kwargs)
     return original(*args, **kwargs) if result is NotImplemented else result
-
-
-def indexing_by_scalars() -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which `x[i]` does not read a scalar tensor `i` into Python, as `vmap` needs."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-    return TransformGetItemToIndex()

@@ -15,6 +15,7 @@ from meshwright.capture.guards.attributes import tensor_places
 from meshwright.capture.python_state import generators_kept
 from meshwright.capture.results import loss_name, returned_names
 from meshwright.compiler.step import CompiledPlan
+from meshwright.decompositions import flex
 from meshwright.distributed.rank import Rank
 from meshwright.errors import VerificationError
 from meshwright.ir.program import Role
@@ -92,7 +93,7 @@ def _errors(
     model: nn.Module, batch: Batch, compiled: CompiledPlan, settings: EagerSettings
 ) -> dict[str, float]:
     prepare_torch()
-    with generators_kept():
+    with generators_kept(), flex.in_plain_ops():
         reference = copy.deepcopy(model)
         theirs = _step(reference, reference, batch, settings)
 

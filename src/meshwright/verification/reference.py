@@ -16,6 +16,7 @@ from meshwright.capture.batch import Batch
 from meshwright.capture.results import result_tensors
 from meshwright.capture.rng import Draws
 from meshwright.compiler.step import Step
+from meshwright.decompositions import flex
 from meshwright.distributed.rank import Rank, seeded
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
@@ -85,7 +86,7 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
     for path, module in model.named_modules():
         if any(port.name == f"@{path}" for port in step.prepared.outputs):
             module.register_forward_hook(lambda _, __, result, path=path: _probe(probed, path, result))
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), flex.in_plain_ops():
         with (draws := SameDraws(seed)):
             outputs = result_tensors(batch.call(model, tensors))
         seeds = cotangents(outputs, step)

@@ -1,6 +1,6 @@
 """How PyTorch behaves while the executor runs a model.
 
-Composite ops such as attention are decomposed as in capture, so that their rules apply. Activation
+FlexAttention and composite ops are decomposed as in capture, so that their rules apply. Activation
 checkpointing recomputes with the weights that forward had. And the model sees no process group, so code such
 as `SyncBatchNorm` takes its one-device path.
 """
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright import torch_internals as internals
+from meshwright.decompositions import flex
 from meshwright.decompositions.composites import FOR_EAGER
 from meshwright.runtime.eager.tensor import ShardedTensor
 
@@ -54,6 +55,7 @@ def _change_torch(device: torch.device) -> None:
     is_initialized = dist.is_initialized
     _changes.enter_context(internals.overridden(_KERNELS, (f"Autograd{device.type.upper()}",)))
     _changes.enter_context(internals.wrapped_checkpoints(_resuming))
+    _changes.enter_context(flex.as_one_op(lambda: bool(_calls.resumers)))
     _changes.enter_context(
         mock.patch.object(dist, "is_initialized", lambda: not _calls.resumers and is_initialized())
     )
