@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,10 +79,20 @@ def with_a_hook_that_branches(m, x):
     return h.square().sum()
 
 
-@pytest.mark.parametrize("forward", [by_chance, with_a_hook_that_branches])
-def test_a_path_that_depends_on_chance_or_on_a_gradient_is_recorded(forward):
+def through_numpy(m, x):
+    h = m.layer(x)
+    return h[torch.as_tensor(np.argsort(h.detach()[:, 0].numpy())[:2])].sum()
+
+
+def by_name(m, x):
+    h = m.layer(x)
+    return h.sum() * {"0": 2, "1": 3}[f"{h[:, :2].argmax(1)[0]}"]
+
+
+@pytest.mark.parametrize("forward", [by_chance, with_a_hook_that_branches, through_numpy, by_name])
+def test_a_path_is_recorded_however_it_is_chosen(forward):
     model, example = Lambda(forward, layer=torch.nn.Linear(4, 6)), (torch.randn(4, 4),)
-    plan = planned(model, example, {"tp": 2})
+    plan = planned(model, example, {"tp": 2, "pp": 2})
     assert plan.eager and plan.step_time > 0 and "tp" in plan.layout("layer.weight")
     mw.verify(model, example, plan)
 

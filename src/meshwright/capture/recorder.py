@@ -83,6 +83,13 @@ class TracedTensor(internals.FakeTensor):
     def tolist(self) -> Any:
         return self.recorder.read(self).tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.recorder.example is None:
+            return super().numpy(force=force)
+        contents = self.recorder.read(self)
+        with internals.without_modes():
+            return contents.numpy(force=True).copy()
+
     # `torch.tensor([x, y])` calls these two with dispatch turned off, and an op's arguments with it on.
     def __index__(self) -> int:
         is_number = self.numel() == 1 and not self.is_floating_point()
@@ -106,6 +113,11 @@ class TracedTensor(internals.FakeTensor):
         if not _are_traced_numbers(mean, std):
             return super().normal_(mean, std, **options)
         return _rescaled(super().normal_(**options), mean, std)
+
+    def __format__(self, format_spec: str) -> str:
+        if self.ndim or self.recorder.example is None:
+            return super().__format__(format_spec)
+        return format(self.item(), format_spec)  # It may name a module, as in f"expert_{index}".
 
     def data_ptr(self) -> int:
         raise ReadsValues  # A kernel that is launched by hand would get no memory, and record nothing.

@@ -214,7 +214,8 @@ class ShardedTensor(internals.DTensorParts, DTensor):
         return full_values(self, "item").__index__()
 
     def __format__(self, format_spec: str) -> str:
-        if not self.ndim and (format_spec or self.shard.distribution.is_replicated):
+        is_in_model = self.shard.executor is not None and self.shard.executor.is_running
+        if not self.ndim and (format_spec or is_in_model or self.shard.distribution.is_replicated):
             return format(full_values(self, "item"), format_spec)
         return object.__format__(self, format_spec)
 
