@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import meshwright as mw
+from meshwright.errors import CaptureError
+from tests.models import Lambda, plain_plan, verified_plan
 from tests.training.decoder import counting_captures
 
 
@@ -126,6 +128,19 @@ def test_outputs_may_be_taken_to_be_as_long_as_the_input():
 def test_dropout_between_layers_draws_as_on_one_device():
     model, example = Tagger(nn.LSTM(4, 3, 2, dropout=0.5), padded), batch(2, 5, 1, 4)
     mw.verify(model, example, mw.plan(model, example, mesh=mw.Mesh(fsdp=2), eager=False))
+
+
+def test_lengths_may_pass_through_numpy_but_not_be_read_there():
+    def model_of(convert):
+        def loss(m, x, lengths):
+            return m.rnn(pack_padded_sequence(x, convert(lengths.numpy()), True, False))[1].square().mean()
+
+        return Lambda(loss, rnn=nn.GRU(2, 3))
+
+    example = torch.randn(3, 4, 2), torch.tensor([2, 4, 1])
+    verified_plan(model_of(lambda lengths: lengths), example, {"dp": 2})
+    with pytest.raises(CaptureError, match="reads them into Python"):
+        plain_plan(model_of(lambda lengths: lengths.clip(1, 3)), example, {"dp": 2})
 
 
 def test_unsorted_lengths_are_refused_where_pytorch_refuses_them():

@@ -28,6 +28,12 @@ def test_neftune_is_captured(mesh):
     verified_plan(with_neftune(), ids(4, 6), mesh)
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, "bf16"), (torch.bfloat16, None)], ids=str)
+@pytest.mark.sampled(2)
+def test_neftune_draws_the_unmodified_models_noise_in_low_precision(dtype, precision):
+    verified_plan(with_neftune().to(dtype), ids(4, 6), {"dp": 2}, precision=precision)
+
+
 def test_neftune_scales_its_noise_for_each_length_in_one_program():
     model = with_neftune()
     model.function = lambda m, x: (m.embed(x) - m.embed.weight[x]).abs().max()

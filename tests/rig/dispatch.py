@@ -11,7 +11,14 @@ from tests.rig.memory import map_tensors, on_gpu, on_host, tensors_in
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
-_MAY_MIX_DEVICES = {"copy_", "_foreach_copy_", "_ctc_loss", "_ctc_loss_backward", *_INDEXING}
+_MAY_MIX_DEVICES = {
+    "copy_",
+    "_foreach_copy_",
+    "_ctc_loss",
+    "_ctc_loss_backward",
+    "_pack_padded_sequence",
+    *_INDEXING,
+}
 # The host needs a value, or the size of the result.
 _WAIT = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
@@ -71,6 +78,8 @@ def _cuda_kernel(op, compute):
                 native.alias(x._cdata, host._cdata, x.device.index)
         if asked is None or asked.type == "cuda":
             originals = {id(hosts.get(id(x), x)): x for x in given}
+            if name == "_pack_padded_sequence":  # Its batch sizes stay on the host.
+                originals[id(results[1])] = results[1]
             made = {id(x): on_gpu(x, device) for x in tensors_in(results) if id(x) not in originals}
             results = map_tensors(lambda x: (originals | made)[id(x)], results)
             if name not in _LAUNCH_NOTHING:

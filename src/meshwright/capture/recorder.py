@@ -19,6 +19,7 @@ from meshwright.capture.watching.events import unwatched
 from meshwright.decompositions.aten import DECOMPOSITIONS, wide_type
 from meshwright.decompositions.canonical import CANONICALIZERS
 from meshwright.decompositions.graph import Graph, ReadsValues
+from meshwright.decompositions.packed_sequences import UnreadLengths
 from meshwright.decompositions.selections import put_under_mask
 from meshwright.decompositions.windows import as_windows
 from meshwright.errors import CaptureError
@@ -85,7 +86,8 @@ class TracedTensor(internals.FakeTensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.recorder.example is None:
-            return super().numpy(force=force)
+            is_lengths = self.ndim == 1 and self.dtype in (torch.int32, torch.int64)
+            return UnreadLengths(self) if is_lengths else super().numpy(force=force)
         contents = self.recorder.read(self)
         with internals.without_modes():
             return contents.numpy(force=True).copy()
@@ -107,12 +109,18 @@ class TracedTensor(internals.FakeTensor):
     def uniform_(self, *bounds: Any, **options: Any) -> torch.Tensor:
         if len(bounds) != 2 or not _are_traced_numbers(*bounds):
             return super().uniform_(*bounds, **options)
-        return _rescaled(super().uniform_(**options), bounds[0], bounds[1] - bounds[0])
+        return self._filled_by(torch.Tensor.uniform_, options, bounds[0], bounds[1] - bounds[0])
 
     def normal_(self, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> torch.Tensor:
         if not _are_traced_numbers(mean, std):
             return super().normal_(mean, std, **options)
-        return _rescaled(super().normal_(**options), mean, std)
+        return self._filled_by(torch.Tensor.normal_, options, mean, std)
+
+    def _filled_by(self, draw: Any, options: dict[str, Any], offset: Any, factor: Any) -> torch.Tensor:
+        # The numbers depend on the dtype that they are drawn in, so take that of the unmodified model.
+        wide = wide_type(self.dtype)
+        draws = self.new_empty(self.shape, dtype=wide if self.recorder.has_cast_weights else self.dtype)
+        return self.copy_(draw(draws, **options).to(wide) * factor + offset)
 
     def __format__(self, format_spec: str) -> str:
         if self.ndim or self.recorder.example is None:
@@ -152,10 +160,6 @@ def _are_traced_numbers(*numbers: Any) -> bool:
     return are_scalars and any(isinstance(x, (TracedTensor, *SYMBOLIC)) for x in numbers)
 
 
-def _rescaled(draws: torch.Tensor, offset: Any, factor: Any) -> torch.Tensor:
-    return draws.copy_(draws.to(wide_type(draws.dtype)) * factor + offset)
-
-
 class Recorder(internals.TorchDispatchMode):
     """Records each dispatched op in `graph`, and returns `TracedTensor`s for its results.
 
@@ -180,6 +184,7 @@ class Recorder(internals.TorchDispatchMode):
         self.eager_calls = 0  # How many modules this forward has called eagerly.
         self.anchors: dict[str, TracedTensor] = {}  # By key. See `gradient_anchor`.
         self.has_custom_function = False  # Whether backward will run an `autograd.Function` that is not ours.
+        self.has_cast_weights = False  # Whether `precision` has lowered the weights' dtype.
         self.tries_ops_out = True  # Whether an op with no fake kernel is run on zeros to learn its shapes.
         self._examples: dict[sympy.Basic, int] = {}
         self._draws = Draws()

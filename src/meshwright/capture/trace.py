@@ -248,6 +248,7 @@ class _StepTracer:
         self.model, self.batch, self.request, self.places = model, batch, request, places
         self.scopes = Scopes()
         self.recorder = Recorder(request.device, self.scopes.current)
+        self.recorder.has_cast_weights = request.weight_dtype is not None
         self.is_example = request.extent is Extent.EXAMPLE
         if self.is_example:
             self.recorder.example = ExampleValues(self.recorder.graph)

@@ -16,10 +16,23 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from meshwright.decompositions.emitter import emitter_of
+from meshwright.decompositions.graph import ReadsValues
 from meshwright.decompositions.recurrent import fused_layer, stack_of_layers
 from meshwright.ir.program import Value
 
 aten = torch.ops.aten
+
+
+class UnreadLengths:
+    """Stands for `lengths.numpy()`, as passed to `pack_padded_sequence`. Any other use raises."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise ReadsValues
+
+    __array__ = __bool__ = __eq__ = __ne__ = __getattr__ = __getitem__ = __iter__ = __len__ = _refuse
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,7 @@ def _pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted
     if (emitter := emitter_of(input)) is None:
         return NotImplemented
     x = input.transpose(0, 1) if batch_first else input
+    lengths = lengths.tensor if type(lengths) is UnreadLengths else lengths
     lengths = torch.as_tensor(lengths, dtype=torch.int64).to(x.device, copy=True)
     steps, rows = x.shape[:2]
     if lengths.shape != (rows,) or not ((lengths > 0) & (lengths <= steps)).all():
