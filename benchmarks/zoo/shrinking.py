@@ -62,6 +62,19 @@ def images(config, rows):
     return {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randint(LABELS, (rows,))}
 
 
+def unlabelled_images(config, rows):
+    return {"pixel_values": images(config, rows)["pixel_values"]}
+
+
+def scenes(config, rows):
+    """Images with unequal numbers of objects, which the loss matches to its guesses in SciPy."""
+    counts = [1 + row % 3 for row in range(rows)]
+    labels = [
+        {"class_labels": torch.randint(LABELS, (n,)), "boxes": 0.2 + torch.rand(n, 4) / 3} for n in counts
+    ]
+    return {"pixel_values": torch.randn(rows, 3, PIXELS, PIXELS), "labels": labels}
+
+
 def waveforms(config, rows):
     mask = torch.arange(200) < 200 - 10 * (torch.arange(rows)[:, None] % 3)
     labels = text(config, rows, 4)["labels"]
@@ -114,10 +127,13 @@ def described_images(config, rows):
 # For each task, the class that picks the model, and the batch.
 TASKS = {
     "decoder": (hf.AutoModelForCausalLM, text),
+    "recurrent": (hf.AutoModelForCausalLM, text),
     "experts": (hf.AutoModelForCausalLM, text),
     "encoder": (hf.AutoModelForMaskedLM, text),
     "encoder-decoder": (hf.AutoModelForSeq2SeqLM, translation),
     "vision": (hf.AutoModelForImageClassification, images),
+    "masked-image": (hf.AutoModelForPreTraining, unlabelled_images),
+    "detection": (hf.AutoModelForObjectDetection, scenes),
     "speech-ctc": (hf.AutoModelForCTC, waveforms),
     "speech-to-text": (hf.AutoModelForSpeechSeq2Seq, spectrograms),
     "audio": (hf.AutoModelForAudioClassification, spectrograms),
@@ -131,7 +147,7 @@ def build(task, name, rows, make_batch=None, **own):
     chooser, usual_batch = TASKS[task]
     config_class = hf.CONFIG_MAPPING[name]
     config = config_class(**settings(config_class, own))
-    if task in ("vision", "audio"):
+    if task in ("vision", "audio", "detection"):
         config.num_labels = LABELS
     with torch.device("meta"):
         count = chooser.from_config(config).num_parameters()

@@ -1,4 +1,4 @@
-"""One model under each kind of plan, and the table of the results."""
+"""One model under each kind of plan, against one device."""
 
 import traceback
 import warnings
@@ -8,25 +8,32 @@ import torch
 import transformers as hf
 
 import meshwright as mw
-from benchmarks.zoo.catalogue import TASK_OF, make
-from meshwright.errors import VerificationError
+from benchmarks.zoo.catalogue import make
+from meshwright.errors import CaptureError, VerificationError
+from meshwright.ir.layout import axes_of
 
 _GPUS = mw.Cluster.load("1x4xH100")
 # On real GPUs the search would leave a tiny model replicated, which would verify and show nothing.
 _SLOW_DEVICES = _GPUS.with_devices(
     flops=dict.fromkeys(_GPUS.device(0).flops, 1e9), memory_bandwidth=1e8, cores=1
 )
-PLANS = {
-    "fsdp": {"mesh": mw.Mesh(fsdp=4), "search": False},  # Which does not divide the rows.
-    "tp": {"mesh": mw.Mesh(tp=2)},
+_FSDP = {"mesh": mw.Mesh(fsdp=4), "search": False}  # Which does not divide the rows.
+_TP = {"mesh": mw.Mesh(tp=2)}
+EAGER = {"eager-fsdp": _FSDP, "eager-tp": _TP}
+CAPTURED = {
+    "fsdp": _FSDP,
+    "tp": _TP,
     "pp": {"mesh": mw.Mesh(pp=2), "search": False},
     "searched": {"cluster": _SLOW_DEVICES},
 }
+ON_RIG = {"rig-fsdp": {**_FSDP, "mesh": mw.Mesh(fsdp=2)}, "rig-tp": _TP}
+PLANS = EAGER | ON_RIG | CAPTURED
+NOT_CAPTURED = "not captured"
 
 
 @dataclass(frozen=True)
 class Trial:
-    verdict: str  # "ok", "refused", "wrong" or "crashed".
+    verdict: str  # "ok", "not captured", "refused", "wrong" or "crashed".
     note: str = ""
     fallbacks: frozenset[str] = frozenset()
     gathering: frozenset[str] = frozenset()  # Those fallbacks whose operands were split.
@@ -37,23 +44,42 @@ class Trial:
 
     @property
     def is_fault(self):
-        return self.verdict in ("wrong", "crashed")
+        return self.verdict not in ("ok", NOT_CAPTURED)
+
+
+def _failure(error):
+    """The trial that an exception has ended."""
+    if isinstance(error, mw.MeshwrightError):
+        return Trial("wrong" if isinstance(error, VerificationError) else "refused", first_sentence(error))
+    traceback.print_exception(error)
+    return Trial("crashed", f"{type(error).__name__}: {first_sentence(error)}")
 
 
 def try_plan(model, batch, kind):
+    """With `eager=False` for a captured plan, so that a fallback cannot hide a failure of capture."""
     try:
-        plan = mw.plan(model, batch, **PLANS[kind])
+        plan = mw.plan(model, batch, **PLANS[kind], eager=kind in EAGER)
         mw.verify(model, batch, plan)
-    except mw.MeshwrightError as error:
-        return Trial("wrong" if isinstance(error, VerificationError) else "refused", _first_sentence(error))
     except Exception as error:
-        traceback.print_exc()
-        return Trial("crashed", f"{type(error).__name__}: {_first_sentence(error)}")
-    # A plan that splits nothing would verify, and show nothing.
-    if not any(kind in (*collective.axes, "searched") for collective in plan.collectives):
-        return Trial("refused", f"The plan leaves {kind} unused")
+        is_refused_capture = isinstance(error, CaptureError) and kind in CAPTURED
+        return Trial(NOT_CAPTURED, first_sentence(error)) if is_refused_capture else _failure(error)
+    if unused := unused_axis(plan, model, kind):
+        return unused
+    if kind in EAGER:  # Its fallbacks are those of the record, which is not what runs.
+        return Trial("ok", "" if plan.is_predicted else "not predicted")
     gathering = frozenset(fallback.op for fallback in plan.fallbacks if fallback.gathered_bytes)
     return Trial("ok", _choices(plan, kind), frozenset(fallback.op for fallback in plan.fallbacks), gathering)
+
+
+def unused_axis(plan, model, kind):
+    """The failed trial of a plan that splits nothing, which would verify and show nothing. Or None."""
+    axis = kind.rpartition("-")[2]
+    if kind in CAPTURED:
+        used = {each for collective in plan.collectives for each in collective.axes} | {"searched"}
+    else:  # An eager call always splits its rows by fsdp, but only the weights bring in tp.
+        specs = [plan.layout(name) for name, _ in model.named_parameters()]
+        used = {each for spec in specs for entry in spec for each in axes_of(entry)} | {"fsdp"}
+    return None if axis in used else Trial("refused", f"The plan leaves {axis} unused")
 
 
 def _choices(plan, kind):
@@ -62,37 +88,14 @@ def _choices(plan, kind):
     return "1 microbatch" if kind == "pp" and plan.options.microbatches == 1 else ""
 
 
-def _first_sentence(error):
+def first_sentence(error):
     return str(error).partition("\n")[0].partition(". ")[0].rstrip(".").replace("|", "/")
 
 
 def try_model(name, plans):
+    """The trials that run in the simulator."""
     torch.set_num_threads(1)
     hf.logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):
         model, batch = make(name)
-        return {kind: try_plan(model, batch, kind) for kind in plans}
-
-
-def row(name, trials):
-    cells = {k: f"ok ({t.note})" if t.verdict == "ok" and t.note else t.verdict for k, t in trials.items()}
-    gathering = frozenset().union(*(trial.gathering for trial in trials.values()))
-    fallbacks = sorted(frozenset().union(*(trial.fallbacks for trial in trials.values())))
-    reasons = dict.fromkeys(trial.note for trial in trials.values() if trial.verdict != "ok")
-    return {
-        "Model": f"`{name}`",
-        "Kind": TASK_OF.get(name, name.partition(":")[0]),
-        **cells,
-        "Fallbacks": ", ".join(f"`{op}`" + " (gathers)" * (op in gathering) for op in fallbacks) or "none",
-        "Reason": "; ".join(reasons),
-    }
-
-
-def summary(results):
-    passed = sum(all(trial.passes for trial in trials.values()) for trials in results.values())
-    wrong = sum(any(trial.verdict == "wrong" for trial in trials.values()) for trials in results.values())
-    return (
-        f"{passed} of {len(results)} models pass under every plan, with no fallback that gathers.\n"
-        f"{wrong} differ from one device. This is with torch {torch.__version__} and transformers "
-        f"{hf.__version__}."
-    )
+        return {kind: try_plan(model, batch, kind) for kind in plans if kind not in ON_RIG}

@@ -86,7 +86,7 @@ def through_numpy(m, x):
 
 def by_name(m, x):
     h = m.layer(x)
-    return h.sum() * {"0": 2, "1": 3}[f"{h[:, :2].argmax(1)[0]}"]
+    return h.sum() * {"0": 2, "1": 3}[f"{(h.sum(1) > 0).long()[0]}"]
 
 
 @pytest.mark.parametrize("forward", [by_chance, with_a_hook_that_branches, through_numpy, by_name])

@@ -29,6 +29,7 @@ _LAUNCH_NOTHING = {
     *("is_set_to", "_efficientzerotensor"),
 }
 _VIEWS_IN_ALL_BUT_NAME = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_CALL_OTHERS = {"_to_copy", "is_pinned", "_pack_padded_sequence"}
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -148,7 +149,7 @@ def _kernel_for(op):
     changes_strides = torch.Tag.inplace_view in op.tags and not name.startswith("resize_")
     if op.is_view or changes_strides or name in _VIEWS_IN_ALL_BUT_NAME:
         return functools.partial(op.redispatch, _CPU) if has_cpu_kernel else None
-    if name in ("_to_copy", "is_pinned") or name.startswith(("new_", "lift")) or name.endswith("_like"):
+    if name in _CALL_OTHERS or name.startswith(("new_", "lift")) or name.endswith("_like"):
         return None
     return _cuda_kernel(op, op)
 
