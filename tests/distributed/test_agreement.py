@@ -71,8 +71,8 @@ def test_weights_tied_only_by_their_memory_are_refused(two_ranks):
 
 
 def test_backward_after_a_step_or_for_second_derivatives_is_refused():
-    parallel, _ = twins({"dp": 1})
-    with pytest.raises(UsageError, match="second derivatives"):
+    parallel, _ = twins({"dp": 1}, eager=False)
+    with pytest.raises(UsageError, match="second derivative"):
         torch.autograd.grad(parallel(**text()).loss, parallel.embed.weight, create_graph=True)
     loss = parallel(**text()).loss
     with torch.no_grad():

@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMANDS = _PACKAGE + "cli" + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD, _INSTALLED = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
 
@@ -30,9 +31,14 @@ def users_line() -> str:
 
 
 def public_call() -> str:
-    """Returns the name of the function of ours that the user called, such as "mw.save"."""
+    """Returns the name of the function of ours that the user called, such as "mw.save".
+
+    Our commands count as users, so the name does not depend on which of their functions made the call.
+    """
     name = ""
     for frame in _frames():
+        if frame.f_code.co_filename.startswith(_COMMANDS):
+            break
         if frame.f_code.co_filename.startswith(_PACKAGE):
             name = frame.f_code.co_qualname
         elif not _is_framework(frame.f_code.co_filename):
