@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from meshwright.decompositions import norms, recurrent
 from meshwright.decompositions.aten import MEAN, NO_REDUCTION, wide_type
-from meshwright.decompositions.emitter import defined_by, differentiable_gradients, emitter_of
+from meshwright.decompositions.emitter import defined_by, differentiable_gradients, emitter_of, placeholder
 from meshwright.decompositions.mask_recipes import recipe_of
 from meshwright.decompositions.masks import plain_causality
 from meshwright.decompositions.selections import embedding_bag
@@ -37,11 +37,11 @@ class _MatmulFunction(torch.autograd.Function):
         ctx.kernel, ctx.shapes = kernel, (a.shape, b.shape)
         ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
         if kernel is linear:
-            return defined_by(linear, a.new_empty(*a.shape[:-1], b.shape[0]), x=a, weight=b)
+            return defined_by(linear, placeholder(a, *a.shape[:-1], b.shape[0]), x=a, weight=b)
         if kernel is outer_sum:
-            return defined_by(outer_sum, a.new_empty(a.shape[-1], b.shape[-1]), left=a, right=b)
+            return defined_by(outer_sum, placeholder(a, a.shape[-1], b.shape[-1]), left=a, right=b)
         batch = a.shape[:-2] if b.ndim == 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return defined_by(matmul, a.new_empty(*batch, a.shape[-2], b.shape[-1]), left=a, right=b)
+        return defined_by(matmul, placeholder(a, *batch, a.shape[-2], b.shape[-1]), left=a, right=b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -127,7 +127,7 @@ class _AttentionFunction(torch.autograd.Function):
         tensors, mask_grad = ctx.saved_tensors, ctx.needs_input_grad[3]
         saved = dict(zip(("q", "k", "v", "mask", "out", "lse"), tensors))
         differentiable = tensors[:4] if mask_grad else tensors[:3]
-        grads = tuple(x.new_empty(x.shape) for x in differentiable)
+        grads = tuple(placeholder(x, *x.shape) for x in differentiable)
         kernel = dropped_attention_backward if "survivors" in ctx.options else attention_backward
         grads = defined_by(
             kernel, grads, grad=grad, **saved, **ctx.options, mask_grad=mask_grad, **ctx.recipe

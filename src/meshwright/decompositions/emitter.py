@@ -36,6 +36,13 @@ def emitter_of(tensor: Any) -> Emitter | None:
     return getattr(tensor, "recorder", None) if isinstance(tensor, Tensor) else None
 
 
+def placeholder(beside: Tensor, *shape: Any) -> Tensor:
+    """Returns an empty tensor for `defined_by`, in the dtype of `beside`. A sharded op needs no real one."""
+    if hasattr(beside, "run_kernel"):
+        return torch.empty(shape, dtype=beside.dtype, device="meta")
+    return beside.new_empty(shape)
+
+
 def defined_by(kernel: Callable[..., Any], result: Any, **args: Any) -> Any:
     """Returns the result of `kernel(**args)`: recorded in capture, and run by its rule on sharded tensors.
 

@@ -100,6 +100,11 @@ def overridden(
         library._destroy()
 
 
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs a composite op's own C++ kernel. `op.decompose` would prefer a slower one, written in Python."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 @functools.cache
 def ops_with_kernel(key: str) -> tuple[OpOverload, ...]:
     """Returns the ATen ops that have a kernel of their own for a dispatch key."""

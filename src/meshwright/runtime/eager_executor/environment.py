@@ -78,7 +78,7 @@ def _when_sharded(op: internals.OpOverload, ours: Callable[..., Any], *args: Any
     """Runs `ours` if some operand is sharded. Otherwise, or if it declines, runs PyTorch's decomposition."""
     is_sharded = any(type(argument) is ShardedTensor for argument in args)
     result = ours(**internals.schema(op).bind(args, kwargs)) if is_sharded else NotImplemented
-    return op.decompose(*args, **kwargs) if result is NotImplemented else result
+    return internals.run_composite(op, args, kwargs) if result is NotImplemented else result
 
 
 _KERNELS = {op: functools.partial(_when_sharded, op, ours) for op, ours in FOR_EAGER.items()}
