@@ -32,22 +32,26 @@ def find_units(
     pins: Mapping[Op, Pin],
     nbytes: Callable[[Value], int],
     block_of: Callable[[Op], str],
+    groups: Sequence[Sequence[Op]] = (),
 ) -> Units:
     """Returns the units of a step whose forward ops run in `order`.
 
     Between two ops that read weights, the split point is where the fewest bytes cross. Inside a repeated
     block, a point counts only if no more bytes cross it than enter the block, as between attention and the
-    MLP. Stage hints may force others.
+    MLP. There is none inside one of `groups`. Stage hints may force others.
     """
     live = _live_bytes(order, nbytes)
     anchors = [position for position, op in enumerate(order) if op in pins or flow.parameters(op)]
     checkpointed = _checkpointed_blocks(flow, block_of)
+    group_of = {op: number for number, group in enumerate(groups) for op in group}
     starts, entering = [0], 0
     for before, after in itertools.pairwise(anchors):
         first, second = order[before], order[after]
         is_forced = first in pins and second in pins and pins[first].stages != pins[second].stages
         is_forced |= (first in pins) != (second in pins)
         if first.module == second.module and not is_matmul(second) and not is_forced:
+            continue
+        if groups and group_of[first] == group_of[second] and not is_forced:
             continue
         start = min(
             range(after, before, -1),

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from meshwright.errors import HintError, UsageError
@@ -104,8 +104,8 @@ def misplaced(parameter: str) -> UsageError:
     return UsageError(f"This call uses {parameter} where its stage cannot. {_PLACE_IT}")
 
 
-def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin], is_first: bool) -> list[Op]:
-    """Returns the forward ops, sorted by the earliest stage that each can be on.
+def in_stage_order(flow: Dataflow, ops: Sequence[Op], pins: Mapping[Op, Pin], is_first: bool) -> list[Op]:
+    """Returns `ops`, the forward ops, sorted by the earliest stage that each can be on.
 
     Values only flow to later stages, so that is the stage of the latest pin that the op depends on. In this
     order, any split into consecutive runs that keeps the pins is a valid pipeline. `is_first` says whether
@@ -128,4 +128,4 @@ def in_stage_order(flow: Dataflow, pins: Mapping[Op, Pin], is_first: bool) -> li
                 )
             first = min(allowed for allowed in pin.stages if allowed >= stage)
             earliest[op] = first, pin.cause if first > stage else cause
-    return sorted(flow.forward, key=lambda op: earliest[op][0])
+    return sorted(ops, key=lambda op: earliest[op][0])

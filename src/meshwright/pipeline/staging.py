@@ -19,6 +19,7 @@ from meshwright.pipeline.balance import Demands, StageDevice, balance
 from meshwright.pipeline.dataflow import Dataflow
 from meshwright.pipeline.split_points import Units, find_units
 from meshwright.pipeline.stage_hints import Pin, in_stage_order
+from meshwright.pipeline.towers import side_by_side
 from meshwright.schedules.actions import Schedule
 
 _TYPICAL_MESSAGE = 1 << 24
@@ -48,9 +49,12 @@ def assign_stages(
     labels, may leave a stage empty.
     """
     mesh, cluster, schedule = problem.mesh, problem.cluster, problem.schedule
-    order = in_stage_order(flow, pins, is_first)
+    groups = side_by_side(flow, problem.block_of)
+    if groups is not None and is_first and len(groups) < schedule.stages:
+        groups = None
+    order = in_stage_order(flow, [op for group in groups or [flow.forward] for op in group], pins, is_first)
     sizer = Pricer(flow.program, mesh.stage(0), cluster, cluster.device(mesh.ranks[0]))
-    units = find_units(flow, order, pins, sizer.nbytes, problem.block_of)
+    units = find_units(flow, order, pins, sizer.nbytes, problem.block_of, groups or ())
     if is_first and len(units) < schedule.stages:
         chunks = schedule.stages // mesh.pp_size
         raise PlanError(
