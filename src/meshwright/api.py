@@ -15,8 +15,8 @@ from torch import nn
 
 from meshwright.capture.batch import Batch
 from meshwright.capture.trace import Extent, Request
-from meshwright.checkpoint.huggingface.revisions import Place, pinned
-from meshwright.checkpoint.loading import WeightLoader, check_has_values
+from meshwright.checkpoint.huggingface.revisions import Place, all_pinned
+from meshwright.checkpoint.loading import WeightLoader, by_submodule, check_has_values
 from meshwright.cluster import Cluster
 from meshwright.compiler.compile import as_in_job, capture_for_planning, capture_step, warn_of_stale_choices
 from meshwright.compiler.eager_fallback import capture_or_record
@@ -28,6 +28,7 @@ from meshwright.distributed.process_group import job_size, local_cluster
 from meshwright.errors import PlanError, UsageError
 from meshwright.ir.mesh import ROLES, Mesh
 from meshwright.plans.build import plan_of
+from meshwright.report.gathered_outputs import warn_of_gathered_outputs
 from meshwright.report.plan import Plan
 from meshwright.runtime.eager_executor.settings import EagerSettings
 from meshwright.search.eager_plans import finish_if_eager
@@ -72,6 +73,7 @@ def plan(model: nn.Module, batch: Any, **options: Any) -> Plan:
     captured, settled = capture_or_record(model, example, requested, capture)
     compiled, decision = choose_plan(captured, settled, _may_reorder_axes(options, requested, settled))
     compiled = finish_if_eager(compiled, model, requested)
+    warn_of_gathered_outputs(compiled, stacklevel=3)
     return Plan.from_record(plan_of(model, example, compiled, decision.rivals))
 
 
@@ -92,23 +94,24 @@ def parallelize(
     batch: Any,
     plan: Plan | None = None,
     *,
-    weights: Place | None = None,
+    weights: Place | Mapping[str, Place] | None = None,
     **options: Any,
 ) -> ParallelModule:
     """Shards a model over the job's ranks, in place, and returns the module to train. Call it on every rank.
 
     It follows `plan`, or else makes a plan from `options`, which are those of `mw.plan`. `weights` names
-    safetensors, in a folder or on the hub, of which each rank reads only its shards.
+    safetensors, in a folder or on the hub, of which each rank reads only its shards. A mapping gives
+    those of each submodule, by its path.
     """
     # Join the job, and describe its hardware.
     module = model if isinstance(model, nn.Module) else None  # Anything else is refused on all ranks, below.
     job = Job.join(module)
-    weights = pinned(weights, job)
+    places = all_pinned(by_submodule(weights), job)
     cluster = cluster_for_planning(job, module, needs_timings=plan is None and _needs_timings(options))
 
     # Check the arguments and capture the step. If `plan_on_all` fails on one rank, it raises on all.
     requested = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
-    weight_loader = plan_on_all(job, lambda: WeightLoader(model, weights))
+    weight_loader = plan_on_all(job, lambda: WeightLoader(model, places))
     example = plan_on_all(job, lambda: Batch.of_example(model, batch))
     captured, settled = plan_on_all(job, lambda: _capture_for_job(job, model, example, requested, plan))
 
@@ -123,6 +126,8 @@ def parallelize(
     compiled = finish_if_eager(compiled, model, requested)
     job_plan = plan_on_all(job, lambda: Plan.from_record(plan_of(model, example, compiled, decision.rivals)))
     step = compiled.step
+    if job.rank == 0:
+        warn_of_gathered_outputs(compiled, stacklevel=2)
     if plan is not None and job.rank == 0 and captured.eager is None:
         warn_of_stale_choices(step, requested)
     check_same_plan(

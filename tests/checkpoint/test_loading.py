@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import meshwright as mw
-from meshwright.checkpoint.loading import WeightLoader
+from meshwright.checkpoint.loading import WeightLoader, by_submodule
 from meshwright.checkpoint.weight_files import WeightFiles
 from meshwright.distributed.job import Job
 from meshwright.distributed.rank import Rank
@@ -48,7 +48,7 @@ def filled(model, weights=None, specs=(), number=0, holders=(), **mesh):
         )
         for name, p in model.named_parameters()
     )
-    shards = WeightLoader(model, weights).shards(
+    shards = WeightLoader(model, by_submodule(weights)).shards(
         Program((), (), (), ports, {}),
         dict(holders),
         Job(0, 1, torch.device("cpu")),

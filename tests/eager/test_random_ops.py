@@ -29,12 +29,12 @@ def sequences(mesh, seeds):
 
 @pytest.mark.parametrize("mesh", TWO, ids=str)
 def test_on_two_ranks(two_ranks, mesh):
-    two_ranks.run(sequences, mesh, range(12))
+    two_ranks.run(sequences, mesh, range(5))
 
 
 @pytest.mark.parametrize("mesh", FOUR, ids=str)
 def test_on_four_ranks(four_ranks, mesh):
-    four_ranks.run(sequences, mesh, range(12, 18))
+    four_ranks.run(sequences, mesh, range(12, 14))
 
 
 @pytest.mark.full

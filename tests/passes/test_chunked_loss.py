@@ -34,6 +34,10 @@ def by_row(logits, labels):
     return plain(logits, labels, reduction="none").view(labels.shape)
 
 
+def chosen(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None]).squeeze(-1)
+
+
 ONE_LOOP = {
     "plain": lambda z, y: plain(z.float(), y),
     "smoothed": lambda z, y: plain(z, y, label_smoothing=0.1),
@@ -48,11 +52,24 @@ ONE_LOOP = {
     "root": lambda z, y: plain(capped(z), y).sqrt(),
     "accuracy": lambda z, y: {"loss": plain(z, y), "right": (z.argmax(-1) == y).float().mean()},
     "everything": everything,
+    "two shifts": lambda z, y: plain(z[:, :-1], y[:, 1:]) + plain(z[:, :-2], y[:, 2:]),
+    "nested slices": lambda z, y: chosen(z[:, :-1][:, 1:] / 0.7, y[:, 2:]).mean(),
+    "entropy": lambda z, y: -(z.softmax(-1) * z.log_softmax(-1)).sum(-1).mean(),
+    "no softmax": lambda z, y: F.softplus(z).mean() + z.square().sum((1, 2)).mean(),
+    "weighted sequences": lambda z, y: (z.log_softmax(-1) * y[:, :1, None].abs().sqrt()).mean(),
+    "top k": lambda z, y: z.log_softmax(-1).topk(3).values.mean(),
+    "some classes": lambda z, y: plain(z[..., :40], y.clamp(max=39)),
+    "length first": lambda z, y: F.nll_loss(z.log_softmax(-1).permute(1, 2, 0), y.T),
+    "largest": lambda z, y: {"loss": plain(z, y), "top": z.detach().max()},
 }
-TWO_LOOPS = {"by sequence": lambda z, y: F.logsigmoid(-0.1 * by_row(z, y).sum(1)).mean()}
+TWO_LOOPS = {
+    "by sequence": lambda z, y: F.logsigmoid(-0.1 * by_row(z, y).sum(1)).mean(),
+    "chosen tokens": lambda z, y: F.logsigmoid(0.1 * chosen(z[:, :-1], y[:, 1:]).sum(1)).mean(),
+    "rare classes": lambda z, y: z[:, 1:].softmax(-1).mean((0, 1)).log().sum(),
+}
 NO_LOOP = {
     "centred": lambda z, y: plain(z - z.mean(1, keepdim=True), y),
-    "two shifts": lambda z, y: plain(z[:, :-1], y[:, 1:]) + plain(z[:, :-2], y[:, 2:]),
+    "differences": lambda z, y: plain(z[:, 1:] - z[:, :-1], y[:, 1:]),
 }
 LOSSES = ONE_LOOP | TWO_LOOPS | NO_LOOP
 
@@ -73,7 +90,7 @@ def batch(rows=5, length=7):
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(loss_kernels, "loss_chunk_rows", lambda features: 4)
+    monkeypatch.setattr(loss_kernels, "loss_chunk_rows", lambda *_: 4)
 
 
 def checked(model, **options):
@@ -94,6 +111,7 @@ def is_batch(size):
     return not isinstance(size, int)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("layout", [{"mesh": mw.Mesh(fsdp=2)}, SPLIT], ids=["whole", "split"])
 @pytest.mark.parametrize("name", LOSSES)
@@ -128,6 +146,84 @@ def test_a_z_loss_over_split_classes_gathers_none():
 def test_the_weights_gradient_is_summed_over_chunks_in_fp32():
     x, weight = torch.ones(4096, 8).bfloat16(), torch.zeros(8, 8).bfloat16()
     projection = loss_kernels.Projection(x, weight, None, (False, True))
-    for chunk in projection.chunks:
-        projection.backward(chunk, torch.ones(4, 8).bfloat16())
+    for start in range(0, 4096, 4):
+        projection.backward(slice(start, start + 4), torch.ones(4, 8).bfloat16())
     assert torch.equal(projection.gradients()[1], torch.full((8, 8), 4096.0).bfloat16())
+
+
+def kl(student, teacher, **options):
+    return F.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), log_target=True, **options)
+
+
+def jensen_shannon(student, teacher, labels):
+    both = torch.stack([student.log_softmax(-1), teacher.log_softmax(-1)])
+    return (both.exp() * (both - both.logsumexp(0))).sum(-1).mean()
+
+
+def top_k(student, teacher, labels):
+    values, indices = teacher.topk(3)
+    return -(values.softmax(-1) * student.log_softmax(-1).gather(-1, indices)).mean()
+
+
+BETWEEN_MODELS = {
+    "kl": lambda s, t, y: F.kl_div((s / 2).log_softmax(-1), (t / 2).softmax(-1), reduction="batchmean"),
+    "masked": lambda s, t, y: (kl(s[:, :-1], t[:, :-1], reduction="none").sum(-1) * (y[:, 1:] > 0)).mean(),
+    "reverse": lambda s, t, y: kl(t, s, reduction="sum") + plain(s, y),
+    "soft labels": lambda s, t, y: F.cross_entropy(s.flatten(0, 1), t.flatten(0, 1).softmax(-1)),
+    "squares": lambda s, t, y: F.mse_loss(s, t),
+    "by sequence": lambda s, t, y: kl(s, t, reduction="none").sum((1, 2)).sqrt().mean(),
+    "jensen-shannon": jensen_shannon,
+    "top k": top_k,
+}
+
+
+class TwoModels(nn.Module):
+    """The second model is wider, and multiplies by its own table."""
+
+    def __init__(self, loss, trains_both=False):
+        super().__init__()
+        self.table, self.head, self.loss = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES), loss
+        self.other = nn.Embedding(CLASSES, 12).requires_grad_(trains_both)
+
+    def forward(self, ids, labels):
+        other = self.other(ids).sin() @ self.other.weight.T
+        return self.loss(self.head(self.table(ids).tanh()), other, labels)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("trains_both", [False, True])
+@pytest.mark.parametrize("layout", [{"mesh": mw.Mesh(fsdp=2)}, SPLIT], ids=["whole", "split"])
+@pytest.mark.parametrize("name", BETWEEN_MODELS)
+def test_a_loss_between_two_models_builds_the_logits_of_neither(name, layout, trains_both):
+    assert not whole_logits(checked(TwoModels(BETWEEN_MODELS[name], trains_both), **layout))
+
+
+@pytest.mark.parametrize("name", ["entropy", "chosen tokens"])
+def test_softmaxes_over_split_classes_gather_none(name):
+    plan = mw.plan(Model(LOSSES[name]), batch(), search=False, **SPLIT)
+    assert {collective.op for collective in plan.collectives} == {"all_reduce"}
+
+
+class FeedbackAlignment(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, feedback):
+        ctx.save_for_backward(feedback)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (feedback,) = ctx.saved_tensors
+        return grad @ feedback, None, None
+
+
+@pytest.mark.parametrize("name", ["plain", "smoothed"])
+def test_a_backward_that_multiplies_by_another_matrix_is_kept(name):
+    model = Model(LOSSES[name])
+    model.head = Aligned(8, CLASSES, bias=False).requires_grad_(False)
+    model.head.register_buffer("feedback", torch.randn(CLASSES, 8))
+    assert whole_logits(checked(model, mesh=mw.Mesh(dp=2)))
+
+
+class Aligned(nn.Linear):
+    def forward(self, x):
+        return FeedbackAlignment.apply(x, self.weight, self.feedback)

@@ -100,7 +100,7 @@ class Block(nn.Module):
 @pytest.mark.parametrize(
     "between",
     [
-        lambda block, x: (x - x.half().float()) * 1000,
+        lambda block, x: x + (x - x.half().float()).detach(),
         lambda block, x: (x.bfloat16() * block.scale.bfloat16()).T.float().T - x * block.scale,
     ],
     ids=["round trip", "product"],
@@ -120,7 +120,7 @@ def test_a_fused_backward_reads_no_weight_that_one_device_would_not():
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(3)
 def test_inductor_compiles_a_block_that_resizes_images(mode):
     def resized(block, x):
         return nn.functional.interpolate(x.relu(), scale_factor=2, mode=mode)

@@ -43,7 +43,11 @@ def test_a_loss_is_fused_whatever_becomes_of_its_scalar(function):
 def test_no_pass_undoes_the_callers_own_loss_scale():
     model = heads(lambda self, x, y: cross_entropy(self.a(x), y))
     with torch.autocast("cpu", torch.float16):
-        assert "fuse_loss" in mw.plan(model, labelled()).skipped_passes
+        seen = []
+        manager = mw.passes.PassManager(["fuse_loss"], watch=lambda name, before, after: seen.append(after))
+        mw.plan(model, labelled(), passes=manager, search=False)
+        # The gradients come from a second loop, which sees the scaled cotangent.
+        assert [op.name for op in seen[-1].step.backward].count("mw.chunked_loss") == 1
         with pytest.raises(mw.MeshwrightError, match="GradScaler comes too late"):
             mw.plan(model, labelled(), microbatches=2)
     assert "fuse_loss" in checked(model, labelled(), precision="fp16").passes

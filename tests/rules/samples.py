@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import meshwright as mw
+from meshwright.decompositions.emitter import defined_by
 from meshwright.ir.primitives import over_microbatches
+from meshwright.kernels.indexing import gather_shard, scatter_add_shard
+from meshwright.kernels.loss import at_target
 
 aten = torch.ops.aten
 
@@ -228,7 +231,16 @@ def normalization():
     yield "cross_entropy", (F.cross_entropy, real(5, 6), torch.tensor([0, 5, -100, 2, 3]))
 
 
+def _kernels_of_a_loss(x, index):
+    """Only lowering and the pass `fuse_loss` call these, so they have no gradients."""
+    x, shard = x.detach(), {"dim": 1, "index": index, "start": 0, "total": x.shape[1]}
+    picked = defined_by(gather_shard, x.new_empty(index.shape), x=x, **shard)
+    one_hot = defined_by(at_target, torch.empty_like(x), values=picked, target=index, start=0, classes=6)
+    return defined_by(scatter_add_shard, torch.empty_like(x), x=one_hot, src=picked, **shard)
+
+
 def indexing():
+    yield "kernels of a loss", (_kernels_of_a_loss, real(5, 6), ids(6, 5, 1))
     rows = torch.arange
     yield "embedding", (lambda i, w: F.embedding(i, w, padding_idx=2), ids(6, 5, 3), real(6, 4))
     yield "gather", (lambda x, i: x.gather(-1, i), real(5, 6), ids(6, 5, 4))

@@ -107,7 +107,7 @@ def test_optimizers_on_two_ranks(two_ranks, mesh, tmp_path):
     two_ranks.run(train, mesh, tmp_path / "checkpoint")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.full
 @pytest.mark.parametrize("mesh", [{"dp": 2, "tp": 2}, {"pp": 2, "fsdp": 2}, {"fsdp": 2, "tp": 2}], ids=str)
 def test_optimizers_on_four_ranks(four_ranks, mesh, tmp_path):
     four_ranks.run(train, mesh, tmp_path / "checkpoint")

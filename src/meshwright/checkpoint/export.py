@@ -20,7 +20,7 @@ from meshwright.checkpoint.huggingface.adapters import is_instance, saves_only_a
 from meshwright.checkpoint.writing import turn_to_write
 from meshwright.errors import DataError, UsageError
 from meshwright.files import bytes_of, flush
-from meshwright.training.module import sharded_state
+from meshwright.training.module import state_and_part
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.weight_replicas import WeightReplicas
 
@@ -39,11 +39,14 @@ class _TensorGroup:
 
 
 def export(path: str | os.PathLike[str], model: nn.Module) -> None:
-    """Writes the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank."""
-    state = sharded_state(model, "export")
+    """Writes the weights, or a PEFT model's adapters, in their original dtypes. Call it on every rank.
+
+    `model` is a parallel model, or one of its submodules, which is then written as a model of its own.
+    """
+    state, module = state_and_part(model, "export")
     WeightReplicas(state).warn_if_different()
-    _Export(Path(path), state).run()
-    if clash := clash_in(Path(path), saves_only_adapters(state.module)):  # An error might lose the run.
+    _Export(Path(path), state, module).run()
+    if clash := clash_in(Path(path), saves_only_adapters(module)):  # An error might lose the run.
         warnings.warn(clash, stacklevel=2)
 
 
@@ -64,12 +67,11 @@ def clash_in(folder: Path, as_adapters: bool) -> str | None:
 class _Export:
     """One export. All ranks gather, and rank 0 writes a draft folder and then moves its files into place."""
 
-    def __init__(self, path: Path, state: ShardedState) -> None:
+    def __init__(self, path: Path, state: ShardedState, model: nn.Module) -> None:
         self._path, self._draft, self._state, self._job = path, path / ".partial", state, state.job
-        model = state.module
         self._model: Any = model
         self._entries = model.state_dict(keep_vars=True)
-        self._stored_as = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._stored_as = {id(parameter): name for name, parameter in state.module.named_parameters()}
         self._meta_tensors = {
             name: torch.empty(entry.shape, dtype=self._original_dtype(entry), device="meta")
             for name, entry in self._entries.items()

@@ -1,6 +1,7 @@
 """Gives a rank its initial shards, from `weights=` or from the initialisers of a `meta` model."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from meshwright.capture.guards.attributes import tensor_places
 from meshwright.checkpoint.building_code import calling_script, lost_writes
 from meshwright.checkpoint.huggingface import adapters
-from meshwright.checkpoint.huggingface.revisions import Place
+from meshwright.checkpoint.huggingface.revisions import HubModel, Place
 from meshwright.checkpoint.huggingface.sources import Source, find_sources, is_expected_to_be_unused, part_of
 from meshwright.checkpoint.initialiser import Initialiser, is_run_again
 from meshwright.checkpoint.weight_files import WeightFiles
@@ -33,32 +34,38 @@ class WeightLoader:
     It is built before planning, which is slow, so that files that do not suit the model are refused early.
     """
 
-    def __init__(self, model: nn.Module, weights: Place | None) -> None:
+    def __init__(self, model: nn.Module, weights: Mapping[str, Place]) -> None:
+        """`weights` gives the files of each submodule, by its path. That of the whole model is empty."""
         self._model = model
         self._tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         self._sources: dict[str, list[Source]] = {}  # A tied weight may be stored under several names.
-        self._failure = "Cannot initialise the model" if weights is None else f"Cannot load weights={weights}"
-        self._fingerprint: int | None = None
+        self._failure = f"Cannot load {_as_typed(weights)}" if weights else "Cannot initialise the model"
+        self._fingerprints: dict[str, int] = {}
         self._script = calling_script()
-        if weights is not None:
+        for path, module in _submodules(model, weights).items():
             try:
-                self._match_files(WeightFiles(weights))
+                self._match_files(module, files := WeightFiles(weights[path]))
             except DataError as error:
-                raise DataError(f"{self._failure}: {error}") from error
+                raise DataError(f"Cannot load {_as_typed({path: weights[path]})}: {error}") from error
+            self._fingerprints[path] = files.fingerprint
         self._uninitialised = {n: x for n, x in self._tensors.items() if x.is_meta and n not in self._sources}
+        if weights and "" not in weights:
+            self._check_no_model_is_forgotten(weights)
 
-    def _match_files(self, files: WeightFiles) -> None:
-        """Finds each tensor's sources in the files. Raises if one is missing or does not fit."""
-        prefix, base = adapters.base_of(self._model)
-        added = adapters.adapter_tensors(self._model)
+    def _match_files(self, module: nn.Module, files: WeightFiles) -> None:
+        """Finds the sources of a module's tensors in the files. Raises if one is missing or does not fit."""
+        prefix, base = adapters.base_of(module)
+        added = adapters.adapter_tensors(module)
+        tensors: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        in_model = {id(tensor): name for name, tensor in self._tensors.items()}
         aliases: dict[int, list[str]] = {}
-        state = self._model.state_dict(keep_vars=True)
+        state = module.state_dict(keep_vars=True)
         for name, tensor in state.items():
             if name.startswith(prefix) and name not in added:
                 aliases.setdefault(id(tensor), []).append(adapters.name_in_base(name).removeprefix(prefix))
         wanted = {
-            name: aliases[id(original)]
-            for name, tensor in self._tensors.items()
+            in_model[id(tensor)]: aliases[id(original)]
+            for name, tensor in tensors.items()
             if id(original := state.get(adapters.original_of(name), tensor)) in aliases
         }
         names = {alias: self._tensors[name] for name in wanted for alias in wanted[name]}
@@ -68,7 +75,7 @@ class WeightLoader:
                 _check_fits(alias, sources[alias].outline, self._tensors[name])
                 self._sources.setdefault(name, []).append(sources[alias])
         # A part that was given real values, such as a new head, need not be in the files.
-        has_meta_tensors = any(tensor.is_meta for tensor in self._tensors.values())
+        has_meta_tensors = any(tensor.is_meta for tensor in tensors.values())
         lacking = [
             n for n in wanted if n not in self._sources and (self._tensors[n].is_meta or not has_meta_tensors)
         ]
@@ -82,7 +89,20 @@ class WeightLoader:
                 f"The model has no place for {_first_names(unused)} of weights=.",
                 stacklevel=_user_stacklevel(),
             )
-        self._fingerprint = files.fingerprint
+
+    def _check_no_model_is_forgotten(self, paths: Collection[str]) -> None:
+        """Raises if a frozen weight outside the filled submodules would stay random, as a teacher's might."""
+        filled = {id(p) for path in paths for p in self._model.get_submodule(path).parameters()}
+        frozen = [
+            name
+            for name, tensor in self._uninitialised.items()
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and id(tensor) not in filled
+        ]
+        if frozen:
+            raise UsageError(
+                f"weights= fills nothing of {_first_names(frozen)}, which is frozen and on meta, so it would "
+                "stay random. Name its module in weights= too, or build that module with real values."
+            )
 
     def shards(self, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank) -> dict[str, Tensor]:
         """Returns this rank's shard of each parameter that is loaded or initialised. Call it on every rank.
@@ -93,11 +113,11 @@ class WeightLoader:
         needs_seed = any(isinstance(tensor, nn.Parameter) for tensor in self._uninitialised.values())
         with torch.random.fork_rng(devices=[], enabled=not needs_seed):
             seed = int(torch.randint(1 << 32, (), device="cpu"))
-        origins = job.all_gather_object((self._fingerprint, list(self._uninitialised)))
+        origins = job.all_gather_object((self._fingerprints, list(self._uninitialised)))
         seed = job.all_gather_object(seed)[0]
         if any(origin != origins[0] for origin in origins):
             raise UsageError("The ranks start from different weights. Give all the same model and weights=.")
-        kind = UsageError if self._fingerprint is None else DataError
+        kind = DataError if self._fingerprints else UsageError
         elsewhere = {name for name, holders in pp_ranks.items() if rank.pp_rank not in holders}
         shards = job.run_on_all(lambda: dict(self._shards(setup, elsewhere, rank, seed)), self._failure, kind)
         buffers = {id(x): shards.pop(name) for name, x in self._model.named_buffers() if name in shards}
@@ -195,6 +215,34 @@ class WeightLoader:
             return name
         tensor = self._model.state_dict(keep_vars=True).get(original)
         return next((first for first, blank in self._uninitialised.items() if blank is tensor), name)
+
+
+def by_submodule(weights: Place | Mapping[str, Place] | None) -> dict[str, Place]:
+    """Returns the option `weights` as a place for each submodule's path. That of the whole model is empty."""
+    if isinstance(weights, Mapping):
+        return dict(weights)
+    return {} if weights is None else {"": weights}
+
+
+def _as_typed(weights: Mapping[str, Place]) -> str:
+    if list(weights) == [""]:
+        return f"weights={weights['']}"
+    return f"weights={ {path: str(place) for path, place in weights.items()} }"
+
+
+def _submodules(model: nn.Module, weights: Mapping[str, Place]) -> dict[str, nn.Module]:
+    """Returns the modules that `weights` names. Raises if one does not exist, or holds another."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, place in weights.items():
+        if path not in modules:
+            children = ", ".join(name for name, _ in model.named_children()) or "none"
+            raise UsageError(f"weights= names {path!r}, which is no submodule. The model has {children}.")
+        if path and not isinstance(place, str | os.PathLike | HubModel):
+            raise UsageError(f"weights= gives {place!r} for {path!r}. Give a hub id or a folder.")
+        for inner in weights:
+            if inner != path and isinstance(inner, str) and inner.startswith(f"{path}." if path else ""):
+                raise UsageError(f"weights= names {path!r} and {inner!r}, which is inside it. Drop one.")
+    return {path: modules[path] for path in weights}
 
 
 def check_has_values(constants: Mapping[str, Tensor]) -> None:

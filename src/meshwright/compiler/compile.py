@@ -122,19 +122,19 @@ def fold_step(
     """Lets the passes prepare the one-device program, and folds its repeated blocks.
 
     Returns the passes' context, the prepared flat program, and the sharding graph of the folded one. The
-    graph is cached on `captured` unless a pass or a fixed layout changed what it is made from.
+    graph is cached on `captured`, unless it is that of a microbatch or follows fixed layouts.
     """
     context, hints = _context(captured, options, fixed), captured.hints
     stored = fixed.storage if fixed else {}
     program = manager_for(options).prepare(captured.trace.program, context)
-    is_as_captured = program is captured.trace.program and not stored
-    networks = captured.networks if is_as_captured else {}
-    if context.whole_draws not in networks:
+    networks = captured.networks if context.microbatch_split is None and not stored else {}
+    if networks.get(context.whole_draws, (None,))[0] is not program:
         traits = {p.value: (p.role, hints.get(p.key), stored.get(p.key)) for p in program.inputs}
-        networks[context.whole_draws] = ShardingGraph(
-            fold(program, context.block_of, traits), context.whole_draws
+        graph = ShardingGraph(
+            fold(program, context.block_of, traits), context.whole_draws, options.gather_outputs
         )
-    return context, program, networks[context.whole_draws]
+        networks[context.whole_draws] = program, graph
+    return context, program, networks[context.whole_draws][1]
 
 
 def lay_out(

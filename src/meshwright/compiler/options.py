@@ -33,6 +33,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "rng": ("local", "global"),
     "compile": (True, False, "auto"),
     "eager": (True, False, "auto"),
+    "gather_outputs": (True, False),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 
@@ -63,6 +64,7 @@ class Options:
     # Until planning has decided, "auto". From then on, whether `passes` lists the pass.
     compile: bool | str = False
     eager: bool | str = "auto"
+    gather_outputs: bool = True
     time_budget: float | None = field(default=None, compare=False)
     choices: Choices = field(default_factory=Choices)
     # The options that the user left out, which hold defaults until planning settles them.

@@ -41,8 +41,8 @@ class Captured:
     trained: frozenset[str]
     eager: str | None = None  # Why the model runs op by op, if it does. The trace then serves only to plan.
     is_predicted: bool = True  # False if the trace has no ops, for want of values to record them from.
-    # A cache of the folded program's sharding graph, by whether random ops generate full tensors.
-    networks: dict[bool, ShardingGraph] = field(default_factory=dict, init=False)
+    # A cache of a prepared program and its sharding graph, by whether random ops generate full tensors.
+    networks: dict[bool, tuple[Program, ShardingGraph]] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)

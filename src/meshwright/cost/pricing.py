@@ -118,16 +118,24 @@ class Pricer:
 
     def _row_loop(self, op: Op) -> Price:
         """Returns the price of a loss that is computed in chunks of rows, all taken to be of one size."""
-        loop, (classes, features) = op.target, self.shape(op["weight"])
-        rows, itemsize = math.prod(self.shape(op["x"])[:-1]), op["x"].dtype.itemsize
-        count = -(-rows // loss_chunk_rows(features))
+        loop, rows = op.target, max(math.prod(self.shape(x)[:-1]) for x in op["xs"])
+        most_features = max(self.shape(x)[-1] for x in op["xs"])
+        count = -(-rows // loss_chunk_rows(most_features, len(loop.projections)))
         chunk = -(-rows // max(count, 1))
         body = replace(loop.body, sizes={**self.program.sizes, CHUNK: chunk})
         inner = Pricer(body, self.mesh, self.cluster, self.device)
         prices = list(inner.prices())
-        sides = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
-        matmuls = [Matmul(1, *each) for each in itertools.compress(sides, (True, *loop.wanted))]
-        seconds = sum(self._kernel_time(each, str(op["x"].dtype).removeprefix("torch.")) for each in matmuls)
+        matmuls: list[Matmul] = []
+        seconds, held = 0.0, 0
+        for x, weight, (is_transposed, _, wanted) in zip(op["xs"], op["weights"], loop.projections):
+            classes, features = self.shape(weight)[:: -1 if is_transposed else 1]
+            sides = [(chunk, classes, features), (chunk, features, classes), (classes, features, chunk)]
+            own = [Matmul(1, *each) for each in itertools.compress(sides, (True, *wanted))]
+            matmuls += own
+            seconds += sum(self._kernel_time(each, str(x.dtype).removeprefix("torch.")) for each in own)
+            held += chunk * classes * x.dtype.itemsize
+            if wanted[1] and x.dtype.itemsize < 4 and count > 1:
+                held += classes * features * 4  # The weight's gradient is summed in fp32.
         exchanges = tuple(
             (Exchange(str(inside.target), price.wire_bytes, inside["axes"], count), price.wire)
             for inside, price in zip(body.ops, prices)
@@ -139,13 +147,12 @@ class Pricer:
             for value in inside.outputs
             if price.is_stored and not price.is_view
         ]
-        fp32_sum = classes * features * 4 if loop.wanted[1] and itemsize < 4 and count > 1 else 0
         return Price(
             count * (len(matmuls) + len(body.outputs) + sum(price.launches for price in prices)),
             count * (seconds + sum(price.compute for price in prices)),
             count * sum(price.wire for price in prices),
             flops=count * sum(each.flops for each in matmuls),
-            scratch=chunk * classes * itemsize + sum(sorted(stored)[-_HELD_IN_A_LOOP:]) + fp32_sum,
+            scratch=held + sum(sorted(stored)[-_HELD_IN_A_LOOP:]),
             exchanges=exchanges,
         )
 

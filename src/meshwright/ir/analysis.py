@@ -14,7 +14,7 @@ import torch
 
 from meshwright.ir.liveness import may_alias
 from meshwright.ir.primitives import cast, constrain, over_microbatches
-from meshwright.ir.program import Control, Op, Program, Reshard, Role, Value
+from meshwright.ir.program import Control, Op, Program, Reshard, Role, Value, map_leaves
 
 aten = torch.ops.aten
 _SUMS_AND_SCALES = (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor)
@@ -83,6 +83,43 @@ def converts_into_copy(op: Op) -> bool:
 def carries_gradient(op: Op) -> bool:
     """Whether the op only passes a gradient on: by a reshard, view, cast or sum over microbatches."""
     return is_relabelling(op) or op.target is over_microbatches
+
+
+def same_contents(first: Value, second: Value, flow: Flow) -> bool:
+    """Whether two values are equal on every rank, as a weight that is gathered twice is.
+
+    They are if they have one type, and are made from the same values by the same ops, reshards aside.
+    """
+
+    @functools.cache
+    def are_same(a: Value, b: Value) -> bool:
+        a, b = _before_reshards(a, flow), _before_reshards(b, flow)
+        if a is b:
+            return True
+        ours, theirs = flow.maker.get(a), flow.maker.get(b)
+        if ours is None or theirs is None or _recipe(ours, a) != _recipe(theirs, b):
+            return False
+        return all(map(are_same, ours.inputs, theirs.inputs))
+
+    return first.token == second.token and are_same(first, second)
+
+
+def _before_reshards(value: Value, flow: Flow) -> Value:
+    """Returns the value that this one is a resharded or contiguous copy of. A bucket may also cast it."""
+    while (op := flow.maker.get(value)) is not None:
+        if type(op.target) not in (Reshard, Control) and op.target is not aten.contiguous.default:
+            break
+        value = op.inputs[op.outputs.index(value)]
+    return value
+
+
+def _recipe(op: Op, result: Value) -> Any:
+    """Returns all that decides one result of an op, except the contents of its operands."""
+    args = {
+        name: map_leaves(lambda leaf: leaf.token if type(leaf) is Value else leaf, argument)
+        for name, argument in op.args.items()
+    }
+    return op.target, args, op.draws, op.slots, op.outputs.index(result), result.token
 
 
 def external_inputs(ops: Sequence[Op]) -> list[Value]:

@@ -8,7 +8,18 @@ from typing import NamedTuple, TypeAlias
 
 from meshwright.errors import HintError
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.sizes import Shape, Size, chunk, coordinate_symbol, divides, magnitude, product, quotient
+from meshwright.ir.sizes import (
+    Bindings,
+    Shape,
+    Size,
+    chunk,
+    coordinate_symbol,
+    divides,
+    evaluate_shape,
+    magnitude,
+    product,
+    quotient,
+)
 
 Spec: TypeAlias = tuple[str | tuple[str, ...] | None, ...]
 Coordinates: TypeAlias = Mapping[str, Size]
@@ -188,6 +199,19 @@ class Layout:
 
     def local_shape(self, shape: Shape, mesh: Mesh) -> Shape:
         return tuple(local_size(size, cuts, mesh) if cuts else size for size, cuts in zip(shape, self.dims))
+
+    def at_sizes(self, sizes: Bindings, mesh: Mesh) -> "Layout":
+        """Returns the layout with its symbolic sizes evaluated, and even splits written as such."""
+
+        def evaluated(cuts: Cuts) -> Iterable[Cut]:
+            for subdim, nested in itertools.groupby(cuts, key=lambda cut: cut.subdim):
+                axes, (blocks, extent) = [cut.axis for cut in nested], evaluate_shape(subdim, sizes)
+                if extent > 1:
+                    yield from cuts_over(axes, blocks, extent, mesh)
+                else:
+                    yield from (Cut(axis, blocks, extent) for axis in axes)
+
+        return Layout(tuple(tuple(evaluated(cuts)) for cuts in self.dims), self.partial)
 
     def with_cut(self, dim: int, cut: Cut) -> "Layout | None":
         """Returns the layout with one more cut, or None if its axis is in use or it overlaps another cut."""

@@ -48,6 +48,12 @@ def gather_shard(x: Tensor, dim: int, index: Tensor, start: int, total: int) -> 
     return x.gather(dim, local).masked_fill_(foreign, 0)
 
 
+def scatter_add_shard(x: Tensor, dim: int, index: Tensor, src: Tensor, start: int, total: int) -> Tensor:
+    """Computes `torch.scatter_add` on a tensor that is sharded along `dim`."""
+    local, foreign = _own_rows(index, start, x.shape[dim], total)
+    return x.scatter_add(dim, local, src[tuple(map(slice, index.shape))].masked_fill(foreign, 0))
+
+
 @dataclass(frozen=True)
 class Along:
     """Stands for an index tensor that is an `arange` over its full dim, as in `x[arange(B), last]`.

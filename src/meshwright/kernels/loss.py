@@ -14,19 +14,19 @@ from torch.nn.functional import pad
 from meshwright.kernels.linear import linear_with_bias, matmul
 
 
-def loss_chunk_rows(features: int) -> int:
-    """Returns how many rows the chunked loss takes at a time.
+def loss_chunk_rows(features: int, projections: int = 1) -> int:
+    """Returns how many rows a chunked loss takes at a time.
 
-    That is enough for an efficient matmul, and few enough that a chunk's logits are about the size of the
+    That is enough for an efficient matmul, and few enough that a chunk's logits are about the size of one
     weight.
     """
-    return min(max(features, 512), 2048)
+    return min(max(features // projections, 256), 2048)
 
 
 class Projection:
     """Computes `linear(x, weight, bias)` and its gradients in chunks, so that the full logits never exist.
 
-    For each of `chunks`, call `logits` and then `backward`. Call `gradients` at the end. `wanted` says
+    For each chunk of rows, call `logits` and then `backward`. Call `gradients` at the end. `wanted` says
     whether `x` and `weight` need gradients.
     """
 
@@ -38,8 +38,6 @@ class Projection:
         self._weight, self._bias, self._wants_weight_grad = weight, bias, wanted[1]
         self._x_grad = self._rows.new_empty(self._rows.shape) if wanted[0] else None
         self._weight_grad: Tensor | None = None
-        step = loss_chunk_rows(x.shape[-1])
-        self.chunks = [slice(start, start + step) for start in range(0, len(self._rows), step)]
 
     def logits(self, chunk: slice) -> Tensor:
         """Returns one chunk's logits. Any columns after the first `classes` are padding."""
@@ -47,16 +45,27 @@ class Projection:
 
     def backward(self, chunk: slice, grad: Tensor) -> None:
         """Accumulates the gradients for one chunk, given that of its logits, with or without the padding."""
-        if missing := len(self._weight) - grad.shape[1]:
-            grad = pad(grad, (0, missing))
-        if self._x_grad is not None and grad.is_cpu:
-            self._x_grad[chunk] = matmul(grad, self._weight)
-        elif self._x_grad is not None:  # It saves a launch.
-            torch.mm(grad, self._weight, out=self._x_grad[chunk])
-        if self._wants_weight_grad and len(self.chunks) == 1:
-            self._weight_grad = grad.T @ self._rows[chunk]
-        elif self._wants_weight_grad:
-            self._weight_grad = _add_matmul(self._weight_grad, grad.T, self._rows[chunk])
+        if self._x_grad is not None:
+            self.add_x_gradient(chunk, grad)
+        if self._wants_weight_grad:
+            self.add_weight_gradient(chunk, grad)
+
+    def add_x_gradient(self, chunk: slice, grad: Tensor) -> None:
+        assert self._x_grad is not None
+        if grad.is_cpu:
+            self._x_grad[chunk] = matmul(self._padded(grad), self._weight)
+        else:  # It saves a launch.
+            torch.mm(self._padded(grad), self._weight, out=self._x_grad[chunk])
+
+    def add_weight_gradient(self, chunk: slice, grad: Tensor) -> None:
+        if len(grad) == len(self._rows):
+            self._weight_grad = self._padded(grad).T @ self._rows
+        else:
+            self._weight_grad = _add_matmul(self._weight_grad, self._padded(grad).T, self._rows[chunk])
+
+    def _padded(self, grad: Tensor) -> Tensor:
+        missing = len(self._weight) - grad.shape[1]
+        return pad(grad, (0, missing)) if missing else grad
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:
         """Returns the gradients of `x` and `weight`, or None for one that is not wanted."""
@@ -92,7 +101,8 @@ def projected_loss(
     targets, grads, classes = target.reshape(-1, 1), grad.reshape(-1, 1), len(weight)
     statistics = [grads.new_empty(grads.shape) for _ in range(3)]
     bias_grad = grads.new_zeros(classes) if wanted[2] else None
-    for chunk in projection.chunks:
+    step = loss_chunk_rows(x.shape[-1])
+    for chunk in (slice(start, start + step) for start in range(0, len(targets), step)):
         logits = projection.logits(chunk)
         if logits.shape[1] > classes:
             logits[:, classes:].fill_(-torch.inf)

@@ -10,7 +10,7 @@ from meshwright.ir.analysis import gradient_tails, saved_values, weight_ops
 from meshwright.ir.fusion import FusedRegion, Fusion, KernelTraffic
 from meshwright.ir.program import Control, Op, Program, Role, Value
 from meshwright.ir.rewrite import map_phases
-from meshwright.ir.row_loop import RowLoop
+from meshwright.ir.row_loop import CHUNK, RowLoop
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.blocks import BlockOf, compound_blocks
 from meshwright.passes.fusable import Fusable, treatment_of
@@ -71,8 +71,8 @@ class Compile(Pass):
         """Returns the op of a chunked loss, with regions marked in the body of its loop."""
         body = loop.target.body
         runs = [list(run) for fuses, run in itertools.groupby(body.forward, is_fusable) if fuses]
-        # Skip runs that read only scalars and `[rows, 1]` columns: they are too small to gain.
-        runs = [run for run in runs if any(v.shape[-1:] not in ((), (1,)) for op in run for v in op.inputs)]
+        # Skip runs on scalars and on one number for each row: they are too small to gain.
+        runs = [run for run in runs if any(_has_classes(v) for op in run for v in op.inputs + op.outputs)]
         marked = self._marked(body, runs)
         body = map_phases(body, lambda ops: map(marked.get, ops, ops))
         return replace(loop, target=replace(loop.target, body=body))
@@ -90,6 +90,10 @@ class Compile(Pass):
             for op in run:
                 marked[op] = op.with_fusion(marks[traffic.get(op)])
         return marked
+
+
+def _has_classes(value: Value) -> bool:
+    return any(size not in (1, CHUNK) for size in value.shape)
 
 
 def _around_blocks(step: Program, fusable: set[Op]) -> tuple[set[Op], set[Op]]:

@@ -1,4 +1,4 @@
-"""The `fuse_loss` pass, which runs the output projection and its softmax loss in chunks of rows.
+"""The `fuse_loss` pass, which runs output projections and their loss in chunks of rows.
 
 The full logits then never exist. This file matches a plain cross-entropy, which has a kernel of its own.
 `chunk_loss.py` handles other losses.
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from meshwright.ir.analysis import Flow
+from meshwright.ir.analysis import Flow, same_contents
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_dead_ops
 from meshwright.ir.rewrite import copied, in_dependency_order, map_phases, ones_op, scaled_op
@@ -19,6 +19,7 @@ from meshwright.passes.blocks import compound_blocks
 from meshwright.passes.chunk_loss import with_chunked_losses
 from meshwright.passes.compile import Compile
 from meshwright.passes.linearity import first_nonlinear
+from meshwright.passes.loss_softmax import with_shardable_softmaxes
 from meshwright.passes.mixed_precision import LOSS_SCALE
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ _GRADIENTS = (*_GRADIENT_MATMULS, aten.sum.dim_IntList)  # and this one that of 
 
 @register
 class FuseLoss(Pass):
-    """Fuses an output projection with its softmax loss, so that only a chunk of the logits exists at a time.
+    """Fuses output projections with their loss, so that only a chunk of the logits exists at a time.
 
     Where it can, forward also computes the projection's gradients for a cotangent of one, and backward only
     scales them. Older saved plans get `plain_only=True`.
@@ -42,6 +43,11 @@ class FuseLoss(Pass):
     fusion_order = 0
 
     plain_only: bool = False  # Whether to fuse only a plain cross-entropy over an unsharded vocabulary.
+
+    def prepare(self, captured: Program, context: Context) -> Program:
+        if self.plain_only:
+            return captured
+        return with_shardable_softmaxes(captured, compound_blocks(captured, context), context.mesh)
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
@@ -55,7 +61,7 @@ class FuseLoss(Pass):
         if not self.plain_only:
             step = with_chunked_losses(step, context.mesh, compound_blocks(step, context))
         if step is programs.step:
-            raise NotApplicable("no projection feeds only a softmax loss that treats each row apart")
+            raise NotApplicable("no projection feeds only a loss that treats each row apart")
         return replace(programs, step=step)
 
 
@@ -117,12 +123,13 @@ def _head(backward: Op, flow: Flow) -> _PlainHead | None:
         and readers.keys() == {*_STATISTICS, softmax_loss_backward}
         and readers[aten.gather.default]["index"] is backward["target"]
     )
-    layouts = dict(zip(_GRADIENT_MATMULS, (projection["weight"].layout, projection["x"].layout)))
+    # A hand-written backward may multiply the gradient by something else.
+    factors = dict(zip(_GRADIENT_MATMULS, (projection["weight"], projection["x"])))
     feeds_only_gradient_ops = (
         len(gradient_ops) == len(flow.readers[grad])
         and (grad.shape, grad.layout) == (source.shape, source.layout)
         and all(
-            op.inputs[1].layout == layouts[kind] if kind in layouts else biased and _sums_rows(op)
+            same_contents(op.inputs[1], factors[kind], flow) if kind in factors else biased and _sums_rows(op)
             for kind, op in gradient_ops.items()
         )
     )

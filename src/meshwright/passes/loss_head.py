@@ -1,193 +1,206 @@
-"""Finds the head of a loss: the ops on an output projection's logits, and on their gradient.
+"""Finds the head of a loss: output projections, and the row-wise ops between them and small results.
 
-The logits have the classes as their last dim, and each index into the other dims is a row. A head can run in
-chunks only if its ops are row-wise, so that no row's result depends on another row.
+It starts from a projection's logits, and follows every tensor that is about as large, in both directions. So
+it finds the gradient of the logits, and a second model's projection that a KL divergence compares them with.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 
-from meshwright.ir.analysis import Flow, is_relabelling
-from meshwright.ir.primitives import cast
-from meshwright.ir.program import Op, Program, Reshard, Value
-from meshwright.ir.row_loop import RowWindow
-from meshwright.ir.sizes import product
-from meshwright.kernels.indexing import gather_shard
+from meshwright.ir.analysis import Flow, is_relabelling, same_contents
+from meshwright.ir.mesh import Mesh
+from meshwright.ir.program import Op, Program, Value
 from meshwright.kernels.linear import linear, matmul, outer_sum
-from meshwright.kernels.loss import softmax_loss_backward, sum_exp
+from meshwright.kernels.loss import sum_exp
+from meshwright.passes.blocks import BlockOf
+from meshwright.passes.rows import NotRowwise, Rows, leading_rows, local_shape, rows_through, width
+from meshwright.rules.registry import is_matmul
 
 aten = torch.ops.aten
 
-SOFTMAXES = (sum_exp, aten.logsumexp.default, aten._log_softmax.default)
-RENAMING = (aten.reshape.default, aten.contiguous.default, aten.slice.Tensor)
-# These give one number for each row.
-PER_ROW = (
-    sum_exp,
-    gather_shard,
-    aten.gather.default,
-    aten.amax.default,
-    aten.amin.default,
-    aten.argmax.default,
-    aten.max.dim,
-    aten.logsumexp.default,
-    aten.sum.dim_IntList,
-)
-_ALONG_CLASSES = (
-    aten.scatter_add.default,
-    aten._softmax.default,
-    aten._log_softmax.default,
-    aten._softmax_backward_data.default,
-    aten._log_softmax_backward_data.default,
-)
-_SOURCES = (aten.full.default, aten.expand.default)
-_GRADIENT_MATMULS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight.
+SOFTMAXES = (sum_exp, aten.logsumexp.default, aten._log_softmax.default, aten._softmax.default)
+# These make a large tensor from nothing or from a small one. Each loop makes its own.
+BROADCASTS = (aten.full.default, aten.expand.default)
+_WIDENING = 2  # With no softmax, a projection must widen its input more than this to be worth a loop.
 
 
-class NotRowwise(Exception):
-    """Raised where a loss cannot run in chunks, as when an op mixes rows of the logits."""
+@dataclass
+class Projection:
+    """A matmul that makes logits, and the two that compute its gradients, where backward has them."""
 
-
-@dataclass(frozen=True)
-class Head:
-    """An output projection, with the ops on its logits and on their gradient."""
-
-    projection: Op
-    ops: list[Op]  # In the program's order, without the projection and the matmuls.
-    logits: set[Value]  # Every value with one number for each row and class, gradients included.
-    matmuls: dict[object, Op]  # The projection's backward, by kernel.
-    window: RowWindow | None  # The slice of the rows that the loss reads, if it takes one.
+    op: Op
+    x_gradient: Op | None = None
+    weight_gradient: Op | None = None
 
     @property
-    def gradient(self) -> Value | None:
-        """The gradient of the logits, or None if the projection has no backward."""
-        return next((op.inputs[0] for op in self.matmuls.values()), None)
+    def x(self) -> Value:
+        return self.op.inputs[0]
 
-    def rows(self) -> set[object]:
-        """Returns the row counts that occur in the head: that of all rows, and that of the window."""
-        return {product(value.shape[:-1]) for value in self.logits}
+    @property
+    def weight(self) -> Value:
+        return self.op.inputs[1]
 
-
-def is_elementwise(op: Op) -> bool:
-    is_tagged = torch.Tag.pointwise in getattr(op.target, "tags", ())
-    return not op.draws and (is_tagged or op.target in (cast, softmax_loss_backward, aten.masked_fill.Scalar))
+    @property
+    def gradient_ops(self) -> list[Op]:
+        return [op for op in (self.x_gradient, self.weight_gradient) if op is not None]
 
 
-def sums_rows(op: Op) -> bool:
-    """Whether the op sums over every dim of rows, as the gradient of a bias does."""
-    return op.target is aten.sum.dim_IntList and _dims(op) >= set(range(op.inputs[0].ndim - 1))
+@dataclass
+class Head:
+    """Output projections, with the ops on their logits and on the gradients of those."""
+
+    small: int  # The most elements for each row that a result may have, and still leave the loop.
+    projections: list[Projection] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)  # In the program's order, without the projections' matmuls.
+    # The rows of every large value: the logits, what is computed from them, and the gradients.
+    logits: dict[Value, Rows] = field(default_factory=dict)
+
+    @property
+    def gradient_ops(self) -> list[Op]:
+        return [op for projection in self.projections for op in projection.gradient_ops]
+
+    def large_tensors(self, op: Op, known: Value, rows: Rows, mesh: Mesh) -> list[tuple[Value, Rows]]:
+        """Returns an op's inputs and outputs that are not `small`, with their rows, given those of one."""
+        found = zip(op.inputs + op.outputs, rows_through(op, known, rows, mesh))
+        return [(v, own) for v, own in found if isinstance(own, Rows) and width(v, own) > self.small]
+
+    def gradient_read_by(self, op: Op) -> Value:
+        """Returns the gradient of the logits that one of `gradient_ops` reads."""
+        return next(value for value in op.inputs if value in self.logits)
 
 
-def projection_before(softmax: Op, flow: Flow) -> Op | None:
-    """Returns the linear layer whose result reaches a softmax through cheap ops."""
-    op: Op | None = softmax
-    while op is not None and op.target is not linear:
-        if not op.inputs or not (op is softmax or is_relabelling(op) or is_elementwise(op)):
-            return None
-        op = flow.maker.get(next((v for v in op.inputs if v.ndim > 1 and v.shape[-1] != 1), op.inputs[0]))
-    return op
+def candidates(step: Program, block_of: BlockOf) -> Iterator[Op]:
+    """Yields the matmuls that may be output projections. One in a block, such as a router, is not."""
+    flow = Flow(step, [op for op in step.forward if not block_of(op)])
+    for op in step.forward:
+        if _is_projection(op) and op.output in flow.maker:
+            features, classes = op.inputs[0].shape[-1], op.output.shape[-1]
+            if classes > _WIDENING * features or _reaches_softmax(op.output, flow):
+                yield op
 
 
-def find_head(projection: Op, step: Program, flow: Flow) -> Head:
-    """Returns the head of a projection, by following its logits. Raises `NotRowwise` if it has none."""
-    logits, found, todo = {projection.output}, set[Op](), [projection.output]
-    matmuls: dict[object, Op] = {}
-    while todo:
-        value = todo.pop()
-        if value in flow.returned or value not in flow.maker or value.layout.partial or value.ndim < 2:
-            raise NotRowwise
-        for op in (flow.maker[value], *flow.readers[value]):
-            if op.target in _GRADIENT_MATMULS and op.inputs[0] is value:
-                if matmuls.setdefault(op.target, op) is not op:
-                    raise NotRowwise
-            elif op is not projection and op not in found:
-                found.add(op)
-                new = set(_logits_of(op, projection.output)) - logits
-                logits |= new
-                todo += new
-    ops = [op for op in step.ops if op in found]
-    head = Head(projection, ops, logits, matmuls, _window(ops, projection.output))
-    _check_matmuls(head, step, flow)
-    return head
-
-
-def _dims(op: Op) -> set[int]:
-    """Returns the dims along which an op works, as non-negative numbers."""
-    ndim, given = op.inputs[-1 if op.target is sum_exp else 0].ndim, op.args.get("dim", -1)
-    dims = [given] if isinstance(given, int) else given or range(ndim)
-    return {dim % ndim for dim in dims}
-
-
-def _logits_of(op: Op, first: Value) -> list[Value]:
-    """Returns the op's operands and results that are shaped like logits. `first` is the projection's.
-
-    Raises `NotRowwise` if the op is not row-wise.
-    """
-    classes, target = first.shape[-1], op.target
-    if target is aten.sum.dim_IntList and sums_rows(op) and op.inputs[0].shape[-1:] == (classes,):
-        if product(op.inputs[0].shape) != product(first.shape):
-            raise NotRowwise
-        return [op.inputs[0]]
-    if target in (*PER_ROW, *_ALONG_CLASSES) and _dims(op) != {op.inputs[0].ndim - 1}:
-        raise NotRowwise
-    if target in PER_ROW:
-        full, results = [op.args.get("logits", op.inputs[0])], op.outputs
-    elif target in (*RENAMING, aten.slice_backward.default) or _moves_classes(op):
-        full, results = [*op.inputs, *op.outputs], ()
-    elif is_elementwise(op) or target in (*_ALONG_CLASSES, *_SOURCES):
-        full, results = [v for v in op.inputs + op.outputs if v.shape == op.output.shape], ()
-    else:
-        raise NotRowwise
-    rows = full[0].shape[:-1]
-    others = [value for value in op.inputs if value not in full]
-    fits = (
-        all(value.shape[-1:] == (classes,) for value in full)
-        and all(value.shape == (*rows, 1) or product(value.shape[:-1]) == 1 for value in others)
-        and all(product(value.shape) == product(rows) for value in results)
-    )
-    if not fits:
-        raise NotRowwise
-    return full
-
-
-def _moves_classes(op: Op) -> bool:
-    """Whether the op gathers or slices only the class dim."""
-    if op.target not in (Reshard.ALL_GATHER, Reshard.SLICE) or len(op.inputs) > 1:
+def _is_projection(op: Op) -> bool:
+    if op.target not in (linear, matmul) or op.inputs[1].ndim != 2 or op.output.dtype.is_complex:
         return False
-    return op["x"].layout.dims[:-1] == op.output.layout.dims[:-1]
+    is_fixed = all(isinstance(size, int) and size > 1 for size in op.inputs[1].shape)
+    return is_fixed and bool(leading_rows(op.output).dims)
 
 
-def _window(ops: list[Op], logits: Value) -> RowWindow | None:
-    """Returns the slice of rows that the ops take, as a next-token loss does, or None if they take none.
+def _reaches_softmax(logits: Value, flow: Flow) -> bool:
+    """Whether a softmax reads the logits, with only views and element-wise ops between."""
+    todo, seen = [logits], set[Op]()
+    while todo:
+        for op in set(flow.readers[todo.pop()]) - seen:
+            if op.target in SOFTMAXES:
+                return True
+            seen.add(op)
+            if is_relabelling(op) or torch.Tag.pointwise in getattr(op.target, "tags", ()):
+                todo += op.outputs
+    return False
 
-    Raises `NotRowwise` unless there is at most one, with fixed bounds, of the logits in their first shape,
-    along an unsharded dim other than the classes.
-    """
-    windows = set()
-    for op in ops:
-        if op.target in (aten.slice.Tensor, aten.slice_backward.default):
-            full = op.inputs[0] if op.target is aten.slice.Tensor else op.output
-            window = RowWindow(op["dim"] % full.ndim, op["start"], op["end"])
-            is_plain = op["step"] == 1 and all(end is None or type(end) is int for end in window[1:])
-            if not is_plain or full.shape != logits.shape or full.layout.dims[window.dim]:
+
+def find_head(projection: Op, step: Program, flow: Flow, mesh: Mesh) -> Head:
+    """Returns the head that a projection is part of. Raises `NotRowwise` if its logits are needed in full."""
+    return _HeadFinder(projection, step, flow, mesh).run()
+
+
+class _HeadFinder:
+    def __init__(self, first: Op, step: Program, flow: Flow, mesh: Mesh) -> None:
+        self._step, self._flow, self._mesh, self._forward = step, flow, mesh, set(step.forward)
+        self._head = Head(small=min(first.inputs[0].shape[-1], first.output.shape[-1] // 2))
+        self._found, self._matmuls = set[Op](), set[Op]()
+        self._todo = [(first.output, leading_rows(first.output))]
+
+    def run(self) -> Head:
+        head = self._head
+        self._follow()
+        for projection in head.projections:  # It grows.
+            self._todo += [
+                (value, head.logits[projection.op.output]) for value in self._gradients(projection)
+            ]
+            self._follow()
+        position = {op: position for position, op in enumerate(self._step.ops)}
+        head.projections.sort(key=lambda projection: position[projection.op])
+        head.ops = sorted(self._found, key=position.__getitem__)
+        for op in sorted(self._matmuls, key=position.__getitem__):
+            self._assign(op)
+        return head
+
+    def _follow(self) -> None:
+        while self._todo:
+            value, rows = self._todo.pop()
+            if value not in self._head.logits:
+                self._visit(value, rows)
+            elif self._head.logits[value] != rows:
                 raise NotRowwise
-            windows.add(window)
-    if len(windows) > 1 or any(window.dim == logits.ndim - 1 for window in windows):
-        raise NotRowwise
-    return next(iter(windows), None)
 
+    def _gradients(self, projection: Projection) -> list[Value]:
+        """Returns the gradient of the logits. That of a top-k, for one, is not computed from them."""
+        side = int(projection.op.target is matmul)
+        return [
+            op.inputs[side]
+            for op in self._flow.readers[projection.x]
+            if op.target is outer_sum and op.inputs[1 - side] is projection.x
+            if op.inputs[side].token == projection.op.output.token and op.module == projection.op.module
+        ]
 
-def _check_matmuls(head: Head, step: Program, flow: Flow) -> None:
-    """Raises `NotRowwise` unless the head's matmuls are this projection's backward, in the same layouts.
-
-    It also refuses logits with only one row or one class.
-    """
-    projection, backward = head.projection, set(step.backward)
-    if product(projection.output.shape[:-1]) == 1 or projection.output.shape[-1] == 1:
-        raise NotRowwise
-    for kind, op in head.matmuls.items():
-        other, grad = projection["weight" if kind is matmul else "x"], op.inputs[0]
-        if grad is not head.gradient or flow.maker[grad] not in backward:
+    def _visit(self, value: Value, rows: Rows) -> None:
+        """Adds a large value with the ops around it, unless the loop must take it as it is."""
+        maker = self._flow.maker.get(value)
+        if maker is None or maker.target in BROADCASTS:
+            return
+        if maker in self._forward and _is_projection(maker) and rows.dims == leading_rows(value).dims:
+            self._head.projections.append(Projection(maker))
+        elif maker not in self._found:
+            try:
+                self._add(maker, value, rows)
+            except NotRowwise:
+                return
+        if value in self._flow.returned:
             raise NotRowwise
-        if grad.token != projection.output.token or op.inputs[1].token != other.token:
+        self._head.logits[value] = rows
+        for op in self._flow.readers[value]:
+            if op.target in (linear, matmul, outer_sum) and op not in self._forward:
+                self._matmuls.add(op)
+            elif op not in self._found:
+                self._add(op, value, rows)
+
+    def _add(self, op: Op, known: Value, rows: Rows) -> None:
+        if is_matmul(op):
             raise NotRowwise
+        self._todo += self._head.large_tensors(op, known, rows, self._mesh)
+        self._found.add(op)
+
+    def _assign(self, op: Op) -> None:
+        """Finds the projection whose backward a matmul is: the one whose weight or input it reads."""
+        logits = self._head.logits
+        gradients = [value for value in op.inputs if value in logits]
+        if len(gradients) != 1 or logits[gradient := gradients[0]].dims != leading_rows(gradient).dims:
+            raise NotRowwise
+        other = next(value for value in op.inputs if value is not gradient)
+        for projection in self._head.projections:
+            made, is_linear = projection.op.output, projection.op.target is linear
+            if self._type(made) != self._type(gradient) or logits[made] != logits[gradient]:
+                continue
+            if op.target is outer_sum:
+                is_in_order = (gradient is op.inputs[0]) == is_linear
+                if is_in_order and not projection.weight_gradient and self._same(other, projection.x):
+                    projection.weight_gradient = op
+                    return
+            elif (
+                gradient is op.inputs[0]
+                and op.target is (matmul if is_linear else linear)
+                and not projection.x_gradient
+                and self._same(other, projection.weight)
+            ):
+                projection.x_gradient = op
+                return
+        raise NotRowwise
+
+    def _type(self, value: Value) -> object:
+        return local_shape(value, self._mesh), value.dtype, value.layout and value.layout.dims
+
+    def _same(self, first: Value, second: Value) -> bool:
+        return same_contents(first, second, self._flow)

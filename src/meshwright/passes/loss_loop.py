@@ -1,233 +1,333 @@
 """Builds the `RowLoop` op that runs a loss's head on one chunk of rows at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from meshwright.ir import row_loop
-from meshwright.ir.layout import Layout, is_one_range, local_start
+from meshwright.decompositions.aten import wide_type
+from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Port, Program, Reshard, Role, Symbolic, Value, live_ops
-from meshwright.ir.rewrite import cast_op, in_dependency_order, reshard_op
-from meshwright.ir.row_loop import CHUNK, RowLoop
+from meshwright.ir.rewrite import cast_op, in_dependency_order
+from meshwright.ir.row_loop import CHUNK, LoopProjection, PortKind, PortRows, RowLoop, Window
 from meshwright.ir.sizes import Bindings, product
-from meshwright.kernels.indexing import gather_shard
-from meshwright.kernels.linear import matmul, outer_sum
-from meshwright.kernels.loss import at_target, sum_exp
-from meshwright.passes.loss_head import RENAMING, Head, NotRowwise, is_elementwise, sums_rows
+from meshwright.kernels.linear import matmul
+from meshwright.passes.loss_head import BROADCASTS, Head, Projection
+from meshwright.passes.rows import (
+    Lacking,
+    NotRowwise,
+    Rows,
+    local_shape,
+    row_factors,
+    rows_through,
+    sections_rows,
+    width,
+)
+from meshwright.rules.reductions import COMBINED_BY, reduced_dims
+from meshwright.rules.registry import op_info, rule_for
+from meshwright.rules.rule import OpShard, RuleKind
 
 aten = torch.ops.aten
-
-_LOOK_UPS = (gather_shard, aten.gather.default)
 
 
 def loop_ops(
     head: Head,
     ops: Sequence[Op],
     results: Collection[Value],
-    gradients: dict[object, Value],
+    gradients: Mapping[Op, Value],
+    makers: Mapping[Value, Op],
     sizes: Bindings,
     mesh: Mesh,
 ) -> list[Op]:
-    """Returns the loop op, and any casts after it, that compute `results` and the projection's gradients.
+    """Returns a loop op, and small ops around it, that compute `results` and the projections' gradients.
 
-    `ops` are the head's ops, and the per-row ops between them. `gradients` maps the kernel of each wanted
-    gradient to the value that the loop is to make for it.
+    `ops` are the head's ops, and the per-row ops between them. `gradients` maps each of the head's gradient
+    matmuls that is wanted to the value that the loop is to make for it.
     """
-    body, projection = _Body(head, mesh), head.projection
+    read = {value for op in ops for value in op.inputs}
+    projections = [
+        each for each in head.projections if each.op.output in read or gradients.keys() & each.gradient_ops
+    ]
+    body = _Body(head, projections, makers, mesh)
     for op in ops:
         body.add(op)
-    outputs = [Port(Role.OUTPUT, body.kind(value), body.inner[value]) for value in results]
-    made = [replace(value, dtype=port.value.dtype) for value, port in zip(results, outputs)]
-    casts = [
-        cast_op(new, v.dtype, projection.module, v) for v, new in zip(results, made) if new.dtype != v.dtype
-    ]
-    made = [value if new.dtype == value.dtype else new for value, new in zip(results, made)]
-    if gradients:
-        outputs.append(Port(Role.OUTPUT, row_loop.GRADIENT, body.inner[head.gradient]))  # type: ignore[index]
-    live = live_ops(body.ops, {port.value for port in outputs})
-    # Look-ups are never compiled, so they go first, where they do not split the fused region.
-    ordered = in_dependency_order(sorted(live, key=lambda op: op.target not in _LOOK_UPS))
-    program = Program(tuple(body.inputs), tuple(ordered), (), tuple(outputs), {**sizes, CHUNK: 1})
+    made = [body.output(value) for value in results]
+    shapes = tuple(local_shape(value, mesh) for value in made)
+    described = []
+    for number, projection in enumerate(projections):
+        own = (projection.x_gradient, projection.weight_gradient)
+        for kind, matmul_op in zip((PortKind.X_GRADIENT, PortKind.WEIGHT_GRADIENT), own):
+            if matmul_op is not None and matmul_op in gradients:
+                body.gradient_output(kind, head.gradient_read_by(matmul_op), number)
+                made.append(gradients[matmul_op])
+        window = body.window_number(head.logits[projection.op.output].window)
+        wanted = own[0] in gradients, own[1] in gradients
+        described.append(LoopProjection(projection.op.target is matmul, window, wanted))
     args = {
-        "x": projection["x"],
-        "weight": projection["weight"],
+        "xs": tuple(projection.x for projection in projections),
+        "weights": tuple(projection.weight for projection in projections),
         "operands": tuple(body.operands),
-        "shapes": tuple(value.layout.local_shape(value.shape, mesh) for value in made),
+        "rows": _row_count(head, mesh),
+        "windows": tuple(tuple(map(tuple, window)) for window in body.windows),
+        "shapes": shapes,
         "sizes": tuple(sizes),
         "rank": Symbolic.RANK,
     }
-    made += [gradients[kind] for kind in (matmul, outer_sum) if kind in gradients]
-    loop = RowLoop(program, head.window, (matmul in gradients, outer_sum in gradients))
-    return [Op(loop, args, tuple(made), projection.module, tuple(range(len(made)))), *casts]
+    loop = RowLoop(body.program(sizes), tuple(described), tuple(body.inputs.values()), body.output_rows())
+    return [*body.before, Op(loop, args, tuple(made), body.module, tuple(range(len(made)))), *body.after]
+
+
+def _row_count(head: Head, mesh: Mesh) -> Any:
+    """Returns the number of rows that a rank loops over."""
+    value, rows = next((value, rows) for value, rows in head.logits.items() if not rows.window)
+    return product(local_shape(value, mesh)[dim] for dim in rows.dims)
+
+
+def _chunk_of(value: Value, rows: Rows) -> Value:
+    """Returns a new value for one chunk of this one. It keeps its dims, so ops keep their arguments."""
+    sizes = dict.fromkeys(rows.dims, 1) | {rows.dims[-1]: CHUNK}
+    shape = tuple(sizes.get(dim, size) for dim, size in enumerate(value.shape))
+    dims = tuple(() if dim in sizes else cuts for dim, cuts in enumerate(value.layout.dims))
+    return Value(shape, value.dtype, replace(value.layout, dims=dims))
 
 
 class _Body:
     """Builds the loop's body, by rewriting ops to work on one chunk.
 
-    Its tensors are `[CHUNK, classes]`, `[CHUNK, 1]`, `[classes]` or scalars, and `inner` maps the step's
-    values to them. The loop covers all rows: those outside the window are computed too, and their gradient is
-    then zeroed.
+    `before` and `after` collect the small ops that must run outside the loop.
     """
 
-    def __init__(self, head: Head, mesh: Mesh) -> None:
-        self._head, self._mesh, self._own = head, mesh, set(head.ops)
-        first = head.projection.output
-        self.inner = {first: self._like(first)}
-        self.inputs = [Port(Role.BATCH, row_loop.LOGITS, self.inner[first])]
+    def __init__(
+        self, head: Head, projections: Sequence[Projection], makers: Mapping[Value, Op], mesh: Mesh
+    ) -> None:
+        self._head, self._makers, self._mesh = head, makers, mesh
+        self.module = head.projections[0].op.module
+        self.inputs: dict[Port, PortRows] = {}
         self.operands: list[Value] = []
-        self.ops: list[Op] = []
-        self._sums: set[Value] = set()
-        self._maker: dict[Value, Op] = {}
-
-    def kind(self, value: Value) -> str:
-        """Returns what a per-row value or a sum is called as a port of the body: see `ir/row_loop.py`."""
-        if value in self._sums:
-            return row_loop.SUM
-        has_all_rows = product(value.shape) == product(self._head.projection.output.shape[:-1])
-        return row_loop.ROWS if has_all_rows else row_loop.WINDOW_ROWS
+        self.windows: list[Window] = [()]
+        self.before: list[Op] = []
+        self.after: list[Op] = []
+        self._ops: list[Op] = []
+        self._outputs: list[tuple[Port, PortRows]] = []
+        self._rows: dict[Value, Rows] = {}  # Of the step's values that the loop computes.
+        self._inner: dict[tuple[Value, Rows | None], Value] = {}  # The body's value for one of the step's.
+        self._sums: dict[Value, Value] = {}  # For a sum over all rows, the body's term of it.
+        self._reductions: dict[Value, Op] = {}  # For another reduction over rows, what is left of it to do.
+        self._inner_makers: dict[Value, Op] = {}
+        for number, projection in enumerate(projections):
+            logits = projection.op.output
+            rows = self._rows[logits] = head.logits[logits]
+            self._inner[logits, rows] = self._input(PortKind.LOGITS, _chunk_of(logits, rows), rows, number)
 
     def add(self, op: Op) -> None:
         """Adds an op's form for one chunk. Raises `NotRowwise` if it has none."""
-        if not self._sums.isdisjoint(op.inputs) or not (op in self._own or self._is_rowwise(op)):
+        if any(value in self._sums or value in self._reductions for value in op.inputs):
             raise NotRowwise
-        inputs = [self._read(value) for value in op.inputs]
-        results = [self._like(value) for value in op.outputs]
-        if op.target in RENAMING:
-            results = inputs
-        elif op.target is aten.slice_backward.default:
-            outside = Value((CHUNK, 1), torch.bool, Layout.replicated(2))
-            self.inputs.append(Port(Role.BATCH, row_loop.OUTSIDE_WINDOW, outside))
-            self._emit(aten.masked_fill.Scalar, results[0], self=inputs[0], mask=outside, value=0)
-        elif op in self._own and sums_rows(op):
-            results = [self._sum(op, inputs[0])]
-        elif not self._add_cheaper(op, inputs, results[0]):
-            changes = {"dim": -1 if isinstance(op.args.get("dim"), int) else (-1,), "keepdim": True}
-            changes["size"] = results[0].layout.local_shape(results[0].shape, self._mesh)
-            new = op.with_inputs(inputs, outputs=tuple(results))
-            self._append(new.with_args(**{name: x for name, x in changes.items() if name in op.args}))
-        self.inner.update(zip(op.outputs, results))
+        for value in op.inputs + op.outputs:
+            if (rows := self._rows.get(value) or self._head.logits.get(value)) is not None:
+                if op not in self._head.ops and self._head.large_tensors(op, value, rows, self._mesh):
+                    raise NotRowwise  # It belongs to another head, which could then not have a loop.
+                self._rows.update(self._add(op, value, rows))
+                return
+        raise NotRowwise
 
-    def _is_rowwise(self, op: Op) -> bool:
-        """Whether an op that is not the head's own works on one number per row, and mixes no rows."""
-        shape = op.output.shape
-        if product(shape) not in self._head.rows():
-            return False
-        if op.target in (
-            aten.reshape.default,
-            aten.contiguous.default,
-            Reshard.ALL_REDUCE,
-            Reshard.TO_PARTIAL,
-        ):
-            return True
-        return is_elementwise(op) and all(v.shape == shape or product(v.shape) == 1 for v in op.inputs)
-
-    def _like(self, value: Value) -> Value:
-        """Returns a new value for one chunk of this one."""
-        if value in self._head.logits:
-            return Value(
-                (CHUNK, value.shape[-1]), value.dtype, replace(value.layout, dims=((), value.layout.dims[-1]))
+    def _add(self, op: Op, known: Value, rows: Rows) -> list[tuple[Value, Rows]]:
+        """Does the work of `add`, given the rows of one tensor. Returns the results that have rows."""
+        found = rows_through(op, known, rows, self._mesh)
+        given, made = found[: len(op.inputs)], found[len(op.inputs) :]
+        made_rows = [(value, own) for value, own in zip(op.outputs, made) if isinstance(own, Rows)]
+        if len(made_rows) < len(made):
+            self._add_reduction(op, rows)
+            return []
+        inputs = [self._operand(op, value, own, made_rows[0][1]) for value, own in zip(op.inputs, given)]
+        if sections_rows(op, rows):
+            results = self._sections(op, inputs, [own for own in given if isinstance(own, Rows)])
+        else:
+            results = [_chunk_of(value, own) for value, own in made_rows]
+            self._append(
+                self._with_chunk_sizes(op.with_inputs(inputs, outputs=tuple(results)), op, known, rows)
             )
-        return Value((CHUNK, 1), value.dtype, replace(value.layout, dims=((), ())))
+        self._inner.update(zip(made_rows, results))
+        return made_rows
 
-    def _read(self, value: Value) -> Value:
-        """Returns the body's value for an operand. One from outside the loop becomes an input of the body."""
-        if value not in self.inner:
-            assert value not in self._head.logits
-            has_classes = value.shape[-1:] == self._head.projection.output.shape[-1:]
-            is_shared = product(value.shape) == 1 or (has_classes and product(value.shape[:-1]) == 1)
-            if is_shared and product(value.shape) in self._head.rows():  # It could be shared or per row.
-                raise NotRowwise
-            shared = Value(value.shape[-1:], value.dtype, replace(value.layout, dims=value.layout.dims[-1:]))
-            self.inner[value] = shared if is_shared else self._like(value)
-            self.inputs.append(
-                Port(Role.BATCH, row_loop.SHARED if is_shared else self.kind(value), self.inner[value])
-            )
+    def _with_chunk_sizes(self, new: Op, op: Op, known: Value, rows: Rows) -> Op:
+        """Returns `new`, the op on a chunk, with the arguments that count rows changed to suit."""
+        shape = local_shape(new.output, self._mesh)
+        if op.target is aten.reshape.default:
+            return new.with_args(shape=shape)
+        rule = None if isinstance(op.target, Reshard) else rule_for(op)
+        if rule is None or rule.lower is None:
+            return new
+        # Lower it for all rows and for a chunk. What differs is what counts rows.
+        *outer, last = row_factors(op, rule, known, rows)
+        full = rule.lower(OpShard(rule.sizes, {}, self._mesh, local_shape(op.output, self._mesh)))
+        chunk = rule.lower(
+            OpShard({**rule.sizes, **dict.fromkeys(outer, 1), last: CHUNK}, {}, self._mesh, shape)
+        )
+        return new.with_args(**{name: x for name, x in chunk.args.items() if x != full.args[name]})
+
+    def _operand(self, op: Op, value: Value, rows: Rows | Lacking, result_rows: Rows) -> Value:
+        """Returns the body's value for an operand of an op."""
+        if isinstance(rows, Rows):
+            return self._read(value, rows)
+        if value in self._rows or value in self._head.logits:
+            raise NotRowwise
+        if not rows.lacks_all:
+            return self._read(self._expanded(op, value, result_rows), result_rows)
+        if (value, None) not in self._inner:
             self.operands.append(value)
-        return self.inner[value]
+            self._inner[value, None] = self._input(PortKind.SHARED, value.twin())
+        return self._inner[value, None]
 
-    def _append(self, op: Op) -> Value:
-        self.ops.append(op)
-        self._maker.update(dict.fromkeys(op.outputs, op))
-        return op.output
+    def _read(self, value: Value, rows: Rows) -> Value:
+        """Returns the body's value for a tensor with rows. One from outside the loop becomes an input."""
+        if (value, rows) not in self._inner:
+            if value in self._rows or value in self._head.logits:
+                raise NotRowwise  # It is read with other rows than it was made with.
+            maker = self._makers.get(value)
+            if maker is not None and maker.target in BROADCASTS and width(value, rows) > 1:
+                self._add(maker, value, rows)
+            else:
+                self.operands.append(value)
+                self._inner[value, rows] = self._input(PortKind.ROWS, _chunk_of(value, rows), rows)
+        return self._inner[value, rows]
+
+    def _expanded(self, op: Op, value: Value, rows: Rows) -> Value:
+        """Returns an operand that is shared by some rows, as a sequence's weight is, with one for each."""
+        rule, result = rule_for(op), op.output
+        is_broadcast = op.target is aten.expand.default or (rule and rule.kind is RuleKind.POINTWISE)
+        shape = (1,) * (result.ndim - value.ndim) + value.shape
+        if not is_broadcast or any(size != 1 for dim, size in enumerate(shape) if dim not in rows.dims):
+            raise NotRowwise
+        shape = tuple(size if dim in rows.dims else 1 for dim, size in enumerate(result.shape))
+        dims = tuple(cuts if dim in rows.dims else () for dim, cuts in enumerate(result.layout.dims))
+        full = Value(shape, value.dtype, replace(value.layout, dims=dims))
+        args = {"self": value, "size": local_shape(full, self._mesh)}
+        self.before.append(Op(aten.expand.default, args, (full,), op.module))
+        return full
+
+    def _sections(self, op: Op, inputs: list[Value], given: list[Rows]) -> list[Value]:
+        """Returns the results of an op that slices, pads, splits or joins rows. The body has all rows."""
+        if op.target in (aten.slice.Tensor, aten.split_with_sizes.default):
+            return inputs * len(op.outputs)
+        if op.target is aten.slice_backward.default:
+            return [self._zero_outside(inputs[0], given[0])]
+        joined = inputs[0]
+        for part, rows in zip(inputs[1:], given[1:]):
+            outside = self._outside(part, rows)
+            joined = self._emit(aten.where.self, part.twin(), condition=outside, self=joined, other=part)
+        return [joined]
+
+    def _outside(self, like: Value, rows: Rows) -> Value:
+        shape = tuple(CHUNK if dim == rows.dims[-1] else 1 for dim in range(like.ndim))
+        return self._input(PortKind.OUTSIDE, Value(shape, torch.bool, Layout.replicated(like.ndim)), rows)
+
+    def _zero_outside(self, x: Value, rows: Rows) -> Value:
+        if not rows.window:
+            return x
+        return self._emit(aten.masked_fill.Scalar, x.twin(), self=x, mask=self._outside(x, rows), value=0)
+
+    def _add_reduction(self, op: Op, rows: Rows) -> None:
+        """Adds a reduction over rows. If it also reduces the classes, the loop does only that part."""
+        if op.target not in COMBINED_BY:
+            raise NotRowwise
+        source, result, reduced = op["self"], op.output, set(reduced_dims(op))
+        x, own = self._read(source, rows), sorted(reduced - set(rows.dims))
+        dtype = (
+            wide_type(result.dtype) if "dtype" in op.args and result.dtype.is_floating_point else result.dtype
+        )
+        options = {"keepdim": True} | ({"dtype": dtype} if "dtype" in op.args else {})
+
+        def reduced_over(value: Value, dims: Collection[int]) -> Value:
+            shape = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
+            cuts = tuple(() if dim in dims else cuts for dim, cuts in enumerate(value.layout.dims))
+            kept = {cut.axis for each in cuts for cut in each}
+            partial = [(axis, kind) for axis, kind in result.layout.partial if axis not in kept]
+            return Value(shape, dtype, Layout(cuts, tuple(partial)))
+
+        if width(per_row := reduced_over(source, own), rows) == 1 and own:
+            inner = Op(op.target, {"self": x, "dim": tuple(own), **options}, (_chunk_of(per_row, rows),))
+            self._inner[per_row, rows] = self._append(replace(inner, module=op.module, extents=op.extents))
+            self._rows[per_row] = rows
+            self._reductions[result] = op.with_inputs([per_row])
+        elif op.target is aten.sum.dim_IntList and reduced.issuperset(rows.dims):
+            args = {"self": self._zero_outside(x, rows), "dim": tuple(sorted(reduced)), **options}
+            self._sums[result] = self._emit(op.target, reduced_over(x, reduced), **args)
+        else:
+            raise NotRowwise
+
+    def output(self, value: Value) -> Value:
+        """Makes the body return what is needed for a value of the step. Returns the loop's result for it."""
+        if value in self._reductions:
+            rest = self._reductions[value]
+            if rest["self"].dtype == value.dtype:
+                self.after.append(rest)
+            else:
+                wide = replace(value, dtype=rest["self"].dtype)
+                self.after.append(replace(rest.with_args(dtype=wide.dtype), outputs=(wide,)))
+                self.after.append(cast_op(wide, value.dtype, rest.module, value))
+            value = rest["self"]
+        if value not in self._sums:
+            rows = self._rows[value]
+            self._output(PortKind.ROWS, self._inner[value, rows], rows)
+            return value
+        self._outputs.append((Port(Role.OUTPUT, PortKind.SUM, term := self._sums[value]), PortRows()))
+        if term.dtype == value.dtype:
+            return value
+        self.after.append(cast_op(wide := replace(value, dtype=term.dtype), value.dtype, self.module, value))
+        return wide
+
+    def gradient_output(self, kind: PortKind, gradient: Value, projection: int) -> None:
+        """Makes the body return a gradient of the logits, for one of a projection's gradient matmuls."""
+        rows = self._head.logits[gradient]
+        self._output(kind, self._zero_outside(self._read(gradient, rows), rows), rows, projection)
+
+    def _output(self, kind: PortKind, inner: Value, rows: Rows, projection: int = 0) -> None:
+        place = PortRows(rows.dims, self.window_number(rows.window), projection)
+        self._outputs.append((Port(Role.OUTPUT, kind, inner), place))
+
+    def output_rows(self) -> tuple[PortRows, ...]:
+        return tuple(place for _, place in self._outputs)
+
+    def program(self, sizes: Bindings) -> Program:
+        outputs = tuple(port for port, _ in self._outputs)
+        live = live_ops(self._ops, {port.value for port in outputs})
+        # Look-ups are never compiled, so they go first, where they do not split the fused region.
+        ordered = in_dependency_order(sorted(live, key=lambda op: not op_info(op.target).is_look_up))
+        return Program(tuple(self.inputs), tuple(ordered), (), outputs, {**sizes, CHUNK: 1})
+
+    def window_number(self, window: Window) -> int:
+        if window not in self.windows:
+            self.windows.append(window)
+        return self.windows.index(window)
+
+    def _input(self, kind: PortKind, inner: Value, rows: Rows | None = None, projection: int = 0) -> Value:
+        place = PortRows(rows.dims, self.window_number(rows.window), projection) if rows else PortRows()
+        self.inputs[Port(Role.BATCH, kind, inner)] = place
+        return inner
 
     def _emit(self, target: object, result: Value, /, **args: object) -> Value:
-        return self._append(Op(target, args, (result,), self._head.projection.module))
+        return self._append(Op(target, args, (result,), self.module))
 
-    def _made_by(self, value: Value, target: object) -> Op | None:
-        op = self._maker.get(value)
-        return op if op is not None and op.target is target else None
-
-    def _sum(self, op: Op, x: Value) -> Value:
-        """Adds one chunk's term of a sum over rows, and returns it. A float sum is in at least fp32."""
-        self._sums.add(op.output)
-        kept = slice(1, 2) if product(op.output.shape) != 1 else slice(0)
-        dtype = (
-            torch.promote_types(op.output.dtype, torch.float32)
-            if op.output.dtype.is_floating_point
-            else op.output.dtype
-        )
-        total = Value(x.shape[kept], dtype, replace(op.output.layout, dims=x.layout.dims[kept]))
-        dims = (0,) if total.ndim else (0, 1)
-        return self._emit(aten.sum.dim_IntList, total, self=x, dim=dims, keepdim=False, dtype=dtype)
-
-    def _add_cheaper(self, op: Op, inputs: list[Value], result: Value) -> bool:
-        """Adds a cheaper form of the op if there is one, and returns whether it did.
-
-        - A look-up in a cast tensor looks up first, and casts only what it picked.
-        - A `logsumexp` of gathered logits works on the shards instead.
-        - A shard of a scatter into zeros is computed without the full tensor.
-        """
-        if op.target in _LOOK_UPS and (cast_before := self._made_by(inputs[0], cast)):
-            picked = replace(result, dtype=cast_before["x"].dtype)
-            self._append(op.with_inputs([cast_before["x"], *inputs[1:]], outputs=(picked,)).with_args(dim=-1))
-            self._emit(cast, result, x=picked, dtype=result.dtype)
-            return True
-        if op.target is aten.logsumexp.default and (gather := self._made_by(inputs[0], Reshard.ALL_GATHER)):
-            self._split_logsumexp(gather, result)
-            return True
-        full = inputs[0] if op.target is Reshard.SLICE else None
-        scatter = self._made_by(full, aten.scatter_add.default) if full else None
-        zeros = scatter and self._made_by(scatter["self"], aten.full.default)
-        cuts = result.layout.dims[-1]
-        if scatter and zeros and zeros["fill_value"] == 0 and is_one_range(cuts, self._mesh):
-            start = local_start(result.shape[-1], cuts, self._mesh)
-            classes = result.layout.local_shape(result.shape, self._mesh)[-1]
-            self._emit(
-                at_target,
-                result,
-                values=scatter["src"],
-                target=scatter["index"],
-                start=start,
-                classes=classes,
-            )
-            return True
-        return False
-
-    def _split_logsumexp(self, gather: Op, result: Value) -> None:
-        """Adds a `logsumexp` that all-reduces each row's max and sum, in place of gathering the classes."""
-        shard, axes = gather["x"], gather["axes"]
-        upcast = replace(result, dtype=torch.promote_types(result.dtype, torch.float32))
-        held = (shard.layout.local_shape(shard.shape, self._mesh)[-1],)
-
-        def reduced(target: object, like: Value, reduction: str, /, **args: object) -> Value:
-            layout = replace(like.layout, partial=tuple((axis, reduction) for axis in sorted(axes)))
-            term = self._append(
-                Op(target, args, (replace(like, layout=layout),), gather.module, extents=held)
-            )
-            return self._append(reshard_op(Reshard.ALL_REDUCE, axes, term, like.layout, gather.module))
-
-        top = reduced(aten.amax.default, result, "max", self=shard, dim=(-1,), keepdim=True)
-        top = self._emit(aten.nan_to_num.default, result.twin(), self=top, nan=0.0, posinf=0.0, neginf=0.0)
-        if upcast.dtype != top.dtype:
-            top = self._emit(cast, upcast.twin(), x=top, dtype=upcast.dtype)
-        log = self._emit(
-            aten.log.default, upcast.twin(), self=reduced(sum_exp, upcast, "sum", logits=shard, top=top)
-        )
-        total = self._emit(
-            aten.add.Tensor, result if upcast.dtype == result.dtype else upcast, self=log, other=top, alpha=1
-        )
-        if total is not result:
-            self._emit(cast, result, x=total, dtype=result.dtype)
+    def _append(self, op: Op) -> Value:
+        """Adds an op to the body. A look-up in a cast tensor looks up first, and casts what it picked."""
+        source = self._inner_makers.get(op.inputs[0]) if op_info(op.target).is_look_up else None
+        views = []
+        while source is not None and source.target in (aten.reshape.default, aten.contiguous.default):
+            views.append(source)
+            source = self._inner_makers.get(source.inputs[0])
+        if source is not None and source.target is cast:
+            table = source["x"]
+            for view in reversed(views):
+                table = self._append(
+                    view.with_inputs([table], outputs=(replace(view.output, dtype=table.dtype),))
+                )
+            picked = replace(op.output, dtype=table.dtype)
+            self._append(op.with_inputs([table, *op.inputs[1:]], outputs=(picked,)))
+            return self._emit(cast, op.output, x=picked, dtype=op.output.dtype)
+        self._ops.append(op)
+        self._inner_makers.update(dict.fromkeys(op.outputs, op))
+        return op.output

@@ -50,7 +50,12 @@ def eager_note(plan: PlanRecord) -> str:
         if plan.is_predicted
         else "Its time and its activations are not predicted, since no example run could be recorded."
     )
-    return f"The model runs eagerly, op by op. {figures}\n{plan.eager}"
+    options = plan.options
+    may_compile = options.eager is not True and options.mesh.pp_size * options.microbatches == 1
+    partly = (
+        ", except that the blocks around a submodule that forces this are compiled" if may_compile else ""
+    )
+    return f"The model runs eagerly, op by op{partly}. {figures}\n{plan.eager}"
 
 
 def _prediction(plan: PlanRecord) -> list[str]:

@@ -18,6 +18,7 @@ from meshwright.kernels.indexing import (
     index,
     index_put,
     index_sum,
+    scatter_add_shard,
 )
 from meshwright.rules.registry import register, rule
 from meshwright.rules.rule import FIRST, OpShard, Rule, einsum, factors, numbered
@@ -25,8 +26,8 @@ from meshwright.rules.rule import FIRST, OpShard, Rule, einsum, factors, numbere
 aten = torch.ops.aten
 
 
-# A rank runs these on a shard of a table. They enter a program after it is sharded, so they need no rule.
-register(embedding_shard, gather_shard, is_look_up=True)
+# A rank runs it on a shard of a table. It enters a program after that is sharded, so it needs no rule.
+register(embedding_shard, is_look_up=True)
 
 
 @rule(aten.embedding.default, is_look_up=True)
@@ -81,12 +82,35 @@ def _gather(op: Op) -> Rule | None:
     return factors(op, [table, picks], [picks], ranged=["row"], lower=lower)
 
 
-@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
+@rule(gather_shard, is_look_up=True)
+def _gather_shard(op: Op) -> Rule:
+    dims = _shared_dims(op)
+    return factors(op, [dims, dims], [dims])
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter_reduce.two, scatter_add_shard)
 def _scatter(op: Op) -> Rule | None:
     if any(value.ndim != op.output.ndim for value in op.inputs):
         return None
     dims = _shared_dims(op)
     return factors(op, [dims] * len(op.inputs), [dims])
+
+
+@rule(aten.scatter_add.default)
+def _scatter_add(op: Op) -> Rule | None:
+    """Also shards the dim that is scattered along. Each rank adds what falls into its own shard."""
+    if not op.output.ndim or any(value.ndim != op.output.ndim for value in op.inputs):
+        return None
+    dim, table, picks = op["dim"], _shared_dims(op), _shared_dims(op)
+    table[dim] = "row"
+
+    def lower(shard: OpShard) -> Op:
+        if not shard.is_cut("row"):
+            return op
+        args = {"x": op["self"], "dim": dim, "index": op["index"], "src": op["src"]}
+        return op.with_args(scatter_add_shard, start=shard.start("row"), total=op.output.shape[dim], **args)
+
+    return factors(op, [table, picks, picks], [table], ranged=["row"], lower=lower)
 
 
 @rule(aten.index_select.default, is_look_up=True)

@@ -13,7 +13,7 @@ from meshwright.kernels.loss import (
 )
 from meshwright.rules.op_info import Treatment
 from meshwright.rules.registry import register, rule
-from meshwright.rules.rule import Rule, einsum
+from meshwright.rules.rule import OpShard, Rule, einsum
 from meshwright.rules.work import LocalShapes, Matmul, Stream, Work
 
 
@@ -38,6 +38,14 @@ def _softmax_loss_backward(op: Op) -> Rule:
     return einsum(
         op, notation, ranged=["class"], lower=lambda shard: op.with_args(start=shard.start("class"))
     )
+
+
+@rule(at_target, treatment=Treatment.ELEMENTWISE)
+def _at_target(op: Op) -> Rule:
+    def lower(shard: OpShard) -> Op:
+        return op.with_args(start=shard.start("class"), classes=shard.shape[-1])
+
+    return einsum(op, "... _, ... _ -> ... class", ranged=["class"], lower=lower)
 
 
 @rule(ctc_loss)
@@ -73,6 +81,5 @@ def _projected_loss_work(op: Op, shapes: LocalShapes) -> Work:
     return Work(tuple(kernels) * chunks, scratch)
 
 
-# The passes that fuse the loss put these into a program after it is sharded, so they need no rule.
+# The pass that fuses the loss puts it into a program after that is sharded, so it needs no rule.
 register(projected_loss, work=_projected_loss_work, is_hidden_from_fx=True)
-register(at_target, treatment=Treatment.ELEMENTWISE)

@@ -23,7 +23,7 @@ register(
     is_nonlinear=always_nonlinear,
 )
 
-_COMBINED_BY = {
+COMBINED_BY = {
     aten.sum.dim_IntList: "sum",
     aten.amax.default: "max",
     aten.amin.default: "min",
@@ -32,7 +32,8 @@ _COMBINED_BY = {
 }
 
 
-def _reduced_dims(op: Op) -> list[int]:
+def reduced_dims(op: Op) -> list[int]:
+    """Returns the dims that a reduction combines, as non-negative numbers."""
     ndim, dim = op["self"].ndim, op["dim"]
     if dim == () and op.target in (aten.any.dims, aten.all.dims):
         return []  # For the other ops, no dims means all.
@@ -42,7 +43,7 @@ def _reduced_dims(op: Op) -> list[int]:
 
 def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
     """Returns the rule of a reduction whose operand has the factors `dims`."""
-    reduced = _reduced_dims(op)
+    reduced = reduced_dims(op)
     kept = [None if i in reduced else f for i, f in enumerate(dims) if op["keepdim"] or i not in reduced]
     return factors(op, [dims], [kept] * len(op.outputs), **facts)
 
@@ -52,7 +53,7 @@ def _reduction(op: Op, dims: list[str | None], **facts: Any) -> Rule:
 def _combinable(op: Op) -> Rule:
     """Shards any dim. If a reduced dim is sharded, the result is a partial sum, maximum or minimum."""
     is_linear = op.target is aten.sum.dim_IntList and op["self"].dtype == op.output.dtype
-    reduction = _COMBINED_BY[op.target]
+    reduction = COMBINED_BY[op.target]
     return _reduction(op, numbered(op["self"].ndim), reduction=reduction, linear=FIRST if is_linear else ())
 
 
@@ -77,7 +78,7 @@ def _histogram(op: Op) -> Rule | None:
 )
 def _needs_full_dims(op: Op) -> Rule:
     """Shards only the dims that are not reduced, since no all-reduce combines these results."""
-    return _reduction(op, numbered(op["self"].ndim, without=_reduced_dims(op)))
+    return _reduction(op, numbered(op["self"].ndim, without=reduced_dims(op)))
 
 
 @rule(

@@ -16,6 +16,8 @@ from meshwright.ir.sizes import Bindings
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.runtime.codegen import generate
 from meshwright.runtime.compiled import GeneratedFunctions, as_compiled, given_input, own_input
+from meshwright.runtime.eager.tensor import ShardedTensor
+from meshwright.runtime.split_outputs import own_cotangent
 
 
 @dataclass
@@ -75,15 +77,17 @@ class Executable:
     def backward(
         self, run: ForwardRun, cotangents: Mapping[str, Tensor], keep: bool = False
     ) -> dict[str, Tensor]:
-        """Runs backward from the full gradients of some outputs, and returns gradients by their inputs' keys.
+        """Runs backward from the gradients of some outputs, and returns gradients by their inputs' keys.
 
         `keep` is like `retain_graph`. Without it, the saved tensors are freed as backward goes.
         """
         program, compiled = self._pruned(frozenset(cotangents))
         with as_compiled(run.rank):
             tensors = list(run.saved) if keep else run.saved
-            tensors += [
-                own_input(p, cotangents[p.name], run.rank, run.sizes) for p in program.ports(Role.COTANGENT)
-            ]
+            for port in program.ports(Role.COTANGENT):
+                if isinstance(grad := cotangents[port.name], ShardedTensor):
+                    tensors.append(own_cotangent(grad, port.value, run.rank, run.sizes))
+                else:
+                    tensors.append(own_input(port, grad, run.rank, run.sizes))
             gradients = compiled.call("backward", run.rank, run.sizes, run.seed, tensors)
         return {port.name: gradient for port, gradient in zip(program.ports(Role.GRADIENT), gradients)}

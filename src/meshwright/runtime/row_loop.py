@@ -1,98 +1,187 @@
-"""Runs a chunked loss, a `RowLoop`, on one rank. A row is one row of the logits, such as a token's."""
+"""Runs a chunked loss, a `RowLoop`, on one rank."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from meshwright.distributed.rank import Rank
-from meshwright.ir.row_loop import (
-    CHUNK,
-    GRADIENT,
-    LOGITS,
-    OUTSIDE_WINDOW,
-    ROWS,
-    SHARED,
-    SUM,
-    WINDOW_ROWS,
-    RowLoop,
-    RowWindow,
-)
-from meshwright.kernels.loss import Projection
+from meshwright.ir.row_loop import CHUNK, PortKind, PortRows, RowLoop, RowSlice
+from meshwright.kernels import loss
 from meshwright.runtime.compiled import GeneratedFunctions
 
 
 def run_row_loop(
     loop: RowLoop,
     body: GeneratedFunctions,
-    x: Tensor,
-    weight: Tensor,
+    xs: Sequence[Tensor],
+    weights: Sequence[Tensor],
     operands: Sequence[Tensor],
+    rows: int,
+    windows: Sequence[Sequence[Sequence[int]]],
     shapes: Sequence[Sequence[int]],
     sizes: Sequence[int],
     rank: Rank,
 ) -> list[Tensor]:
-    """Computes `linear(x, weight)` one chunk of rows at a time, and runs `body` on each chunk's logits.
+    """Computes the projections one chunk of rows at a time, and runs `body` on each chunk's logits.
 
-    Returns the body's outputs, concatenated or summed over the chunks, and then the gradients of `x` and
-    `weight` that the loop wants. The body may hold collectives: ranks that split the classes have the same
-    rows, so they run the same number of chunks.
+    The body may hold collectives: ranks that split the classes have the same rows, so they run the same
+    number of chunks.
     """
-    projection, rows = Projection(x, weight, None, loop.wanted), _Rows(x, loop.window)
-    given = iter(operands)
-    inputs = [
-        (rows.outside() if port.name == OUTSIDE_WINDOW else rows.flat(next(given), port.name), port.name)
-        for port in loop.body.inputs
-        if port.name != LOGITS
+    held = [_Window(rows, [RowSlice(*each) for each in window], rank.device) for window in windows]  # type: ignore[arg-type]
+    projections = [
+        loss.Projection(held[window].padded(x.flatten(0, -2)), w.T if is_transposed else w, None, wanted)
+        for x, w, (is_transposed, window, wanted) in zip(xs, weights, loop.projections)
     ]
-    ports = [port for port in loop.body.outputs if port.name != GRADIENT]
+    inputs = _inputs(loop, operands, held)
+    outputs = [(port.name, place) for port, place in zip(loop.body.outputs, loop.outputs)]
     results = [
-        x.new_zeros(math.prod(shape), dtype=port.value.dtype)
-        if port.name == SUM
-        else x.new_empty(rows.count, 1, dtype=port.value.dtype)
-        for port, shape in zip(ports, shapes)
+        _empty_result(port.name, port.value.dtype, place, shape, rows, rank.device)
+        for port, place, shape in zip(loop.body.outputs, loop.outputs, shapes)
     ]
     bound = dict(zip((symbol for symbol in loop.body.sizes if symbol != CHUNK), sizes))
-    for chunk in projection.chunks:
-        tensors = [projection.logits(chunk)[:, : projection.classes]]
-        tensors += [tensor if kind == SHARED else tensor[chunk] for tensor, kind in inputs]
-        pieces = body.call("run", rank, bound | {CHUNK: len(tensors[0])}, 0, tensors)
-        if any(loop.wanted):
-            projection.backward(chunk, pieces.pop())
-        for port, result, piece in zip(ports, results, pieces):
-            if port.name == SUM:
-                result += piece.reshape(-1)
-            else:
-                result[chunk] = piece
-    shaped = [rows.shaped(result, port.name, shape) for port, result, shape in zip(ports, results, shapes)]
-    return shaped + [gradient for gradient in projection.gradients() if gradient is not None]
+    step = loss.loss_chunk_rows(max(x.shape[-1] for x in xs), len(xs))
+    for start in range(0, rows, step):
+        chunk = slice(start, min(start + step, rows))
+        tensors = [
+            _for_chunk(port.name, place, given, projections, chunk, port.value.ndim)
+            for port, place, given in zip(loop.body.inputs, loop.inputs, inputs)
+        ]
+        pieces = body.call("run", rank, bound | {CHUNK: chunk.stop - start}, 0, tensors)
+        _store(pieces, outputs, results, projections, chunk)
+        del pieces
+    finished = [
+        _with_row_dims(held[place.window].cut(result), place.dims, shape) if kind == PortKind.ROWS else result
+        for (kind, place), result, shape in zip(outputs, results, shapes)
+    ]
+    for x, projection, (is_transposed, window, _) in zip(xs, projections, loop.projections):
+        x_grad, weight_grad = projection.gradients()
+        if x_grad is not None:
+            finished.append(held[window].cut(x_grad).view(x.shape))
+        if weight_grad is not None:
+            finished.append(weight_grad.T.contiguous() if is_transposed else weight_grad)
+    return finished
 
 
-class _Rows:
-    """Converts tensors that have one number per row between their own shapes and a `[rows, 1]` column.
+class _Window:
+    """Converts between a tensor that has all rows in its first dim, and one that has only some."""
 
-    A tensor that covers only the loop's window, such as all tokens but the last, is padded with zeros.
-    """
+    def __init__(self, rows: int, slices: Sequence[RowSlice], device: torch.device) -> None:
+        self._rows, self._slices, self._device = rows, slices, device
 
-    def __init__(self, x: Tensor, window: RowWindow | None) -> None:
-        self._x, self._shape, self.count = x, x.shape[:-1], math.prod(x.shape[:-1])
-        self._window = (*[slice(None)] * window.dim, slice(window.start, window.end)) if window else ()
+    def _view(self, full: Tensor) -> Tensor | None:
+        """Returns the window's rows as a view, or None if they cannot be one."""
+        rest = full.shape[1:]
+        for position, each in enumerate(self._slices):
+            if position and full.shape[: -len(rest) or None] != tuple(each.shape):
+                return None
+            full = _sliced(full if position else full.view(*each.shape, *rest), each)
+        return full
 
-    def flat(self, tensor: Tensor, kind: str) -> Tensor:
-        """Returns an operand as the body takes it: a column, or at most one dim if all rows share it."""
-        if kind != WINDOW_ROWS:
-            return tensor.reshape(self.count, 1) if kind == ROWS else tensor.reshape(tensor.shape[-1:])
-        padded = tensor.new_zeros(self._shape)
-        padded[self._window] = tensor.reshape(padded[self._window].shape)
-        return padded.view(self.count, 1)
+    def _index(self) -> Tensor:
+        index = torch.arange(self._rows, device=self._device)
+        for each in self._slices:
+            index = _sliced(index.reshape(each.shape), each)
+        return index.flatten()
+
+    def padded(self, part: Tensor) -> Tensor:
+        """Returns the tensor with zeros for the rows outside the window."""
+        if not self._slices:
+            return part
+        full = part.new_zeros(self._rows, *part.shape[1:])
+        if (view := self._view(full)) is None:
+            return full.index_copy_(0, self._index(), part)
+        view.copy_(part.view(view.shape))
+        return full
+
+    def cut(self, full: Tensor) -> Tensor:
+        """Returns the rows inside the window, which may keep several dims."""
+        view = self._view(full)
+        return full[self._index()] if view is None else view.contiguous()
 
     def outside(self) -> Tensor:
-        """Returns a column that is true for the rows outside the window."""
-        mask = self._x.new_ones(self._shape, dtype=torch.bool)
-        mask[self._window].fill_(False)
-        return mask.view(self.count, 1)
+        """Returns a vector that is true for the rows outside the window."""
+        mask = torch.ones(self._rows, dtype=torch.bool, device=self._device)
+        if (view := self._view(mask)) is None:
+            return mask.index_fill_(0, self._index(), False)
+        view.fill_(False)
+        return mask
 
-    def shaped(self, column: Tensor, kind: str, shape: Sequence[int]) -> Tensor:
-        """Returns a result of the loop in its own shape, without the padding."""
-        return (column.view(self._shape)[self._window] if kind == WINDOW_ROWS else column).reshape(shape)
+
+def _sliced(x: Tensor, part: RowSlice) -> Tensor:
+    return x[(*[slice(None)] * part.dim, slice(part.start, None, part.step))].narrow(part.dim, 0, part.length)
+
+
+def _inputs(loop: RowLoop, operands: Sequence[Tensor], windows: Sequence[_Window]) -> list[Tensor | None]:
+    """Returns the tensor for each input of the body but the logits. One that has rows has all, in dim 0."""
+    given, inputs = iter(operands), list[Tensor | None]()
+    for port, place in zip(loop.body.inputs, loop.inputs):
+        if port.name == PortKind.ROWS:
+            inputs.append(windows[place.window].padded(_rows_first(next(given), place.dims)))
+        elif port.name == PortKind.OUTSIDE:
+            inputs.append(
+                windows[place.window].outside().view(-1, *[1] * (port.value.ndim - len(place.dims)))
+            )
+        else:
+            inputs.append(next(given) if port.name == PortKind.SHARED else None)
+    return inputs
+
+
+def _rows_first(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Returns the tensor with its row dims merged into a new first dim."""
+    return x.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
+
+
+def _with_row_dims(x: Tensor, dims: tuple[int, ...], shape: Sequence[int]) -> Tensor:
+    """Undoes `_rows_first`, for a tensor that is to have this shape."""
+    others = [size for dim, size in enumerate(shape) if dim not in dims]
+    return x.view(*(shape[dim] for dim in dims), *others).movedim(tuple(range(len(dims))), dims).contiguous()
+
+
+def _empty_result(
+    kind: str, dtype: torch.dtype, place: PortRows, shape: Sequence[int], rows: int, device: torch.device
+) -> Tensor:
+    if kind == PortKind.SUM:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    others = [size for dim, size in enumerate(shape) if dim not in place.dims]
+    return torch.empty(rows, *others, dtype=dtype, device=device)
+
+
+def _for_chunk(
+    kind: str,
+    place: PortRows,
+    given: Tensor | None,
+    projections: Sequence[loss.Projection],
+    chunk: slice,
+    ndim: int,
+) -> Tensor:
+    """Returns one input of the body, which has `ndim` dims."""
+    if given is None:
+        projection = projections[place.projection]
+        logits = projection.logits(chunk)[:, : projection.classes]
+        part = logits.view(len(logits), *[1] * (ndim - len(place.dims) - 1), projection.classes)
+    elif kind == PortKind.SHARED:
+        return given
+    else:
+        part = given[chunk]
+    count = len(place.dims)
+    return part[(None,) * (count - 1)].movedim(tuple(range(count)), place.dims)
+
+
+def _store(
+    pieces: Sequence[Tensor],
+    outputs: Sequence[tuple[str, PortRows]],
+    results: Sequence[Tensor],
+    projections: Sequence[loss.Projection],
+    chunk: slice,
+) -> None:
+    """Adds one chunk's outputs to the results and to the projections' gradients."""
+    for position, (piece, (kind, place)) in enumerate(zip(pieces, outputs)):
+        if kind == PortKind.SUM:
+            results[position].add_(piece.view(results[position].shape))
+        elif kind == PortKind.ROWS:
+            results[position][chunk] = _rows_first(piece, place.dims)
+        elif kind == PortKind.X_GRADIENT:
+            projections[place.projection].add_x_gradient(chunk, piece.flatten(0, -2))
+        else:
+            projections[place.projection].add_weight_gradient(chunk, piece.flatten(0, -2))

@@ -225,9 +225,10 @@ class LayoutSearch:
                     layout_costs.calls[nodes[0]],
                 )
         for port in graph.program.ports(Role.OUTPUT):
-            replicated = (Layout.replicated(port.value.ndim),)
             tensor = graph.tensor(port.value)
-            self._connect(problem, tensor, sources[tensor], [(problem.add(None, [None]), replicated)], 1)
+            returned = tuple(dict.fromkeys(map(graph.output_layout, sources[tensor][1])))
+            site = problem.add(None, [None] * len(returned))
+            self._connect(problem, tensor, sources[tensor], [(site, returned)], 1)
         return problem
 
     def _connect(self, problem: Problem, tensor: Value, source: End, readers: list[End], count: int) -> None:

@@ -8,6 +8,7 @@ import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from meshwright.ir.layout import Layout
 from meshwright.ir.program import Function, Op, Port, Program, Value
 from meshwright.ir.sizes import Size, product
 from meshwright.rules.ranges import exact_rules
@@ -40,9 +41,9 @@ class ShardingGraph:
     Values that calls pass to one another must share a layout, so they count as one *tensor*.
     """
 
-    def __init__(self, program: Program, whole_draws: bool) -> None:
+    def __init__(self, program: Program, whole_draws: bool, gathers_outputs: bool = True) -> None:
         """With `whole_draws`, random ops run replicated, to give the same numbers as on one device."""
-        self.program = program
+        self.program, self._gathers_outputs = program, gathers_outputs
         self.bodies: dict[Function, list[Node]] = {}
         self.nodes: list[Node] = []
         self._rules = exact_rules(program)
@@ -71,6 +72,10 @@ class ShardingGraph:
         while value in self._parents:
             value = self._parents[value]
         return value
+
+    def output_layout(self, made: Layout) -> Layout:
+        """Returns the layout in which the program returns an output that it has made in this one."""
+        return Layout.replicated(len(made.dims)) if self._gathers_outputs else made.with_partial(())
 
     def exits(self, function: Function) -> list[Value]:
         """Returns a function's results as its callers see them: the outputs of its `EXIT` ops."""

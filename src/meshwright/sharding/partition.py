@@ -23,7 +23,7 @@ def partition(
 ) -> Program:
     """Returns the rank program: each op on local shards, with a reshard wherever two layouts differ.
 
-    `program` is the graph's own program, or its skeleton. The model's outputs are made replicated.
+    `program` is the graph's own program, or its skeleton.
     """
 
     @functools.cache
@@ -53,14 +53,12 @@ def partition(
             main.values.update(zip(call.outputs, results))
 
     write_calls(program.forward)
-    replicated = {
-        port: main.laid_out(main.values[port.value], Layout.replicated(port.value.ndim), "")
-        for port in program.ports(Role.OUTPUT)
-    }
+    made = {port: main.values[port.value] for port in program.ports(Role.OUTPUT)}
+    returned = {port: main.laid_out(x, graph.output_layout(x.layout), "") for port, x in made.items()}
     count = len(main.ops)
     write_calls(program.backward)
     outputs = tuple(
-        replace(port, value=replicated.get(port) or main.values[port.value]) for port in program.outputs
+        replace(port, value=returned.get(port) or main.values[port.value]) for port in program.outputs
     )
     return Program(inputs, tuple(main.ops[:count]), tuple(main.ops[count:]), outputs, program.sizes)
 

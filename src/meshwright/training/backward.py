@@ -68,7 +68,7 @@ class _StepFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in link.differentiable))
         ctx.link, ctx.names, ctx.inputs = link, list(outputs), dict(zip(keys, inputs))
-        ctx.has_peers = has_peers
+        ctx.has_peers, ctx.split = has_peers, {name for name, x in outputs.items() if _is_split(x)}
         # Saved only so that autograd raises on a backward after a write to them, or on a second backward.
         ctx.save_for_backward(*(x for key, x in ctx.inputs.items() if key in link.read_by_backward))
         return tuple(outputs.values())
@@ -81,7 +81,9 @@ class _StepFunction(torch.autograd.Function):
             found = ctx.link.rerun.gradients(given, ctx.inputs)
             return None, None, None, None, *map(found.get, ctx.inputs)
         cotangents = {
-            name: full_values(grad, "backward") for name, grad in zip(ctx.names, grads) if grad is not None
+            name: grad if name in ctx.split and _is_split(grad) else full_values(grad, "backward")
+            for name, grad in zip(ctx.names, grads)
+            if grad is not None
         }
         if ctx.has_peers:
             _check_cotangents(cotangents)
@@ -99,6 +101,10 @@ class _StepFunction(torch.autograd.Function):
         return None, None, None, None, *gradients
 
 
+def _is_split(x: Tensor) -> bool:
+    return isinstance(x, ShardedTensor) and not x.shard.distribution.is_replicated
+
+
 def _is_on_another_stage(x: Tensor) -> bool:
     return isinstance(x, ShardedTensor) and not x.shard.distribution.is_held
 
@@ -106,5 +112,6 @@ def _is_on_another_stage(x: Tensor) -> bool:
 def _check_cotangents(cotangents: Mapping[str, Tensor]) -> None:
     """Checks that all ranks run this backward, and with the same gradients of the outputs."""
     for name, grad in cotangents.items():
-        check_cotangent(name, grad)
+        if not _is_split(grad):  # The ops that made a split one have compared their plain operands.
+            check_cotangent(name, grad)
     meet("the model's backward")

@@ -50,19 +50,28 @@ class EagerRunner:
             for module in self._paths:
                 internals.intercept_calls(module, _Interceptor(self, module))
 
+    def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a call of the parallel model itself, whose outputs may stay split."""
+        return self.call(self._state.module, args, kwargs, gathers=self.settings.gathers_outputs)
+
     def call(
-        self, module: nn.Module, args: Any, kwargs: dict[str, Any], sources: Mapping[str, Tensor] = {}
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+        sources: Mapping[str, Tensor] = {},
+        gathers: bool = True,
     ) -> Any:
         """Calls the model or one of its modules. All ranks pass the same global batch.
 
         `sources` are views of parameters, by name, that get the gradients in their place.
         """
         prepare_torch()
-        scale = self._state.loss_scale
+        scale = None if self._state.loss_scale is None else self._state.loss_scale.value
         try:
             if len(self._state.rank.mesh) > 1:
                 self._agree_on_call(module, args, kwargs)
-            return self.executor.call(module, args, kwargs, None if scale is None else scale.value, sources)
+            return self.executor.call(module, args, kwargs, scale, sources, gathers)
         finally:
             self._release_generators()
 

@@ -10,24 +10,24 @@ from meshwright.runtime.eager.distribution import context_of
 from meshwright.runtime.eager.reductions import full_norms
 from meshwright.runtime.eager.tensor import mark_written, shard_of_tensor
 from meshwright.torch_internals import local_part, multiply_each, norm_of_each
-from meshwright.training.module import sharded_state
+from meshwright.training.module import sharded_state, state_and_part
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Returns copies of the full tensors on the CPU, under their original names. Call it on every rank.
 
-    They are gathered one at a time, since a sharded model seldom fits on one GPU.
+    They are gathered one at a time, since a sharded model seldom fits on one GPU. `model` may also be a
+    submodule of a parallel model.
     """
-    state = sharded_state(model, "full_state_dict")
-    model = state.module
-    parameters = {id(p): state.gather(name, p).cpu() for name, p in model.named_parameters()}
+    state, module = state_and_part(model, "full_state_dict")
+    parameters = {id(p): state.gather(name, p).cpu() for name, p in module.named_parameters()}
 
     def copy_of(entry: Any) -> Any:
         if id(entry) in parameters:
             return parameters[id(entry)]
         return entry.detach().to("cpu", copy=True) if isinstance(entry, Tensor) else entry
 
-    return {name: copy_of(entry) for name, entry in model.state_dict(keep_vars=True).items()}
+    return {name: copy_of(entry) for name, entry in module.state_dict(keep_vars=True).items()}
 
 
 @torch.no_grad()

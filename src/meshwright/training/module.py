@@ -18,7 +18,7 @@ from meshwright.training.eager_runner import EagerRunner
 from meshwright.training.fallback import Fallback
 from meshwright.training.full_weights import save_on_first_rank
 from meshwright.training.optimizers import OptimizerSupport
-from meshwright.training.sharded_state import ShardedState
+from meshwright.training.sharded_state import ShardedState, state_holding
 from meshwright.training.step_cache import StepCache
 from meshwright.training.step_runner import StepRunner
 from meshwright.training.weight_replicas import WeightReplicas
@@ -129,3 +129,11 @@ def as_parallel(model: nn.Module, caller: str) -> ParallelModule:
 def sharded_state(model: nn.Module, caller: str) -> ShardedState:
     """Returns the state of a module that `mw.parallelize` made. Raises for any other module."""
     return as_parallel(model, caller)._meshwright_state
+
+
+def state_and_part(model: nn.Module, caller: str) -> tuple[ShardedState, nn.Module]:
+    """Takes a parallel model or one of its submodules, and returns the model's state and the plain module."""
+    if isinstance(model, nn.Module) and (state := state_holding(model)) is not None:
+        return state, model
+    state = sharded_state(model, caller)
+    return state, state.module

@@ -79,12 +79,12 @@ def distribute(
         container[key] = replacements.get(id(old), old)
 
 
-def connect(rank: Rank, cluster: Cluster, is_split: bool) -> MeshContext:
+def connect(rank: Rank, cluster: Cluster, has_sharded_tensors: bool) -> MeshContext:
     """Returns the context in which this rank's sharded tensors communicate. Call it on every rank."""
     context = context_of(rank.mesh, rank.number)
     earlier = context.connection and context.connection.device_mesh
-    context.connection = Connection(rank, cluster, _device_mesh(rank) if is_split else earlier)
-    if is_split:
+    context.connection = Connection(rank, cluster, _device_mesh(rank) if has_sharded_tensors else earlier)
+    if has_sharded_tensors:
         prepare_torch()
     return context
 

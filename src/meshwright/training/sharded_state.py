@@ -1,5 +1,6 @@
 """`ShardedState`: where a module's parameters live."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,9 @@ class ShardedState:
     loaded_dtypes: Mapping[str, torch.dtype]
     loss_scale: LossScale | None  # Only for `precision="fp16"`.
 
+    def __post_init__(self) -> None:
+        _STATES.add(self)
+
     @property
     def is_split(self) -> bool:
         """Whether any rank lacks any part of the parameters."""
@@ -55,6 +59,14 @@ class ShardedState:
         return full.clone(memory_format=torch.contiguous_format) if is_shared else full.contiguous()
 
 
+_STATES: weakref.WeakSet[ShardedState] = weakref.WeakSet()
+
+
+def state_holding(module: nn.Module) -> ShardedState | None:
+    """Returns the state of the parallel model that a module is a part of, if there is one."""
+    return next((state for state in _STATES if any(each is module for each in state.module.modules())), None)
+
+
 def _is_split(rank: Rank, layouts: Mapping[str, Layout]) -> bool:
     return rank.mesh.pp_size > 1 or any(layout.cut_axes for layout in layouts.values())
 
@@ -68,7 +80,7 @@ def shard_module(
     """
     layouts = storage_of(step.setup)
     is_split = _is_split(rank, layouts)
-    context = connect(rank, options.cluster, is_split)
+    context = connect(rank, options.cluster, is_split or not options.gather_outputs)
     distribute(module, step.setup, step.pp_ranks, job, context if is_split else None, rank, shards)
     return ShardedState(
         module=module,

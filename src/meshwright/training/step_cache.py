@@ -26,7 +26,7 @@ from meshwright.data.lazy_batch import Demand
 from meshwright.distributed.checksums import checksum
 from meshwright.errors import MeshwrightError, UsageError
 from meshwright.ir.printing import format_program
-from meshwright.ir.program import Reshard, Role
+from meshwright.ir.program import Reshard, Role, Value
 from meshwright.ir.sizes import Bindings
 from meshwright.kernels.eager_module import EagerModule
 from meshwright.runtime.executable import Executable
@@ -54,6 +54,7 @@ class CachedStep:
     is_random: bool  # Whether it has random ops.
     writes: bool  # Whether it writes to a buffer or the batch.
     returned: frozenset[str]  # The names of the outputs that it computes.
+    split_outputs: Mapping[str, Value]  # Those of which a rank gets only its shard.
     demand: Demand  # Which rows of the batch each rank needs.
     read_on_host: frozenset[str]  # The keys of the inputs of which the program reads the host's copy.
     calls_modules: bool  # Whether it runs some of the model's modules eagerly.
@@ -283,6 +284,7 @@ class StepCache:
             is_random=any(op.draws for op in step.ops),
             writes=bool(step.ports(Role.UPDATE)),
             returned=frozenset(port.name for port in step.ports(Role.OUTPUT)),
+            split_outputs={p.name: p.value for p in step.ports(Role.OUTPUT) if p.value.layout.cut_axes},
             demand=Demand.of(step),
             read_on_host=frozenset(port.name for port in step.ports(Role.HOST)),
             calls_modules=any(isinstance(op.target, EagerModule) for op in step.ops),

@@ -18,6 +18,7 @@ from meshwright.ir.sizes import Bindings
 from meshwright.runtime.eager.lost_aliases import warn_of_lost_writes
 from meshwright.runtime.eager.tensor import ShardedTensor
 from meshwright.runtime.executable import ForwardRun
+from meshwright.runtime.split_outputs import as_sharded
 from meshwright.training.backward import BackwardLink
 from meshwright.training.call_choice import CallChooser, CompiledCall, EagerCall
 from meshwright.training.eager_runner import EagerRunner
@@ -48,12 +49,11 @@ class StepRunner:
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a call by its compiled step, or eagerly if it has none, and returns the model's result."""
-        model = self._state.module
         if self._is_split:
             warn_of_lost_writes()
         if self._fallback.is_always:
-            return self._eager.call(model, args, kwargs)
-        if self._is_split:
+            return self._eager.forward(args, kwargs)
+        if self._is_split or not self._eager.settings.gathers_outputs:
             args, kwargs = _with_full_tensors((args, kwargs))
         call = self._chooser.agree_on_call(args, kwargs)
         if isinstance(call, EagerCall):
@@ -72,7 +72,7 @@ class StepRunner:
             self._eager.intercept_modules()
         try:
             with partial.taking_examples(call.kind) if is_example else contextlib.nullcontext():
-                result = self._eager.call(model, args, kwargs)
+                result = self._eager.forward(args, kwargs)
         except Exception as error:
             if isinstance(call.failure, ModelError):  # The model itself cannot take this batch.
                 raise call.failure from error
@@ -108,7 +108,7 @@ class StepRunner:
             step.snapshot.restore()
             modules.undo()
             self._give_up_on_parts(kind, modules.mismatch)
-            return self._eager.call(self._state.module, call.batch.args, dict(call.batch.kwargs))
+            return self._eager.forward(call.batch.args, dict(call.batch.kwargs))
 
     def _give_up_on_parts(self, kind: Hashable, reason: str) -> None:
         warnings.warn(f"{reason} So from now on, all of the model runs op by op.", EagerWarning, stacklevel=1)
@@ -146,6 +146,8 @@ class StepRunner:
         step, kind = call.step, self._chooser.kind(call.batch)
         outputs, updates = run.outputs, run.updates
         run.outputs, run.updates = {}, {}
+        for name, value in step.split_outputs.items():
+            outputs[name] = as_sharded(outputs[name], value, self._rank, call.sizes)
         with torch.no_grad():
             internals.copy_each([internals.local_part(inputs[key]) for key in updates], [*updates.values()])
             for key in updates:  # For a sharded buffer, the step has written to a gathered copy.

@@ -20,6 +20,7 @@ from meshwright.decompositions import flex
 from meshwright.distributed.rank import Rank, seeded
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Role
+from meshwright.ir.sizes import evaluate_shape
 from meshwright.rules.factories import is_random
 from meshwright.runtime.scheduled import executable_for
 from meshwright.runtime.setup import set_up
@@ -183,6 +184,11 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
     full = state_of(model) | {Role.BATCH.key(name): x for name, x in batch.tensors.items()}
     full |= {Role.CONSTANT.key(name): x for name, x in step.constants.items()}
 
+    full_outputs = {
+        port.name: torch.empty(evaluate_shape(port.value.shape, sizes), dtype=port.value.dtype)
+        for port in step.ports(Role.OUTPUT)
+    }
+
     def one_step(rank: Rank) -> dict[Role, dict[str, Tensor]]:
         inputs = {key: tensor.detach().clone() for key, tensor in full.items()}
         for name, pp_ranks in step.pp_ranks.items():
@@ -190,7 +196,7 @@ def run_simulated(model: nn.Module, batch: Batch, step: Step, mesh: Mesh, seed: 
             if rank.pp_rank in pp_ranks:
                 inputs[name] = set_up(setup, name, loaded, rank)
         run = executable.forward(rank, inputs, sizes, seed)
-        seeds = cotangents(run.outputs, step)
+        seeds = cotangents(full_outputs, step)
         gradients = executable.backward(run, seeds) if seeds else {}
         return {Role.OUTPUT: run.outputs, Role.GRADIENT: gradients, Role.UPDATE: run.updates}
 

@@ -1,6 +1,7 @@
 """Resolves a hub id to one commit, so that a push to the hub cannot give the ranks different files."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -45,18 +46,26 @@ def is_hub_id(place: object) -> bool:
     return not (path.exists() or path.is_absolute() or len(path.parts) > 2)
 
 
-def pinned(place: Place | None, job: Job) -> Place | None:
+def pinned(place: Place, job: Job) -> Place:
     """Returns a hub id at the commit that rank 0 finds, and anything else as it is. Call it on every rank."""
-    found: HubModel | DataError | None = None
-    if job.rank == 0 and is_hub_id(place):
+    return all_pinned({"": place}, job)[""]
+
+
+def all_pinned(places: Mapping[str, Place], job: Job) -> dict[str, Place]:
+    """Does `pinned` for any number of places, in one exchange."""
+    found: dict[str, HubModel] | DataError = {}
+    if job.rank == 0:
         try:
-            found = HubModel.latest(str(place))
+            repos = dict.fromkeys(str(place) for place in places.values() if is_hub_id(place))
+            found = {repo: HubModel.latest(repo) for repo in repos}
         except DataError as error:
             found = error
     first = job.all_gather_object(found)[0]
     if isinstance(first, DataError):
         raise found if isinstance(found, DataError) else first  # Rank 0's own has its cause.
-    return first if isinstance(first, HubModel) and first.repo == place else place
+    return {
+        key: first.get(place, place) if isinstance(place, str) else place for key, place in places.items()
+    }
 
 
 def explained(error: BaseException) -> str:

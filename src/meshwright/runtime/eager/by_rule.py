@@ -31,7 +31,7 @@ def run_plan(call: OpCall, plan: OpPlan) -> Any:
     device = next((each.local.device for each in call.operands if not each.local.is_cpu), _CPU)
     is_backward = call.running is not None and not call.running.depth
     name, description, pending = call.name, call.description, {}
-    for step in plan.steps:
+    for step, spent in zip(plan.steps, plan.spent):
         results = _run_step(step, [shards[value] for value in step.op.inputs], device, description)
         for value, made, distribution, local in zip(step.op.outputs, step.made, step.results, results):
             may_wait = (
@@ -42,6 +42,8 @@ def run_plan(call: OpCall, plan: OpPlan) -> Any:
             elif made.partial:
                 local = _reduced(local, made, distribution, description)
             shards[value] = _intermediate(distribution, local, name)
+        for value in spent:
+            del shards[value]
     outputs = iter(plan.outputs)
 
     def result(meta: Tensor) -> LocalShard:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.decompositions.aten import DECOMPOSITIONS
+from meshwright.decompositions.aten import DECOMPOSITIONS, MEAN, NO_REDUCTION, wide_type
 from meshwright.rules.pointwise import ELEMENTWISE_LOSS_GRADIENTS, ELEMENTWISE_LOSSES
 
 aten = torch.ops.aten
@@ -48,6 +48,40 @@ def _put_under_mask(x: Tensor, indices: list[Any], values: Tensor, accumulate: b
     return x.masked_fill_(mask.to(x.device), values)
 
 
+def _labels(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, ...]:
+    """Returns each row's class as an index into dim 1, whether the row counts, and its weight."""
+    counted = target != ignore_index
+    index = target.masked_fill(~counted, 0).long()
+    return (
+        index.unsqueeze(1),
+        counted,
+        (counted if weight is None else weight[index] * counted).to(wide_type(x.dtype)),
+    )
+
+
+def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int) -> Any:
+    """Runs the kernel behind `cross_entropy` as a gather and sums. Returns the loss and the total weight."""
+    if x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):
+        return NotImplemented
+    index, counted, weights = _labels(x, target, weight, ignore_index)
+    losses, total = (-x.gather(1, index).squeeze(1) * weights).masked_fill(~counted, 0), weights.sum()
+    if reduction != NO_REDUCTION:
+        losses = losses.sum() / total if reduction == MEAN else losses.sum()
+    return losses.to(x.dtype), total.to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, total: Tensor
+) -> Any:
+    if x.ndim < 2:
+        return NotImplemented
+    index, counted, weights = _labels(x, target, weight, ignore_index)
+    of_rows = -grad * (weights / weights.sum() if reduction == MEAN else weights)
+    return torch.zeros_like(x).scatter_add(
+        1, index, of_rows.masked_fill(~counted, 0).to(x.dtype).unsqueeze(1)
+    )
+
+
 def _foreach_max(tensors: list[Tensor]) -> list[Tensor]:
     return [x.max() for x in tensors]
 
@@ -56,6 +90,8 @@ ON_SPLIT_TENSORS: dict[Any, Callable[..., Any]] = {
     **{func: DECOMPOSITIONS[func] for func in _SHARED},
     **{func: functools.partial(_sum, func) for func in (aten.sum.default, aten.sum.dim_IntList)},
     **{func: functools.partial(_with_bias, func) for func in (aten.addmm.default, aten.baddbmm.default)},
+    **dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _nll_loss),
+    **dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward),
     aten.index_put_.default: _put_under_mask,
     aten._foreach_max.default: _foreach_max,
 }

@@ -25,6 +25,7 @@ from meshwright.runtime.eager.elementwise import (
     run_foreach,
 )
 from meshwright.runtime.eager.executor_state import ExecutorState
+from meshwright.runtime.eager.gradient_layouts import expand_gradient, gradient_distribution
 from meshwright.runtime.eager.on_full_tensors import run_on_full_tensors, run_random
 from meshwright.runtime.eager.operand_checks import check_operands
 from meshwright.runtime.eager.partials import keeps_partials, run_on_partials
@@ -91,6 +92,8 @@ def _run(call: OpCall) -> Any:
         and not call.operands[0].distribution.is_replicated
     ):
         check_operands(call)  # All ranks must pick the same elements.
+    if call.func is aten.expand.default and (gradient := expand_gradient(call)) is not None:
+        return gradient
     if runner in _READ_NO_VALUES or runner is run_view:
         return runner(call)
     if runner is run_foreach and len(call.args[0]) > 1 and any(each.memory.is_copy for each in call.written):
@@ -202,6 +205,8 @@ def _new_distribution(call: OpCall, shape: tuple[int, ...]) -> Distribution:
     own = call.operands[0].distribution
     if shape == own.shape and own.numel > 1:
         return own
+    if (of_gradient := gradient_distribution(own.context, shape)) is not None:
+        return of_gradient
     agreeing = len(list(itertools.takewhile(bool, map(operator.eq, shape, own.shape))))
     if call.running is None or not agreeing or 0 in shape:
         return own.context.replicated(shape)

@@ -51,6 +51,7 @@ class MeshContext:
         # The values of the symbols in a local size.
         self.bindings = {coordinate_symbol(axis): index for axis, index in self.coordinates.items()}
         self.connection: Connection | None = None
+        self.shrunk: dict[int, Distribution] = {}  # By autograd node. See `gradient_layouts.py`.
 
     def connected(self) -> Connection:
         if self.connection is None:

@@ -150,12 +150,12 @@ def _aligned(operand: LocalShard, target: Distribution, call: OpCall) -> Tensor:
     """Returns the part of an operand that this rank needs for its part of the result."""
     if _is_aligned(operand, target):
         return operand.local
-    local = local_under(operand, _broadcast_to(target, operand.shape), call.description)
+    local = local_under(operand, broadcast_to(target, operand.shape), call.description)
     return local if target.is_held else absent_local(local.ndim, local.dtype, local.device)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _broadcast_to(target: Distribution, shape: tuple[int, ...]) -> Distribution:
+def broadcast_to(target: Distribution, shape: tuple[int, ...]) -> Distribution:
     """Returns the distribution that an operand of this shape needs, for a result under `target`."""
     torch.empty(shape, device="meta").expand(target.shape)  # Raises on all ranks if the shapes do not fit.
     dims = target.layout.dims[len(target.shape) - len(shape) :]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from meshwright.decompositions.canonical import CANONICALIZERS
 from meshwright.decompositions.graph import Graph
+from meshwright.decompositions.softmax import OVER_SHARDED_CLASSES, class_dim
 from meshwright.errors import RuleError
 from meshwright.ir.layout import Layout
-from meshwright.ir.liveness import may_alias
+from meshwright.ir.liveness import last_reads, may_alias
 from meshwright.ir.program import Op, Value, map_leaves
 from meshwright.ir.sizes import evaluate
 from meshwright.rules.registry import revision, rule_for
@@ -47,6 +48,7 @@ class OpPlan:
 
     inputs: tuple[Value, ...]  # For the call's operands, in order.
     steps: tuple[ShardedOp, ...]
+    spent: tuple[list[Value], ...]  # For each step, the values that nothing reads after it.
     outputs: tuple[Value, ...]
     metas: Any  # The call's results on the `meta` device.
     aliased: frozenset[Value]  # The values that may share memory with another.
@@ -115,7 +117,12 @@ def _plan(
         return None
     slots = tuple(slot for slot, meta in enumerate(tensors) if isinstance(meta, Tensor))
     values = [Value(tuple(tensors[slot].shape), tensors[slot].dtype) for slot in slots]
-    ops, outputs = _canonical(func, args, values, None if isinstance(metas, Tensor) else slots)
+    if (dim := _split_class_dim(func, args, held)) is not None:
+        graph = Graph(lambda: "")
+        outputs: tuple[Value, ...] = (OVER_SHARDED_CLASSES[func](graph, args, values[0], dim),)
+        ops = graph.ops
+    else:
+        ops, outputs = _canonical(func, args, values, None if isinstance(metas, Tensor) else slots)
     context, steps = held[inputs[0]].context, []
     for op in ops:
         step = _sharded(op, [held[value] for value in op.inputs], context, holders, is_in_model)
@@ -124,7 +131,15 @@ def _plan(
         held.update(zip(op.outputs, step.results))
         steps.append(step)
     views = [value for op in ops if may_alias(op.target) for value in op.outputs]
-    return OpPlan(inputs, tuple(steps), outputs, metas, frozenset([*inputs, *views]))
+    spent = tuple(last_reads([step.op for step in steps], outputs))
+    return OpPlan(inputs, tuple(steps), spent, outputs, metas, frozenset([*inputs, *views]))
+
+
+def _split_class_dim(func: Any, args: dict[str, Any], held: dict[Value, Distribution]) -> int | None:
+    """Returns the dim of a softmax or the like, if an operand is split along it."""
+    if func not in OVER_SHARDED_CLASSES or (dim := class_dim(args, next(iter(held)).ndim)) is None:
+        return None
+    return dim if any(each.layout.dims[dim] for each in held.values()) else None
 
 
 def _on_meta(func: OpOverload, keys: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from meshwright.ir.layout import Layout, Spec
 from meshwright.runtime.eager import dispatch
 from meshwright.runtime.eager.decompositions import ON_SPLIT_TENSORS
 from meshwright.runtime.eager.distribution import Distribution
+from meshwright.runtime.eager.gradient_layouts import SHRINKING, remember
 from meshwright.runtime.eager.lost_aliases import watch_copy
 from meshwright.runtime.eager.operand_checks import check_replicated, count_write
 from meshwright.runtime.eager.pickling import check_own, describe_shard, described_shard
@@ -78,6 +79,8 @@ class ShardedTensor(internals.DTensorParts, DTensor):
         for operand in call.operands:
             if (state := operand.executor) is not None and state.has_loss_scale and not state.is_running:
                 _check_not_differentiated(args, kwargs)
+        if func in SHRINKING and args[0].requires_grad and torch.is_grad_enabled():
+            remember(call.operands[0].distribution)
         if func in ON_SPLIT_TENSORS and any(each.distribution.layout.cut_axes for each in call.operands):
             results = ON_SPLIT_TENSORS[func](*args, **kwargs)
             if results is not NotImplemented:

@@ -14,7 +14,7 @@ from meshwright.errors import UsageError
 from meshwright.ir.layout import Layout, cuts_over
 from meshwright.runtime.eager.distribution import MeshContext, dense_strides
 from meshwright.runtime.eager.executor_state import ExecutorState
-from meshwright.runtime.eager.reshard import own_part
+from meshwright.runtime.eager.reshard import own_part, resharded
 from meshwright.runtime.eager.shard import LocalShard
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values
 from meshwright.trees import map_nested, named_tensors
@@ -119,20 +119,25 @@ class Boundary:
                 with torch.no_grad():
                     given.copy_(full_values(seen, "the write to an input"))
 
-    def gather(self, result: Any, names: Collection[str]) -> Any:
-        """Returns a result with the tensors in `names` gathered, and the others withheld."""
+    def outputs(self, result: Any, names: Collection[str], gathers: bool) -> Any:
+        """Returns a result with the tensors in `names`, gathered or as they are. The others are withheld."""
 
         def converted(name: str, x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
             if name not in names:
                 return withheld_output(name, tuple(x.shape), x.dtype)
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                return x.full_tensor() if isinstance(x, ShardedTensor) else x
-            # A new tensor, so that the hook sees only the gradient that comes from outside.
-            full = x.full_tensor() if isinstance(x, ShardedTensor) else x.clone()
-            full.register_hook(lambda grad: self._enter_backward(name, grad))
-            return full
+            has_gradient = x.requires_grad and torch.is_grad_enabled()
+            if isinstance(x, ShardedTensor):
+                stays_split = not gathers and x.numel() > 1 and not x.shard.distribution.is_replicated
+                output = _SplitOutput.apply(x) if stays_split else x.full_tensor()
+            else:
+                output = x.clone() if has_gradient else x
+            if (
+                has_gradient
+            ):  # It is a new tensor, so the hook sees only the gradient that comes from outside.
+                output.register_hook(lambda grad: self._enter_backward(name, grad))
+            return output
 
         return map_nested(converted, result)
 
@@ -156,3 +161,16 @@ class _Input(torch.autograd.Function):
         full = grad.full_tensor() if isinstance(grad, ShardedTensor) else grad
         full = full if ctx.scale is None else (full / ctx.scale).to(full.dtype)
         return full.to(ctx.device), None, None
+
+
+class _SplitOutput(torch.autograd.Function):
+    """Copies an activation to a tensor that is no part of the call, and that the user may write to."""
+
+    @staticmethod
+    def forward(ctx: Any, x: ShardedTensor) -> Tensor:
+        x.shard.memory.before_use()
+        return ShardedTensor(resharded(x.shard, x.shard.distribution, "an output"))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad

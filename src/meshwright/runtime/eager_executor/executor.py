@@ -88,11 +88,12 @@ class EagerExecutor:
         kwargs: dict[str, Any],
         loss_scale: Tensor | None = None,
         sources: Mapping[str, Tensor] = {},
+        gathers: bool = True,
     ) -> Any:
         """Calls a module on the global batch, and returns its result.
 
-        The tensors in it are gathered. A training call of the whole model withholds its large outputs.
-        `sources` are views of parameters, by name, that get the gradients in their place.
+        With `gathers`, the tensors in it are gathered. A training call of the whole model withholds its large
+        outputs. `sources` are views of parameters, by name, that get the gradients in their place.
         """
         boundary = Boundary(self._context, self.state, self._settings.batch_axes, loss_scale, self._readable)
         args, kwargs = boundary.split((args, kwargs))
@@ -105,7 +106,7 @@ class EagerExecutor:
             names = returned_names(named_tensors(result), self._settings.outputs, is_training)
             if loss_scale is not None and self.state.checks_operands:
                 check_all_leaves_unscaled(named_tensors(result).values())
-            return boundary.gather(result, names)
+            return boundary.outputs(result, names, gathers)
 
     @contextlib.contextmanager
     def running(

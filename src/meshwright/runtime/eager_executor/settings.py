@@ -29,6 +29,7 @@ class EagerSettings:
     has_loss_scale: bool
     draws_locally: bool
     outputs: Collection[str] | None
+    gathers_outputs: bool
     hints: Mapping[str, Spec]  # For each module's first output.
     recomputed: frozenset[str]
     keeps_for_backward: bool  # Whether gathered weights stay until backward, as under ZeRO.
@@ -57,6 +58,7 @@ class EagerSettings:
             has_loss_scale=options.precision == "fp16",
             draws_locally=options.rng == "local",
             outputs=options.wanted_outputs,
+            gathers_outputs=options.gather_outputs,
             hints={path: spec for path, spec in hints.items() if spec is not None},
             recomputed=_recomputed_blocks(compiled, model),
             keeps_for_backward=bool(options.zero),
