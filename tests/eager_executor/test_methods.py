@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.runtime.eager_executor import weights
+from tests import models
 from tests.training.decoder import HINTS, Decoder, assert_equal, assert_same_gradients, text, twins
 
 DP, FSDP, TP, PP = {"dp": 2}, {"fsdp": 2}, {"tp": 2}, {"pp": 2}
@@ -125,3 +127,33 @@ def generated(kind, mesh, folder):
 )
 def test_generate_gives_one_devices_tokens_from_a_split_cache(two_ranks, kind, mesh, caches, tmp_path):
     assert two_ranks.run(generated, kind, mesh, tmp_path) == caches
+
+
+def repeated_calls(options):
+    single, batch = models.randomised(models.llama()).double(), models.tokens(padded=True)
+    parallel = mw.parallelize(copy.deepcopy(single), batch, search=False, **options)
+    executor, eager_ops = parallel._meshwright_eager.executor, []
+    for length in (7, 6, 9):
+        given = models.tokens(length=length)["input_ids"]
+        before = executor.state.ops
+        hidden = parallel.model(given, use_cache=False).last_hidden_state
+        hidden.square().mean().backward()
+        eager_ops.append(executor.state.ops - before)
+        (expected := single.model(given, use_cache=False).last_hidden_state).square().mean().backward()
+        torch.testing.assert_close(hidden, expected)
+    for _ in range(2):  # Checkpointing runs it again in backward.
+        for model in (parallel, single):
+            checkpoint(model.model, given, use_cache=False, use_reentrant=False)[0].sum().backward()
+    for ours, theirs in zip(parallel.parameters(), single.parameters()):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, rtol=1e-5, atol=1e-5)
+    return eager_ops
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"mesh": {"fsdp": 2}, "microbatches": 2}, {"mesh": {"tp": 2}, "hints": models.LLAMA_HINTS}],
+    ids=["fsdp", "tp"],
+)
+def test_a_submodule_is_captured_from_its_second_call_on(two_ranks, options):
+    for first, *later in two_ranks.run(repeated_calls, options):
+        assert first > 100 and later == [0, 0]

@@ -52,6 +52,7 @@ class Batch:
     opaque: tuple[str, ...] = ()  # Describes each object that capture cannot look into, such as a KV cache.
     # FlexAttention's masks, by name. The tensors that they read are among `tensors`.
     masks: Mapping[str, MaskOutline] = field(default_factory=dict)
+    module: str = ""  # The path of the submodule that is called, if it is not the model itself.
 
     @classmethod
     def of_example(cls, model: torch.nn.Module, example: Any) -> "Batch":
@@ -66,8 +67,11 @@ class Batch:
         )
 
     @classmethod
-    def of_call(cls, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Batch":
-        """Reads a call's arguments. Raises `BatchError` if they do not suit `forward`."""
+    def of_call(
+        cls, model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], module: str = ""
+    ) -> "Batch":
+        """Reads the arguments of a call of the model or a submodule. Raises unless they suit `forward`."""
+        model = model.get_submodule(module)
         signature = inspect.signature(model.forward)
         try:
             signature.bind(*args, **kwargs)
@@ -92,7 +96,9 @@ class Batch:
             return leaf
 
         described = map_nested(describe, dict(sorted({**dict(zip(names, args)), **kwargs}.items())))
-        return cls(args, kwargs, tuple(names), tensors, repr(described), tuple(opaque), masks)
+        return cls(
+            args, kwargs, tuple(names), tensors, module + repr(described), tuple(opaque), masks, module
+        )
 
     def check_capturable(self) -> None:
         if self.opaque:

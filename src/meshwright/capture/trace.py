@@ -301,10 +301,8 @@ class _StepTracer:
         recorder, graph = self.recorder, self.recorder.graph
         leaves, result, first = self._forward()
         tensors = result_tensors(result)
-        returned = {
-            name: tensors[name]
-            for name in returned_names(tensors, self.request.outputs, self.request.training)
-        }
+        withholds = self.request.training and not self.batch.module
+        returned = {name: tensors[name] for name in returned_names(tensors, self.request.outputs, withholds)}
         outputs = [Port(Role.OUTPUT, name, recorder.value_of(tensor)) for name, tensor in returned.items()]
         if self.request.probe:
             firsts = {paths[0] for paths in self.paths.values()}
@@ -456,7 +454,7 @@ class _StepTracer:
             container[key] = state[id(tensor)]
         before, randomness = Snapshot(self.model), python_randomness()
         with self._watching(Watch.forward):
-            result = self.batch.call(self.model, tensors)
+            result = self.batch.call(self.model.get_submodule(self.batch.module), tensors)
         if python_randomness() != randomness and not self.is_example:
             raise CaptureError(
                 "The model draws from Python's or NumPy's random generator, which a program would freeze. "

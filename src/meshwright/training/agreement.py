@@ -11,7 +11,10 @@ from meshwright.distributed.handshakes import check_same_batch, differing_ranks
 from meshwright.distributed.host_copies import to_host
 from meshwright.errors import UsageError
 
-FORWARD = "the model's forward"
+
+def call_name(path: str) -> str:
+    """Returns how messages name a call of the submodule at `path`, or of the model if that is empty."""
+    return f"the call of {path}" if path else "the model's forward"
 
 
 def read_on_host(

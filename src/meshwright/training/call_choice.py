@@ -14,7 +14,7 @@ from meshwright.ir.program import Role
 from meshwright.ir.sizes import Bindings
 from meshwright.passes.mixed_precision import LOSS_SCALE
 from meshwright.runtime.eager.tensor import full_values
-from meshwright.training.agreement import FORWARD, check_same_call, read_on_host
+from meshwright.training.agreement import call_name, check_same_call, read_on_host
 from meshwright.training.eager_runner import EagerRunner
 from meshwright.training.fallback import Fallback, Way
 from meshwright.training.sharded_state import ShardedState
@@ -61,7 +61,9 @@ class CallChooser:
         eager: EagerRunner,
         replicas: WeightReplicas,
         fallback: Fallback,
+        path: str,
     ) -> None:
+        self._path = path
         self._state, self._rank, self._step_cache = state, state.rank, step_cache
         self._eager, self._replicas, self._fallback = eager, replicas, fallback
         self._has_peers, self._is_split = len(state.rank.mesh) > 1, state.is_split
@@ -84,7 +86,7 @@ class CallChooser:
         """Returns the call with its step and rank 0's seed. Raises unless all ranks make the same call."""
         contents, wanted = _UNKNOWN, {}
         try:
-            batch = Batch.of_call(self._state.module, args, kwargs)
+            batch = Batch.of_call(self._state.module, args, kwargs, self._path)
             way = self._fallback.way(kind := self.kind(batch))
             if self._eager.executor.state.needs_whole_calls and kind in self._eager.partial.examples:
                 way = Way.EAGER
@@ -97,6 +99,9 @@ class CallChooser:
                     raise CaptureError(
                         "A compiled step does not draw the very numbers that one device would."
                     )
+                if self._path and (call.step.is_random or call.step.writes):
+                    # The caller may run it again, as checkpointing does, and that run would be eager.
+                    raise CaptureError("A submodule that draws random numbers or writes is not captured.")
                 inputs = self.inputs(call.step, batch)
                 wanted = {Role.HOST.key(key): inputs[key] for key in call.step.read_on_host}
             finally:  # If the choice has failed, a batch that differs is the better reason to give.
@@ -120,7 +125,7 @@ class CallChooser:
         An evaluation returns every output, and has no backward of its own.
         """
         has_grad, find = torch.is_grad_enabled(), self._step_cache.find
-        if self._state.module.training or not has_grad:
+        if self._state.module.training or self._path or not has_grad:
             return CompiledCall(batch, *find(batch, has_grad))
         step, sizes = find(batch, False)
         if not any(x.requires_grad for x in self.inputs(step, batch).values()):
@@ -132,4 +137,6 @@ class CallChooser:
 
     def _exchange(self, contents: int, program: int, seed: int) -> list[list[int]]:
         """Returns all ranks' checksums of the batch, their checksums of the program, and their seeds."""
-        return list(map(list, zip(*gather_numbers(self._rank, [contents, program, seed], FORWARD))))
+        return list(
+            map(list, zip(*gather_numbers(self._rank, [contents, program, seed], call_name(self._path))))
+        )

@@ -18,7 +18,7 @@ from meshwright.runtime.eager.distribution import context_of
 from meshwright.runtime.eager.tensor import ShardedTensor, prepare_torch
 from meshwright.runtime.eager_executor.executor import EagerExecutor
 from meshwright.runtime.eager_executor.settings import EagerSettings
-from meshwright.training.agreement import FORWARD, check_same_call, read_on_host
+from meshwright.training.agreement import call_name, check_same_call, read_on_host
 from meshwright.training.partial_capture import PartialCapture
 from meshwright.training.sharded_state import ShardedState
 from meshwright.training.weight_replicas import WeightReplicas
@@ -39,6 +39,8 @@ class EagerRunner:
         self._is_split, self._is_capturing = state.is_split, False
         self._methods = 0  # How many calls of the model's methods are under way.
         self._own_generators: GeneratorStates | None = None  # Set while this rank uses rank 0's.
+        # Returns, for a submodule's path, a function that runs its calls compiled where it can, or None.
+        self.compiled_call: Callable[[str], Callable[..., Any] | None] = lambda path: None
         self.partial, self._intercepts = PartialCapture(state.module, settings.batch_axes), False
         if self._is_split or settings.hints or settings.recomputed:
             self.intercept_modules()
@@ -49,10 +51,6 @@ class EagerRunner:
             self._intercepts = True
             for module in self._paths:
                 internals.intercept_calls(module, _Interceptor(self, module))
-
-    def forward(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Runs a call of the parallel model itself, whose outputs may stay split."""
-        return self.call(self._state.module, args, kwargs, gathers=self.settings.gathers_outputs)
 
     def call(
         self,
@@ -85,6 +83,12 @@ class EagerRunner:
             return self.partial.trace(module, args, kwargs)
         if not self._is_split or next(module.parameters(), None) is None:
             return internals.plain_call(module)(*args, **kwargs)
+        # A method's calls share their weights. And a recomputation must save the tensors that forward did.
+        is_alone = (
+            not (self._methods or internals.has_saved_tensor_hooks()) and internals.backward_id() is None
+        )
+        if is_alone and (compiled := self.compiled_call(self._paths[module])) is not None:
+            return compiled(args, kwargs)
         return self.call(module, args, kwargs)
 
     def method(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,9 +127,7 @@ class EagerRunner:
         self._replicas.queue_check()
         own = GeneratorStates.now(rank.device)
         mode = zlib.crc32(repr((module.training, torch.is_grad_enabled())).encode())
-        numbers = gather_numbers(
-            rank, [contents, mode, own.checksum()], f"the call of {path}" if path else FORWARD
-        )
+        numbers = gather_numbers(rank, [contents, mode, own.checksum()], call_name(path))
         batches, modes, generators = map(list, zip(*numbers))
         check_same_call(batches, modes)
         self._adopt_first_generators(own, generators)

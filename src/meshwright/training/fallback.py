@@ -20,6 +20,7 @@ class Way(enum.Enum):
 
     CAPTURED = "by a compiled step, which may call some modules eagerly"
     EXAMPLE = "eagerly this once, to see what each module takes and returns"
+    ONCE = "eagerly this once, since a single call is not worth a capture"
     EAGER = "eagerly"
 
 
@@ -66,6 +67,21 @@ class Fallback:
         if reason is not None and not self._has_warned:
             self._has_warned = True
             warn_of_fallback("This kind of call", reason)
+
+
+class SubmoduleFallback(Fallback):
+    """For direct calls of a submodule, which are captured from the second of a kind on, and never warn."""
+
+    def __init__(self, plan: PlanRecord) -> None:
+        super().__init__(plan)
+        self.is_allowed, self._has_warned, self._may_capture_part = True, True, False
+        self._seen: set[Hashable] = set()
+
+    def way(self, kind: Hashable) -> Way:
+        if kind in self._seen:
+            return super().way(kind)
+        self._seen.add(kind)
+        return Way.ONCE
 
 
 def warn_of_fallback(subject: str, reason: str) -> None:

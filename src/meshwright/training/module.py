@@ -21,6 +21,7 @@ from meshwright.training.optimizers import OptimizerSupport
 from meshwright.training.sharded_state import ShardedState, state_holding
 from meshwright.training.step_cache import StepCache
 from meshwright.training.step_runner import StepRunner
+from meshwright.training.submodules import compile_submodule_calls
 from meshwright.training.weight_replicas import WeightReplicas
 
 
@@ -42,6 +43,7 @@ class ParallelModule(nn.Module):
         super().__init__()
         replicas = WeightReplicas(state)
         eager = EagerRunner(state, settings, replicas)
+        compile_submodule_calls(state, plan, step_cache, eager, replicas)
         vars(self).update({table: vars(state.module)[table] for table in internals.MODULE_TABLES})
         vars(self).update(
             plan=plan,

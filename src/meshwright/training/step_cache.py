@@ -110,6 +110,11 @@ class StepCache:
         """Returns an empty cache with the same plan, for a copy of the model."""
         return StepCache(model, self._options, self._fixed, self._device)
 
+    def for_submodules(self) -> "StepCache":
+        """Returns an empty cache for calls of submodules, which return all their outputs in full."""
+        options = replace(self._options.unsplit(), eager="auto", outputs=None, gather_outputs=True)
+        return StepCache(self._model, options, self._fixed, self._device)
+
     def find(self, batch: Batch, training: bool) -> tuple[CachedStep, Bindings]:
         """Returns the step for this call, and the values of its symbolic sizes.
 

@@ -32,7 +32,7 @@ from meshwright.trees import map_nested, named_tensors
 
 
 class StepRunner:
-    """The forward of a `ParallelModule`."""
+    """The forward of a `ParallelModule`, or of its submodule at `path`."""
 
     def __init__(
         self,
@@ -41,10 +41,13 @@ class StepRunner:
         eager: EagerRunner,
         replicas: WeightReplicas,
         fallback: Fallback,
+        path: str = "",
     ) -> None:
+        self._module = state.module.get_submodule(path)
+        self._gathers = eager.settings.gathers_outputs or bool(path)
         self._state, self._rank, self.step_cache = state, state.rank, step_cache
         self._eager, self._fallback = eager, fallback
-        self._chooser = CallChooser(state, step_cache, eager, replicas, fallback)
+        self._chooser = CallChooser(state, step_cache, eager, replicas, fallback, path)
         self._has_peers, self._is_split = len(state.rank.mesh) > 1, state.is_split
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,8 +55,8 @@ class StepRunner:
         if self._is_split:
             warn_of_lost_writes()
         if self._fallback.is_always:
-            return self._eager.forward(args, kwargs)
-        if self._is_split or not self._eager.settings.gathers_outputs:
+            return self._call_eagerly(args, kwargs)
+        if self._is_split or not self._gathers:
             args, kwargs = _with_full_tensors((args, kwargs))
         call = self._chooser.agree_on_call(args, kwargs)
         if isinstance(call, EagerCall):
@@ -65,6 +68,9 @@ class StepRunner:
             )
         return self._run_with_modules(call)
 
+    def _call_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._eager.call(self._module, args, kwargs, gathers=self._gathers)
+
     def _run_eagerly(self, call: EagerCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, partial = self._state.module, self._eager.partial
         is_example = call.way is Way.EXAMPLE and (model.training or not torch.is_grad_enabled())
@@ -72,7 +78,7 @@ class StepRunner:
             self._eager.intercept_modules()
         try:
             with partial.taking_examples(call.kind) if is_example else contextlib.nullcontext():
-                result = self._eager.forward(args, kwargs)
+                result = self._call_eagerly(args, kwargs)
         except Exception as error:
             if isinstance(call.failure, ModelError):  # The model itself cannot take this batch.
                 raise call.failure from error
@@ -80,7 +86,7 @@ class StepRunner:
         self._fallback.warn(None if call.failure is None else str(call.failure))
         if is_example and call.kind in partial.examples:
             self._fallback.has_example(call.kind)
-        else:
+        elif call.way is not Way.ONCE:
             self._fallback.run_eagerly(call.kind)
         return result
 
@@ -108,7 +114,7 @@ class StepRunner:
             step.snapshot.restore()
             modules.undo()
             self._give_up_on_parts(kind, modules.mismatch)
-            return self._eager.forward(call.batch.args, dict(call.batch.kwargs))
+            return self._call_eagerly(call.batch.args, dict(call.batch.kwargs))
 
     def _give_up_on_parts(self, kind: Hashable, reason: str) -> None:
         warnings.warn(f"{reason} So from now on, all of the model runs op by op.", EagerWarning, stacklevel=1)
@@ -153,7 +159,7 @@ class StepRunner:
             for key in updates:  # For a sharded buffer, the step has written to a gathered copy.
                 if isinstance(step.state.get(key), ShardedTensor) and step.state[key] is not inputs[key]:
                     step.state[key].copy_(inputs[key])
-        rerun = Rerun(self._eager, self._fallback, self._state.module, step, call.batch, kind)
+        rerun = Rerun(self._eager, self._fallback, self._module, step, call.batch, kind)
         rerun.take_stashes()
         if call.deferred is not None:
             outputs = self._tie_to_deferred(outputs, call, rerun)
