@@ -305,6 +305,13 @@ def mark_written(tensors: Sequence[Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
 
 
+def write_count(x: Tensor) -> int:
+    """Returns a number that changes when a tensor, sharded or plain, is written to in place."""
+    if isinstance(x, ShardedTensor):
+        return x.shard.memory.writes
+    return 0 if x.is_inference() else internals.writes_to(x)
+
+
 def shard_of_tensor(tensor: Tensor, beside: Distribution) -> LocalShard:
     """Returns any tensor as a shard on the mesh of `beside`. A plain one counts as replicated."""
     context = beside.context

@@ -18,7 +18,7 @@ from meshwright.runtime.eager.tensor import ShardedTensor, full_values
 from meshwright.runtime.eager_executor.boundary import Boundary, check_all_leaves_unscaled
 from meshwright.runtime.eager_executor.environment import in_model
 from meshwright.runtime.eager_executor.gradients import weights_in_use
-from meshwright.runtime.eager_executor.recompute import can_recompute, recomputed
+from meshwright.runtime.eager_executor.recompute import Recomputer, can_recompute
 from meshwright.runtime.eager_executor.settings import EagerSettings
 from meshwright.runtime.eager_executor.units import Unit, Weight, units_of
 from meshwright.runtime.eager_executor.weights import Gatherer, successors_in_order
@@ -55,6 +55,7 @@ class EagerExecutor:
         self._paths = {module: path for path, module in model.named_modules()}
         self._calls, self._active = 0, list[_Call]()
         self._shared: list[_Call | None] = []  # One entry while `sharing_weights` is open.
+        self._recomputer = Recomputer()
         self._versions: list[Any] = []
         self._by_module: dict[nn.Module, list[Unit]] = {}
 
@@ -142,7 +143,7 @@ class EagerExecutor:
         """Calls a module during a call of the model, with the plan's recomputation and hint for it."""
         path, run = self._paths.get(module, ""), internals.plain_call(module)
         if path in self._settings.recomputed and torch.is_grad_enabled() and can_recompute(module):
-            result = recomputed(module, run, args, kwargs)
+            result = self._recomputer.call(path, module, run, args, kwargs)
         else:
             result = run(*args, **kwargs)
         if path in self._settings.hints:
