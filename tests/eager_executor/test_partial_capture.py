@@ -1,5 +1,6 @@
 """The rest of a model runs compiled around the modules that cannot be captured."""
 
+import contextvars
 import copy
 import random
 import warnings
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
 from meshwright.errors import EagerWarning, UsageError
@@ -166,3 +168,85 @@ def scaled(precision):
 
 def test_the_loss_scale_is_removed_from_the_modules_gradients_too(two_ranks):
     assert max(two_ranks.run(scaled, "fp16")) < 0.05
+
+
+SETTINGS, FACTOR = {"factor": 1.0}, contextvars.ContextVar("factor", default=1.0)
+
+
+class Signed(nn.Linear):
+    """Cannot be captured, and has every kind of state."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.factor = 1.0
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, h, extras=None, skips=False):
+        self.calls += 1
+        factor = self.factor * SETTINGS["factor"] * FACTOR.get() * (1 if h.sum() > 0 else -1)
+        if extras is not None and self.calls > 1:
+            extras.append(h.mean())
+        return h if skips else super().forward(h) * factor * torch.rand(WIDTH)
+
+
+def with_attribute(caller, h):
+    with mock.patch.object(caller.inner, "factor", 0.5):
+        return caller.inner(h)
+
+
+def with_global(caller, h):
+    SETTINGS["factor"] = 0.5
+    try:
+        return caller.inner(h)
+    finally:
+        SETTINGS["factor"] = 1.0
+
+
+def with_context_variable(caller, h):
+    token = FACTOR.set(0.5)
+    try:
+        return caller.inner(h)
+    finally:
+        FACTOR.reset(token)
+
+
+def with_other_weight(caller, h):
+    return torch.func.functional_call(caller.inner, {"weight": caller.inner.weight * 2}, (h,))
+
+
+def with_list(caller, h):
+    extras = []
+    return caller.inner(h, extras) + sum(extras)
+
+
+def checkpointed(caller, h, use_reentrant=False):
+    return checkpoint(lambda h: (h + caller.inner(h)).sin(), h, use_reentrant=use_reentrant)
+
+
+CALLERS = {
+    "attribute": with_attribute,
+    "global": with_global,
+    "context variable": with_context_variable,
+    "functional_call": with_other_weight,
+    "list": with_list,
+    "checkpoint": checkpointed,
+    "reentrant checkpoint": lambda caller, h: checkpointed(caller, h, use_reentrant=True),
+    "write to an alias": lambda caller, h: caller.inner(h, skips=True).mul_(2) + h,
+    "unused result": lambda caller, h: (caller.inner(h), h)[1],
+}
+
+
+class Small(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.caller = Wrapper(function)
+        self.caller.inner = Signed()
+
+    def forward(self, x, y):
+        return {"loss": self.caller(x).square().mean()}
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.errors.EagerWarning")
+@pytest.mark.parametrize("name", CALLERS)
+def test_all_that_passes_between_a_module_and_its_caller_counts(name):
+    assert_same_steps(*quiet_twins({"dp": 1}, Small(CALLERS[name]), compile=False), 2)

@@ -4,6 +4,7 @@ The module's code does not run during capture. The shapes of its results come fr
 eager executor has made.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,13 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright import torch_internals as internals
+from meshwright.capture.guards.attributes import Snapshot
 from meshwright.capture.recorder import Recorder, TracedTensor
-from meshwright.ir.program import Symbolic
+from meshwright.capture.watching.events import unwatched
+from meshwright.capture.watching.watch import Watch
+from meshwright.errors import CaptureError
+from meshwright.ir.program import Op, Program, Symbolic
 from meshwright.kernels.eager_module import EagerModule
 from meshwright.trees import map_nested, named_tensors
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _SLOT = object()  # Stands for a tensor.
+_COLLECTOR = "output_collector"  # transformers always sets it, and leaves it empty if no hook is to fill it.
 
 
 def signature_of(nested: Any) -> str | None:
@@ -89,6 +96,41 @@ def _source(size: int, dim: int, operands: Sequence[Tensor]) -> int | tuple[int,
     equal = [(i, d) for i, x in enumerate(operands) for d, own in enumerate(x.shape) if own == size]
     in_place = [found for found in equal if found[1] == dim]
     return next(iter(in_place or (equal if size > 1 else ())), size)
+
+
+class StateAtStart:
+    """Python's state as a traced forward begins.
+
+    A step calls its eager modules in this state. So they would miss what their callers set for a while, as
+    PEFT's `disable_adapter` and `functional_call` do.
+    """
+
+    def __init__(self, attributes: Snapshot, watch: Watch | None) -> None:
+        self._attributes, self._watch, self._context = attributes, watch, contextvars.copy_context()
+
+    @unwatched
+    def has_changed(self) -> bool:
+        """Whether an attribute, a context variable, a global or the like has another value now."""
+        has_set_variable = any(
+            value is not self._context.get(variable)
+            for variable, value in contextvars.copy_context().items()
+            if variable.name != _COLLECTOR or value
+        )
+        has_written = self._watch is not None and self._watch.has_written()
+        return has_set_variable or has_written or not self._attributes.is_current()
+
+
+def may_be_recomputed() -> bool:
+    """Whether a call lies in `torch.utils.checkpoint`, whose replay a step would take for a new call."""
+    return internals.has_saved_tensor_hooks() or internals.backward_id() is not None
+
+
+def check_all_calls_kept(traced: Sequence[Op], program: Program) -> None:
+    """Raises if the program has dropped an eager call, which may write to buffers or draw random numbers."""
+    kept = {op.target for op in program.forward if isinstance(op.target, EagerModule)}
+    for op in traced:
+        if isinstance(op.target, EagerModule) and op.target not in kept:
+            raise CaptureError(f"{op.target.path} runs op by op, and nothing uses its result.")
 
 
 def record_call(

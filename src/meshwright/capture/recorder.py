@@ -182,6 +182,7 @@ class Recorder(internals.TorchDispatchMode):
         self.example: ExampleValues | None = None  # Set if the model may read any value.
         self.draw_count = 0
         self.eager_calls = 0  # How many modules this forward has called eagerly.
+        self.has_changed_state: Callable[[], bool] = lambda: False  # Python's, since this forward began.
         self.anchors: dict[str, TracedTensor] = {}  # By key. See `gradient_anchor`.
         self.has_custom_function = False  # Whether backward will run an `autograd.Function` that is not ours.
         self.has_cast_weights = False  # Whether `precision` has lowered the weights' dtype.

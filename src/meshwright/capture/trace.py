@@ -18,6 +18,7 @@ from meshwright.capture.batch import Batch, DimOf
 from meshwright.capture.cleanup import check_rules_fit, tidy
 from meshwright.capture.custom_ops.functions import apply_function, check_batch_only
 from meshwright.capture.custom_ops.library_ops import with_shapes_checked
+from meshwright.capture.eager_modules import StateAtStart, check_all_calls_kept
 from meshwright.capture.example_values import ExampleValues
 from meshwright.capture.failures import explain
 from meshwright.capture.guards.attributes import Place, Snapshot, tensor_places
@@ -332,6 +333,7 @@ class _StepTracer:
         }
         program = Program(inputs, tuple(first.ops), tuple(backward), tuple(outputs), sizes)
         program, marks = tidy(with_shapes_checked(program), self.marks, self._resolver())
+        check_all_calls_kept(first.ops, program)
         check_rules_fit(program)
         check_batch_only(program)
         guards = {self.size_of(guard) for guard in recorder.shapes.assumptions()} - {sympy.true}
@@ -453,6 +455,7 @@ class _StepTracer:
         for (container, key), tensor in self.places:
             container[key] = state[id(tensor)]
         before, randomness = Snapshot(self.model), python_randomness()
+        recorder.has_changed_state = StateAtStart(before, self.watch).has_changed
         with self._watching(Watch.forward):
             result = self.batch.call(self.model.get_submodule(self.batch.module), tensors)
         if python_randomness() != randomness and not self.is_example:

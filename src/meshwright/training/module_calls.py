@@ -45,6 +45,7 @@ class ModuleCalls:
         self._saved: dict[int, _Saved] = {}
         self._generators = GeneratorStates.now(state.rank.device)
         self._buffers: list[tuple[Tensor, Tensor]] = []  # The modules' buffers, each with its earlier values.
+        self._weights: set[int] = set()  # The ids of the modules' parameters.
         self._is_in_backward = False
         self.parameters: dict[str, Tensor] = {}  # The trained ones of the modules.
         self.gradients: dict[str, Tensor] = {}
@@ -69,9 +70,9 @@ class ModuleCalls:
             or self._generators.checksum() != GeneratorStates.now(self._state.rank.device).checksum()
         )
 
-    def uses_any(self, buffers: Iterable[Tensor]) -> bool:
-        """Whether one of these buffers belongs to a module that was called."""
-        return not {id(buffer) for buffer, _ in self._buffers}.isdisjoint(map(id, buffers))
+    def uses_any(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether one of these buffers or parameters belongs to a module that was called."""
+        return not (self._weights | {id(buffer) for buffer, _ in self._buffers}).isdisjoint(map(id, tensors))
 
     def undo(self) -> None:
         """Puts the modules' buffers and the random generators back as they were before the step."""
@@ -138,6 +139,7 @@ class ModuleCalls:
         )
         assert example is not None
         self._buffers += [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+        self._weights.update(map(id, module.parameters()))
         executor = self._eager.executor
         scale, device = self._state.loss_scale, self._state.rank.device.type
         with torch.set_grad_enabled(has_grad), torch.autocast(device, autocast, enabled=autocast is not None):
@@ -150,10 +152,10 @@ class ModuleCalls:
                 given = [
                     x.clone() if x.requires_grad else x for x in operands
                 ]  # A write to a leaf would raise.
-                before = argument_versions(given)
-                result = executor.call_inner(module, *filled(example.arguments, given))
+                before = argument_versions(arguments := filled(example.arguments, given))
+                result = executor.call_inner(module, *arguments)
         outputs = list(named_tensors(result).values())
-        if before != argument_versions(given):
+        if before != argument_versions(arguments):
             self.mismatch = f"{target.path} has written to its arguments."
         elif not _is_like(result, outputs, example, shapes):
             self.mismatch = f"{target.path} has returned other shapes than in the first call."

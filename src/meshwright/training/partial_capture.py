@@ -13,11 +13,19 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from meshwright import torch_internals as internals
-from meshwright.capture.eager_modules import ExampleCall, record_call, recorder_in, signature_of
+from meshwright.capture.eager_modules import (
+    ExampleCall,
+    may_be_recomputed,
+    record_call,
+    recorder_in,
+    signature_of,
+)
+from meshwright.capture.functionalize import Alias
 from meshwright.capture.guards.attributes import Snapshot
 from meshwright.capture.guards.carried_state import python_randomness
+from meshwright.capture.recorder import TracedTensor
 from meshwright.errors import CaptureError
-from meshwright.runtime.eager.tensor import ShardedTensor
+from meshwright.runtime.eager.tensor import ShardedTensor, write_count
 from meshwright.trees import named_tensors
 
 Result = TypeVar("Result")
@@ -36,6 +44,7 @@ class PartialCapture:
         self._eager: dict[Hashable, set[str]] = defaultdict(set)
         self._noted: dict[tuple[str, str | None], ExampleCall | None] | None = None
         self._kind: Hashable = None  # Of the call that is being captured.
+        self._writes: dict[Alias, int] = {}  # To each tensor that an eager module has taken or returned.
 
     @contextlib.contextmanager
     def taking_examples(self, kind: Hashable) -> Iterator[None]:
@@ -68,6 +77,7 @@ class PartialCapture:
         """Returns `capture()`, with as few modules left to run eagerly as it takes."""
         self._kind = kind
         for _ in range(_MAX_CAPTURES):
+            self._writes.clear()
             try:
                 return capture()
             except CaptureError as error:
@@ -75,6 +85,7 @@ class PartialCapture:
                 if kind not in self.examples or not path or path in self._eager[kind]:
                     raise
                 self._leave_eager(self._eager[kind], path)
+        self._writes.clear()
         return capture()
 
     def _leave_eager(self, eager: set[str], path: str) -> None:
@@ -91,17 +102,30 @@ class PartialCapture:
         if examples is None:
             return internals.plain_call(module)(*args, **kwargs)
         if path in self._eager[self._kind]:
-            example = examples.get((path, signature_of((args, kwargs))))
-            if example is None or (recorder := recorder_in((args, kwargs))) is None:
-                raise CaptureError(f"{path} cannot run as one op of a step.")  # Its caller is tried next.
-            return record_call(path, example, (args, kwargs), self._batch_axes, recorder)
+            return self._as_one_op(module, examples.get((path, signature_of((args, kwargs)))), (args, kwargs))
         try:
             before, result = python_randomness(), internals.plain_call(module)(*args, **kwargs)
             if python_randomness() != before:
                 raise CaptureError(f"{path or 'The model'} draws from Python's or NumPy's random generator.")
+            if any(alias.writes != count for alias, count in self._writes.items()):
+                # The step has copies, where the module may have returned its very argument.
+                raise CaptureError(
+                    f"{path or 'The model'} writes to a tensor of a module that runs op by op."
+                )
         except Exception as error:
             vars(error).setdefault("module_path", path)
             raise
+        return result
+
+    def _as_one_op(self, module: nn.Module, example: ExampleCall | None, arguments: Any) -> Any:
+        """Records an eager call of a module. If that is not possible, its caller is tried next."""
+        path, recorder = self._paths[module], recorder_in(arguments)
+        if example is None or recorder is None or may_be_recomputed() or recorder.has_changed_state():
+            raise CaptureError(f"{path} cannot run as one op of a step.")
+        result = record_call(path, example, arguments, self._batch_axes, recorder)
+        for x in named_tensors((arguments, result)).values():
+            if isinstance(x, TracedTensor):
+                self._writes.setdefault(x.alias.root, x.alias.root.writes)
         return result
 
 
@@ -110,8 +134,6 @@ def _in_any_layer(path: str) -> str:
 
 
 def argument_versions(arguments: Any) -> list[Any]:
-    """Returns values that change if a module writes to its arguments."""
-    return [
-        x.shard.memory.writes if isinstance(x, ShardedTensor) else x.is_inference() or internals.writes_to(x)
-        for x in named_tensors(arguments).values()
-    ]
+    """Returns values that change if a module writes to its arguments, or to the containers among them."""
+    tensors = named_tensors(arguments).values()
+    return [signature_of(arguments), *map(id, tensors), *map(write_count, tensors)]

@@ -101,7 +101,8 @@ class StepRunner:
             modules = ModuleCalls(self._state, self._eager, self._eager.partial.examples[kind])
             with modules.running():
                 run = self._run(step, {**inputs, **call.on_host}, call.sizes, call.seed)
-            shares_buffers = modules.uses_any(inputs[name] for name in read_buffers(step.trace.program))
+            keys = {*read_buffers(step.trace.program), *run.updates} & step.state.keys()
+            shares_buffers = modules.uses_any(step.state[key] for key in keys)
             if modules.mismatch is None and (
                 shares_buffers or not (step.snapshot.is_current() and step.settings.is_current())
             ):

@@ -103,6 +103,15 @@ class Watch:
             for access, now in self._after_first.items()
         )
 
+    def has_written(self) -> bool:
+        """Whether forward, which is under way, has given a lasting location another value."""
+        owners = {
+            id(access.owner)
+            for access in self._log.log.values()
+            if access.is_written and not is_same(access.location.read(), access.before)
+        }
+        return bool(owners) and not owners.isdisjoint(self._reachable(self._roots()))
+
     def findings(self) -> tuple[list[Setting], list[Change]]:
         """Returns the settings that were read, and the changes that were made, in the order first touched."""
         rooted = self._rooted()
