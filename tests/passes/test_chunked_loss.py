@@ -1,5 +1,7 @@
 """No loss that treats rows apart builds whole logits, and each gives the results of one device."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -202,6 +204,18 @@ def test_a_loss_between_two_models_builds_the_logits_of_neither(name, layout, tr
 def test_softmaxes_over_split_classes_gather_none(name):
     plan = mw.plan(Model(LOSSES[name]), batch(), search=False, **SPLIT)
     assert {collective.op for collective in plan.collectives} == {"all_reduce"}
+
+
+def test_a_model_that_only_an_unused_loss_reads_gets_no_gradient():
+    model = TwoModels(
+        lambda s, t, y: {"own": z_loss(s), "between": kl(s, t, reduction="sum")}, trains_both=True
+    )
+    single, example = copy.deepcopy(model), batch()
+    parallel = mw.parallelize(model, example, search=False, compile=False)
+    for each in (parallel, single):
+        each(*example)["own"].backward()
+    assert parallel.other.weight.grad is None
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (parallel, single)))
 
 
 class FeedbackAlignment(torch.autograd.Function):

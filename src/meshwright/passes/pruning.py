@@ -8,6 +8,7 @@ import torch
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
 from meshwright.ir.region import Region
+from meshwright.ir.row_loop import PortKind, RowLoop
 
 
 def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) -> Program:
@@ -41,13 +42,26 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
 def _dependencies(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
     """Yields pairs of operands and the results that depend on them.
 
-    A bucket or an fx region gives one pair for each member, since its members may be independent.
+    A bucket or an fx region gives one pair for each member, since its members may be independent. A chunked
+    loss gives one for each result.
     """
     if isinstance(op.target, Reshard | Control):
         yield from zip(zip(op.inputs), zip(op.outputs))
+    elif isinstance(op.target, RowLoop):
+        body = op.target.body
+        ports = [port for port in body.inputs if port.name in (PortKind.ROWS, PortKind.SHARED)]
+        members = [member for inner in body.forward for member in _members(inner)]
+        for slot, result in zip(op.slots or (), op.outputs):
+            live_ops(members, needed := {body.outputs[slot].value})
+            read = [operand for port, operand in zip(ports, op["operands"]) if port.value in needed]
+            yield (*op["xs"], *op["weights"], *read), (result,)
     else:
-        for member in op.target.ops if isinstance(op.target, Region) else (op,):
+        for member in _members(op):
             yield member.inputs, member.outputs
+
+
+def _members(op: Op) -> Sequence[Op]:
+    return op.target.ops if isinstance(op.target, Region) else (op,)
 
 
 def _zeros(like: Value, mesh: Mesh, ops: list[Op]) -> Value:
