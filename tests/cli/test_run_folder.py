@@ -42,6 +42,7 @@ def signal_in_step(monkeypatch, number):
 @pytest.mark.parametrize("flag", ["--checkpoint", "--out"])
 def test_sigterm_saves_and_the_same_command_resumes_exactly(cli, monkeypatch, flag):
     run = (*RUN, "--steps", 5, "--lr-schedule", "cosine", "--eval-data", "notes.txt", "--eval-every", 2)
+    run += ("--samples", 0)
     unbroken = cli.json(*run)
     signal_in_step(monkeypatch, 2)
     stopped = cli(*run, flag, "run", "--json")

@@ -50,7 +50,7 @@ def test_lora_with_evaluation_a_schedule_and_resuming(cli, notes):
     base, _ = find_model("tiny-llama", layers=1).build()
     base.save_pretrained("model")
     run = ("train", "model", "--data", notes, "--lora", 2, "--lr", 0.02, "--warmup", 2, "--no-search")
-    run += ("--eval-data", notes, "--eval-every", 2)
+    run += ("--eval-data", notes, "--eval-every", 2, "--samples", 0)
     kept = ("--save-every", 2, "--out", "tuned")
     unbroken = cli.json(*run, "--steps", 5)
     log = cli(*run, *kept, "--steps", 3).stderr
@@ -97,7 +97,7 @@ def test_the_rate_rises_and_then_falls():
         (["--data", "absent.txt"], "Cannot read absent.txt"),
         (["--data", "empty.txt"], "is empty"),
         (["--data", "short.txt"], "too short: it has 3 tokens"),
-        (["--data", "."], "is not a file"),
+        (["--data", "*.csv"], "No file matches"),
         (["--seq", 1000], "a row needs 1000"),
         (["--out", "notes.txt"], "is a file"),
         (["--out", "notes.txt/tuned"], "Choose another --out"),
@@ -111,6 +111,12 @@ def test_the_rate_rises_and_then_falls():
         (["--save-every", 5], "--save-every needs --checkpoint"),
         (["--checkpoint", "notes.txt/run"], "Choose another --checkpoint"),
         (["--lora", 2, "--lora-targets", "q_proj,v_prj"], "v_proj"),
+        (["--lora-alpha", 2], "--lora-alpha needs --lora"),
+        (["--beta", 0.5], "--beta needs --task dpo"),
+        (["--task", "dpo"], "notes.txt, passage 1: plain text"),
+        (["--epochs", 1, "--steps", 1], "not both"),
+        (["--column", "txet=body"], "The fields are text,"),
+        (["--column", "body"], "has a column 'body'"),
     ],
 )
 def test_bad_input_is_refused_before_any_rank_starts(cli, notes, monkeypatch, args, cause):
@@ -118,7 +124,8 @@ def test_bad_input_is_refused_before_any_rank_starts(cli, notes, monkeypatch, ar
     Path("empty.txt").write_text(" \n")
     Path("short.txt").write_text("hi")
     Path("adapter_config.json").write_text("{}")
-    assert cause in cli.error("train", "tiny-llama", "--data", notes, "--nproc", 2, *args)
+    data = [] if "--data" in args else ["--data", notes]
+    assert cause in cli.error("train", "tiny-llama", *data, "--nproc", 2, *args)
 
 
 def test_other_kinds_of_model_are_refused(cli, notes):

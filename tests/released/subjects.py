@@ -13,6 +13,9 @@ SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "
 LLAMA = {"model_type": "llama", "vocab_size": VOCABULARY, "num_hidden_layers": 2, **SIZES}
 TRAIN = ["train", "config.json", "--data", "notes.txt", "--batch", "4", "--seq", "16", "--mesh", "fsdp=2"]
 NOTES = "The quick brown fox jumps over the lazy dog, and the dog does not mind.\n" * 8
+# Release 39b57f3 read only the last of these, and read it as plain text.
+TRAIN_ON_TABLE = ["train", "config.json", "--data", "notes.txt", "--data", "table.csv", "--seq", "16"]
+TABLE = "id,text\n" + "".join(f'{number},"Row {number}, in words."\n' for number in range(20))
 SAVED_AT, STEPS = 2, 4
 
 

@@ -81,6 +81,14 @@ def test_a_run_folder_resumes(release, cli, tmp_path):  # noqa: F811
     assert report.keys() >= unbroken.keys()
 
 
+def test_a_run_goes_on_reading_its_files_as_it_began(release, cli, tmp_path):  # noqa: F811
+    shutil.copytree(release, tmp_path, dirs_exist_ok=True)
+    for steps in (subjects.SAVED_AT + 1, subjects.STEPS):  # The second resumes what this release wrote.
+        report = cli.json(*subjects.TRAIN_ON_TABLE, "--steps", steps, "--checkpoint", "table-run")
+        assert report["resumed_from"] == steps - 1
+    assert report["losses"] == pytest.approx(read(release / "table-losses.json"), rel=1e-6)
+
+
 def test_every_name_and_flag_is_still_there(release):
     surface = read(release / "surface.json")
     for then, now in ((surface["names"], write.public_names()), (surface["flags"], write.flags())):

@@ -86,6 +86,13 @@ def _write_run(folder):
     _write_json(folder / "run-report.json", _run(*train, str(subjects.STEPS), folder=folder))
 
 
+def _write_table_run(folder):
+    (folder / "table.csv").write_text(subjects.TABLE)
+    train = [*subjects.TRAIN_ON_TABLE, "--steps"]
+    _run(*train, str(subjects.SAVED_AT), "--checkpoint", "table-run", folder=folder)
+    _write_json(folder / "table-losses.json", _run(*train, str(subjects.STEPS), folder=folder)["losses"])
+
+
 def _write_json(path, document):
     path.write_text(json.dumps(document, indent=1) + "\n")
 
@@ -98,6 +105,7 @@ def write(folder):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     subprocess.run([*launch, "-m", __spec__.name, folder], check=True)
     _write_run(folder)
+    _write_table_run(folder)
     reports = {command: sorted(keys(_run(*command.split(), folder=folder))) for command in REPORTS}
     _write_json(folder / "surface.json", {"names": public_names(), "flags": flags(), "reports": reports})
 

@@ -1,234 +1,256 @@
-"""Training text: from a text or JSON Lines file to batches of tokens."""
+"""Reads and checks every record of `--data`, says what it found, and writes the rows that a run needs."""
 
+import collections
+import contextlib
 import itertools
 import json
 import math
-import random
-import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from meshwright.cli.output import note
+from meshwright.data.corpus import sources
+from meshwright.data.corpus.packing import packed, row_of
+from meshwright.data.corpus.readers import read_rows, text_chunks
+from meshwright.data.corpus.records import PASSAGE_CHARACTERS, ROLES, Columns, Kind, Passage, Record
+from meshwright.data.corpus.rendering import Document, Renderer
+from meshwright.data.corpus.storage import RowFile, Spool
 from meshwright.errors import DataError
 
-MAX_BYTES = 256 * 2**20
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-# A long text is cut up, so that a short run need not tokenise all of it.
-_PASSAGE_CHARACTERS = 2**16
-_SHUFFLED_TOKENS = 2**18  # Rows are shuffled within windows of this many tokens.
-_SPACE = re.compile(r"\s*")
-# The standard name of each role. "human" and "gpt" are ShareGPT's.
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "human": "user",
-    "gpt": "assistant",
-}
-_RECORD = 'Write one object a line, as in {"text": "..."} or {"messages": [...]}.'
+_SPLITS = {"--data": ("train",), "--eval-data": ("test", "validation")}
+_RELEASED_COLUMNS = ("text", "messages", "conversations", "prompt", "completion", "system", "tools")
+_SAMPLED = 1000  # The records that set the default length.
+_ENCODED_CHARACTERS = 4 * PASSAGE_CHARACTERS  # Given to the tokenizer at once.
+_SHOWN_CHARACTERS, _SHOWN_SPANS = 240, 8
 
 
-class Passage(NamedTuple):
-    """A piece of text, and whether it needs the special tokens that start and end a document."""
+@dataclass(frozen=True)
+class Reading:
+    """How data is read: `--task`, `--column` and `--max-records`."""
 
-    text: str
-    needs_start: bool
-    needs_end: bool
-
-
-def read_text(path: Path, flag: str = "--data") -> str:
-    """Returns a data file's text. Raises, naming `flag`, if it is too large, empty or not UTF-8."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise DataError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Train on a part of it.")
-        if not path.is_file():
-            raise DataError(f"{path} is not a file. Give {flag} one text or JSON Lines file.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(f"{path}, line {line}: a NUL character, which is not text. Save the file as UTF-8.")
-    if not text or text.isspace():
-        raise DataError(f"{path} is empty. Give {flag} a file with some text.")
-    return text
+    task: str = "text"
+    columns: Mapping[str, str] = field(default_factory=dict)
+    max_records: int | None = None
+    as_released: bool = False  # For a run that began when only the last file was read, as JSON or as text.
 
 
-def passages_of(text: str, path: Path, tokenizer: Any) -> list[Passage]:
-    """Returns the passages of a file's text, which the suffix marks as plain or JSON.
+class Corpus(contextlib.AbstractContextManager["Corpus"]):
+    """The records of a flag's sources, all checked, and kept on disk until the context ends."""
 
-    Every record is checked, also those that a short run would never reach.
-    """
-    if path.suffix.lower() not in _JSON_SUFFIXES:
-        if re.match(r'\s*(\[\s*)?\{\s*"', text):
-            note(f"{path} looks like JSON, and is read as plain text. To read its records, name it *.jsonl.")
-        return _split_text(text)
-    passages = []
-    for start, record in _json_records(text, path):
+    def __init__(self, names: Sequence[str], flag: str, reading: Reading, tokenizer: Any) -> None:
+        self.name = ", ".join(names)
+        self._reading, self._tokenizer, self._renderer = reading, tokenizer, Renderer(tokenizer)
+        self._columns, self._spool = Columns(reading.task, reading.columns), Spool()
+        self._kinds: collections.Counter[Kind] = collections.Counter()
+        self._roles: set[str] = set()
+        self._checksum = self._cut = self._dropped = 0
         try:
-            passages += _record_passages(record, tokenizer)
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}, line {_line_of(text, start)}: {error}") from None
-    return passages
+            for name in names[-1:] if reading.as_released else names:
+                self._read(name, flag)
+            if flag == "--data" and self._columns.unseen:
+                column = next(iter(self._columns.unseen.values()))
+                raise DataError(f"No record of {self.name} has a column {column!r}. Check --column.")
+        except BaseException:
+            self._spool.close()
+            raise
+        self.fingerprint = f"{self._kinds.total()} records with the checksum {self._checksum:08x}"
+        if reading.as_released:
+            self.fingerprint = _released_fingerprint(Path(names[-1]))
 
+    def __exit__(self, *_: Any) -> None:
+        self._spool.close()
 
-def _json_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each record's offset in the text, and the record.
-
-    Records may follow one another or be in one array, and may span lines.
-    """
-    decoder, at = json.JSONDecoder(), _skip_space(text, 0)
-    in_array = re.match(r"\[\s*\{", text[at : at + 1024]) and text.rstrip().endswith("]")
-    at, end = (_skip_space(text, at + 1), text.rindex("]")) if in_array else (at, len(text))
-    while at < end:
-        try:
-            record, after = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            # A record that is cut short shows only on the next line.
-            line = _line_of(text, at)
-            place = f"column {error.colno}" if error.lineno == line else f"or up to line {error.lineno}"
-            raise DataError(f"{path}, line {line}, {place}: {error.msg}. {_RECORD}") from None
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}, line {_line_of(text, at)}: {error}") from None
-        yield at, record
-        at = _skip_space(text, after)
-        at = _skip_space(text, at + 1) if text.startswith(",", at) else at
-
-
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
-
-
-def _line_of(text: str, at: int) -> int:
-    return text.count("\n", 0, at) + 1
-
-
-def _split_text(text: str) -> list[Passage]:
-    """Splits a document into passages of at most `_PASSAGE_CHARACTERS`."""
-    step = _PASSAGE_CHARACTERS
-    return [
-        Passage(text[at : at + step], at == 0, at + step >= len(text)) for at in range(0, len(text), step)
-    ]
-
-
-def _record_passages(record: Any, tokenizer: Any) -> list[Passage]:
-    """Returns the passages of one JSON record: a text, a chat, or a prompt with its completion."""
-    if not isinstance(record, dict):
-        raise ValueError(f"not a JSON object. {_RECORD}")
-    if isinstance(record.get("text"), str):
-        passages = _split_text(record["text"])
-    elif "messages" in record or "conversations" in record:
-        messages = record["messages"] if "messages" in record else record["conversations"]
-        passages = [_chat(messages, record, tokenizer)]
-    elif {type(record.get("prompt")), type(record.get("completion"))} == {str}:
-        passages = _split_text(record["prompt"] + record["completion"])
-    elif {type(record.get("prompt")), type(record.get("completion"))} == {list}:
-        passages = [_chat(record["prompt"] + record["completion"], record, tokenizer)]
-    elif "text" in record:
-        raise ValueError(f'"text" is not a string. {_RECORD}')
-    else:
-        raise ValueError(f'no "text" or "messages" among the fields {list(record)[:8]}. {_RECORD}')
-    for passage in passages:
-        passage.text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return passages
-
-
-def _chat(messages: Any, record: dict[str, Any], tokenizer: Any) -> Passage:
-    """Returns a chat as one passage, rendered by the tokenizer's chat template."""
-    if not tokenizer.chat_template:
-        raise ValueError(
-            'this model has no chat template for "messages". Use an instruction-tuned model, or give "text".'
+    def _read(self, name: str, flag: str) -> None:
+        """Spools the records of one value of the flag, and prints how many there are of each kind."""
+        is_old = self._reading.as_released
+        found = (
+            [sources.as_released(name)] if is_old else sources.find_sources(name, flag, _SPLITS[flag], note)
         )
-    messages = list(map(_normalised, messages)) if isinstance(messages, list) else []
-    if not messages or not all(map(_is_message, messages)):
-        raise ValueError('"messages" must list objects such as {"role": "user", "content": "..."}.')
-    if isinstance(system := record.get("system"), str) and system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})  # As ShareGPT's files have it.
-    try:
-        text = tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise ValueError(f"the chat template refuses these messages: {error}") from None
-    for message in messages:
-        # A template may drop a role that it does not know. Standard roles it may rightly trim or escape.
-        if message["role"] not in _ROLES and (message.get("content") or "").strip() not in text:
-            raise ValueError(
-                f"the chat template leaves out the message of {message['role']!r}. Give it a role that the "
-                "template knows, such as user or assistant."
+        kinds: collections.Counter[Kind] = collections.Counter()
+        skipped, first_skipped = 0, ""
+        for place, record in self._records(found):
+            if record is None:
+                skipped, first_skipped = skipped + 1, first_skipped or place
+                continue
+            if not isinstance(record, Passage) or record.needs_start:
+                if kinds.total() == self._reading.max_records:
+                    break
+                kinds[Kind.TEXT if isinstance(record, Passage) else record.kind] += 1
+            with _at(place):
+                self._add(place, record)
+        if not kinds:
+            cause = f"all of its {skipped:,} rows are null or empty" if skipped else "it has no records"
+            raise DataError(f"{name} is empty: {cause}. Give {flag} a file with some text.")
+        counts = ", ".join(f"{kind.value}: {count:,}" for kind, count in kinds.items())
+        files = f" ({len(found):,} files)" if len(found) > 1 else ""
+        nulls = f". Skipped as null or empty: {skipped:,}, the first at {first_skipped}" if skipped else ""
+        note(f"{flag} {name}{files} has {counts}{nulls}.")
+        self._kinds += kinds
+
+    def _records(self, found: Iterable[sources.Source]) -> Iterator[tuple[str, Record | Passage | None]]:
+        for source in found:
+            name = str(source)
+            for place, row in read_rows(source, self._columns, note):
+                if self._reading.as_released and isinstance(row, dict):
+                    row = {key: value for key, value in row.items() if key in _RELEASED_COLUMNS}
+                inner = self._columns.rows_in(row)
+                for number, each in enumerate(inner or [row], 1):
+                    where = f"{name}, record {number}" if inner else f"{name}, {place}"
+                    with _at(where):
+                        record = each if isinstance(each, Passage) else self._columns.record_of(each)
+                    yield where, record
+
+    def _add(self, place: str, record: Record | Passage) -> None:
+        """Renders a record, so that a bad one is found even if a short run would never reach it."""
+        task = self._reading.task
+        if isinstance(record, Passage):
+            if task == "dpo":
+                raise ValueError('plain text, and --task dpo needs records with "chosen" and "rejected".')
+            passages = [record]
+        else:
+            passages = self._renderer.passages(record)
+            self._roles |= {x["role"] for x in record.completion} if record.kind is Kind.CHAT else set()
+        if task == "dpo" and isinstance(record, Record):
+            self._renderer.passages(record._replace(completion=record.rejected))
+        # Not of the rendered text, since a template may write today's date.
+        contents = record.text if isinstance(record, Passage) else record[1:5]
+        self._checksum = zlib.crc32(
+            json.dumps(contents, sort_keys=True, default=str).encode(), self._checksum
+        )
+        is_text = task == "text" or isinstance(record, Passage) or record.kind is Kind.TEXT
+        for item in passages if is_text else [record]:
+            self._spool.append((place, item))
+
+    def describe(self, length: int) -> None:
+        """Prints the first example with the tokens that count, and any task that suits the records better."""
+        task, offered = self._reading.task, self._columns.offered
+        titles = ("counts as chosen", "counts as rejected") if task == "dpo" else ("counts",)
+        for place, item in itertools.islice(self._spool, _SAMPLED):
+            shown = [document.cut(0, length) for document in self._documents(place, item)]
+            if all(document.counts.any() for document in shown):
+                note(f"An example, from {place}:")
+                for title, document in zip(titles, shown):
+                    self._show(document, title, width=max(len("context"), len(titles[-1])))
+                break
+        if task != "dpo" and Kind.PAIR in offered:
+            note("Rejected answers are not used. To train on the preferences, add --task dpo.")
+        if task == "text" and offered - {Kind.TEXT}:
+            note("Every token counts, prompts included. To train only on the answers, add --task sft.")
+        if task == "sft" and (others := sorted(self._roles - ROLES.keys())):
+            note(f"Only the messages of the role assistant count, and not those of {others[:8]}.")
+        if task == "sft" and self._kinds[Kind.TEXT]:
+            note("A text has no prompt, so all of its tokens count.")
+
+    def _show(self, document: Document, title: str, width: int) -> None:
+        counts = document.counts.copy()
+        counts[0] = counts[1:].all()  # The first token of a text is no prompt.
+        spans = itertools.groupby(zip(counts, document.ids.tolist()), key=lambda token: token[0])
+        for is_counted, tokens in itertools.islice(spans, _SHOWN_SPANS):
+            text = self._tokenizer.decode([token for _, token in tokens])
+            if len(text) > _SHOWN_CHARACTERS:
+                text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+            note(f"  {title if is_counted else 'context':<{width}}  {text!r}")
+
+    def longest(self) -> int:
+        """Returns the most tokens that any of the first records has."""
+        items = itertools.islice(self._spool, _SAMPLED)
+        return max(len(document.ids) for item in items for document in self._documents(*item))
+
+    def _documents(self, place: str, item: Record | Passage) -> list[Document]:
+        """Returns an item's one document, or a pair's two."""
+        with _at(place):
+            if self._reading.task == "dpo" and isinstance(item, Record):
+                return self._renderer.answers(item)
+            return [self._renderer.document(item)]
+
+    def write(
+        self, path: Path, length: int, rows: int | None, seed: int, packs: bool, vocabulary: int
+    ) -> RowFile:
+        """Shuffles and tokenises the records, up to `rows` rows or else all. Call it once, and last.
+
+        A row is `[length]` tokens of text, `[3, length]` as `row_of` gives, or two such for a pair. If a text
+        has fewer tokens than `length`, they are one shorter row.
+        """
+        task, items = self._reading.task, self._spool.drain_shuffled(seed)
+        shape = {"text": (length,), "sft": (3, length), "dpo": (2, 3, length)}[task]
+        pieces = self._text(items) if task == "text" else self._rows(items, length, packs)
+        size, wanted = 0, rows * math.prod(shape) if rows else math.inf
+        with path.open("wb") as stream:
+            for piece in pieces:
+                if (largest := (piece if task == "text" else piece[..., 0, :]).max(initial=0)) >= vocabulary:
+                    raise DataError(
+                        f"The tokenizer gives token {largest}, and the model has only {vocabulary}. "
+                        "Use the tokenizer that the model was made with, or raise its vocab_size."
+                    )
+                stream.write(piece.tobytes())
+                if (size := size + piece.size) >= wanted:
+                    break
+        self._report_cuts(length, is_empty=not size)
+        return RowFile(path, size, (min(length, size),) if task == "text" else shape)
+
+    def _text(self, items: Iterator[tuple[str, Passage]]) -> Iterator[np.ndarray]:
+        """Yields the tokens of each passage."""
+        passages: list[Passage] = []
+        characters = 0
+        for _, passage in items:
+            passages.append(passage)
+            if (characters := characters + len(passage.text)) >= _ENCODED_CHARACTERS:
+                yield from (np.array(ids, np.int32) for ids in self._renderer.tokens(passages))
+                passages, characters = [], 0
+        yield from (np.array(ids, np.int32) for ids in self._renderer.tokens(passages))
+
+    def _rows(self, items: Iterator[tuple[str, Any]], length: int, packs: bool) -> Iterator[np.ndarray]:
+        ids = self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0
+        padding = next(each for each in ids if each is not None)
+        examples = self._examples(items, length)
+        if self._reading.task == "dpo":
+            return (np.stack([row_of([document], length, padding) for document in pair]) for pair in examples)
+        groups = packed((document for (document,) in examples), length) if packs else examples
+        return (row_of(group, length, padding) for group in groups)
+
+    def _examples(self, items: Iterator[tuple[str, Any]], length: int) -> Iterator[list[Document]]:
+        """Yields examples that fit a row. A text is split, and anything else loses its end."""
+        for place, item in items:
+            documents = self._documents(place, item)
+            if isinstance(item, Passage):
+                parts = (documents[0].cut(at, at + length) for at in range(0, len(documents[0].ids), length))
+                yield from ([part] for part in parts if part.counts.any())
+                continue
+            kept = [document.cut(0, length) for document in documents]
+            if all(document.counts.any() for document in kept):
+                self._cut += any(len(document.ids) > length for document in documents)
+                yield kept
+            else:
+                self._dropped += 1
+
+    def _report_cuts(self, length: int, is_empty: bool) -> None:
+        if is_empty and self._reading.task != "text":
+            raise DataError(
+                f"No record of {self.name} has an answer within its first {length} tokens. Raise --seq, and "
+                "check that chats have messages of the role assistant."
             )
-    return Passage(text, needs_start=False, needs_end=False)
+        if self._cut:
+            note(f"{self.name}: records cut short at {length} tokens, which --seq sets: {self._cut:,}.")
+        if self._dropped:
+            note(f"{self.name}: records left out for no answer in {length} tokens: {self._dropped:,}.")
 
 
-def _normalised(message: Any) -> Any:
-    """Returns a message with a standard `role` and a string as `content`, where its form is known."""
-    if isinstance(message, dict) and "from" in message and "role" not in message:
-        message = {"role": message["from"], "content": message.get("value")}
-    if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
-        # A template for text would print the list as Python spells it.
-        texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError('a message has parts that are not text. Give each as {"text": "..."}.')
-        message = message | {"content": "".join(texts)}
-    if not _is_message(message):
-        return message
-    return message | {"role": _ROLES.get(message["role"].strip().lower(), message["role"])}
+@contextlib.contextmanager
+def _at(place: str) -> Iterator[None]:
+    """Turns a record's `ValueError` into an error that names its place."""
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{place}: {error}") from None
 
 
-def _is_message(message: Any) -> bool:
-    """Whether a message has a role, and either text or tool calls."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str) or bool(
-        message.get("tool_calls") and not message.get("content")
-    )
-
-
-def tokenise(passages: list[Passage], tokenizer: Any, wanted: int, seed: int) -> np.ndarray:
-    """Returns the tokens of the shuffled passages, end to end. It stops once it has at least `wanted`."""
-    end = tokenizer.eos_token_id
-    ending = tokenizer.encode("\n", add_special_tokens=False) if end is None else [end]
-    pieces, count = [np.zeros(0, np.int32)], 0
-    for passage in random.Random(seed).sample(passages, len(passages)):
-        ids = tokenizer.encode(passage.text, add_special_tokens=passage.needs_start, verbose=False)
-        if passage.needs_end and ids[-len(ending) :] != ending:
-            ids += ending
-        pieces.append(np.array(ids, np.int32))
-        count += len(ids)
-        if count >= wanted:
-            break
-    return np.concatenate(pieces)
-
-
-def tokens_for(rows: int, length: int) -> int:
-    """Returns how many tokens a run of `rows` sequences needs.
-
-    That is rounded up to full shuffle windows, so that a longer run starts with the same batches.
-    """
-    return math.ceil(rows / _rows_per_window(length)) * _rows_per_window(length) * length
-
-
-def _rows_per_window(length: int) -> int:
-    return max(1, _SHUFFLED_TOKENS // length)
-
-
-def batches(
-    tokens: np.ndarray, batch_size: int, length: int, seed: int, skipped: int = 0
-) -> Iterator[np.ndarray]:
-    """Yields `[batch_size, length]` batches without end, the same on every rank, after `skipped` of them.
-
-    Rows are shuffled within windows. The last row of the data is filled up from its start.
-    """
-    generator, count, window = (
-        np.random.default_rng(seed),
-        math.ceil(len(tokens) / length),
-        _rows_per_window(length),
-    )
-    windows = itertools.cycle(range(0, count, window))
-    shuffled = (first + generator.permutation(min(window, count - first)) for first in windows)
-    order = itertools.islice(itertools.chain.from_iterable(shuffled), skipped * batch_size, None)
-    while True:
-        starts = np.fromiter(order, np.int64, batch_size) * length
-        yield tokens.take(starts[:, None] + np.arange(length), mode="wrap").astype(np.int64)
+def _released_fingerprint(path: Path) -> str:
+    size = checksum = 0
+    for chunk in map(str.encode, text_chunks(path)):
+        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    return f"{size} bytes with the checksum {checksum:08x}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Collection
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshwright.cli.lora import Lora
 from meshwright.cli.shapes import SHAPES
 
 if TYPE_CHECKING:
@@ -30,6 +32,12 @@ USUAL_RATE = "0.15 / the hidden size, at most 0.001"
 def usual_rate(width: int) -> float:
     """Returns the default learning rate for a hidden size. Adam's stable rate falls as that grows."""
     return min(0.15 / width, 1e-3)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text} is not a positive number, such as 1e-4.")
+    return float(text)
 
 
 def _mesh(text: str) -> Mesh:
@@ -179,6 +187,25 @@ def batch_flags(rows: int, length: int) -> Callable[[Callable[..., None]], Calla
     length_help = f"The sequence length. Default: up to {length}."
     length_flag = click.option("--seq", "length", type=click.IntRange(min=2), metavar="N", help=length_help)
     return lambda command: rows_flag(length_flag(command))
+
+
+def lora_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--lora`, `--lora-alpha` and `--lora-targets`, which the command gets as one `Lora`, or None."""
+
+    @click.option("--lora", type=COUNT, metavar="RANK", help="Train only LoRA adapters of this rank.")
+    @click.option("--lora-alpha", type=positive, metavar="A", help="Default: twice the rank.")
+    @click.option("--lora-targets", metavar="NAMES", help="As in q_proj,v_proj. Default: all linear layers.")
+    @functools.wraps(command)
+    def with_lora(
+        lora: int | None, lora_alpha: float | None, lora_targets: str | None, **values: Any
+    ) -> None:
+        for flag, value in (("--lora-alpha", lora_alpha), ("--lora-targets", lora_targets)):
+            if value is not None and lora is None:
+                raise click.UsageError(f"{flag} needs --lora.")
+        targets = tuple(_names(lora_targets or ""))
+        command(lora=Lora(lora, lora_alpha or 2 * lora, targets) if lora else None, **values)
+
+    return with_lora
 
 
 layers_flag = click.option("--layers", type=COUNT, metavar="N", help="Use this many layers of the model.")

@@ -1,11 +1,14 @@
 """Adds LoRA adapters with PEFT, which is an optional dependency."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from meshwright.errors import DataError, UsageError
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,11 @@ class Lora:
     alpha: float
     targets: tuple[str, ...]  # With none, every linear layer but the head.
 
-    def added_to(self, model: Any) -> nn.Module:
-        """Adds the adapters to the model, in place, and returns PEFT's wrapper around it."""
+    def added_to(self, model: Any, *, is_random: bool = False) -> nn.Module:
+        """Adds the adapters to the model, in place, and returns PEFT's wrapper around it.
+
+        They start with no effect, unless `is_random`.
+        """
         try:
             import peft
         except ImportError:
@@ -37,6 +43,7 @@ class Lora:
             "r": self.rank,
             "lora_alpha": self.alpha,
             "target_modules": list(self.targets) or "all-linear",
+            "init_lora_weights": not is_random,
             "task_type": "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None,
         }
         try:

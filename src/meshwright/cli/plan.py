@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from meshwright.cli import flags, output
+from meshwright.cli.lora import Lora
 from meshwright.cli.views import FILE, Views, view_flags
 
 ROWS, LENGTH = 8, 2048
@@ -15,6 +16,7 @@ ROWS, LENGTH = 8, 2048
 @click.argument("name", metavar="MODEL")
 @flags.plan_flags
 @flags.batch_flags(ROWS, LENGTH)
+@flags.lora_flags
 @flags.layers_flag
 @flags.dtype_flag
 @click.option("--out", type=FILE, help="Save the plan, as JSON.")
@@ -24,6 +26,7 @@ def plan(
     options: dict[str, Any],
     rows: int | None,
     length: int | None,
+    lora: Lora | None,
     layers: int | None,
     dtype: str | None,
     out: Path | None,
@@ -51,7 +54,7 @@ def plan(
             output.note(
                 f"Planning for {size.rows_on(mesh):,} rows. The best mesh depends on that: give --batch."
             )
-        result = api.plan(model, batch, **options)
+        result = api.plan(lora.added_to(model) if lora else model, batch, **options)
     if out:
         result.save(out)
         output.note(f"wrote {out}")

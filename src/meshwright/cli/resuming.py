@@ -23,7 +23,7 @@ _PASSES_OF_VERSION_1 = ("simplify", "bucket", "overlap", "fuse_loss", "fuse_atte
 
 
 class RunRecord(pydantic.BaseModel):
-    version: Literal[1, 2, 3] = 3
+    version: Literal[1, 2, 3, 4] = 4
     ranks: int  # Those that the flags were written for, however often the job has been planned again.
     rows: int
     length: int
@@ -32,17 +32,20 @@ class RunRecord(pydantic.BaseModel):
     # The passes and their options, once planning has decided on `compile`. Version 1 lacks them.
     passes: list[dict[str, Any]] | None = None
     id: str | None = None  # Drawn when the run begins. A run that began before version 3 has none.
+    # A run that began before version 4 goes on reading only its last file, and a CSV as plain text.
+    reads_as_released: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":
         try:
-            return cls.model_validate_json((folder / _RECORD).read_bytes())
+            record = cls.model_validate_json((folder / _RECORD).read_bytes())
         except (OSError, ValueError) as error:
             if isinstance(error, FileNotFoundError | NotADirectoryError) and not has_state(folder):
                 return None
             raise CheckpointError(
                 f"{folder / _RECORD} is missing, damaged or of a newer release. Choose another --checkpoint."
             ) from error
+        return record.model_copy(update={"reads_as_released": True}) if record.version < 4 else record
 
     def write(self, folder: Path) -> None:
         try:
@@ -82,10 +85,11 @@ class RunRecord(pydantic.BaseModel):
 
     def check_continues(self, earlier: "RunRecord", folder: Path) -> None:
         now, then = ({**x.fixed, "--batch": x.rows, "--seq": x.length} for x in (self, earlier))
-        for flag in now:
-            if now[flag] != then.get(flag):
+        for flag in sorted(now | then, key=lambda flag: flag != "--task"):  # A task changes other settings.
+            was, has = (x.get(flag, "text" if flag == "--task" else None) for x in (then, now))
+            if has != was:
                 raise CheckpointError(
-                    f"{folder} holds another run: {flag} was {then.get(flag)}, and is now {now[flag]}. "
+                    f"{folder} holds another run: {flag} was {was}, and is now {has}. "
                     "Give the same to resume it, or choose another --checkpoint to start afresh."
                 )
 

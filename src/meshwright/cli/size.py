@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from meshwright.cli import flags, output
+from meshwright.cli.lora import Lora
 from meshwright.cli.plan import LENGTH, ROWS
 from meshwright.cli.views import FILE
 
@@ -31,6 +32,7 @@ def _machine(text: str) -> str:
 @click.option("--nodes", type=_counts, default="1,2,4,8", metavar="N,...", help="Machines. Default: 1,2,4,8.")
 @flags.plan_flags_without(_OWN_OPTIONS)
 @flags.batch_flags(ROWS, LENGTH)
+@flags.lora_flags
 @flags.layers_flag
 @flags.dtype_flag
 @click.option("--report", type=FILE, help="Write the table and its plots, as one HTML file.")
@@ -42,6 +44,7 @@ def size(
     options: dict[str, Any],
     rows: int | None,
     length: int | None,
+    lora: Lora | None,
     layers: int | None,
     dtype: str | None,
     report: Path | None,
@@ -67,7 +70,7 @@ def size(
     with output.chatter_to_stderr():
         model, own_batch = find_model(name, layers, dtype).outline()
         batch = example_batch(model, own_batch, BatchSize(rows, length, ROWS, LENGTH), largest)
-        sizing = sweep(model, batch, clusters, options, output.note)
+        sizing = sweep(lora.added_to(model) if lora else model, batch, clusters, options, output.note)
     if report:
         sizing.page().written(report)
         output.note(f"wrote {report}")

@@ -1,10 +1,10 @@
 """`meshwright train`: checks all that it can in this process, and then starts the ranks."""
 
 import functools
-import math
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,63 @@ import click
 
 from meshwright.cli import flags, output
 from meshwright.cli.folder_locks import FolderLocks
+from meshwright.data.corpus.records import FIELDS
 
-_ROWS, _LENGTH, _EVERY = 4, 64, 100
-_FILE, _FOLDER = click.Path(path_type=Path), click.Path(file_okay=False, path_type=Path)
+_ROWS, _LENGTH, _EVERY, _STEPS = 4, 64, 100, 100
+_LONGEST_EXAMPLE, _BETA, _SAMPLES = 1024, 0.1, 2
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 # Flags that would do nothing without another.
-_NEEDS = {"lora_alpha": "lora", "lora_targets": "lora", "eval_every": "eval_data", "save_every": "checkpoint"}
+_NEEDS = {"eval_every": "eval_data", "samples": "eval_data", "save_every": "checkpoint"}
+_NEEDS_TASK = {"beta": "dpo", "packing": "sft"}
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(f"{text} is not a positive number, such as 1e-4.")
-    return float(text)
+def _columns(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """Parses each `FIELD=NAME`, and a bare `NAME` as that of the text."""
+    named: dict[str, str] = {}
+    for value in values:
+        field, _, name = value.partition("=") if "=" in value else ("text", "", value)
+        if field not in FIELDS or not name:
+            raise click.BadParameter(
+                f"{value!r} must read like prompt=query. The fields are {', '.join(FIELDS)}."
+            )
+        if named.setdefault(field, name) != name:
+            raise click.BadParameter(f"The {field} is given twice. Keep one.")
+    return named
 
 
 @click.command(epilog=flags.MODEL_HELP)
 @click.argument("name", metavar="MODEL")
-@click.option("--data", required=True, type=_FILE, help="Text or .jsonl, up to 256 MiB.")
-@click.option("--eval-data", type=_FILE, help="Another such file, on which to measure the loss.")
+@click.option("--data", required=True, multiple=True, help="A file, folder, glob or hub id. May be repeated.")
+@click.option(
+    "--task",
+    type=click.Choice(["text", "sft", "dpo"]),
+    default="text",
+    help="Learn every token, only answers, or preferences. Default: text.",
+)
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    callback=_columns,
+    metavar="FIELD=NAME",
+    help="Read a field from this column, as in text=body. May be repeated.",
+)
+@click.option("--max-records", type=flags.COUNT, metavar="N", help="Read only the first N of each source.")
+@click.option(
+    "--packing/--no-packing", default=None, help="For sft. Default: if the model keeps documents apart."
+)
+@click.option("--beta", type=flags.positive, metavar="B", help=f"For dpo. Default: {_BETA}.")
+@click.option("--eval-data", multiple=True, help="Other data, on which to measure the loss.")
 @click.option("--eval-every", type=flags.COUNT, metavar="N", help=f"Steps. Default: {_EVERY}.")
+@click.option(
+    "--samples", type=click.IntRange(0), metavar="N", help=f"At each evaluation. Default: {_SAMPLES}."
+)
+@click.option("--tensorboard", type=_FOLDER, help="Write metrics for TensorBoard here.")
 @flags.nproc_flag
-@click.option("--steps", type=flags.COUNT, default=100, metavar="N", help="Default: 100.")
+@click.option("--steps", type=flags.COUNT, metavar="N", help=f"Default: {_STEPS}.")
+@click.option("--epochs", type=flags.positive, metavar="N", help="Passes over the data, in place of --steps.")
 @flags.batch_flags(_ROWS, _LENGTH)
-@click.option("--lr", "rate", type=_positive, metavar="RATE", help=f"Default: {flags.USUAL_RATE}.")
+@click.option("--lr", "rate", type=flags.positive, metavar="RATE", help=f"Default: {flags.USUAL_RATE}.")
 @click.option(
     "--lr-schedule",
     type=click.Choice(["constant", "linear", "cosine"]),
@@ -41,9 +76,7 @@ def _positive(text: str) -> float:
     help="After the warm-up. Default: constant.",
 )
 @click.option("--warmup", type=click.IntRange(0), default=0, metavar="N", help="Steps. Default: 0.")
-@click.option("--lora", type=flags.COUNT, metavar="RANK", help="Train only LoRA adapters of this rank.")
-@click.option("--lora-alpha", type=_positive, metavar="A", help="Default: twice the rank.")
-@click.option("--lora-targets", metavar="NAMES", help="As in q_proj,v_proj. Default: all linear layers.")
+@flags.lora_flags
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Default: 0.")
 @click.option("--out", type=_FOLDER, help="Save the model, or its adapters, and the tokenizer.")
 @click.option("--overwrite", is_flag=True, help="Let --out be a folder that already holds files.")
@@ -54,7 +87,7 @@ def _positive(text: str) -> float:
 @flags.layers_flag
 @flags.json_flag
 def train(nproc: int | None, as_json: bool, **given: Any) -> None:
-    """Train MODEL, a causal language model, on a file.
+    """Train MODEL, a causal language model, on text, chats or preferences.
 
     Weights are trained in fp32. A model with no tokenizer reads UTF-8 bytes. Under a launcher, drop --nproc.
     With --checkpoint, the same command carries on where it stopped, on any number of ranks.
@@ -65,20 +98,21 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
       meshwright train tiny-llama --data README.md --nproc 2 --steps 20
       meshwright train HuggingFaceTB/SmolLM2-135M --data README.md --nproc 2 --steps 20 --out tuned/
       torchrun --nproc-per-node 8 --max-restarts 3 -m meshwright train ./model --data chats.jsonl \\
-          --lora 16 --checkpoint run/ --out adapter/
+          --task sft --epochs 2 --lora 16 --checkpoint run/ --out adapter/
     """
     given["checkpoint"] = given["checkpoint"] or _default_checkpoint(**given)
-    for name, needed in _NEEDS.items():
-        if given[name] is not None and given[needed] is None:
-            raise click.UsageError(f"--{name} needs --{needed}.".replace("_", "-"))
-    with FolderLocks({"--checkpoint": given["checkpoint"], "--out": given["out"]}) as locks:
+    _check_flags(given)
+    with (
+        FolderLocks({"--checkpoint": given["checkpoint"], "--out": given["out"]}) as locks,
+        tempfile.TemporaryDirectory(prefix="meshwright-") as scratch,
+    ):
         locks.take(make=False)
         from meshwright.cli import launch
         from meshwright.cli.training_loop import run_training
 
         ranks = launch.rank_count(nproc, default=1)
         with output.chatter_to_stderr():
-            recipe = _recipe(ranks, **given)
+            recipe = _recipe(ranks, Path(scratch), **given)
         locks.take(make=True)  # Only now, so that a mistake in the flags leaves no folder behind.
         report = launch.run_on_ranks(functools.partial(run_training, recipe), ranks)
     if report["stopped_at"] and launch.is_launched():
@@ -87,6 +121,17 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
         output.show(_summary(report, recipe), report, as_json)
     if report["stopped_at"]:
         sys.exit(128 + signal.SIGTERM)
+
+
+def _check_flags(given: dict[str, Any]) -> None:
+    for name, needed in _NEEDS.items():
+        if given[name] is not None and not given[needed]:
+            raise click.UsageError(f"--{name} needs --{needed}.".replace("_", "-"))
+    for name, task in _NEEDS_TASK.items():
+        if given[name] is not None and given["task"] != task:
+            raise click.UsageError(f"--{name} needs --task {task}.")
+    if given["steps"] and given["epochs"]:
+        raise click.UsageError("Give --steps or --epochs, not both.")
 
 
 def _default_checkpoint(out: Path | None, save_every: int | None, overwrite: bool, **_: Any) -> Path | None:
@@ -111,29 +156,15 @@ def _summary(report: dict[str, Any], recipe: Any) -> str:
     return f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps. {ending}"
 
 
-def _recipe(
-    ranks: int,
-    *,
-    rows: int | None,
-    length: int | None,
-    lora: int | None,
-    lora_alpha: float | None,
-    lora_targets: str | None,
-    eval_every: int | None,
-    save_every: int | None,
-    **others: Any,
-) -> Any:
+def _recipe(ranks: int, scratch: Path, *, rows: int | None, length: int | None, **given: Any) -> Any:
     """Fills in the flags' defaults, and returns the checked `TrainingJob`."""
+    from meshwright.cli.corpus import Reading
     from meshwright.cli.examples import BatchSize
-    from meshwright.cli.lora import Lora
     from meshwright.cli.training_recipe import TrainArgs, prepare
 
-    targets = tuple((lora_targets or "").replace(",", " ").split())
-    args = TrainArgs(
-        size=BatchSize(rows, length, _ROWS, _LENGTH),
-        lora=Lora(lora, lora_alpha or 2 * lora, targets) if lora else None,
-        eval_every=eval_every or _EVERY,
-        save_every=save_every or _EVERY,
-        **others,
-    )
-    return prepare(args, ranks)
+    reading = Reading(*(given.pop(name) for name in ("task", "columns", "max_records")))
+    size = BatchSize(rows, length, _ROWS, _LENGTH if reading.task == "text" else _LONGEST_EXAMPLE)
+    defaults = {"eval_every": _EVERY, "save_every": _EVERY, "beta": _BETA, "samples": _SAMPLES}
+    defaults |= {} if given["epochs"] else {"steps": _STEPS}
+    given |= {name: value for name, value in defaults.items() if given[name] is None}
+    return prepare(TrainArgs(reading=reading, size=size, **given), ranks, scratch)

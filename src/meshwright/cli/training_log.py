@@ -4,6 +4,7 @@ import contextlib
 import math
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,10 +17,15 @@ from meshwright.formatting import size
 from meshwright.report.plan import Plan
 
 _LINES_SHOWN, _LONGEST_GAP = 20, 100
+_PROMPT_SHOWN = 100  # Its last characters.
 
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def _spelled(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
 class Log:
@@ -47,6 +53,7 @@ class Log:
         self._idle_bytes, self._peak = idle_bytes, 0
         self._seconds: list[float] = []
         self._shown = 0  # How many of those steps earlier lines have covered.
+        self._writer: Any = None
 
     def say(self, text: str) -> None:
         self._console.print(text)
@@ -58,24 +65,55 @@ class Log:
         with self._bar:
             yield
 
-    def step(self, step: int, loss: float, rate: float, seconds: float) -> None:
+    @contextlib.contextmanager
+    def recording(self, folder: Path | None, done: int) -> Iterator[None]:
+        """Writes for TensorBoard in any `folder`, in place of what an attempt wrote after step `done`."""
+        if folder is None or self._job.rank != 0:
+            yield
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
+        with SummaryWriter(str(folder), purge_step=done + 1 if done else 0, flush_secs=10) as self._writer:
+            yield
+
+    def _record(self, group: str, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items() if self._writer else ():
+            self._writer.add_scalar(f"{group}/{name}", value, step)
+
+    def step(self, step: int, metrics: dict[str, float], norm: float, rate: float, seconds: float) -> None:
         """Records a step. For the first, the last and every few steps, it also prints a line."""
         self._seconds.append(seconds)
-        self._bar.update(self._task, advance=1, description=f"loss {loss:.4f}")
+        others = {
+            "grad_norm": norm,
+            "learning_rate": rate,
+            "tokens_per_second": seconds and self._tokens / seconds,
+        }
+        self._record("train", step, metrics | others)
+        self._bar.update(self._task, advance=1, description=f"loss {metrics['loss']:.4f}")
         gap = min(math.ceil(self._steps / _LINES_SHOWN), _LONGEST_GAP)
         if self._shown and step != self._steps and step % gap:
             return
         speed = self._tokens / statistics.fmean(self._seconds[self._shown :])
         self._shown = len(self._seconds)
         self._peak = max(self._peak, *self._job.all_gather_object(self._memory()))
+        self._record("train", step, {"peak_memory": self._peak})
         self.say(
-            f"{self._label(step)}  loss {loss:.4f}  lr {rate:.2e}  "
+            f"{self._label(step)}  {_spelled(metrics)}  lr {rate:.2e}  "
             f"{speed:,.0f} tokens/s (predicted {self._tokens / self._plan.step_time:,.0f})  "
             f"memory {size(self._peak)} (predicted {size(self._plan.peak_memory)})"
         )
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self.say(f"{self._label(step)}  evaluation loss {loss:.4f}")
+    def evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        self._record("eval", step, metrics)
+        self.say(f"{self._label(step)}  evaluation {_spelled(metrics)}")
+
+    def samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        for number, sample in enumerate(samples, 1):
+            prompt, completion = sample["prompt"], repr(sample["completion"])
+            end = prompt if len(prompt) <= _PROMPT_SHOWN else f"...{prompt[-_PROMPT_SHOWN:]}"
+            self.say(f"{self._label(step)}  sample {end!r} -> {completion}")
+            if self._writer:  # Indented, so that TensorBoard does not read it as Markdown.
+                self._writer.add_text(f"samples/{number}", f"    {prompt!r}\n    -> {completion}", step)
 
     def figures(self) -> dict[str, Any]:
         """Returns the measured and predicted figures of `--json`.

@@ -4,25 +4,26 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 import meshwright as mw
 from meshwright.checkpoint.huggingface.revisions import HubModel
-from meshwright.cli import corpus
-from meshwright.cli.lora import Lora
+from meshwright.cli import samples
 from meshwright.cli.models import Source, weight_bytes
+from meshwright.cli.objective import Objective, metrics_of
 from meshwright.cli.resuming import RunRecord, has_state, keep_hub_model, state_in
+from meshwright.cli.training_data import TrainingData
 from meshwright.cli.training_log import Log, resident_bytes
+from meshwright.data.corpus.storage import RowFile
 from meshwright.distributed.host_copies import start_to_host
 from meshwright.distributed.job import Job
-from meshwright.errors import DataError, UsageError
+from meshwright.errors import DataError, JobError, UsageError
 from meshwright.formatting import size
 
 _MAX_NORM = 1.0
@@ -55,10 +56,9 @@ class TrainingJob:
     """All that the ranks need for a run, already checked. It is pickled to reach them."""
 
     source: Source
-    lora: Lora | None
+    objective: Objective
     tokenizer: Any
-    tokens: np.ndarray
-    held_out: np.ndarray | None  # The tokens of `--eval-data`, as [rows, length].
+    data: TrainingData
     record: RunRecord
     steps: int
     rates: Rates
@@ -69,6 +69,8 @@ class TrainingJob:
     checkpoint: Path | None
     save_every: int
     eval_every: int
+    samples: int
+    tensorboard: Path | None
 
     def folder_for_sigterm(self) -> Path | None:
         """Returns where to save on SIGTERM: `--checkpoint`, or else a new folder in `--out`."""
@@ -83,12 +85,20 @@ class _UnreadStep(NamedTuple):
     number: int
     rate: float
     seconds: Callable[[], float]  # Returns its time. Call it only once the step is done.
-    figures: Callable[[], list[torch.Tensor]]  # Waits for its loss and its gradients' norm.
+    figures: Callable[[], list[torch.Tensor]]  # Waits for its gradients' norm and its metrics.
+    names: list[str]  # Of those metrics.
 
 
 def run_training(recipe: TrainingJob) -> dict[str, Any]:
     """Trains on this rank, and returns the report that `--json` prints."""
-    return _Training(recipe, Job.join()).run()
+    job = Job.join()
+    with contextlib.ExitStack() as stack:
+        for file in recipe.data.files:
+            stack.enter_context(file.open())
+        job.all_gather_object(None)
+        for file in recipe.data.files:  # All ranks have them open, so even a killed job leaves none behind.
+            file.path.unlink(missing_ok=True)
+        return _Training(recipe, job).run()
 
 
 class _Training:
@@ -98,13 +108,11 @@ class _Training:
         self._recipe, self._job = recipe, job
         batch_size, length = recipe.record.rows, recipe.record.length
         torch.manual_seed(recipe.seed)
-        original, weights = recipe.source.for_training()
-        original = (recipe.lora.added_to(original) if recipe.lora else original).train()
-        original.register_forward_hook(_keep_only_loss)
+        original, weights = recipe.objective.for_training(recipe.source)
         idle_bytes = resident_bytes()
         if not next(original.parameters()).is_meta:
             idle_bytes -= weight_bytes(original)
-        example = self._batch(next(corpus.batches(recipe.tokens, batch_size, length, recipe.seed)))
+        example = recipe.objective.batch(next(recipe.data.rows.batches(batch_size, recipe.seed)))
         options = dict(recipe.options)
         if recipe.plan is None and job.device.type == "cuda" and options.get("optimizer") != "sgd":
             options["optimizer"] = "fused_adamw"  # As built below, so the plan reserves no scratch memory.
@@ -112,7 +120,10 @@ class _Training:
         self._optimizer = _OPTIMIZERS[model.plan.options.optimizer](
             [parameter for parameter in model.parameters() if parameter.requires_grad], fused=True
         )
-        self._log = Log(job, model.plan, recipe.steps, batch_size * length, idle_bytes)
+        tokens = batch_size * length * (2 if recipe.objective.task == "dpo" else 1)
+        self._log = Log(job, model.plan, recipe.steps, tokens, idle_bytes)
+        self._samples: list[dict[str, Any]] = []
+        self._generates = recipe.samples > 0
         self._losses: list[float] = []
         self._evaluations: list[dict[str, float]] = []
         # Under a launcher, each rank has drawn an id of its own, and has looked at the folders for itself.
@@ -123,28 +134,32 @@ class _Training:
         """Resumes if it can, trains, evaluates, saves and exports. Returns the report."""
         recipe, plan, log = self._recipe, self._model.plan, self._log
         batch_size, length = recipe.record.rows, recipe.record.length
-        log.say(f"Training {plan.subject.name} on {plan.mesh}, {batch_size} x {length} tokens a step")
+        shape = (
+            f"{batch_size} x 2 x {length}" if recipe.objective.task == "dpo" else f"{batch_size} x {length}"
+        )
+        log.say(f"Training {plan.subject.name} on {plan.mesh}, {shape} tokens a step")
         if not plan.fits:
             log.say(f"Warning: a step is predicted to take {size(plan.peak_memory)}, over the limit.")
         done = self._resume(recipe.checkpoint) if recipe.checkpoint else 0
-        if recipe.held_out is not None and not done:
-            self._evaluate(recipe.held_out, 0)
         # With nowhere to save, SIGTERM ends the run at once.
         catches = self._folder and threading.current_thread() is threading.main_thread()
-        with (
-            mw.catch_sigterm(self._model) if catches else contextlib.nullcontext(lambda: False) as should_stop
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(log.recording(recipe.tensorboard, done))
+            if not done:
+                self._evaluate(0)
+            should_stop = stack.enter_context(mw.catch_sigterm(self._model)) if catches else lambda: False
             with log.running(done):
                 self._train(done, should_stop)
             is_stopped = len(self._losses) < recipe.steps
             if out := None if is_stopped else recipe.out:
-                mw.export(out, self._model)
+                mw.export(out, recipe.objective.language_model_in(self._model))
                 self._on_first_rank(lambda: recipe.tokenizer.save_pretrained(out), f"Cannot save to {out}")
             should_stop()  # A signal during the last save or the export needs no other answer.
         return {
             "mesh": dict(zip(plan.mesh.axes, plan.mesh.shape)),
             "losses": self._losses,
             "evaluations": self._evaluations,
+            "samples": self._samples,
             "resumed_from": done or None,
             "stopped_at": len(self._losses) if is_stopped else None,
             **log.figures(),
@@ -154,20 +169,20 @@ class _Training:
     def _train(self, done: int, should_stop: Callable[[], bool]) -> None:
         """Runs the steps that follow the first `done`, up to the last or until it should stop."""
         recipe, record = self._recipe, self._record
-        batches = corpus.batches(recipe.tokens, record.rows, record.length, recipe.seed, skipped=done)
+        batches = recipe.data.rows.batches(record.rows, recipe.seed, skipped=done)
         unread: list[_UnreadStep] = []
         for step, batch in zip(range(done + 1, recipe.steps + 1), batches):
             unread.append(self._step(step, batch))
             is_last = step == recipe.steps
             stops = not is_last and should_stop()
-            evaluates = recipe.held_out is not None and (is_last or step % recipe.eval_every == 0)
+            evaluates = recipe.data.held_out is not None and (is_last or step % recipe.eval_every == 0)
             saves = stops or (recipe.checkpoint is not None and (is_last or step % recipe.save_every == 0))
             # A GPU's step is read once the next is under way, so that the GPU never waits for the host.
             runs_ahead = self._job.device.type == "cuda" and not (is_last or evaluates or saves)
             while len(unread) > (1 if runs_ahead else 0):
                 self._read(unread.pop(0))
-            if evaluates and recipe.held_out is not None:
-                self._evaluate(recipe.held_out, step)
+            if evaluates:
+                self._evaluate(step)
             if saves and self._folder:
                 self._save(self._folder)
             if stops:
@@ -204,13 +219,14 @@ class _Training:
         start, rate = self._now(), self._recipe.rates.at(step, self._recipe.steps)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
-        loss = self._model(**self._batch(rows))
-        loss.backward()
+        metrics = metrics_of(self._model(**self._recipe.objective.batch(rows)))
+        metrics["loss"].backward()
         norm = mw.clip_grad_norm_(self._model, _MAX_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()
         end = self._now()
-        return _UnreadStep(step, rate, lambda: _seconds_between(start, end), start_to_host([loss, norm]))
+        figures = start_to_host([norm, *metrics.values()])
+        return _UnreadStep(step, rate, lambda: _seconds_between(start, end), figures, list(metrics))
 
     def _now(self) -> Any:
         """Returns the time or, on a GPU, an event that records when the GPU gets to this point."""
@@ -222,27 +238,53 @@ class _Training:
 
     def _read(self, step: _UnreadStep) -> None:
         """Waits for a step's loss, and logs it. Raises if training has diverged."""
-        loss, norm = (x.item() for x in step.figures())
+        norm, *values = (x.item() for x in step.figures())
+        metrics = dict(zip(step.names, values))
+        loss = metrics["loss"]
         skips_overflows = self._model.plan.options.precision == "fp16"
         if not math.isfinite(loss) or not (skips_overflows or math.isfinite(norm)):
             raise UsageError(
                 f"Training diverged at step {step.number}, so that step was not saved. Lower --lr."
             )
         self._losses.append(loss)
-        self._log.step(step.number, loss, step.rate, step.seconds())
+        self._log.step(step.number, metrics, norm, step.rate, step.seconds())
 
     @torch.no_grad()
-    def _evaluate(self, held_out: np.ndarray, step: int) -> None:
-        """Measures and logs the mean loss on the held-out rows."""
-        parts = np.array_split(held_out, math.ceil(len(held_out) / self._recipe.record.rows))
+    def _evaluate(self, step: int) -> None:
+        """Measures and logs the mean loss on any held-out rows, and generates samples."""
+        objective, held_out = self._recipe.objective, self._recipe.data.held_out
+        if held_out is None:
+            return
+        sums: dict[str, float] = {}
+        terms = 0
         self._model.eval()
-        loss = sum(self._model(**self._batch(part)).item() * len(part) for part in parts) / len(held_out)
+        for part in np.array_split(range(len(held_out)), math.ceil(len(held_out) / self._record.rows)):
+            rows = held_out.take(part)
+            terms += (weight := objective.terms_in(rows))
+            for name, value in metrics_of(self._model(**objective.batch(rows))).items():
+                sums[name] = sums.get(name, 0) + value.item() * weight
+        means = {name: total / terms for name, total in sums.items()}
+        self._evaluations.append({"step": step, **means})
+        self._log.evaluation(step, means)
+        self._generate(held_out, step)
         self._model.train()
-        self._evaluations.append({"step": step, "loss": loss})
-        self._log.evaluation(step, loss)
 
-    def _batch(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
-        return {name: torch.tensor(rows, device="cpu") for name in ("input_ids", "labels")}
+    def _generate(self, held_out: RowFile, step: int) -> None:
+        recipe = self._recipe
+        model = recipe.objective.language_model_in(self._model)
+        if not (self._generates and hasattr(model, "generate") and hasattr(model, "config")):
+            return
+        prompts = list(map(samples.prompt_in, held_out.take(range(min(recipe.samples, len(held_out))))))
+        try:
+            generated = samples.generate(model, recipe.tokenizer, prompts, self._job.device)
+        except JobError:
+            raise
+        except Exception as error:  # Samples are a convenience, and not worth the run.
+            self._log.say(f"Warning: no samples, since generate failed with {type(error).__name__}: {error}")
+            self._generates = False
+            return
+        self._samples += [{"step": step, **sample} for sample in generated]
+        self._log.samples(step, generated)
 
     def _on_first_rank(self, action: Any, failure: str) -> None:
         self._job.run_on_first(action, failure, DataError)
@@ -250,11 +292,3 @@ class _Training:
 
 def _seconds_between(start: Any, end: Any) -> float:
     return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
-
-
-def _keep_only_loss(model: nn.Module, args: Any, result: Any) -> torch.Tensor:
-    """A forward hook that returns only the loss. An evaluation would otherwise gather the logits."""
-    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
-    if not isinstance(loss, torch.Tensor) or loss.ndim:
-        raise UsageError("The model returns no loss. Return a scalar, or a result with a `loss` in it.")
-    return loss

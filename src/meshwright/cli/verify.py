@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meshwright.cli import flags, output
+from meshwright.cli.lora import Lora
 from meshwright.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _FULL_COPIES = 4
 @flags.plan_flags
 @flags.plan_file_flag
 @flags.batch_flags(_ROWS, _LENGTH)
+@flags.lora_flags
 @flags.layers_flag
 @flags.dtype_flag
 @flags.json_flag
@@ -34,6 +36,7 @@ def verify(
     plan_file: Path | None,
     rows: int | None,
     length: int | None,
+    lora: Lora | None,
     layers: int | None,
     dtype: str | None,
     as_json: bool,
@@ -53,7 +56,7 @@ def verify(
     saved = flags.saved_plan(plan_file, options)
     with output.chatter_to_stderr():
         source = find_model(name, layers, dtype)
-        plan, errors = _simulate(source, BatchSize(rows, length, _ROWS, _LENGTH), options, saved)
+        plan, errors = _simulate(source, lora, BatchSize(rows, length, _ROWS, _LENGTH), options, saved)
     worst = max(errors, key=errors.__getitem__)
     lines = [
         f"{plan.subject.name} on {plan.mesh} gives the results of one device.",
@@ -66,7 +69,7 @@ def verify(
 
 
 def _simulate(
-    source: Source, size: BatchSize, options: dict[str, Any], saved: Plan | None
+    source: Source, lora: Lora | None, size: BatchSize, options: dict[str, Any], saved: Plan | None
 ) -> tuple[Plan, dict[str, float]]:
     """Plans on `meta`, checks that the simulation fits in memory, and only then builds and verifies.
 
@@ -87,6 +90,7 @@ def _simulate(
     weights = weight_bytes(outline)
     _check_memory(weights, len(mesh), per_rank=weights)
     batch = example_batch(outline, own_batch, size, mesh)
+    outline = lora.added_to(outline) if lora else outline
     if saved and saved.eager:
         plan, memory = saved, saved.prediction.memory
     elif saved:  # Its figures are for its own batch, so it is priced again for this one.
@@ -99,7 +103,9 @@ def _simulate(
     _check_memory(weights, len(mesh), per_rank=sum(memory.values()) - memory.get(OPTIMIZER, 0))
     torch.manual_seed(0)
     model, own_batch = source.build()
-    return plan, api.verify(model, example_batch(model, own_batch, size, mesh), plan)
+    batch = example_batch(model, own_batch, size, mesh)
+    # Adapters that start at zero would leave half of their gradients zero under any plan.
+    return plan, api.verify(lora.added_to(model, is_random=True) if lora else model, batch, plan)
 
 
 def _check_memory(weights: int, ranks: int, per_rank: int) -> None:
