@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import math
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _SPLITS = {"--data": ("train",), "--eval-data": ("test", "validation")}
 _RELEASED_COLUMNS = ("text", "messages", "conversations", "prompt", "completion", "system", "tools")
 _SAMPLED = 1000  # The records that set the default length.
 _ENCODED_CHARACTERS = 4 * PASSAGE_CHARACTERS  # Given to the tokenizer at once.
+_QUIET_SECONDS = 30
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 240, 8
 
 
@@ -73,7 +75,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         )
         kinds: collections.Counter[Kind] = collections.Counter()
         skipped, first_skipped = 0, ""
-        for place, record in self._records(found):
+        for place, record in _with_progress(self._records(found), f"{name}: records read"):
             if record is None:
                 skipped, first_skipped = skipped + 1, first_skipped or place
                 continue
@@ -177,6 +179,7 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         has fewer tokens than `length`, they are one shorter row.
         """
         task, items = self._reading.task, self._spool.drain_shuffled(seed)
+        items = _with_progress(items, f"{self.name}: records tokenised")
         shape = {"text": (length,), "sft": (3, length), "dpo": (2, 3, length)}[task]
         pieces = self._text(items) if task == "text" else self._rows(items, length, packs)
         size, wanted = 0, rows * math.prod(shape) if rows else math.inf
@@ -238,6 +241,16 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
             note(f"{self.name}: records cut short at {length} tokens, which --seq sets: {self._cut:,}.")
         if self._dropped:
             note(f"{self.name}: records left out for no answer in {length} tokens: {self._dropped:,}.")
+
+
+def _with_progress(items: Iterable[Any], label: str) -> Iterator[Any]:
+    """Yields the items, and now and then prints their count, since a large corpus takes minutes."""
+    shown = time.monotonic()
+    for count, item in enumerate(items, 1):
+        if (now := time.monotonic()) - shown > _QUIET_SECONDS:
+            note(f"{label} so far: {count:,}.")
+            shown = now
+        yield item
 
 
 @contextlib.contextmanager
