@@ -247,7 +247,7 @@ def test_sft_by_epochs_with_samples_and_tensorboard(cli, model):
     assert [event.step for event in events.Scalars("eval/loss")] == [0, 4] and events.Tags()["tensors"]
 
 
-@pytest.mark.parametrize("flags", [(), ("--lora", 2)])
+@pytest.mark.parametrize("flags", [(), pytest.param(("--lora", 2), marks=pytest.mark.full)])
 def test_dpo_exports_a_policy_with_the_loss_that_it_reports(cli, model, flags):
     run = ("train", "model", "--data", "pairs.jsonl", "--eval-data", "pairs.jsonl", "--task", "dpo", *flags)
     with warnings.catch_warnings(action="error", category=mw.errors.EagerWarning):
@@ -291,18 +291,24 @@ def train_as_a_rank(folder, args):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "evaluation"),
     [
-        ("chats.jsonl", "--task", "sft"),
-        pytest.param(("pairs.jsonl", "--task", "dpo"), marks=pytest.mark.full),
+        (("chats.jsonl", "--task", "sft"), ()),
+        pytest.param(
+            ("pairs.jsonl", "--task", "dpo"), ("--eval-data", "pairs.jsonl"), marks=pytest.mark.full
+        ),
     ],
 )
-def test_a_run_resumes_with_the_same_batches_on_another_number_of_ranks(cli, model, two_ranks, data):
-    run = ("train", "model", "--data", *data, "--batch", 2, "--no-search", "--lr", 0.003)
-    kept = ("--checkpoint", "run")
-    begin = (*run, *kept, "--eval-data", data[0], "--mesh", "fsdp=2", "--steps", 3)
+def test_a_run_resumes_with_the_same_batches_on_another_number_of_ranks(
+    cli, model, two_ranks, data, evaluation
+):
+    run, kept = (
+        ("train", "model", "--data", *data, "--batch", 2, "--lr", 0.003, "--no-search"),
+        ("--checkpoint", "run"),
+    )
+    begin = (*run, *kept, *evaluation, "--mesh", "fsdp=2", "--steps", 3)
     begun = json.loads(two_ranks.run(train_as_a_rank, Path.cwd(), begin)[0])
-    assert [sample["step"] for sample in begun["samples"]] == [0, 0, 3, 3]
+    assert [sample["step"] for sample in begun["samples"]] == ([0, 0, 3, 3] if evaluation else [])
     resumed = cli.json(*run, *kept, "--steps", 6)
     assert resumed["resumed_from"] == 3
     assert resumed["losses"] == pytest.approx(cli.json(*run, "--steps", 6)["losses"], rel=1e-4)
