@@ -24,3 +24,13 @@ def _in_fp32(op, *operands, out=None, **scalars):
 
 for _op in (aten.mm, aten.bmm, aten.addmm):
     stand_in(_op.default, _op.out)(functools.partial(_in_fp32, _op.default))
+
+
+@stand_in(aten.mm.dtype)
+def mm_into(left, right, out_dtype):
+    return (left.float() @ right.float()).to(out_dtype)
+
+
+@stand_in(aten.addmm.dtype_out)
+def addmm_into(total, left, right, out_dtype, *, out, **scalars):
+    return out.copy_(torch.addmm(total.float(), left.float(), right.float(), **scalars).to(out_dtype))
