@@ -1,6 +1,7 @@
 """A policy and a frozen model in one step equal one device, and neither builds its whole logits."""
 
 import pytest
+import torch
 
 import meshwright as mw
 from tests import models, post_training
@@ -40,3 +41,15 @@ def test_a_pipeline_puts_the_layers_side_by_side(kind):
             f"{tower}.model.layers.{len(getattr(model, tower).model.layers) - 1}.mlp.up_proj.weight"
         ] == (1,)
         assert holders[f"{tower}.lm_head.weight"] == (1,)
+
+
+def test_a_model_that_is_called_twice_is_never_held_whole():
+    def unsharded_bytes(layers):
+        with torch.device("meta"):
+            policy, reference = (models.llama(heads=64, kv_heads=64, layers=layers) for _ in range(2))
+        batch = dict.fromkeys(("chosen", "rejected"), torch.zeros(64, 2, dtype=torch.long))
+        options = {"cluster": "8x8xH100", "mesh": mw.Mesh(fsdp=64), "search": False, "recompute": "none"}
+        memory = mw.plan(post_training.Preferences(policy, reference), batch, **options).prediction.memory
+        return memory["gathered weights"] + memory["temporaries"]
+
+    assert unsharded_bytes(12) < 1.3 * unsharded_bytes(4)

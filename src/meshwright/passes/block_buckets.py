@@ -9,7 +9,7 @@ from meshwright.ir.analysis import Flow, common_module, gradient_tails, weight_o
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Reshard, Value
 from meshwright.ir.rewrite import in_dependency_order, map_phases
-from meshwright.passes.blocks import BlockOf
+from meshwright.passes.blocks import BlockOf, block_calls
 
 # A larger tensor is not bucketed: its latency is negligible, and a copy of it would take much memory.
 MAX_MEMBER_BYTES = 1 << 30
@@ -26,22 +26,25 @@ def bucket_of(members: Sequence[Op]) -> Op:
 def with_block_buckets(step: Program, block_of: BlockOf, pricer: Pricer) -> Program:
     """Returns the step with each block's weight all-gathers joined, and its gradient reduce-scatters.
 
-    Collectives share a bucket only if they have the same axes, dtype and reduction, run for the same
-    microbatches, and do not depend on one another.
+    Collectives share a bucket only if they belong to one call of the block, have the same axes, dtype and
+    reduction, run for the same microbatches, and do not depend on one another.
     """
     weights, tails, accumulation = weight_ops(step), gradient_tails(step), AccumulationPhases(step)
 
     def groups(ops: Sequence[Op], kind: Reshard, movable: set[Op]) -> list[list[Op]]:
         found: dict[Hashable, list[Op]] = defaultdict(list)
         depths: dict[Value, int] = {}  # How many such collectives a value has been through.
+        calls = block_calls(ops, block_of)
         for op in filter(movable.__contains__, ops):
             depth = max([depths.get(value, 0) for value in op.inputs])
             depths.update(dict.fromkeys(op.outputs, depth + (op.target is kind)))
-            if op.target is not kind or len(op.inputs) > 1 or not (block := block_of(op)):
+            if op.target is not kind or len(op.inputs) > 1 or not block_of(op):
                 continue
             if max(pricer.nbytes(op["x"]), pricer.nbytes(op.output)) <= MAX_MEMBER_BYTES:
                 reduction = dict(op["x"].layout.partial).get(op["axes"][0])
-                found[block, depth, op["axes"], op.output.dtype, reduction, accumulation.of(op)].append(op)
+                found[calls[op], depth, op["axes"], op.output.dtype, reduction, accumulation.of(op)].append(
+                    op
+                )
         return [members for members in found.values() if len(members) > 1]
 
     def rewrite(ops: Sequence[Op]) -> Sequence[Op]:

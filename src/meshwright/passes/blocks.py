@@ -1,7 +1,7 @@
 """Tells passes which repeated block, such as a transformer layer, holds an op."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from meshwright.ir.program import Op, Program
 from meshwright.passes.base import Context
@@ -20,3 +20,16 @@ def compound_blocks(step: Program, context: Context) -> BlockOf:
         if block and len(list(ops)) > 1:
             return context.block_of
     return lambda op: ""
+
+
+def block_calls(ops: Sequence[Op], block_of: BlockOf) -> dict[Op, int]:
+    """Numbers the calls of blocks, and returns the number for each op. One between blocks has the last one's.
+
+    A model that runs twice in a step, as under DPO, calls each block twice.
+    """
+    numbers, number, latest = {}, 0, ""
+    for op in ops:
+        if (block := block_of(op)) and block != latest:
+            number, latest = number + 1, block
+        numbers[op] = number
+    return numbers

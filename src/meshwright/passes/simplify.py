@@ -13,6 +13,7 @@ from meshwright.ir.rewrite import map_phases, reshard_op, substituted, with_ops_
 from meshwright.passes.base import Context, Kind, Pass, Programs, register
 from meshwright.passes.blocks import compound_blocks
 from meshwright.passes.bucketing import Bucket
+from meshwright.passes.gradient_terms import with_terms_scattered
 from meshwright.sharding.routing import BucketRouter, Router
 
 _SUMS = (torch.ops.aten.add.Tensor, torch.ops.aten.sub.Tensor)
@@ -31,7 +32,14 @@ class Simplify(Pass):
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = _with_partials_summed_first(_without_repeats(programs.step, context))
-        return replace(programs, step=_with_chains_rerouted(step, _router_choice(step, context)))
+        step = _with_chains_rerouted(step, _router_choice(step, context))
+        if _has_block_buckets(context):
+            step = with_terms_scattered(step, compound_blocks(step, context))
+        return replace(programs, step=step)
+
+
+def _has_block_buckets(context: Context) -> bool:
+    return any(isinstance(chosen, Bucket) and chosen.groups_blocks for chosen in context.chosen)
 
 
 def _router_choice(step: Program, context: Context) -> Callable[[Op], Router]:
@@ -41,7 +49,7 @@ def _router_choice(step: Program, context: Context) -> Callable[[Op], Router]:
     to join that bucket's reduce-scatter.
     """
     alone, in_bucket = (kind(context.mesh, context.cluster, step.sizes) for kind in (Router, BucketRouter))
-    if not any(isinstance(chosen, Bucket) and chosen.groups_blocks for chosen in context.chosen):
+    if not _has_block_buckets(context):
         return lambda op: alone
     block_of = compound_blocks(step, context)
     return lambda op: in_bucket if block_of(op) and all(type(n) is int for n in op.output.shape) else alone
