@@ -241,3 +241,39 @@ def test_a_backward_that_multiplies_by_another_matrix_is_kept(name):
 class Aligned(nn.Linear):
     def forward(self, x):
         return FeedbackAlignment.apply(x, self.weight, self.feedback)
+
+
+def answers(x, labels):
+    return x[:, :-1][labels[:, 1:] > 0]
+
+
+ON_PICKED_ROWS = {
+    "cross-entropy": lambda s, t, y: F.cross_entropy(answers(s, y), y[:, 1:][y[:, 1:] > 0]),
+    "kl": lambda s, t, y: kl(answers(s, y), answers(t, y), reduction="batchmean"),
+    "picked late": lambda s, t, y: kl(s, t, reduction="none")[y > 0].sum() / (y > 0).sum(),
+    "flattened": lambda s, t, y: s.flatten(0, 1)[y.flatten() > 0].softmax(-1).square().mean(),
+}
+
+
+@pytest.mark.parametrize("layout", [{"mesh": mw.Mesh(fsdp=2)}, SPLIT], ids=["whole", "split"])
+@pytest.mark.parametrize("name", ON_PICKED_ROWS)
+@pytest.mark.sampled(3)
+def test_rows_that_a_mask_picks_are_never_gathered(name, layout):
+    assert not whole_logits(checked(TwoModels(ON_PICKED_ROWS[name]), **layout))
+
+
+def test_rows_that_are_added_together_are_no_selection():
+    def pooled(logits, labels):
+        mask = labels > 0
+        places = (mask.cumsum(-1) - 1).clamp(min=0)
+        total = logits.new_zeros(mask.sum().item(), CLASSES)
+        return total.index_put((places,), logits.masked_fill(~mask[..., None], 0), True).logsumexp(-1).mean()
+
+    assert whole_logits(checked(Model(pooled), mesh=mw.Mesh(fsdp=2)))
+
+
+def test_the_head_of_a_sequential_is_no_block():
+    model = Model(LOSSES["entropy"])
+    block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    model.head = nn.Sequential(block, model.head)
+    assert not whole_logits(checked(model, mesh=mw.Mesh(fsdp=2)))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import meshwright as mw
+from meshwright.capture.scopes import blocks_of
 from tests import models, post_training
 
 PLANS = {
@@ -53,3 +54,11 @@ def test_a_model_that_is_called_twice_is_never_held_whole():
         return memory["gathered weights"] + memory["temporaries"]
 
     assert unsharded_bytes(12) < 1.3 * unsharded_bytes(4)
+
+
+def test_models_in_a_module_dict_have_their_own_blocks():
+    blocks = blocks_of(torch.nn.ModuleDict({"policy": models.llama(), "reference": models.llama()}))
+    assert (
+        blocks["reference.model.layers.1.mlp"] == "reference.model.layers.1"
+        and "policy.lm_head" not in blocks
+    )

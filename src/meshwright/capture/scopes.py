@@ -64,7 +64,7 @@ def blocks_of(module: nn.Module, path: str = "") -> dict[str, str]:
     """Maps the path of each module inside a block to the block's path, as `layers.3.mlp` to `layers.3`.
 
     A block is a member of an outermost `ModuleList`, `Sequential` or `ModuleDict`. If a member is itself a
-    list of layers, its own members are the blocks instead.
+    list of layers, its own members are the blocks instead. So are the layers of a model in a `ModuleDict`.
     """
     found: dict[str, str] = {}
     for name, child in module.named_children():
@@ -72,7 +72,10 @@ def blocks_of(module: nn.Module, path: str = "") -> dict[str, str]:
         holds_a_list = isinstance(child, nn.ModuleList) or (
             isinstance(child, _CONTAINERS) and len({type(member) for member in child.children()}) == 1
         )
-        if isinstance(module, _CONTAINERS) and not holds_a_list:
+        is_a_model = isinstance(module, nn.ModuleDict) and any(
+            isinstance(inner, nn.ModuleList) and len(inner) > 1 for inner in child.modules()
+        )
+        if isinstance(module, _CONTAINERS) and not holds_a_list and not is_a_model:
             found.update({inner: child_path for inner, _ in child.named_modules(prefix=child_path)})
         else:
             found.update(blocks_of(child, child_path))

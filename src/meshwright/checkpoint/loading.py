@@ -93,15 +93,20 @@ class WeightLoader:
     def _check_no_model_is_forgotten(self, paths: Collection[str]) -> None:
         """Raises if a frozen weight outside the filled submodules would stay random, as a teacher's might."""
         filled = {id(p) for path in paths for p in self._model.get_submodule(path).parameters()}
-        frozen = [
-            name
-            for name, tensor in self._uninitialised.items()
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and id(tensor) not in filled
-        ]
-        if frozen:
+        left = {
+            n: x
+            for n, x in self._uninitialised.items()
+            if isinstance(x, nn.Parameter) and id(x) not in filled
+        }
+        if frozen := [name for name, tensor in left.items() if not tensor.requires_grad]:
             raise UsageError(
                 f"weights= fills nothing of {_first_names(frozen)}, which is frozen and on meta, so it would "
                 "stay random. Name its module in weights= too, or build that module with real values."
+            )
+        if left:
+            warnings.warn(
+                f"weights= fills nothing of {_first_names(list(left))}, which will start from random values.",
+                stacklevel=_user_stacklevel(),
             )
 
     def shards(self, setup: Program, pp_ranks: PpRanks, job: Job, rank: Rank) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ The full logits then never exist. This file matches a plain cross-entropy, which
 `chunk_loss.py` handles other losses.
 """
 
+import weakref
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,15 +14,19 @@ from meshwright.ir.analysis import Flow, same_contents
 from meshwright.ir.primitives import cast
 from meshwright.ir.program import Op, Program, Role, Value, live_ops, without_dead_ops
 from meshwright.ir.rewrite import copied, in_dependency_order, map_phases, ones_op, scaled_op
+from meshwright.kernels.indexing import index_sum
 from meshwright.kernels.linear import linear, matmul, outer_sum
 from meshwright.kernels.loss import projected_loss, softmax_loss_backward, sum_exp
 from meshwright.passes.base import Context, Kind, NotApplicable, Pass, Programs, register
-from meshwright.passes.blocks import compound_blocks
+from meshwright.passes.blocks import BlockOf
 from meshwright.passes.chunk_loss import with_chunked_losses
 from meshwright.passes.compile import Compile
 from meshwright.passes.linearity import first_nonlinear
-from meshwright.passes.loss_softmax import with_shardable_softmaxes
+from meshwright.passes.loss_head import candidates
+from meshwright.passes.loss_softmax import REWRITTEN, with_shardable_softmaxes
+from meshwright.passes.masked_rows import without_picked_logits
 from meshwright.passes.mixed_precision import LOSS_SCALE
+from meshwright.rules.registry import is_matmul
 
 aten = torch.ops.aten
 
@@ -28,6 +34,8 @@ _NEUTRAL = (cast, aten.reshape.default, aten.contiguous.default)
 _STATISTICS = (aten.amax.default, sum_exp, aten.gather.default)
 _GRADIENT_MATMULS = (matmul, outer_sum)  # They give the gradients of the projection's input and weight,
 _GRADIENTS = (*_GRADIENT_MATMULS, aten.sum.dim_IntList)  # and this one that of its bias.
+# A search prepares one program many times, and caches what it derives from the result. None means unchanged.
+_PREPARED: weakref.WeakKeyDictionary[Program, Program | None] = weakref.WeakKeyDictionary()
 
 
 @register
@@ -47,7 +55,15 @@ class FuseLoss(Pass):
     def prepare(self, captured: Program, context: Context) -> Program:
         if self.plain_only:
             return captured
-        return with_shardable_softmaxes(captured, compound_blocks(captured, context), context.mesh)
+        if captured not in _PREPARED:
+            program, block_of = captured, _outside_heads(captured, context)
+            targets = {op.target for op in program.ops if not block_of(op)}
+            if index_sum in targets:
+                program = without_picked_logits(program, list(candidates(program, block_of)), context.mesh)
+            if not targets.isdisjoint(REWRITTEN):
+                program = with_shardable_softmaxes(program, list(candidates(program, block_of)), context.mesh)
+            _PREPARED[captured] = None if program is captured else program
+        return _PREPARED[captured] or captured
 
     def run(self, programs: Programs, context: Context) -> Programs:
         step = programs.step
@@ -59,10 +75,16 @@ class FuseLoss(Pass):
             step = map_phases(step, lambda ops: (made for op in ops for made in new.get(op, (op,))))
             step = without_dead_ops(map_phases(step, in_dependency_order))
         if not self.plain_only:
-            step = with_chunked_losses(step, context.mesh, compound_blocks(step, context))
+            step = with_chunked_losses(step, context.mesh, _outside_heads(step, context))
         if step is programs.step:
             raise NotApplicable("no projection feeds only a loss that treats each row apart")
         return replace(programs, step=step)
+
+
+def _outside_heads(step: Program, context: Context) -> BlockOf:
+    """Returns a function that names an op's block. A head that ends a `Sequential` counts as no block."""
+    matmuls = Counter(map(context.block_of, filter(is_matmul, step.forward)))
+    return lambda op: block if matmuls[block := context.block_of(op)] > 1 else ""
 
 
 @dataclass(frozen=True)

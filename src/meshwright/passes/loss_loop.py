@@ -10,7 +10,7 @@ from meshwright.decompositions.aten import wide_type
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import cast
-from meshwright.ir.program import Op, Port, Program, Reshard, Role, Symbolic, Value, live_ops
+from meshwright.ir.program import Op, Port, Program, Role, Symbolic, Value, live_ops
 from meshwright.ir.rewrite import cast_op, in_dependency_order
 from meshwright.ir.row_loop import CHUNK, LoopProjection, PortKind, PortRows, RowLoop, Window
 from meshwright.ir.sizes import Bindings, product
@@ -21,14 +21,14 @@ from meshwright.passes.rows import (
     NotRowwise,
     Rows,
     local_shape,
-    row_factors,
     rows_through,
     sections_rows,
     width,
+    with_row_counts,
 )
 from meshwright.rules.reductions import COMBINED_BY, reduced_dims
 from meshwright.rules.registry import op_info, rule_for
-from meshwright.rules.rule import OpShard, RuleKind
+from meshwright.rules.rule import RuleKind
 
 aten = torch.ops.aten
 
@@ -147,27 +147,10 @@ class _Body:
             results = self._sections(op, inputs, [own for own in given if isinstance(own, Rows)])
         else:
             results = [_chunk_of(value, own) for value, own in made_rows]
-            self._append(
-                self._with_chunk_sizes(op.with_inputs(inputs, outputs=tuple(results)), op, known, rows)
-            )
+            new, counts = op.with_inputs(inputs, outputs=tuple(results)), [1] * (len(rows.dims) - 1) + [CHUNK]
+            self._append(with_row_counts(new, op, known, rows, counts, self._mesh))
         self._inner.update(zip(made_rows, results))
         return made_rows
-
-    def _with_chunk_sizes(self, new: Op, op: Op, known: Value, rows: Rows) -> Op:
-        """Returns `new`, the op on a chunk, with the arguments that count rows changed to suit."""
-        shape = local_shape(new.output, self._mesh)
-        if op.target is aten.reshape.default:
-            return new.with_args(shape=shape)
-        rule = None if isinstance(op.target, Reshard) else rule_for(op)
-        if rule is None or rule.lower is None:
-            return new
-        # Lower it for all rows and for a chunk. What differs is what counts rows.
-        *outer, last = row_factors(op, rule, known, rows)
-        full = rule.lower(OpShard(rule.sizes, {}, self._mesh, local_shape(op.output, self._mesh)))
-        chunk = rule.lower(
-            OpShard({**rule.sizes, **dict.fromkeys(outer, 1), last: CHUNK}, {}, self._mesh, shape)
-        )
-        return new.with_args(**{name: x for name, x in chunk.args.items() if x != full.args[name]})
 
     def _operand(self, op: Op, value: Value, rows: Rows | Lacking, result_rows: Rows) -> Value:
         """Returns the body's value for an operand of an op."""

@@ -4,7 +4,6 @@ The log-probability of a chosen token also gets the kernels of cross-entropy, wh
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -16,31 +15,23 @@ from meshwright.ir.mesh import Mesh
 from meshwright.ir.program import Op, Program, Value, without_dead_ops
 from meshwright.ir.rewrite import map_phases, substituted
 from meshwright.kernels.loss import at_target, softmax_loss_backward
-from meshwright.passes.blocks import BlockOf
-from meshwright.passes.loss_head import candidates, find_head
+from meshwright.passes.loss_head import find_head
 from meshwright.passes.rows import NotRowwise
 
 aten = torch.ops.aten
 
-_REWRITTEN = (*softmax.OVER_SHARDED_CLASSES, aten.scatter_add.default)
-# A search prepares one program many times, and caches what it derives from the result.
-_PREPARED: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
+REWRITTEN = (*softmax.OVER_SHARDED_CLASSES, aten.scatter_add.default)
 
 
-def with_shardable_softmaxes(program: Program, block_of: BlockOf, mesh: Mesh) -> Program:
-    """Returns the one-device program with its heads rewritten, or the same object if none needs it."""
-    if program in _PREPARED:
-        return _PREPARED[program]
-    if not any(op.target in _REWRITTEN and not block_of(op) for op in program.ops):
-        return program
+def with_shardable_softmaxes(program: Program, projections: Sequence[Op], mesh: Mesh) -> Program:
+    """Returns the one-device program with these projections' heads rewritten, or itself if none needs it."""
     flow, in_heads = Flow(program), set[Op]()
-    for projection in candidates(program, block_of):
+    for projection in projections:
         with contextlib.suppress(NotRowwise):
             in_heads.update(find_head(projection, program, flow, mesh).ops)
-    if not any(op.target in _REWRITTEN for op in in_heads):
+    if not any(op.target in REWRITTEN for op in in_heads):
         return program
-    _PREPARED[program] = without_dead_ops(map_phases(program, _Rewriter(in_heads, flow).rewrite))
-    return _PREPARED[program]
+    return without_dead_ops(map_phases(program, _Rewriter(in_heads, flow).rewrite))
 
 
 class _Rewriter:
@@ -102,6 +93,6 @@ class _Rewriter:
 
 
 def _is_along_last_dim(op: Op) -> bool:
-    if op.target not in (*_REWRITTEN, aten.gather.default):
+    if op.target not in (*REWRITTEN, aten.gather.default):
         return False
     return softmax.class_dim(dict(op.args), op.inputs[0].ndim) == op.inputs[0].ndim - 1

@@ -14,7 +14,7 @@ from meshwright.ir.program import Op, Reshard, Value
 from meshwright.ir.row_loop import RowSlice, Window
 from meshwright.ir.sizes import Shape, Size, normal, product
 from meshwright.rules.registry import rule_for
-from meshwright.rules.rule import Dims, Rule
+from meshwright.rules.rule import Dims, OpShard, Rule
 
 aten = torch.ops.aten
 
@@ -80,11 +80,26 @@ def rows_through(op: Op, known: Value, rows: Rows, mesh: Mesh) -> list[Rows | La
     rule = rule_for(op)
     if rule is None or rule.private:
         raise NotRowwise
-    factors = row_factors(op, rule, known, rows)
+    factors = _row_factors(op, rule, known, rows)
     return [_located(dims, factors, rows.window) for dims in rule.inputs + rule.outputs]
 
 
-def row_factors(op: Op, rule: Rule, known: Value, rows: Rows) -> list[str]:
+def with_row_counts(new: Op, op: Op, known: Value, rows: Rows, counts: Sequence[Size], mesh: Mesh) -> Op:
+    """Returns `new`, a copy of `op` whose row dims have the sizes `counts`, with arguments to suit."""
+    shape = local_shape(new.output, mesh)
+    if op.target is aten.reshape.default:
+        return new.with_args(shape=shape)
+    rule = None if isinstance(op.target, Reshard) else rule_for(op)
+    if rule is None or rule.lower is None:
+        return new
+    # Lower it at both sizes. What differs is what counts rows.
+    sizes = {**rule.sizes, **dict(zip(_row_factors(op, rule, known, rows), counts))}
+    before = rule.lower(OpShard(rule.sizes, {}, mesh, local_shape(op.output, mesh)))
+    after = rule.lower(OpShard(sizes, {}, mesh, shape))
+    return new.with_args(**{name: x for name, x in after.args.items() if x != before.args[name]})
+
+
+def _row_factors(op: Op, rule: Rule, known: Value, rows: Rows) -> list[str]:
     """Returns the rule's factor for each row dim of one of the op's tensors."""
     dims = (rule.inputs + rule.outputs)[(op.inputs + op.outputs).index(known)]
     if any(len(dims[dim]) != 1 for dim in rows.dims):
