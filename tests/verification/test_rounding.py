@@ -53,3 +53,19 @@ def test_a_fault_cannot_hide_in_rounding(monkeypatch, factor, dtypes):
     monkeypatch.setattr(verification, "run_simulated", faulty)
     with pytest.raises(VerificationError, match="does not give the results"):
         verify()
+
+
+class Cached(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("ramp", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        if len(self.ramp) != x.shape[1]:
+            self.ramp = torch.arange(float(x.shape[1]))
+        return (super().forward(x) * self.ramp).sum()
+
+
+def test_a_buffer_that_only_caches_is_not_compared():
+    model, batch = Cached(), (torch.randn(3, 4),)
+    assert set(mw.verify(model, batch, mw.plan(model, batch))) == {"loss", "weight.grad", "bias.grad"}

@@ -82,6 +82,8 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
     """Runs forward and backward on a copy of the model, and returns the results that `step` also gives."""
     model = copy.deepcopy(model)
     model.zero_grad()
+    stored = model.state_dict().keys()
+    unsaved = {name: x.shape for name, x in model.named_buffers() if name not in stored}
     tensors = {name: x.detach().clone().requires_grad_(x.requires_grad) for name, x in batch.tensors.items()}
     probed: dict[str, Tensor] = {}
     for path, module in model.named_modules():
@@ -94,6 +96,8 @@ def run_eagerly(model: nn.Module, batch: Batch, step: Step, seed: int) -> Outcom
         with draws, torch.autocast("cpu", enabled=False):
             torch.autograd.backward([outputs[name] for name in seeds], list(seeds.values()))
     inputs = state_of(model) | {Role.BATCH.key(name): tensor for name, tensor in tensors.items()}
+    # A buffer that is not saved, and that forward makes anew in another shape, is a cache. A step keeps none.
+    inputs = {key: x for key, x in inputs.items() if unsaved.get(key, x.shape) == x.shape}
     gradients = {key: tensor.grad for key, tensor in inputs.items() if tensor.grad is not None}
     return Outcome(probed | {name: x.detach() for name, x in outputs.items()}, gradients, inputs)
 
