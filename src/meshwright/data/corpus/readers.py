@@ -17,6 +17,7 @@ from meshwright.errors import DataError
 _ENCODING = "utf-8-sig"
 _CHUNK = 2**20
 _PARSED_WHOLE = 256 * 2**20  # The largest JSON array that may be loaded at once.
+_VALUE = re.compile(r"[^\s,]")  # The start of a JSON value, after another.
 _RECORD = 'Write one object a line, as in {"text": "..."} or {"messages": [...]}.'
 
 
@@ -86,36 +87,35 @@ def _line_rows(file: File, path: Path) -> Rows:
             continue
         try:
             row = json.loads(line.rstrip().removesuffix(","))
-        except json.JSONDecodeError as error:
-            yield from _spread_rows(file, itertools.chain([(number, line)], lines), error)
+        except (ValueError, RecursionError):
+            yield from _spread_rows(file, itertools.chain([line], (line for _, line in lines)), number)
             return
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{file}, line {number}: {error}") from None
         yield f"line {number}", row
 
 
-def _spread_rows(file: File, lines: Iterator[tuple[int, str]], first_error: json.JSONDecodeError) -> Rows:
-    """Yields JSON values that span lines or share one. `first_error` is why the first line is no value."""
-    ijson, first, count = library("ijson"), 0, 0
-    values = ijson.sendable_list()
-    parser = ijson.items_coro(values, "", multiple_values=True, use_float=True)
-    try:
-        for number, line in lines:
-            first = first or (0 if line.isspace() else number)
-            parser.send(line.encode())
-            if values:
-                yield from ((f"line {first}", value) for value in values)
-                first, count = 0, count + 1
-                values.clear()
-        parser.close()
-    except (ijson.JSONError, UnicodeError) as error:
-        if first == number and not count:
-            raise DataError(
-                f"{file}, line {first}, column {first_error.colno}: {first_error.msg}. {_RECORD}"
-            ) from None
-        # A record that is cut short shows only on a later line.
-        place = f"line {first}, or up to line {number}" if 0 < first < number else f"line {number}"
-        raise DataError(f"{file}, {place}: {_cause(error)}. {_RECORD}") from None
+def _spread_rows(file: File, lines: Iterator[str], number: int) -> Rows:
+    """Yields JSON values that span lines or share one, with or without commas. `lines` start at `number`."""
+    decoder, text, at = json.JSONDecoder(), "", 0
+    while True:
+        start = found.start() if (found := _VALUE.search(text, at)) else len(text)
+        number += text.count("\n", at, start)
+        try:
+            row, at = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # No token spans lines, so a value that has yet to end fails at the very end. Read as much again.
+            wanted = text.count("\n", start) + tables.BATCH if error.pos == len(text) else 0
+            if more := "".join(itertools.islice(lines, wanted)):
+                text, at = text[start:] + more, 0
+                continue
+            if not found:
+                return
+            below = text.count("\n", start, error.pos)  # A record that is cut short shows only further on.
+            place = f"or up to line {number + below}" if below else f"column {error.colno}"
+            raise DataError(f"{file}, line {number}, {place}: {error.msg}. {_RECORD}") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{file}, line {number}: {error}") from None
+        yield f"line {number}", row
+        number += text.count("\n", start, at)
 
 
 def _array_rows(file: File, path: Path) -> Rows:
@@ -128,25 +128,20 @@ def _array_items(file: File, path: Path) -> Iterator[Any]:
     ijson, count = library("ijson"), 0
     try:
         pieces = ijson.from_iter(chunk.encode() for chunk in text_chunks(path))
-        for item in ijson.items(pieces, "item", use_float=True, multiple_values=True):
+        for item in ijson.items(pieces, "item", use_float=True):
             yield item
             count += 1
         return
     except (ijson.JSONError, UnicodeError) as error:
-        if path.stat().st_size > _PARSED_WHOLE:
-            raise DataError(f"{file}, after record {count}: {_cause(error)}. {_RECORD}") from None
+        mistake = DataError(f"{file}, after record {count}: {_cause(error)}. {_RECORD}")
+    if path.stat().st_size > _PARSED_WHOLE:
+        raise mistake
     # Python's parser takes the NaN that Python writes, and names the line of a mistake.
     text = path.read_text(encoding=_ENCODING).rstrip()
-    if text.endswith("]"):
-        text = text[:-1].rstrip().removesuffix(",") + "]"
-    try:
-        yield from json.loads(text)[count:]
-    except json.JSONDecodeError as error:
-        raise DataError(
-            f"{file}, line {error.lineno}, column {error.colno}: {error.msg}. {_RECORD}"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{file}, after record {count}: {error}") from None
+    inside = text.replace("[", " ", 1).removesuffix("]")
+    yield from (row for _, row in itertools.islice(_spread_rows(file, iter([inside]), 1), count, None))
+    if not text.endswith("]"):
+        raise mistake
 
 
 def _cause(error: Exception) -> str:
