@@ -106,6 +106,11 @@ def test_a_template_that_rewrites_earlier_turns():
     tokenizer.add_tokens(["<end>", "<turn>"])
     (document,) = documents_of({"messages": chat("a", "b", "c", "d")}, tokenizer)
     assert tokenizer.decode(document.ids[document.counts]) == "b<turn>d<end>"
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.content", "m.content ~ m.tool_calls")
+    calling = chat("a", "b", "c", "d")
+    calling[1]["tool_calls"] = "()"
+    (document,) = documents_of({"messages": calling}, tokenizer)
+    assert tokenizer.decode(document.ids[document.counts]) == "b()<turn>d<end>"
 
 
 def test_pairs_in_each_form():
@@ -114,12 +119,25 @@ def test_pairs_in_each_form():
     for row in (
         whole,
         whole | {"prompt": "q"},
+        whole | {"prompt": chat("q")},
+        whole | {"messages": whole["chosen"]},
         split,
+        split | {"chosen": whole["chosen"]},
         {"question": "q", "chosen": "good", "rejected": "bad"},
     ):
         assert counted(row, task="dpo") == ["good|", "bad|"]
         assert bytes(documents_of(row, tokenizer_with(TEMPLATE), "dpo")[1].ids.tolist()) == b"<u>q|<a>bad|"
     assert counted({"chosen": "It is good", "rejected": "It is bad"}, task="dpo") == [" good\n", " bad\n"]
+
+
+def test_a_pair_keeps_a_prompt_that_its_answers_do_not_repeat():
+    system = [{"role": "system", "content": "s"}]
+    good, bad = (system + chat("q", "a", "r", answer) for answer in ("good", "bad"))
+    for end, start in ((1, 1), (2, 2), (3, 3), (4, 4), (4, 1), (4, 0)):
+        row = {"prompt": good[:end], "chosen": good[start:], "rejected": bad[start:]}
+        ids = documents_of(row, tokenizer_with(TEMPLATE), "dpo")[1].ids
+        assert bytes(ids.tolist()) == b"<s>s|<u>q|<a>a|<u>r|<a>bad|"
+        assert counted(row, task="dpo") == ["good|", "bad|"]
 
 
 @pytest.mark.full

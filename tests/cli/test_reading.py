@@ -8,6 +8,8 @@ import itertools
 import json
 import lzma
 import random
+import re
+import types
 import zipfile
 from pathlib import Path
 
@@ -20,7 +22,7 @@ import pytest
 
 from meshwright.cli import hub
 from meshwright.cli.corpus import Corpus, Reading
-from meshwright.data.corpus import storage
+from meshwright.data.corpus import scratch, storage
 from meshwright.errors import DataError
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
@@ -93,6 +95,9 @@ SAVED = {
     "commas.jsonl": lambda: lines(ROWS).replace("\n", ",\n"),
     "joined.jsonl": lambda: lines(ROWS).replace("\n", "", 3),
     "jq.json": lambda: "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "commas.json": lambda: ",\n".join(json.dumps(row | {"n": [np.nan] * 99}, indent=2) for row in ROWS),
+    "a::b.jsonl": lambda: lines(ROWS).replace("\n", ", "),
+    "no-commas.json": lambda: f"[\n{lines(ROWS)}]",
     "array.json": lambda: json.dumps(ROWS),
     "nan.json": lambda: json.dumps([*ROWS[:-1], {"text": float("nan")}], indent=1)[:-2] + ",\n]",
     "strings.json": lambda: json.dumps([*TEXTS, None]),
@@ -103,6 +108,7 @@ SAVED = {
     ),
     "twice.csv": lambda: table(ROWS[:3]) + table(ROWS[3:]),
     "column.csv": lambda: table([{"text": row["text"]} for row in ROWS]),
+    "ended.csv": lambda: table(ROWS, lineterminator=",\r\n").replace(",\r\n", "\r\n", 1),
     "a.tsv": lambda: table(ROWS, delimiter="\t"),
     "a.parquet": lambda: parquet(ROWS),
     "a.parquet.gzip": lambda: parquet(ROWS),
@@ -140,13 +146,75 @@ def test_several_values_folders_globs_and_splits(capsys):
     write("d/a.txt", "one"), write("d/e/b.jsonl", '{"text": "two"}'), write("d/README.md", "no")
     write("d/.git/c.txt", "no"), write("d/c.png", b"\0")
     assert read("d/a.txt", "d/e/b.jsonl") == read("d") == read("d/**/[ab].*") == shuffled(["one", "two"])
-    assert "left out c.png" in capsys.readouterr().err
+    assert "left out README.md, c.png" in capsys.readouterr().err
     write("s/data/train-0.csv", "text\none\n"), write("s/data/test-0.csv", "text\ntwo\n")
     assert (read("s"), read("s", flag="--eval-data"), read("s:test")) == ("one\n", "two\n", "two\n")
     with pytest.raises(DataError, match="no split 'dev'"):
         read("s:dev")
     datasets.Dataset.from_list(ROWS).save_to_disk("saved")
     assert read("saved") == shuffled(TEXTS)
+
+
+def test_only_data_is_read_and_each_file_once(capsys):
+    write("d/a.txt", "one"), write("elsewhere/b.txt", "two")
+    for name in ("readme.txt", "README_zh.md", "LICENSE.txt", "LICENSE"):
+        write(f"d/{name}", "no")
+    Path("d/link").symlink_to("../elsewhere"), Path("d/same").symlink_to("../elsewhere")
+    assert read("d") == read("d/**/*") == shuffled(["one", "two"])
+    assert "left out LICENSE, LICENSE.txt" in capsys.readouterr().err
+    assert read("d/*.md") == "no\n"
+    write("d/a.txt.gz", gzip.compress(b"one")), read("d")
+    assert "a.txt and a.txt.gz, and both are read" in capsys.readouterr().err
+
+
+def test_a_test_split_is_never_mixed_into_training():
+    for folder, name in (("a", "Train.txt"), ("b", "data.txt")):
+        write(f"{folder}/{name}", "one"), write(f"{folder}/Test.txt", "two")
+        with zipfile.ZipFile("a.zip", "w") as archive:
+            archive.writestr(name, "one"), archive.writestr("Test.txt", "two")
+        for source in (folder, "a.zip"):
+            assert (read(source), read(source, flag="--eval-data")) == ("one\n", "two\n")
+    for split in ("train_sft", "test_sft"):
+        write(f"c/data/{split}-00000-of-00001.txt", split)
+    assert read("c:train_sft") == "train_sft\n"
+    with pytest.raises(DataError, match="It has test_sft, train_sft"):
+        read("c")
+
+
+def test_what_is_not_trained_on_is_named(capsys):
+    row = {"instruction": "a", "output": "b", "history": [["c", "d"]], "text": "a b"}
+    rows = [row, row | {"output": ""}]
+    for name, content in (("a.jsonl", lines(rows)), ("a.parquet", parquet(rows))):
+        assert len(rows_of(write(name, content), task="sft")) == 1
+        said = capsys.readouterr().err
+        assert "outputs: 1. Skipped as null or empty: 1" in said and "not used: ['history', 'text']" in said
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
+    write("a.jsonl", lines([{"messages": [*MESSAGES, call, {"role": "tool", "content": "4"}]}]))
+    read("a.jsonl", template=TEMPLATE.replace("messages", "messages if m.role != 'tool'"))
+    left_out = re.findall("leaves out (.*), as at a.jsonl, line 1", capsys.readouterr().err)
+    assert left_out == ["tool calls", "messages of the role tool"]
+
+
+def test_a_cell_of_json_that_is_no_chat_stays_text():
+    answer = '[{"name": "Ann", "role": "cook"}]'
+    assert read(write("a.csv", table([{"prompt": "Who?", "completion": answer}]))) == f"Who?{answer}\n"
+
+
+def test_the_default_length_suits_a_long_record_that_comes_late():
+    write("a.jsonl", lines({"prompt": "a", "completion": "b" * n} for n in [1] * 1001 + [70, 1]))
+    with Corpus(["a.jsonl"], "--data", Reading("sft"), hub.byte_tokenizer()) as corpus:
+        assert (corpus.longest(1024), corpus.longest(64)) == (72, 64)
+
+
+def test_large_files_avoid_a_tmp_that_is_memory(monkeypatch):
+    mounts = [("/", "ext4"), (str(Path.cwd()), "tmpfs")]
+    partitions = [types.SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts]
+    monkeypatch.setattr(scratch.psutil, "disk_partitions", lambda all: partitions)
+    monkeypatch.setattr(scratch.tempfile, "tempdir", str(Path.cwd()))
+    monkeypatch.delenv("TMPDIR", raising=False)
+    assert scratch.scratch_folder() == "/var/tmp"
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    assert scratch.scratch_folder() == str(Path.cwd())
 
 
 def test_a_hub_id_is_streamed_no_further_than_asked(monkeypatch):
@@ -172,9 +240,22 @@ def test_other_spellings_of_a_chat():
         ("a.jsonl", '{"question": "Hi", "chosen": "Yes", "rejected": "No"}'),
         ("a.csv", table([{"messages": json.dumps(MESSAGES)}])),
         ("a.csv", table([{"prompt": MESSAGES[:1], "completion": MESSAGES[1:]}])),
+        ("a.csv", table([{"messages": np.array(MESSAGES)}])),
+        ("a.csv", table([{"prompt": "Hi", "completion": MESSAGES[1]}])),
+        ("a.parquet", parquet([{"messages": None, "Conversations": MESSAGES}])),
+        ("a.jsonl", json.dumps({"text": ["tokens"], "Text": "no", "messages": MESSAGES})),
+        ("a.jsonl", json.dumps({"conversation": 7, "prompt": MESSAGES[:1], "completion": MESSAGES[1:]})),
         ("a.parquet", parquet([{"messages": MESSAGES, "image": b"\0"}])),
     ]:
         assert read(write(name, content), template=TEMPLATE) == "<user>Hi<assistant>Yes", content
+
+
+def test_empty_tools_reach_the_template_only_as_text():
+    template = "{% if tools is not none %}T{% endif %}" + TEMPLATE
+    for tools in ("", []):
+        write("a.jsonl", json.dumps({"messages": MESSAGES, "tools": tools}))
+        assert read("a.jsonl", template=template).startswith("T<user>")
+        assert rows_of("a.jsonl", template=template, task="sft", length=32).path.read_bytes()[:1] == b"<"
 
 
 def test_arrow_adds_no_fields_to_tool_calls():
@@ -246,6 +327,11 @@ BROKEN = {
     "cut.parquet": (parquet(ROWS)[:-20], "magic bytes"),
     "cut.jsonl.gz": (gzip.compress(lines(ROWS).encode())[:-20], "ended before"),
     "cut.json": (json.dumps(ROWS, indent=1)[:40], "line 6"),
+    "unclosed.json": (json.dumps(ROWS)[:-1], "after record 10"),
+    "appended.json": ('[{"text": "a"}]\n{"text": "lost"}', "line 1, column 15"),
+    "lists.jsonl": ('["q", "a"]\n["q", "b"]', "line 1, column 10"),
+    "turns.jsonl": ('{"question": "q", "answers": [{"text": "a"}]}\n' * 2, "line 1: no"),
+    "comma.csv": ("text\nHello,\n", "line 2: more cells"),
     "field.json": ('[{"text": "fine"}, {"body": "x"}]', "record 2: no"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: more cells"),
     "late.csv": ("id,text\n" + "1,a\n" * 255 + "2,c,,d\n", "line 257: more cells"),

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import heapq
 import itertools
 import json
 import math
@@ -18,14 +19,22 @@ from meshwright.cli.output import note
 from meshwright.data.corpus import sources
 from meshwright.data.corpus.packing import packed, row_of
 from meshwright.data.corpus.readers import read_rows, text_chunks
-from meshwright.data.corpus.records import PASSAGE_CHARACTERS, ROLES, Columns, Kind, Passage, Record
+from meshwright.data.corpus.records import (
+    PASSAGE_CHARACTERS,
+    RELEASED_COLUMNS,
+    ROLES,
+    Columns,
+    Kind,
+    Passage,
+    Record,
+)
 from meshwright.data.corpus.rendering import Document, Renderer
 from meshwright.data.corpus.storage import RowFile, Spool
 from meshwright.errors import DataError
 
 _SPLITS = {"--data": ("train",), "--eval-data": ("test", "validation")}
-_RELEASED_COLUMNS = ("text", "messages", "conversations", "prompt", "completion", "system", "tools")
-_SAMPLED = 1000  # The records that set the default length.
+_SAMPLED = 1000  # The first records, among which to find an example.
+_LONGEST = 100  # The records with the most characters, whose tokens set the default length.
 _ENCODED_CHARACTERS = 4 * PASSAGE_CHARACTERS  # Given to the tokenizer at once.
 _QUIET_SECONDS = 30
 _SHOWN_CHARACTERS, _SHOWN_SPANS = 240, 8
@@ -50,6 +59,9 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         self._columns, self._spool = Columns(reading.task, reading.columns), Spool()
         self._kinds: collections.Counter[Kind] = collections.Counter()
         self._roles: set[str] = set()
+        self._longest: list[
+            tuple[int, int]
+        ] = []  # A heap of their characters, and their places in the spool.
         self._checksum = self._cut = self._dropped = 0
         try:
             for name in names[-1:] if reading.as_released else names:
@@ -92,15 +104,21 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         files = f" ({len(found):,} files)" if len(found) > 1 else ""
         nulls = f". Skipped as null or empty: {skipped:,}, the first at {first_skipped}" if skipped else ""
         note(f"{flag} {name}{files} has {counts}{nulls}.")
+        if unread := [column[:40] for column in self._columns.unread]:
+            note(f"Columns that are not used: {unread[:8]}.")
+            self._columns.unread.clear()
         self._kinds += kinds
 
     def _records(self, found: Iterable[sources.Source]) -> Iterator[tuple[str, Record | Passage | None]]:
         for source in found:
             name = str(source)
-            for place, row in read_rows(source, self._columns, note):
+            rows = read_rows(source, self._columns, note)
+            first = list(itertools.islice(rows, 2))
+            for place, row in itertools.chain(first, rows):
                 if self._reading.as_released and isinstance(row, dict):
-                    row = {key: value for key, value in row.items() if key in _RELEASED_COLUMNS}
-                inner = self._columns.rows_in(row)
+                    row = {key: value for key, value in row.items() if key in RELEASED_COLUMNS}
+                # In one of many rows, a list of objects with a "text" is rather its answers, or its turns.
+                inner = self._columns.rows_in(row) if len(first) == 1 else None
                 for number, each in enumerate(inner or [row], 1):
                     where = f"{name}, record {number}" if inner else f"{name}, {place}"
                     with _at(where):
@@ -117,8 +135,12 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         else:
             passages = self._renderer.passages(record)
             self._roles |= {x["role"] for x in record.completion} if record.kind is Kind.CHAT else set()
+            for kind in self._renderer.left_out(record):
+                note(f"Warning: the chat template leaves out {kind}, as at {place}.")
+        characters = sum(len(passage.text) for passage in passages)
         if task == "dpo" and isinstance(record, Record):
-            self._renderer.passages(record._replace(completion=record.rejected))
+            rejected = self._renderer.passages(record._replace(completion=record.rejected))
+            characters = max(characters, sum(len(passage.text) for passage in rejected))
         # Not of the rendered text, since a template may write today's date.
         contents = record.text if isinstance(record, Passage) else record[1:5]
         self._checksum = zlib.crc32(
@@ -126,6 +148,10 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
         )
         is_text = task == "text" or isinstance(record, Passage) or record.kind is Kind.TEXT
         for item in passages if is_text else [record]:
+            keep = heapq.heappush if len(self._longest) < _LONGEST else heapq.heappushpop
+            keep(
+                self._longest, (len(item.text) if isinstance(item, Passage) else characters, len(self._spool))
+            )
             self._spool.append((place, item))
 
     def describe(self, length: int) -> None:
@@ -158,10 +184,14 @@ class Corpus(contextlib.AbstractContextManager["Corpus"]):
                 text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
             note(f"  {title if is_counted else 'context':<{width}}  {text!r}")
 
-    def longest(self) -> int:
-        """Returns the most tokens that any of the first records has."""
-        items = itertools.islice(self._spool, _SAMPLED)
-        return max(len(document.ids) for item in items for document in self._documents(*item))
+    def longest(self, limit: int) -> int:
+        """Returns the most tokens that any of the longest records has, up to `limit`."""
+        most = 0
+        for _, number in sorted(self._longest, reverse=True):
+            most = max(most, *(len(document.ids) for document in self._documents(*self._spool[number])))
+            if most >= limit:
+                return limit
+        return most
 
     def _documents(self, place: str, item: Record | Passage) -> list[Document]:
         """Returns an item's one document, or a pair's two."""

@@ -13,6 +13,7 @@ import click
 from meshwright.cli import flags, output
 from meshwright.cli.folder_locks import FolderLocks
 from meshwright.data.corpus.records import FIELDS
+from meshwright.data.corpus.scratch import scratch_folder
 
 _ROWS, _LENGTH, _EVERY, _STEPS = 4, 64, 100, 100
 _LONGEST_EXAMPLE, _BETA, _SAMPLES = 1024, 0.1, 2
@@ -104,7 +105,7 @@ def train(nproc: int | None, as_json: bool, **given: Any) -> None:
     _check_flags(given)
     with (
         FolderLocks({"--checkpoint": given["checkpoint"], "--out": given["out"]}) as locks,
-        tempfile.TemporaryDirectory(prefix="meshwright-") as scratch,
+        tempfile.TemporaryDirectory(prefix="meshwright-", dir=scratch_folder()) as scratch,
     ):
         locks.take(make=False)
         from meshwright.cli import launch

@@ -10,6 +10,8 @@ from typing import Any
 
 from meshwright.checkpoint.locks import locked, reading
 from meshwright.cli.corpus import Corpus, Reading
+from meshwright.cli.output import note
+from meshwright.data.corpus.scratch import is_in_memory
 from meshwright.data.corpus.storage import RowFile, whole_windows
 from meshwright.distributed.job import Job
 from meshwright.distributed.launchers import current_launch
@@ -57,6 +59,8 @@ class DataRequest:
         return _once_per_machine(self._write, folder)
 
     def _write(self, folder: Path) -> TrainingData:
+        if is_in_memory(str(folder)):
+            note(f"A copy of the data is kept in {folder.parent}, which is memory. TMPDIR may name a disk.")
         try:
             with contextlib.ExitStack() as stack:
                 corpus = stack.enter_context(Corpus(self.data, "--data", self.reading, self.tokenizer))
@@ -76,7 +80,7 @@ class DataRequest:
     def _training_rows(self, corpus: Corpus, path: Path) -> RowFile:
         length, is_text = self.length, self.reading.task == "text"
         if not (is_text or self.is_length_given):
-            length = min(length, math.ceil(corpus.longest() / _LENGTH_STEP) * _LENGTH_STEP)
+            length = min(length, math.ceil(corpus.longest(length) / _LENGTH_STEP) * _LENGTH_STEP)
         corpus.describe(length)
         wanted = self.steps and whole_windows(self.steps * self.batch_size, length)
         rows = corpus.write(path, length, wanted, self.seed, self.packs, self.vocabulary)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import enum
 import functools
+import itertools
 import json
 import math
 import re
@@ -59,8 +60,16 @@ _SHAPES: dict[str, list[_Shape]] = {
     "sft": [*_ANSWERED, _PAIR, _TEXT],
     "dpo": [_PAIR],
 }
+_NAMES_SHOWN = 8
 _MESSAGE_KEYS = ("role", "content", "from", "value")
-_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
+# The names that the first release read. Under `--task text` they come first, for the same reason.
+RELEASED_COLUMNS = ("text", "messages", "conversations", "prompt", "completion", "system", "tools")
+_SPELLED_MESSAGES = re.compile(
+    r"""\s*(\[\s*)?\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value|tool_calls)["']\s*:)""",
+    re.DOTALL | re.IGNORECASE,
+)
+# A string, or else the gap that NumPy prints between two objects in place of a comma.
+_NUMPY_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\}\s+\{""")
 
 
 class Cell(str):
@@ -106,6 +115,7 @@ class Columns:
         self._shapes = sorted(_SHAPES[task], key=lambda shape: -len(named.keys() & shape[1]))
         self._keys = functools.lru_cache(maxsize=256)(self._find_keys)
         self.unseen = dict(named)  # The named columns that no row has had so far.
+        self.unread: dict[str, None] = {}  # In order, the columns with a value that a record did without.
         self.offered: set[Kind] = set()  # The kinds that rows have had the columns for, under any task.
 
     def uses(self, name: str) -> bool:
@@ -118,7 +128,7 @@ class Columns:
 
     def complaint(self, names: Iterable[str]) -> str:
         """Returns the cause and the fix, for columns that make no record."""
-        found = f"among the fields {[name[:40] for name in names][:8]}"
+        found = f"among the fields {[name[:40] for name in names][:_NAMES_SHOWN]}"
         if self._task == "dpo":
             return (
                 f'no "chosen" and "rejected" {found}, for --task dpo. Name them, as in --column chosen=good.'
@@ -148,65 +158,99 @@ class Columns:
         keys = self._keys(tuple(row))
         if not (shapes := [shape for shape in self._shapes if all(field in keys for field in shape[1])]):
             raise ValueError(self.complaint(row))
-        fields = _Fields(row, keys)
-        if self._task != "text" and not fields["tools"]:  # Some templates would announce an empty list.
-            fields = _Fields(row, {field: names for field, names in keys.items() if field != "tools"})
+        fields = _Fields(row, keys, keeps_empty_tools=self._task == "text")
         if any(self._named.keys() & needed for _, needed in shapes):
             shapes = [shape for shape in shapes if self._named.keys() & shape[1]]
+        elif self._task == "text" and len(shapes) > 1:
+            shapes.sort(key=lambda shape: not _is_released(shape, row))
+        if (shape := self._first_filled(shapes, fields)) is None:
+            return None
+        fields.read.clear()
+        record = _BUILDERS[shape[0]](fields, shape[1][0])
+        if len(fields.read) < len(row) and len(self.unread) < _NAMES_SHOWN:
+            self.unread |= {key: None for key in row if key not in fields.read and row[key] is not None}
+        return record
+
+    def _first_filled(self, shapes: list[_Shape], fields: "_Fields") -> _Shape | None:
+        """Returns the first shape whose fields all have a value, or None if the row is to be skipped."""
+        is_half_filled = False
         for kind, needed in shapes:
             values = [fields[field] for field in needed]
-            if None not in values:
+            is_filled = [value not in (None, "", []) for value in values]
+            if kind is Kind.TEXT and is_half_filled and self._task == "sft":
+                return None  # Its text would be a prompt that has no answer, and all of it would count.
+            if all(is_filled):
+                return kind, needed
+            if self._task == "text" and None not in values:
                 # As text, a prompt or a completion is something to learn even without the other.
-                is_enough = any if self._task == "text" and kind is Kind.COMPLETION else all
-                if is_enough(value not in ("", []) for value in values):
-                    return _BUILDERS[kind](fields, needed[0])
-                if self._task == "text":
-                    return None
+                return (kind, needed) if kind is Kind.COMPLETION and any(is_filled) else None
+            is_half_filled |= any(is_filled)
         return None
 
-    def _find_keys(self, names: tuple[str, ...]) -> dict[str, list[str]]:
-        """Returns the columns that may hold each field. Several mean that they differ only in case."""
-        keys = {}
-        taken = {_folded(name): field for field, name in self._named.items()}
+    def _find_keys(self, names: tuple[str, ...]) -> dict[str, list[list[str]]]:
+        """Returns the columns that may hold each field, the likeliest first, in groups of equal claim."""
+        keys: dict[str, list[list[str]]] = {}
+        taken = {_folded(name) for name in self._named.values()}
         for field, candidates in self._names.items():
             for candidate in candidates:
                 is_named = self._named.get(field) == candidate
                 found = [name for name in names if _folded(name) == _folded(candidate)]
                 if found and (is_named or _folded(candidate) not in taken):
-                    keys[field] = [candidate] if candidate in found else found
+                    groups = [x for x in found if x == candidate], [x for x in found if x != candidate]
+                    keys.setdefault(field, []).extend(filter(None, groups))
                     if is_named:
                         self.unseen.pop(field, None)
-                    break
+                        break
         self.offered |= {kind for kind, needed in _SHAPES["text"] if keys.keys() >= set(needed)}
         return keys
+
+
+def _is_released(shape: _Shape, row: dict[str, Any]) -> bool:
+    """Whether a row has a shape's fields under the names, and in the types, that the first release took."""
+    if shape[0] is Kind.CHAT:
+        return isinstance(row.get("messages", row.get("conversations")), list | Cell)
+    types = str if shape[0] is Kind.TEXT else str | list
+    return all(name in RELEASED_COLUMNS and isinstance(row.get(name), types) for name in shape[1])
 
 
 def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 class _Fields:
     """A row's values by field, with None for one that is absent, null or NaN."""
 
-    def __init__(self, row: dict[str, Any], keys: dict[str, list[str]]) -> None:
-        self._row, self._keys = row, keys
+    def __init__(
+        self, row: dict[str, Any], keys: dict[str, list[list[str]]], keeps_empty_tools: bool
+    ) -> None:
+        self._row, self._keys, self._keeps_empty_tools = row, keys, keeps_empty_tools
+        self.read: set[str] = set()  # The columns whose values have been asked for.
 
     def __getitem__(self, field: str) -> Any:
-        if field not in self._keys:
+        if (key := self._key_of(field)) is None:
             return None
-        found = {key: x for key in self._keys[field] if (x := self._row[key]) is not None}
-        if len(found) > 1:
-            raise ValueError(
-                f"either of {list(found)} may be the {field}. Choose one, with --column {field}=NAME."
-            )
-        value = next(iter(found.values()), None)
-        return None if isinstance(value, float) and math.isnan(value) else value
+        self.read.add(key)
+        return self._row[key]
+
+    def _key_of(self, field: str) -> str | None:
+        """Returns the first of a field's columns that has a value. A table gives a row those of all rows."""
+        for group in self._keys.get(field, ()):
+            found = [key for key in group if not _is_null(self._row[key])]
+            if len(found) > 1:
+                raise ValueError(
+                    f"either of {found} may be the {field}. Choose one, with --column {field}=NAME."
+                )
+            if found:
+                return found[0]
+        return None
 
     def string(self, field: str) -> str:
         if not isinstance(value := self[field], str):
-            raise ValueError(
-                f'"{self._keys[field][0]}" is not a string, but {value!r:.40}. Put it in quotes.'
-            )
+            raise ValueError(f'"{self._key_of(field)}" is not a string, but {value!r:.40}. Put it in quotes.')
         return str(value)
 
     def string_or_messages(self, field: str) -> str | Messages:
@@ -221,9 +265,9 @@ class _Fields:
         """Returns what the chat template gets beside the messages."""
         values = {field: self[field] for field in ("tools", "chat_template_kwargs")}
         tools, others = (_parsed(x, field) if x and isinstance(x, str) else x for field, x in values.items())
-        return ({} if tools in (None, "") else {"tools": tools}) | (
-            others if isinstance(others, dict) else {}
-        )
+        # Some templates would announce an empty list.
+        has_tools = tools is not None if self._keeps_empty_tools else tools
+        return ({"tools": tools} if has_tools else {}) | (others if isinstance(others, dict) else {})
 
     def with_system(self, messages: Messages) -> Messages:
         """Returns the messages after that of the `system` column, as ShareGPT's files have it."""
@@ -235,9 +279,10 @@ class _Fields:
 
 def _parsed(text: str, field: str) -> Any:
     """Returns the value that a string spells in JSON or, as pandas writes one to CSV, in Python."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return parse(text)
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(_NUMPY_GAP.sub(lambda found: found[1] or "}, {", text.strip()))
     raise ValueError(f'"{field}" is a string that does not spell a list. Write it as JSON.')
 
 
@@ -329,15 +374,33 @@ def _pair(fields: _Fields, _: str) -> Record:
             return _checked(Record(Kind.PAIR, chosen[:cut], chosen[cut:], rejected[cut:]))
         if field == "prompt" and isinstance(prompt := fields.string_or_messages(field), str):
             return Record(Kind.PAIR, prompt, chosen, rejected)
-    good, bad = _said_by("assistant", chosen), _said_by("assistant", rejected)
+    good, bad = (_whole_chat(fields, field, answer) for answer in (chosen, rejected))
     shared = shared_length(good[:-1], bad[:-1])
-    start = good[:shared]
-    if field and not any(message["role"] == "user" for message in start):  # Or else both repeat the prompt.
-        start = _request(fields, field) + start
-    start = start and fields.with_system(start)
     return _checked(
-        Record(Kind.PAIR, start, good[shared:], bad[shared:], fields.template_args(), are_strings)
+        Record(Kind.PAIR, good[:shared], good[shared:], bad[shared:], fields.template_args(), are_strings)
     )
+
+
+def _whole_chat(fields: _Fields, field: str | None, answer: str | Messages) -> Messages:
+    """Returns one side of a pair after the prompt in `field`, less any of that which it repeats."""
+    side = _said_by("assistant", answer)
+    if field is None:
+        return fields.with_system(side)
+    request = _request(fields, field)
+    asked, said = ([x for x in chat if not _is_system(x)] for chat in (request, side))
+    if isinstance(fields.string_or_messages(field), str):  # It may be any one turn, or a summary of them.
+        repeats = len(said) > 1 and said[0]["role"] == "user"
+    else:
+        repeats = not asked or (
+            len(said) > 1 and all(asked[0].get(x) == said[0].get(x) for x in ("role", "content"))
+        )
+    if not repeats:
+        return request + side
+    return side if _is_system(side[0]) else [*itertools.takewhile(_is_system, request), *side]
+
+
+def _is_system(message: dict[str, Any]) -> bool:
+    return message["role"] == "system"
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -1,5 +1,6 @@
 """Turns a record into text and tokens, and finds the tokens of its answers, as TRL's trainers do."""
 
+import contextlib
 import functools
 import io
 import re
@@ -33,6 +34,7 @@ class Renderer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._end = tokenizer.eos_token or "\n"
+        self._tried: set[str] = set()
         end_id = tokenizer.eos_token_id
         self._ending = tokenizer.encode("\n", add_special_tokens=False) if end_id is None else [end_id]
 
@@ -51,6 +53,28 @@ class Renderer:
         for passage in passages:
             passage.text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return passages
+
+    def left_out(self, record: Record) -> list[str]:
+        """Names the kinds of message in a record that the chat template does not write.
+
+        Each kind is tried once, in the first record that has it, so it is named once.
+        """
+        if isinstance(record.prompt, str) or not self._tokenizer.chat_template:
+            return []
+        messages, missing = record.prompt + record.completion, []
+        for at, message in enumerate(messages):
+            changes: dict[str, dict[str, Any]] = {
+                f"messages of the role {message['role']}": {"content": _MARK}
+            }
+            if message.get("tool_calls"):
+                changes = {"tool calls": {"tool_calls": None}}
+            for kind in changes.keys() - self._tried:
+                self._tried.add(kind)
+                changed = {key: x for key, x in (message | changes[kind]).items() if x is not None}
+                with contextlib.suppress(ValueError):  # If it refuses the change, it has looked at that part.
+                    other = self._apply([*messages[:at], changed, *messages[at + 1 :]], record)
+                    missing += [kind] if other == self._apply(messages, record) else []
+        return missing
 
     def tokens(self, passages: Sequence[Passage]) -> list[list[int]]:
         """Returns the tokens of each passage. They are encoded together, which uses every core."""
@@ -163,8 +187,15 @@ class Renderer:
         head, mark, tail = self._apply(marked, record).partition(_MARK)
         closing = self._apply(marked[: turn + 1], record).partition(_MARK)[2]
         closed = shared_length(tail, closing)
-        stop = self._special.match(tail, len(tail) - len(tail.lstrip()))  # It may differ in the last turn.
-        rest = tail[max(closed, stop.end() if stop else 0) :]
+        # The token that ends a turn may differ in the last one. It follows any tool calls.
+        plain = [*messages[:turn], {"role": "assistant", "content": _MARK}, *messages[turn + 1 :]]
+        after = tail
+        if marked[turn].get("tool_calls"):
+            with contextlib.suppress(ValueError):  # A template may refuse a tool's result that has no call.
+                after = self._apply(plain, record).partition(_MARK)[2]
+        if (stop := self._special.match(after.lstrip())) and (at := tail.find(stop[0])) >= 0:
+            closed = closed if tail[closed:at].strip() else max(closed, at + len(stop[0]))
+        rest = tail[closed:]
         if not mark or not text.endswith(rest):
             raise ValueError(
                 f"the chat template does not show where message {turn + 1} begins and ends. Give the chat as "

@@ -8,12 +8,13 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO
 
 from meshwright.data.corpus.libraries import datasets, library
+from meshwright.data.corpus.scratch import scratch_folder
 from meshwright.errors import DataError
 
 
@@ -35,12 +36,12 @@ _UNREAD = {
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar"), "an archive. Unpack it, and give the folder"),
 }
 # What the hub's client and `save_to_disk` put beside the data.
-_METADATA = {
-    "README.md",
-    "config.json",
-    "state.json",
-    *(f"dataset_{x}.json" for x in ("info", "infos", "dict")),
-}
+_METADATA = {"config.json", "state.json", *(f"dataset_{x}.json" for x in ("info", "infos", "dict"))}
+_PAPERWORK = re.compile(
+    r"(readme([._-][a-z-]+(?=\.))?|licen[cs]e|copying|notice|changelog|citation)(\.(md|rst|txt|cff))?",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")  # As `push_to_hub` names the files of any split.
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER, _PARQUET_MAGIC = b"version https://git-lfs.github.com/spec/", b"PAR1"
 
@@ -64,7 +65,7 @@ class File:
         if not (self.member or codec) or _head(self.path).startswith(_PARQUET_MAGIC):
             yield self.path
             return
-        with tempfile.NamedTemporaryFile(prefix="meshwright-") as copy:
+        with tempfile.NamedTemporaryFile(prefix="meshwright-", dir=scratch_folder()) as copy:
             try:
                 with self._opened(codec) as stream:
                     shutil.copyfileobj(stream, copy)
@@ -101,7 +102,9 @@ class HubDataset:
 Source = File | HubDataset
 
 
-def find_sources(name: str, flag: str, splits: tuple[str, ...], tell: Callable[[str], None]) -> list[Source]:
+def find_sources(
+    name: str, flag: str, splits: tuple[str, ...], tell: Callable[[str], None]
+) -> Sequence[Source]:
     """Returns what a value of `flag` names, in a fixed order.
 
     A folder or a hub id may end in `:SPLIT`. Without that, the first of `splits` is meant, or of a folder the
@@ -110,15 +113,21 @@ def find_sources(name: str, flag: str, splits: tuple[str, ...], tell: Callable[[
     place, *parts = name.split(":")
     if os.path.isdir(name):
         return _in_folder(Path(name), splits, False, tell)
+    if os.path.isfile(name) and name.lower().endswith(".zip"):
+        members = {PurePath(file.member or ""): file for file in _in_file(Path(name), flag)}
+        kept = _of_split(Path(name), list(members), splits, False)
+        _tell_left_out(name, list(members), kept, tell)
+        return [members[member] for member in kept]
     if os.path.lexists(name):
         return _in_file(Path(name), flag)
     if len(parts) == 1 and os.path.isdir(place):
         return _in_folder(Path(place), (parts[0],), True, tell)
     if re.search(r"[*?[]", name):
-        paths = [Path(each) for each in sorted(glob.glob(os.path.expanduser(name), recursive=True))]
-        if not (files := [path for path in paths if not path.is_dir()]):
+        if not (files := _matching(os.path.expanduser(name))):
             raise DataError(f"No file matches {name}. Check {flag}.")
-        return [source for path in files for source in _in_file(path, flag)]
+        chosen = [path for path in files if not _is_about_data(path)] or files
+        _tell_left_out(name, files, chosen, tell)
+        return [source for path in chosen for source in _in_file(path, flag)]
     if _HUB_ID.fullmatch(place) and len(parts) <= 2 and not _format_of(place):
         return [HubDataset(place, parts[0] if len(parts) == 2 else None, parts[-1] if parts else splits[0])]
     raise DataError(f"Cannot read {name}: No such file or directory. Check {flag}.")
@@ -145,7 +154,21 @@ def _format_of(name: str | PurePath) -> Format | None:
 def _is_data(name: PurePath) -> bool:
     """Whether a file inside a folder or an archive is to be read."""
     is_hidden = any(part.startswith((".", "__")) for part in name.parts)
-    return not is_hidden and name.name not in _METADATA and bool(_format_of(name))
+    return not is_hidden and not _is_about_data(name) and bool(_format_of(name))
+
+
+def _is_about_data(name: PurePath) -> bool:
+    """Whether a file only describes the data beside it, as a README does."""
+    return name.name in _METADATA or bool(_PAPERWORK.fullmatch(name.name))
+
+
+def _matching(pattern: str) -> list[Path]:
+    """Returns the files that a glob matches, each once, however many links to folders lead to it."""
+    files: dict[Path, Path] = {}
+    for path in map(Path, sorted(glob.glob(pattern, recursive=True))):
+        if not path.is_dir():
+            files.setdefault(path.parent.resolve() / path.name, path)
+    return list(files.values())
 
 
 def _head(path: Path) -> bytes:
@@ -153,7 +176,7 @@ def _head(path: Path) -> bytes:
         return stream.read(len(_LFS_POINTER))
 
 
-def _in_file(path: Path, flag: str = "--data") -> list[Source]:
+def _in_file(path: Path, flag: str = "--data") -> list[File]:
     """Returns the file, or the members of a zip archive. Raises if it cannot hold data."""
     try:
         if path.exists() and not path.is_file():
@@ -169,7 +192,7 @@ def _in_file(path: Path, flag: str = "--data") -> list[Source]:
     return [File(path, _format_of(path) or Format.TEXT)]
 
 
-def _in_archive(path: Path) -> list[Source]:
+def _in_archive(path: Path) -> list[File]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(name for name in archive.namelist() if _is_data(PurePath(name)))
@@ -182,34 +205,58 @@ def _in_archive(path: Path) -> list[Source]:
 
 def _in_folder(
     folder: Path, splits: tuple[str, ...], is_named: bool, tell: Callable[[str], None]
-) -> list[Source]:
+) -> list[File]:
     """Returns a folder's files of data: those of a split, if their names show splits, and otherwise all."""
-    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    chosen = [name for name in names if _is_data(name) or name.suffix.lower() == ".zip"]
-    if not chosen:
+    names = sorted(path.relative_to(folder) for path in _matching(f"{glob.escape(str(folder))}/**/*"))
+    if not (data := [name for name in names if _is_data(name) or name.suffix.lower() == ".zip"]):
         raise DataError(f"{folder} holds no files with a suffix such as .txt, .jsonl, .csv or .parquet.")
-    by_split = _files_by_split(folder)
-    if split := next((split for split in splits if split in by_split), None):
-        chosen = [name for name in chosen if name in by_split[split]] or chosen
-    elif is_named:
-        raise DataError(f"{folder} has no split {splits[0]!r}. It has {', '.join(by_split)}.")
-    if others := sorted(str(name) for name in set(names) - set(chosen) if name.name not in _METADATA):
-        shown = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
-        tell(
-            f"{folder}: left out {shown}, for their suffix or their split. A glob reads all that it matches."
-        )
+    chosen = _of_split(folder, data, splits, is_named)
+    _tell_left_out(str(folder), names, chosen, tell)
+    stems: dict[str, PurePath] = {}
+    for name in chosen:
+        stem = name.with_suffix("") if name.suffix.lower() in _CODECS else name
+        if (twin := stems.setdefault(str(stem.with_suffix("")), name)) != name:
+            tell(f"Warning: {folder} has {twin} and {name}, and both are read. To read one, name it.")
+            break
     return [source for name in chosen for source in _in_file(folder / name)]
 
 
-def _files_by_split(folder: Path) -> dict[str, set[PurePath]]:
-    """Returns the files of each split, which `datasets` knows by names such as `train.csv` or `test/`."""
-    finder, base = datasets().data_files, os.path.abspath(folder)
-    found: dict[str, set[PurePath]] = {}
-    with contextlib.suppress(FileNotFoundError):
-        escaped = glob.escape(base)
-        for split, files in finder.DataFilesDict.from_patterns(
-            finder.get_data_patterns(escaped), escaped
-        ).items():
-            found[str(split)] = {PurePath(os.path.relpath(file, base)) for file in files}
-    return found
+def _of_split(
+    home: Path, names: Sequence[PurePath], splits: tuple[str, ...], is_named: bool
+) -> list[PurePath]:
+    """Returns the files of the first of `splits` that there is, or else those of no split.
+
+    Files of different splits are never mixed, since a model would then be trained on its test.
+    """
+    by_split: dict[str | None, list[PurePath]] = {}
+    for name in names:
+        by_split.setdefault(_split_of(name), []).append(name)
+    for split in splits:
+        if split in by_split:
+            return by_split[split]
+    if is_named or (len(by_split) > 1 and None not in by_split):
+        known = ", ".join(filter(None, by_split)) or "none"
+        raise DataError(
+            f"{home} has no split {splits[0]!r}. It has {known}. Name the files, or give FOLDER:SPLIT."
+        )
+    return by_split.get(None, list(names))
+
+
+def _split_of(name: PurePath) -> str | None:
+    """Returns the split that a file's name shows, by the words that `datasets` knows but in any case."""
+    if shard := _SHARD.match(name.as_posix()):
+        return shard[1]
+    keywords = datasets().data_files.SPLIT_KEYWORDS
+    for part in name.parts:
+        words = set(re.split(r"[-._ \d]", part.lower()))
+        if len(shown := [str(split) for split, known in keywords.items() if words & set(known)]) == 1:
+            return shown[0]
+    return None
+
+
+def _tell_left_out(
+    home: str, names: Sequence[PurePath], chosen: Sequence[PurePath], tell: Callable[[str], None]
+) -> None:
+    if others := sorted(str(name) for name in {*names} - {*chosen} if name.name not in _METADATA):
+        shown = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
+        tell(f"{home}: left out {shown}, for their name, suffix or split. To read one, name it.")

@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from meshwright.data.corpus.scratch import scratch_folder
+
 _OFFSET_BYTES = 8
 _SHUFFLED_TOKENS = 2**18  # Rows are shuffled within windows of this many tokens.
 
@@ -23,7 +25,7 @@ class Spool:
     """A list of objects in nameless temporary files, which are gone when it is closed."""
 
     def __init__(self) -> None:
-        self._items, self._offsets = (tempfile.TemporaryFile(prefix="meshwright-") for _ in range(2))  # noqa: SIM115
+        self._items, self._offsets = (tempfile.TemporaryFile(dir=scratch_folder()) for _ in range(2))  # noqa: SIM115
         self._count = self._size = 0
 
     def close(self) -> None:
@@ -34,6 +36,16 @@ class Spool:
         self._offsets.write(self._size.to_bytes(_OFFSET_BYTES))
         self._size += self._items.write(pickle.dumps(item))
         self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: int) -> Any:
+        """Returns an item, once all are appended and until they are drained."""
+        self._offsets.flush()
+        offset = os.pread(self._offsets.fileno(), _OFFSET_BYTES, number * _OFFSET_BYTES)
+        self._items.seek(int.from_bytes(offset))
+        return pickle.load(self._items)
 
     def __iter__(self) -> Iterator[Any]:
         self._items.seek(0)

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import glob
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
@@ -28,9 +27,10 @@ _QUOTING = (
 def _streamed(builder: str, path: Path, **settings: Any) -> Iterator[Any]:
     """Yields a local file as an `IterableDataset`, which leaves nothing in the user's cache."""
     with tempfile.TemporaryDirectory(prefix="meshwright-") as cache:
-        files = glob.escape(str(path.absolute()))
+        link = Path(cache, "data")  # `datasets` reads a name as a pattern, and `::` in it as a protocol.
+        link.symlink_to(path.absolute())
         yield datasets().load_dataset(
-            builder, data_files=files, split="train", streaming=True, cache_dir=cache, **settings
+            builder, data_files=str(link), split="train", streaming=True, cache_dir=cache, **settings
         )
 
 
@@ -81,7 +81,10 @@ def _selected(table: Any, columns: Columns) -> Any:
 
 def _needed(names: list[str], columns: Columns) -> list[str]:
     """Returns the columns of the records, or all if there are none. Images would be decoded for nothing."""
-    return list(filter(columns.uses, names)) if columns.suit(names) else names
+    if not columns.suit(names):
+        return names
+    columns.unread |= dict.fromkeys(name for name in names if not columns.uses(name))
+    return list(filter(columns.uses, names))
 
 
 def _numbered(name: str, rows: Iterator[dict[str, Any]], advice: str) -> Rows:
@@ -131,7 +134,8 @@ def csv_rows(file: File, path: Path, columns: Columns, tell: Callable[[str], Non
         # Files that were joined end to end repeat the header.
         if line == header.lines_above + 1 or (names[1:] and [x.strip("\ufeff ") for x in cells] == names):
             continue
-        if any(cells[len(names) :]):
+        # A separator may end a line, but in a file of one column it is the text's own comma.
+        if any(cells[len(names) :]) or len(cells) > len(names) == 1:
             raise DataError(f"{file}, line {line}: more cells than the header's {len(names)}. {_QUOTING}")
         if any(cell.strip() for cell in cells) and any(map(columns.uses, names[len(cells) :])):
             raise DataError(
@@ -140,7 +144,10 @@ def csv_rows(file: File, path: Path, columns: Columns, tell: Callable[[str], Non
         if "".join(cells).strip() or len(cells) > 1 or cells == [""]:
             yield (
                 f"line {line}",
-                {name: Cell(x) if x else None for name, x in itertools.zip_longest(names, cells)},
+                {
+                    name: Cell(x) if x else None
+                    for name, x in itertools.zip_longest(names, cells[: len(names)])
+                },
             )
 
 
