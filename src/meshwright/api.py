@@ -6,6 +6,7 @@ follows one model through the compiler's stages.
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 from collections.abc import Collection, Iterator, Mapping
@@ -36,8 +37,9 @@ from meshwright.search.planner import choose_plan
 from meshwright.torch_internals import local_part
 from meshwright.training.calibration import cluster_for_planning
 from meshwright.training.fallback import warn_of_fallback
-from meshwright.training.module import ParallelModule
+from meshwright.training.module import ParallelModule, check_not_wrapped
 from meshwright.training.parameters import storage_of
+from meshwright.training.per_rank.example import largest_example
 from meshwright.training.sharded_state import shard_module
 from meshwright.training.step_cache import StepCache
 from meshwright.verification.verify import verify_step
@@ -85,8 +87,10 @@ def verify(model: nn.Module, batch: Any, plan: Plan) -> dict[str, float]:
     """
     _check_model(model)
     _check_plan(plan, model)
-    with as_in_job(plan.options):
-        return verify_step(model, Batch.of_example(model, batch), plan.options, plan.eager is not None)
+    # The simulator gives all ranks one batch, so a per-rank plan is checked as if they shared it.
+    options = dataclasses.replace(plan.options, per_rank=False)
+    with as_in_job(options):
+        return verify_step(model, Batch.of_example(model, batch), options, plan.eager is not None)
 
 
 def parallelize(
@@ -113,6 +117,8 @@ def parallelize(
     requested = plan_on_all(job, lambda: _options_for_job(job, cluster, model, plan, options))
     weight_loader = plan_on_all(job, lambda: WeightLoader(model, places))
     example = plan_on_all(job, lambda: Batch.of_example(model, batch))
+    if requested.per_rank:
+        example = largest_example(job, model, example)
     captured, settled = plan_on_all(job, lambda: _capture_for_job(job, model, example, requested, plan))
 
     # Rank 0 chooses the plan, and the other ranks compile what it chose.
@@ -195,6 +201,7 @@ def _may_reorder_axes(options: dict[str, Any], requested: Options, settled: Opti
 def _check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise PlanError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+    check_not_wrapped(model)
     if isinstance(model, ParallelModule) or any(local_part(p) is not p for p in model.parameters()):
         raise UsageError("The model is already parallel. Give one that was built for one device.")
 

@@ -15,6 +15,8 @@ from meshwright.errors import PlanError, UsageError
 from meshwright.ir.sizes import Bindings, Shape, Size, evaluate, evaluate_shape
 from meshwright.trees import has_attributes, is_record, map_nested, named_tensors
 
+ALL_OUTPUTS = "*"  # Among the names of the wanted outputs, it stands for every one.
+
 
 class ResultSlot:
     """A placeholder in a `Template` for a tensor, or for a number that depends on the batch's sizes.
@@ -99,7 +101,7 @@ def returned_names(
     are all of them.
     """
     loss, wanted = loss_name(tensors, wanted), wanted or ()
-    if not training or loss is None:
+    if not training or loss is None or ALL_OUTPUTS in wanted:
         return list(tensors)
     asked = [name for name in tensors if any(f"{name}.".startswith(f"{want}.") for want in wanted)]
     for want in wanted:

@@ -131,7 +131,10 @@ def fold_step(
     if networks.get(context.whole_draws, (None,))[0] is not program:
         traits = {p.value: (p.role, hints.get(p.key), stored.get(p.key)) for p in program.inputs}
         graph = ShardingGraph(
-            fold(program, context.block_of, traits), context.whole_draws, options.gather_outputs
+            fold(program, context.block_of, traits),
+            context.whole_draws,
+            options.gather_outputs,
+            options.per_rank,
         )
         networks[context.whole_draws] = program, graph
     return context, program, networks[context.whole_draws][1]

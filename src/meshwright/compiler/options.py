@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
+from meshwright.capture.results import ALL_OUTPUTS
 from meshwright.cluster import Cluster
 from meshwright.cost.parameters import OPTIMIZERS
 from meshwright.errors import HintError, MeshError, PlanError
@@ -34,6 +35,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "compile": (True, False, "auto"),
     "eager": (True, False, "auto"),
     "gather_outputs": (True, False),
+    "per_rank": (True, False),
 }
 _RECOMPUTE = {"selective": Recompute(full=0), "full": Recompute(full=None)}
 
@@ -65,6 +67,7 @@ class Options:
     compile: bool | str = False
     eager: bool | str = "auto"
     gather_outputs: bool = True
+    per_rank: bool = False
     time_budget: float | None = field(default=None, compare=False)
     choices: Choices = field(default_factory=Choices)
     # The options that the user left out, which hold defaults until planning settles them.
@@ -102,7 +105,9 @@ class Options:
             passes=_checked_passes(values.get("passes", STANDARD)),
         )
         options = cls(**values)
-        if options.outputs and max(options.microbatches, options.chunks, mesh.pp_size) > 1:
+        if options.per_rank:
+            options = _checked_for_per_rank(options)
+        elif options.outputs and max(options.microbatches, options.chunks, mesh.pp_size) > 1:
             raise PlanError(
                 "A plan that returns outputs beside the loss has one microbatch and one stage. Drop outputs, "
                 "or microbatches and the pp axis."
@@ -145,8 +150,11 @@ class Options:
     def wanted_outputs(self) -> tuple[str, ...] | None:
         """The outputs that a training call returns besides scalars, or None if the user has not said.
 
-        To ask for stages or microbatches is to say that there are none.
+        To ask for stages or microbatches is to say that there are none. A rank's own outputs are small, so
+        under `per_rank` the default is all of them.
         """
+        if self.per_rank:
+            return (ALL_OUTPUTS,) if self.outputs is None else self.outputs
         counts = [chosen.count for chosen in self.passes.passes if isinstance(chosen, Microbatches)]
         is_split = max(self.microbatches, self.chunks, self.mesh.pp_size, *counts) > 1
         implies_stages = self.search and "mesh" in self.open and (self.stages or "schedule" not in self.open)
@@ -196,6 +204,19 @@ class Options:
                         )
                 return listed.model_copy(update=settings)
         return listed
+
+
+def _checked_for_per_rank(options: Options) -> Options:
+    """Returns the options with the one schedule of per-rank batches. Raises if they ask for another."""
+    has_schedule = options.chunks > 1 or ("schedule" not in options.open and options.schedule != "gpipe")
+    if options.microbatches > 1 or options.lists(Microbatches) or has_schedule:
+        raise PlanError(
+            "Under per_rank=True, the ranks' batches are the microbatches, and all their forwards run before "
+            "any backward. Drop microbatches, schedule and chunks, and accumulate under model.no_sync()."
+        )
+    if not options.gather_outputs:
+        raise PlanError("Under per_rank=True, a rank gets only its own outputs. Drop gather_outputs.")
+    return replace(options, schedule="gpipe", open=options.open - {"microbatches", "schedule", "chunks"})
 
 
 def _checked_mesh(mesh: Any, cluster: Cluster | None, job_size: int) -> Mesh:

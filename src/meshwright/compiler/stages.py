@@ -16,7 +16,10 @@ from meshwright.cost.prediction import Prediction, limit_of
 from meshwright.errors import MicrobatchError, PlanError
 from meshwright.ir.accumulation import AccumulationPhases
 from meshwright.ir.folding import inline
-from meshwright.ir.program import Program, Role
+from meshwright.ir.primitives import over_microbatches
+from meshwright.ir.program import Op, Program, Role
+from meshwright.ir.rewrite import with_outputs
+from meshwright.ir.sizes import ROWS
 from meshwright.ir.skeleton import skeleton
 from meshwright.passes import Context, Programs
 from meshwright.passes.linearity import check_linear
@@ -45,7 +48,8 @@ def into_stages(
     There is no pipeline for one stage with one microbatch. There is no prediction if `fixed` is given, since
     an earlier program has then made all the decisions that would need one.
     """
-    if context.microbatch_split or options.mesh.pp_size * options.chunks > 1:
+    has_several_batches = options.per_rank and options.mesh.replica_size > 1
+    if context.microbatch_split or options.mesh.pp_size * options.chunks > 1 or has_several_batches:
         return _scheduled(folded, captured, context, options, fixed)
 
     def before_passes(step: Program) -> Optimised:
@@ -67,14 +71,18 @@ def _scheduled(
 ) -> tuple[Optimised, Pipeline, Prediction | None]:
     """Does the work of `into_stages` for a step with several stages or microbatches."""
     uncut, mesh, parts = inline(folded), options.mesh, context.microbatch_split
+    count = parts.count if parts else mesh.replica_size if options.per_rank else options.microbatches
     schedule = make_schedule(
-        options.schedule, mesh.pp_size, options.chunks, parts.count if parts else options.microbatches
+        "gpipe" if options.per_rank else options.schedule, mesh.pp_size, options.chunks, count
     )
     schedule = schedule if uncut.ports(Role.GRADIENT) else schedule.forward_only()
     # The example's batch size decides how many microbatches are in flight.
-    expected = schedule.limited(len(parts.bounds(uncut.sizes)) if parts else 1)
+    expected = (
+        schedule if options.per_rank else schedule.limited(len(parts.bounds(uncut.sizes)) if parts else 1)
+    )
     placed = fixed.holders if fixed else _planned_holders(uncut, options, schedule.stages)
     programs = _cut(for_a_unit_cotangent(uncut, context, options), context, options, expected, placed)
+    priced = functools.cache(_summed_over_batches) if options.per_rank else lambda step: step
     holders = placed or _holders(uncut, programs, options.stages)
     costs = CostModel(expected, mesh, options.cluster, options.optimizer, options.memory_limit)
 
@@ -98,23 +106,37 @@ def _scheduled(
         if fixed:
             done = run_passes(steps, options, fixed.recompute[own[0]])
         else:  # The previous pp rank's level of recomputation is a good first guess.
-            excess = functools.partial(costs.excess, pp_rank)
+
+            def excess(steps: Sequence[Program], pp_rank: int = pp_rank) -> int:
+                return costs.excess(pp_rank, list(map(priced, steps)))
+
             done, level = run_passes_to_fit(
                 steps, options, excess, skeleton_step, list(map(expected.in_flight, own)), level
             )
         stages.update(zip(own, done))
     in_order = [stages[stage] for stage in range(schedule.stages)]
-    pipeline = Pipeline(tuple(programs.step for programs, _ in in_order), schedule, parts, holders)
+    pipeline = Pipeline(tuple(priced(programs.step) for programs, _ in in_order), schedule, parts, holders)
     return in_order, pipeline, None if fixed else predict(pipeline, costs)
+
+
+def _summed_over_batches(step: Program) -> Program:
+    """Returns a per-rank program as it is priced: with its gradients added up over a replica's batches."""
+    sums = {
+        port.value: Op(over_microbatches, {"x": port.value, "cause": "per_rank"}, (port.value.twin(),))
+        for port in step.ports(Role.GRADIENT)
+    }
+    step = replace(step, backward=(*step.backward, *sums.values()), sizes={**step.sizes, ROWS: 1})
+    return with_outputs(step, {value: op.output for value, op in sums.items()})
 
 
 def for_a_unit_cotangent(uncut: Program, context: Context, options: Options) -> Program:
     """Returns the program with a backward for the loss alone. Raises if it cannot run under a schedule.
 
     A schedule runs backward inside the forward call, as if the loss's gradient were 1. The real one scales
-    the results later, in `loss.backward()`, so backward must be linear in it.
+    the results later, in `loss.backward()`, so backward must be linear in it. Per-rank batches wait for
+    the real one.
     """
-    if not uncut.ports(Role.GRADIENT):
+    if not uncut.ports(Role.GRADIENT) or options.per_rank:
         return uncut
     is_staged = options.mesh.pp_size * options.chunks > 1
     feature, remedy = (

@@ -11,7 +11,7 @@ from meshwright.compiler.options import Options
 from meshwright.cost.prediction import Prediction
 from meshwright.ir.layout import Layout, Spec
 from meshwright.ir.program import Op, Port, Program, Role, live_ops
-from meshwright.ir.sizes import Size
+from meshwright.ir.sizes import Bindings, Size
 from meshwright.passes import Context, Pass, Programs
 from meshwright.passes.recompute import Recompute
 from meshwright.pipeline.pipeline import Pipeline
@@ -28,6 +28,7 @@ class FixedDecisions:
     recompute: tuple[Pass | None, ...]  # For each stage.
     holders: Mapping[str, frozenset[int]]  # The stages that hold each parameter.
     dtypes: Mapping[str, torch.dtype]  # As the parameters were loaded.
+    sizes: Bindings  # Those of the example.
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class Step:
             ),
             self.holders,
             self.captured.dtypes,
+            self.trace.program.sizes,
         )
 
 

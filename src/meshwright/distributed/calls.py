@@ -5,9 +5,10 @@ hosts. So any two such calls pair up, and if they are not the same call, both ra
 they would hang, or mix up each other's tensors.
 """
 
+import contextlib
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,30 @@ _TAG = 1  # Keeps these messages apart from those of a step.
 _DIRECT_UP_TO = 16  # For so few ranks, direct sends are faster than gloo's all-gather.
 
 
-def meet(call: str | None = None, numbers: Sequence[int] = (), *, wait: bool = False) -> list[list[int]]:
+_scopes: list[None] = []  # One for each open `within_replica`. Backward may run in another thread.
+
+
+@contextlib.contextmanager
+def within_replica() -> Iterator[None]:
+    """A context in which each replica runs a batch of its own, and so makes other calls.
+
+    Its ranks have just been given the same batch, so `meet` does nothing, except `between_replicas`.
+    """
+    _scopes.append(None)
+    try:
+        with replica_checks().paused():
+            yield
+    finally:
+        _scopes.pop()
+
+
+def meet(
+    call: str | None = None,
+    numbers: Sequence[int] = (),
+    *,
+    wait: bool = False,
+    between_replicas: bool = False,
+) -> list[list[int]]:
     """Waits for all ranks, and returns each one's `numbers`. Raises on all unless they make the same call.
 
     `call` describes it, and defaults to the public function that is running. The message also carries the
@@ -32,7 +56,7 @@ def meet(call: str | None = None, numbers: Sequence[int] = (), *, wait: bool = F
     """
     assert len(numbers) <= _PAYLOAD
     size = dist.get_world_size() if is_in_job() else 1
-    if size == 1:
+    if size == 1 or (_scopes and not between_replicas):
         return [list(numbers)]
     call, checks = call or public_call(), replica_checks()
     own = [zlib.crc32(call.encode()), *checks.report(wait), *numbers, *[0] * (_PAYLOAD - len(numbers))]

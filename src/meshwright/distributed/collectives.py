@@ -91,9 +91,9 @@ class NativeTransport:
             inner = [axis for axis in mesh.axes if axis != "pp" and mesh.size(axis) > 1]
             for count in range(1, len(inner) + 1):
                 for axes in itertools.combinations(inner, count):
-                    self._group(axes)
+                    self.group(axes)
 
-    def _group(self, axes: Axes) -> Any:
+    def group(self, axes: Axes) -> Any:
         """Returns the process group along `axes`, and creates it on first use.
 
         Axes that span the same ranks share a group, since each group holds GPU memory.
@@ -126,14 +126,14 @@ class NativeTransport:
 
     def all_reduce(self, buffer: Tensor, reduction: str, axes: Axes) -> Pending:
         buffer = resolved(buffer)
-        work = dist.all_reduce(_as_real(buffer), _operator(reduction), self._group(axes), async_op=True)
+        work = dist.all_reduce(_as_real(buffer), _operator(reduction), self.group(axes), async_op=True)
         return _after([work], lambda: buffer)
 
     def all_gather(self, piece: Tensor, counts: Sequence[int], axes: Axes) -> Pending:
         largest = max(counts)
         result = piece.new_empty(largest * len(counts))
         source = _padded([resolved(piece)], largest)
-        work = self._all_gather(_as_real(result), _as_real(source), self._group(axes), async_op=True)
+        work = self._all_gather(_as_real(result), _as_real(source), self.group(axes), async_op=True)
         if min(counts) == largest:
             return _after([work], lambda: result)
         return _after(
@@ -141,7 +141,7 @@ class NativeTransport:
         )
 
     def reduce_scatter(self, buffer: Tensor, counts: Sequence[int], reduction: str, axes: Axes) -> Pending:
-        largest, group = max(counts), self._group(axes)
+        largest, group = max(counts), self.group(axes)
         source = resolved(buffer) if min(counts) == largest else _padded(buffer.split(list(counts)), largest)
         result = buffer.new_empty(largest)
         work = self._reduce_scatter(
@@ -152,7 +152,7 @@ class NativeTransport:
     def all_to_all(self, buffer: Tensor, sent: Sequence[int], received: Sequence[int], axes: Axes) -> Pending:
         buffer, result = resolved(buffer), buffer.new_empty(sum(received))
         work = dist.all_to_all_single(
-            _as_real(result), _as_real(buffer), list(received), list(sent), self._group(axes), async_op=True
+            _as_real(result), _as_real(buffer), list(received), list(sent), self.group(axes), async_op=True
         )
         return _after([work], lambda: result)
 

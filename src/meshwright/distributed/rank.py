@@ -26,6 +26,8 @@ class Rank:
     stopwatches: list[Callable[[Activity | None], None]] = field(default_factory=list, repr=False)
     # While a step runs, the last one runs the modules that the step calls eagerly.
     module_calls: list[Callable[..., list[torch.Tensor]]] = field(default_factory=list, repr=False)
+    # While a per-rank backward runs, the gradients that it is to add before it reduces, by parameter.
+    unreduced: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def coordinates(self) -> dict[str, int]:

@@ -7,6 +7,7 @@ tolerance, since some GPU kernels round differently from run to run.
 """
 
 import collections
+import contextlib
 import functools
 import math
 import threading
@@ -103,14 +104,26 @@ class ReplicaChecks:
         self._queued: list[Sample] = []
         self._batches: collections.deque[_Batch] = collections.deque()
         self._limit = _NO_LIMIT  # How many batches all ranks are known to have on the host.
-        self._writes = 0
+        self._writes, self._is_paused = 0, False
         self._numbers: dict[tuple[Any, bool], list[float]] = {}
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A context in which nothing is noted, since the ranks' values are meant to differ."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
     def add(self, sample: Sample) -> None:
-        self._queued.append(sample)
+        if not self._is_paused:
+            self._queued.append(sample)
 
     def count_op(self, op: Any, numbers: Sequence[float], is_write: bool) -> None:
         """Notes that an op ran on sharded tensors, with these Python numbers among its arguments."""
+        if self._is_paused:
+            return
         self._writes += is_write
         if numbers:
             noted = self._numbers.setdefault((op, is_write), [])

@@ -134,9 +134,9 @@ def saved_values(program: Program) -> list[Value]:
     The program may be flat or folded. A gradient that forward has already finished is saved too.
     """
     later = {value for op in program.backward for value in op.outputs}
-    later.update(port.value for port in program.ports(Role.COTANGENT))
+    later.update(port.value for port in program.inputs if port.is_backward)
     needed = [value for op in program.backward for value in op.inputs if value not in later]
-    needed += [port.value for port in program.ports(Role.GRADIENT) if port.value not in later]
+    needed += [port.value for port in program.outputs if port.is_backward and port.value not in later]
     return list(dict.fromkeys(needed))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from meshwright.ir.primitives import replica_term
 from meshwright.ir.program import Op, Reshard, Value
 from meshwright.torch_internals import OpOverload, schema
 
@@ -31,7 +32,7 @@ def may_alias(target: Any) -> bool:
     """Whether the op's results may share the memory of its first operand."""
     if isinstance(target, OpOverload):
         return schema(target).is_view or target is aten.contiguous.default
-    return target is Reshard.SLICE
+    return target is Reshard.SLICE or target is replica_term
 
 
 def memory_roots(ops: Iterable[Op]) -> dict[Value, Value]:

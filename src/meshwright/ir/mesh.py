@@ -11,7 +11,8 @@ from meshwright.errors import MeshError
 
 MAX_RANKS = 1 << 20
 ROLES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # Outermost first: the last needs the fastest links.
-BATCH_AXES = ("dp", "fsdp", "ep")
+REPLICA_AXES = ("dp", "fsdp")  # Along these, ranks need not exchange any activations.
+BATCH_AXES = (*REPLICA_AXES, "ep")
 DATA_AXES = (*BATCH_AXES, "cp")  # Weights in use are replicated over these, except for experts.
 
 
@@ -94,6 +95,15 @@ class Mesh:
     def replicas(self) -> int:
         """How many ways the batch is split."""
         return math.prod(self._sizes.get(axis, 1) for axis in BATCH_AXES)
+
+    @property
+    def replica_axes(self) -> tuple[str, ...]:
+        """Those of `dp` and `fsdp` that have several ranks. Ranks that differ along neither are a replica."""
+        return tuple(axis for axis in self.axes if axis in REPLICA_AXES and self.size(axis) > 1)
+
+    @property
+    def replica_size(self) -> int:
+        return len(self) // math.prod(map(self.size, self.replica_axes))
 
     def groups(self, *axes: str | int) -> list[tuple[int, ...]]:
         """Returns the process groups for these axes: each set of ranks that differ only along them."""

@@ -1,5 +1,7 @@
 """The compiler's own ops: a cast, and markers that return their operand but tell a later stage what to do."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,15 @@ def store(x: Tensor, like: Tensor) -> Tensor:
 def over_microbatches(x: Tensor, cause: str) -> Tensor:
     """Marks `x` as summed over a step's microbatches. `cause` names the op that summed over the batch."""
     return x
+
+
+def replica_term(x: Tensor, rank: Any, name: str = "") -> Tensor:
+    """Marks one replica's gradient of the parameter `name` as a term of the sum over all replicas.
+
+    It adds the terms of earlier calls that have not been reduced yet, as under `no_sync`.
+    """
+    earlier = rank.unreduced.pop(name, None)
+    return x if earlier is None else earlier.add_(x)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def with_terms_scattered(step: Program, block_of: BlockOf) -> Program:
     """Returns the step with `scatter(a + b)` as `scatter(a) + scatter(b)`, if two calls make the terms."""
     scatters = [op for op in step.backward if op.target is Reshard.REDUCE_SCATTER and block_of(op)]
-    if not scatters or not (sums := [op for op in step.backward if _adds_partials(op) and block_of(op)]):
+    if not scatters or not (sums := [op for op in step.backward if _adds_terms(op) and block_of(op)]):
         return step
     calls, flow = block_calls(step.backward, block_of), Flow(step)
     call_of = {value: number for op, number in calls.items() for value in op.outputs}
@@ -56,8 +56,8 @@ def with_terms_scattered(step: Program, block_of: BlockOf) -> Program:
     return without_dead_ops(replace(step, backward=tuple(ops)))
 
 
-def _adds_partials(op: Op) -> bool:
-    if op.target is not aten.add.Tensor or not op.output.layout.partial or op["alpha"] != 1:
+def _adds_terms(op: Op) -> bool:
+    if op.target is not aten.add.Tensor or op["alpha"] != 1:
         return False
     return len(op.inputs) == 2 and all(term.token == op.output.token for term in op.inputs)
 

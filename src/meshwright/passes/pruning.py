@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
+from meshwright.ir.program import Control, Op, Program, Reshard, Symbolic, Value, live_ops
 from meshwright.ir.region import Region
 from meshwright.ir.row_loop import PortKind, RowLoop
 
@@ -15,10 +15,11 @@ def with_only_cotangents(program: Program, used: Collection[str], mesh: Mesh) ->
     """Returns the program with a backward that takes only the cotangents of the outputs named in `used`.
 
     Gradients are linear in the cotangents, so a value that depends only on unused ones is zero, and is not
-    computed. A gradient that is zero for this reason is left out, as autograd leaves it `None`.
+    computed. A gradient that is zero for this reason is left out, as autograd leaves it `None`. In a stage,
+    `used` also names the gradients that it receives.
     """
-    live = {port.value for port in program.ports(Role.COTANGENT) if port.name in used}
-    zero = {port.value for port in program.ports(Role.COTANGENT)} - live
+    live = {port.value for port in program.inputs if port.is_backward and port.name in used}
+    zero = {port.value for port in program.inputs if port.is_backward} - live
     removed = set(zero)
     ops: list[Op] = []
     for op in program.backward:

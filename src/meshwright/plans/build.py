@@ -41,6 +41,8 @@ def plan_of(
     holders = {name: tuple(sorted(own)) for name, own in step.holders.items() if len(step.stages) > 1}
     options = replace(options, choices=replace(options.choices, holders=holders), open=frozenset())
     subject = subject_of(model, batch)
+    if options.per_rank:
+        subject = replace(subject, items=subject.items * len(options.mesh))
     details, fallbacks = Deferred(functools.partial(_details, compiled, aliases)), _fallbacks(step)
     return PlanRecord(
         options,

@@ -9,7 +9,7 @@ from collections.abc import Set
 import sympy
 import torch
 
-from meshwright.ir.primitives import cast, constrain, over_microbatches, store
+from meshwright.ir.primitives import cast, constrain, over_microbatches, replica_term, store
 from meshwright.ir.program import Op, Value, leaves
 from meshwright.rules.op_info import Treatment, always_nonlinear
 from meshwright.rules.registry import pointwise, register, rule, rule_for
@@ -37,6 +37,10 @@ def _marker(op: Op) -> Rule:
 @rule(over_microbatches, is_hidden_from_fx=True)
 def _running_sum(op: Op) -> Rule:
     return pointwise(op, linear=FIRST, kind=RuleKind.VIEW)
+
+
+# Partitioning puts it into a program, so it needs no rule.
+register(replica_term, is_hidden_from_fx=True)
 
 
 @rule(cast, strides=strides_like_operand, treatment=Treatment.ELEMENTWISE)

@@ -22,7 +22,7 @@ from meshwright.ir.analysis import common_module, is_collective
 from meshwright.ir.fusion import FusedRegion
 from meshwright.ir.liveness import in_place, last_reads, may_alias, memory_roots, overwritable
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.program import Control, Op, Program, Reshard, Role, Symbolic, Value, live_ops
+from meshwright.ir.program import Control, Op, Program, Reshard, Symbolic, Value, live_ops
 from meshwright.ir.row_loop import RowLoop
 from meshwright.ir.sizes import FIRST_ROW, Size
 from meshwright.kernels.library import is_library_op, without_draws
@@ -37,16 +37,16 @@ _PROFILE_ONLY = "# profile: "  # Comments out a line. The code for profiling has
 
 
 def generate(program: Program, mesh: Mesh, saved: Sequence[Value]) -> Code:
-    """Returns the functions `forward` and `backward` of a step with one stage and one microbatch.
+    """Returns the functions `forward` and `backward` of a step with one microbatch, or of one of its stages.
 
     `forward` takes the inputs and returns two lists: the outputs and updates, and the `saved` values.
     `backward` takes the saved values and the cotangents, and returns the gradients.
     """
     writer = _CodeWriter(mesh)
-    inputs = [port.value for port in program.inputs if port.role is not Role.COTANGENT]
-    results = [port.value for port in program.ports(Role.OUTPUT, Role.UPDATE)]
-    cotangents = [port.value for port in program.ports(Role.COTANGENT)]
-    gradients = [port.value for port in program.ports(Role.GRADIENT)]
+    (inputs, cotangents), (results, gradients) = (
+        [[port.value for port in ports if port.is_backward == side] for side in (False, True)]
+        for ports in (program.inputs, program.outputs)
+    )
     roots = memory_roots(program.ops)
     # Each phase overwrites only its own results, since backward may run twice on the saved values.
     free = dict(zip(program.forward, overwritable(program.forward, [*results, *saved])))

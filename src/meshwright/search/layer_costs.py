@@ -201,7 +201,7 @@ class LayerCosts:
         """Returns the figures for a microbatch of `rows` samples on each rank."""
         replicas = self.options.mesh.replicas
         if not isinstance(self._problem.captured.rows, sympy.Symbol):
-            share = rows / -(-self._problem.batch_size // replicas)
+            share = rows / -(-self._problem.example_rows // replicas)
             return Figures(*self._priced(1, level, device) * share)
         low = _ROW_STEP ** int(math.log(rows + 0.5, _ROW_STEP))
         below = self._priced(low * replicas, level, device)

@@ -35,7 +35,11 @@ class SearchProblem:
 
     @property
     def batch_size(self) -> int:
-        """The global batch size of the example."""
+        """The global batch size. Under `per_rank`, each rank is taken to pass one like the example."""
+        return self.example_rows * (len(self.options.mesh) if self.options.per_rank else 1)
+
+    @property
+    def example_rows(self) -> int:
         return int(evaluate(self.captured.rows, self.graph.program.sizes))
 
     @functools.cached_property
@@ -46,6 +50,8 @@ class SearchProblem:
     @functools.cached_property
     def why_not_split(self) -> str | None:
         """Why the step cannot run in microbatches, or None if it can. It is tried on the skeleton."""
+        if self.options.per_rank:
+            return "each rank's batch is one call of the model"
         program, context = inline(self.skeleton[0]), replace(self.context, microbatch_split=None, renamed={})
         try:
             if (part := Microbatches().prepare(program, context)) is program:

@@ -74,9 +74,16 @@ class Space:
 
     @property
     def may_stage(self) -> bool:
-        """Whether the step can be a pipeline: it is captured, has a loss, and returns no other outputs."""
-        captured = self._problem.captured
-        return not self._options.outputs and captured.trace.loss is not None and captured.eager is None
+        """Whether the step can be a pipeline: it is captured, has a loss, and returns no other outputs.
+
+        Per-rank batches run in a pipeline only if it is asked for, since too few of them would be in flight.
+        """
+        captured, options = self._problem.captured, self._options
+        return (
+            not (options.outputs or options.per_rank)
+            and captured.trace.loss is not None
+            and captured.eager is None
+        )
 
     @property
     def why_not_split(self) -> str | None:

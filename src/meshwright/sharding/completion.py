@@ -65,14 +65,14 @@ def complete(
     if "ep" in mesh and mesh.size("ep") > 1 and graph.nodes:
         _check_has_experts(propagation, is_first=not stored)
         split_experts(propagation)
-    _split_batch(propagation, rows, [*BATCH_AXES, *batch_axes])
+    _split_batch(propagation, rows, [a for a in (*BATCH_AXES, *batch_axes) if a not in graph.private_axes])
     propagation.run()
     if has_cp := "cp" in mesh and mesh.size("cp") > 1 and bool(graph.nodes):
         split_sequence(propagation, is_first=not stored)
     input_hints = [(port.value, hints[port.key]) for port in hinted.values() if port.role is Role.BATCH]
     activation_hints = [(op.output, op["spec"]) for op in marks]
     for value, spec in input_hints + activation_hints:
-        propagation.pin(value, hinted_layout(graph, value, spec, mesh))
+        propagation.pin(value, hinted_layout(graph, value, spec, mesh).without(graph.private_axes))
     propagation.run()
     for axis in weight_axes:
         _split_weights(propagation, axis)

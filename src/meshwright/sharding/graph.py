@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from meshwright.ir.layout import Layout
+from meshwright.ir.mesh import REPLICA_AXES
 from meshwright.ir.program import Function, Op, Port, Program, Value
 from meshwright.ir.sizes import Size, product
 from meshwright.rules.ranges import exact_rules
@@ -41,8 +42,14 @@ class ShardingGraph:
     Values that calls pass to one another must share a layout, so they count as one *tensor*.
     """
 
-    def __init__(self, program: Program, whole_draws: bool, gathers_outputs: bool = True) -> None:
-        """With `whole_draws`, random ops run replicated, to give the same numbers as on one device."""
+    def __init__(
+        self, program: Program, whole_draws: bool, gathers_outputs: bool = True, per_rank: bool = False
+    ) -> None:
+        """With `whole_draws`, random ops run replicated, to give the same numbers as on one device.
+
+        With `per_rank`, each replica runs the program on a batch of its own.
+        """
+        self.private_axes = REPLICA_AXES if per_rank else ()  # Only stored weights may be split along these.
         self.program, self._gathers_outputs = program, gathers_outputs
         self.bodies: dict[Function, list[Node]] = {}
         self.nodes: list[Node] = []

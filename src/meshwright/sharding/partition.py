@@ -6,14 +6,16 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.errors import HintError
 from meshwright.ir.layout import Layout
 from meshwright.ir.mesh import Mesh
-from meshwright.ir.primitives import constrain, store
-from meshwright.ir.program import Function, Op, Program, Role, Value
+from meshwright.ir.primitives import constrain, replica_term, store
+from meshwright.ir.program import Function, Op, Program, Role, Symbolic, Value
 from meshwright.rules.strategy import layouts_under, local_op
 from meshwright.sharding.completion import Sharding
 from meshwright.sharding.graph import EXIT, Node, ShardingGraph
 from meshwright.sharding.reshard import Hop
+from meshwright.sharding.storage import replica_layout
 
 Router = Callable[[Value, Layout], list[Hop]]
 
@@ -25,6 +27,7 @@ def partition(
 
     `program` is the graph's own program, or its skeleton.
     """
+    replicas = mesh.replica_axes if graph.private_axes else ()
 
     @functools.cache
     def typed(tensor: Value) -> Value:
@@ -37,7 +40,11 @@ def partition(
         writer = _FunctionBuilder(router, {value: held(value) for value in function.inputs})
         inputs = tuple(writer.values.values())
         for node in graph.bodies[function]:
-            _write_node(writer, node, sharding, mesh, [held(value).layout for value in node.op.outputs])
+            layouts = [held(value).layout for value in node.op.outputs]
+            if replicas and _is_gradient_of_weight(node, graph):
+                _write_replica_term(writer, node.op, layouts[0], replicas)
+            else:
+                _write_node(writer, node, sharding, mesh, layouts, replicas)
         outputs = tuple(writer.values[value] for value in graph.exits(function))
         return Function(function.name, inputs, tuple(writer.ops), outputs)
 
@@ -91,8 +98,27 @@ class _FunctionBuilder:
         return self.ops[-1].output
 
 
+def _is_gradient_of_weight(node: Node, graph: ShardingGraph) -> bool:
+    if node.op.target is not store or node.is_forward:
+        return False
+    return graph.ports[graph.tensor(node.op["like"])].role is Role.PARAMETER
+
+
+def _write_replica_term(writer: _FunctionBuilder, op: Op, stored: Layout, replicas: tuple[str, ...]) -> None:
+    """Appends the ops that finish one replica's gradient, and then add up those of all replicas."""
+    own = writer.laid_out(writer.values[op["x"]], replica_layout(stored), op.module)
+    term = own.with_layout(own.layout.with_partial((axis, "sum") for axis in replicas))
+    writer.ops.append(Op(replica_term, {"x": own, "rank": Symbolic.RANK}, (term,), op.module))
+    writer.values[op.output] = writer.laid_out(term, stored, op.module)
+
+
 def _write_node(
-    writer: _FunctionBuilder, node: Node, sharding: Sharding, mesh: Mesh, held: list[Layout]
+    writer: _FunctionBuilder,
+    node: Node,
+    sharding: Sharding,
+    mesh: Mesh,
+    held: list[Layout],
+    replicas: tuple[str, ...],
 ) -> None:
     """Appends one op's local form, with reshards of its inputs, and of its outputs to `held`."""
     op, rule, strategy = node.op, node.rule, sharding.strategies[node]
@@ -100,6 +126,11 @@ def _write_node(
         writer.values[op.output] = writer.laid_out(writer.values[op["x"]], held[0], op.module)
         return
     taken, given = layouts_under(op, rule, strategy, mesh)
+    if replicas and any(not layout.axes.isdisjoint(replicas) for layout in (*taken, *given)):
+        raise HintError(
+            f"{op.name} in {op.module or 'the model'} is asked to be split along {' or '.join(replicas)}. "
+            "Under per_rank=True those ranks run different batches, so name another axis."
+        )
     operands = [
         writer.laid_out(writer.values[value], layout, op.module) for value, layout in zip(op.inputs, taken)
     ]

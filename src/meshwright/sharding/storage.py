@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from meshwright.ir.layout import Cuts, Layout, axes_of, cuts_over
-from meshwright.ir.mesh import Mesh
+from meshwright.ir.mesh import REPLICA_AXES, Mesh
 from meshwright.ir.sizes import Shape
 
 
@@ -16,6 +16,13 @@ def storage_layout(in_use: Layout, shape: Shape, mesh: Mesh) -> Layout:
     """Returns the layout nearest to `in_use` that a DTensor can describe, sharded further by `fsdp`."""
     layout = Layout(tuple(_describable(cuts, size, mesh) for cuts, size in zip(in_use.dims, shape)))
     return sharded_further(layout, shape, storage_axes(mesh), mesh)
+
+
+def replica_layout(stored: Layout) -> Layout:
+    """Returns the layout of one replica's gradient of a weight that is stored so, before replicas add up."""
+    return Layout(
+        tuple(() if any(cut.axis in REPLICA_AXES for cut in cuts) else cuts for cuts in stored.dims)
+    )
 
 
 def sharded_further(layout: Layout, shape: Shape, axes: str | Sequence[str], mesh: Mesh) -> Layout:

@@ -55,3 +55,14 @@ def intercept_calls(module: torch.nn.Module, handler: Callable[..., Any]) -> Non
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def saved_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Returns the buffers that are in a model's state dict, without building that."""
+    found = (
+        buffer
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    )
+    return list({id(buffer): buffer for buffer in found}.values())

@@ -25,7 +25,7 @@ class BackwardLink:
     read_by_backward: frozenset[str]  # The inputs that must not change before backward.
     # Takes the outputs' gradients and `retain_graph`, and returns the inputs' gradients.
     gradients: Callable[[dict[str, Tensor], bool], dict[str, Tensor]]
-    rerun: Rerun  # For `create_graph=True`.
+    rerun: Any  # Its `gradients` serves `create_graph=True`. See `Rerun`.
 
     # Gradients that come in their final form, from modules that the step has called eagerly.
     other_gradients: dict[str, Tensor] = field(default_factory=dict)

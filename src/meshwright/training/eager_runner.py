@@ -41,6 +41,9 @@ class EagerRunner:
         self._own_generators: GeneratorStates | None = None  # Set while this rank uses rank 0's.
         # Returns, for a submodule's path, a function that runs its calls compiled where it can, or None.
         self.compiled_call: Callable[[str], Callable[..., Any] | None] = lambda path: None
+        # Under `per_rank`, these run a direct call of a split model's module, and clean up after a method.
+        self.direct_call: Callable[[nn.Module, Any, dict[str, Any]], Any] | None = None
+        self.after_method: Callable[[], None] = lambda: None
         self.partial, self._intercepts = PartialCapture(state.module, settings.batch_axes), False
         if self._is_split or settings.hints or settings.recomputed:
             self.intercept_modules()
@@ -83,6 +86,8 @@ class EagerRunner:
             return self.partial.trace(module, args, kwargs)
         if not self._is_split or next(module.parameters(), None) is None:
             return internals.plain_call(module)(*args, **kwargs)
+        if self.direct_call is not None:
+            return self.direct_call(module, args, kwargs)
         # A method's calls share their weights. And a recomputation must save the tensors that forward did.
         is_alone = (
             not (self._methods or internals.has_saved_tensor_hooks()) and internals.backward_id() is None
@@ -98,10 +103,11 @@ class EagerRunner:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             self._methods += 1
             try:
-                with self.executor.sharing_weights():
+                with contextlib.nullcontext() if self.direct_call else self.executor.sharing_weights():
                     return method(*args, **kwargs)
             finally:
                 self._methods -= 1
+                self.after_method()
                 self._release_generators()
 
         return wrapped

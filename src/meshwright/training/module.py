@@ -1,5 +1,6 @@
 """The module that `mw.parallelize` returns."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -18,11 +19,20 @@ from meshwright.training.eager_runner import EagerRunner
 from meshwright.training.fallback import Fallback
 from meshwright.training.full_weights import save_on_first_rank
 from meshwright.training.optimizers import OptimizerSupport
+from meshwright.training.per_rank.runner import PerRankRunner
 from meshwright.training.sharded_state import ShardedState, state_holding
 from meshwright.training.step_cache import StepCache
 from meshwright.training.step_runner import StepRunner
 from meshwright.training.submodules import compile_submodule_calls
 from meshwright.training.weight_replicas import WeightReplicas
+
+WRAPPED = (
+    "A parallel model replaces DistributedDataParallel and FSDP, so remove that wrapper. For a batch on each "
+    "rank, pass per_rank=True to mw.parallelize. If a transformers or TRL trainer added the wrapper, give it "
+    "the plain model, and call mw.parallelize_trainer(trainer). Under Lightning, use MeshwrightStrategy."
+)
+# DDP looks for this in the module that it is given.
+_ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
 class ParallelModule(nn.Module):
@@ -34,7 +44,7 @@ class ParallelModule(nn.Module):
 
     plan: Plan
     _meshwright_state: ShardedState
-    _meshwright_runner: StepRunner
+    _meshwright_runner: StepRunner | PerRankRunner
     _meshwright_eager: EagerRunner
 
     def __init__(
@@ -43,12 +53,17 @@ class ParallelModule(nn.Module):
         super().__init__()
         replicas = WeightReplicas(state)
         eager = EagerRunner(state, settings, replicas)
-        compile_submodule_calls(state, plan, step_cache, eager, replicas)
+        runner: StepRunner | PerRankRunner
+        if plan.options.per_rank:
+            runner = PerRankRunner(state, plan, step_cache, eager, replicas)
+        else:
+            runner = StepRunner(state, step_cache, eager, replicas, Fallback(plan))
+            compile_submodule_calls(state, plan, step_cache, eager, replicas)
         vars(self).update({table: vars(state.module)[table] for table in internals.MODULE_TABLES})
         vars(self).update(
             plan=plan,
             _meshwright_state=state,
-            _meshwright_runner=StepRunner(state, step_cache, eager, replicas, Fallback(plan)),
+            _meshwright_runner=runner,
             _meshwright_eager=eager,
             _meshwright_optimizer_support=OptimizerSupport(state),  # Held only to keep its hook alive.
         )
@@ -59,13 +74,17 @@ class ParallelModule(nn.Module):
 
     @internals.never_traced
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the step. Every rank passes the same global batch, and gets the same outputs."""
+        """Runs the step. Every rank passes the global batch or, under `per_rank`, a batch of its own."""
+        if type(self) is not ParallelModule:  # `fully_shard` changes the class.
+            check_not_wrapped(self)
         return self._meshwright_runner.forward(args, kwargs)
 
     def loader(self, dataloader: Iterable[Any]) -> Loader:
         """Wraps a DataLoader so that each rank reads only a part of each batch. It can resume mid-epoch."""
-        state = self._meshwright_state
-        return Loader(dataloader, state.job, state.rank, self._meshwright_runner.demand)
+        state, runner = self._meshwright_state, self._meshwright_runner
+        if isinstance(runner, PerRankRunner):
+            raise UsageError("Under per_rank=True each rank reads its own batches. Use a DistributedSampler.")
+        return Loader(dataloader, state.job, state.rank, runner.demand)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns this rank's shards, under the model's original names."""
@@ -92,7 +111,14 @@ class ParallelModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_meshwright_state" not in vars(self):
             raise AttributeError(name)
-        found = getattr(self._meshwright_state.module, name)
+        model, runner = self._meshwright_state.module, self._meshwright_runner
+        if name == _ASKED_BY_DDP:
+            raise UsageError(WRAPPED)
+        if name == "module" and not hasattr(model, name):
+            return model
+        if name == "no_sync" and not hasattr(model, name):
+            return runner.no_sync if isinstance(runner, PerRankRunner) else contextlib.nullcontext
+        found = getattr(model, name)
         if not inspect.ismethod(found) or not self._meshwright_state.is_split:
             return found
         if name == "save_pretrained":
@@ -116,6 +142,17 @@ class ParallelModule(nn.Module):
             setattr(self._meshwright_state.module, name, value)
         else:
             super().__setattr__(name, value)
+
+
+def check_not_wrapped(model: nn.Module) -> None:
+    """Raises if the model, or any module in it, is under DDP or FSDP."""
+    wrappers = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel"}
+    for module in model.modules():
+        if any(
+            each.__name__ in wrappers and each.__module__.startswith("torch.")
+            for each in type(module).__mro__
+        ):
+            raise UsageError(WRAPPED)
 
 
 def as_parallel(model: nn.Module, caller: str) -> ParallelModule:

@@ -72,4 +72,6 @@ def _are_alike(parameter: Any, *others: Any) -> bool:
             other.shard.distribution is not own and other.shard.distribution != own
         ):
             return False
-    return not (parameter.shard.memory.is_copy or others[0].shard.memory.is_copy)
+    return not (
+        parameter.shard.memory.is_copy or others[0].shard.memory.is_copy or others[0].shard.memory.pending
+    )

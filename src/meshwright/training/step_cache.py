@@ -21,7 +21,7 @@ from meshwright.capture.retrace import difference, retrace, same_guards
 from meshwright.capture.trace import Request, Trace, Watched
 from meshwright.compiler.compile import capture_step, shard_step
 from meshwright.compiler.options import Options
-from meshwright.compiler.step import FixedDecisions, Step
+from meshwright.compiler.step import Captured, FixedDecisions, Step
 from meshwright.data.lazy_batch import Demand
 from meshwright.distributed.checksums import checksum
 from meshwright.errors import MeshwrightError, UsageError
@@ -29,8 +29,8 @@ from meshwright.ir.printing import format_program
 from meshwright.ir.program import Reshard, Role, Value
 from meshwright.ir.sizes import Bindings
 from meshwright.kernels.eager_module import EagerModule
-from meshwright.runtime.executable import Executable
-from meshwright.runtime.scheduled import ScheduledExecutable, executable_for
+from meshwright.runtime.per_rank.executable import PerRankExecutable
+from meshwright.runtime.scheduled import executable_for
 from meshwright.trees import map_nested
 
 _MAX_STEPS = 32
@@ -46,7 +46,7 @@ class CachedStep:
     settings: SettingGuards  # On what the model's code read outside the model.
     watched: Watched
     trace: Trace
-    executable: Executable | ScheduledExecutable
+    executable: Any  # An `Executable`, a `ScheduledExecutable` or a `PerRankExecutable`.
     trained: frozenset[str]  # The keys of the inputs that get a gradient.
     state: dict[str, Tensor]  # The model's own tensors, by key.
     shapes: Mapping[str, torch.Size]  # Of the batch that it was captured on.
@@ -162,6 +162,8 @@ class StepCache:
         captured = capture_step(self._model, batch, self._options, request, is_first=False)
         trace = captured.trace
         if latest is None or not _serves(latest, trace, batch):
+            if self._options.per_rank:
+                captured = _priced_at(captured, self._fixed.sizes)
             cached = self.add(shard_step(captured, self._options, self._fixed), batch, training)
             return cached, trace.program.sizes
         watched = self._report(trace)
@@ -279,7 +281,9 @@ class StepCache:
             settings=SettingGuards(watched.settings),
             watched=watched,
             trace=trace,
-            executable=executable_for(step, self._options.mesh),
+            executable=(PerRankExecutable if self._options.per_rank else executable_for)(
+                step, self._options.mesh
+            ),
             trained=frozenset(port.name for port in step.ports(Role.GRADIENT)),
             state=self._tensors | constants,
             shapes={name: tensor.shape for name, tensor in batch.tensors.items()},
@@ -317,6 +321,15 @@ class StepCache:
                     f"Parameter {name} was added, removed or replaced after mw.parallelize. "
                     "Change the model first, and parallelize it last."
                 )
+
+
+def _priced_at(captured: Captured, sizes: Bindings) -> Captured:
+    """Returns the step with the plan's example sizes, so that passes order all ranks' collectives alike."""
+    program = captured.trace.program
+    program = replace(
+        program, sizes={symbol: sizes.get(symbol, own) for symbol, own in program.sizes.items()}
+    )
+    return replace(captured, trace=replace(captured.trace, program=program))
 
 
 def _serves(cached: CachedStep, trace: Trace, batch: Batch) -> bool:

@@ -11,6 +11,7 @@ class ExecutorState:
 
     draws_locally: bool  # Whether a random op draws only this rank's shard, as under `rng="local"`.
     has_loss_scale: bool
+    per_rank: bool = False  # Whether each replica runs a batch of its own.
     depth: int = 0  # How many calls of the model are under way.
     checks_operands: bool = False  # Whether plain operands are compared between ranks. Sparse calls do so.
     stage: tuple[int, ...] = ()  # The pp ranks that hold the weight that was used last.

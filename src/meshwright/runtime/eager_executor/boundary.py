@@ -143,7 +143,7 @@ class Boundary:
 
     def _enter_backward(self, name: str, grad: Tensor | None) -> Tensor | None:
         self._state.needs_whole_calls |= torch.is_grad_enabled()
-        if type(grad) is Tensor and len(self._context.mesh) > 1:
+        if type(grad) is Tensor and len(self._context.mesh) > 1 and not self._state.per_rank:
             check_cotangent(name, grad)
         return grad if grad is None or self._loss_scale is None else (grad * self._loss_scale).to(grad.dtype)
 

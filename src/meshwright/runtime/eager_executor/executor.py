@@ -15,6 +15,7 @@ from meshwright.errors import UsageError
 from meshwright.runtime.eager.distribution import MeshContext, distribution_of
 from meshwright.runtime.eager.executor_state import ExecutorState
 from meshwright.runtime.eager.tensor import ShardedTensor, full_values
+from meshwright.runtime.eager_executor.averaging import Averaging
 from meshwright.runtime.eager_executor.boundary import Boundary, check_all_leaves_unscaled
 from meshwright.runtime.eager_executor.environment import in_model
 from meshwright.runtime.eager_executor.gradients import weights_in_use
@@ -51,7 +52,8 @@ class EagerExecutor:
         """`readable` turns a tensor of the batch into something that can be indexed for a rank's rows."""
         self._readable = readable
         self._model, self._context, self._settings = model, context, settings
-        self.state = ExecutorState(settings.draws_locally, settings.has_loss_scale)
+        self.state = ExecutorState(settings.draws_locally, settings.has_loss_scale, settings.per_rank)
+        self.averaging: Averaging | None = None  # How the next call's gradients are averaged over replicas.
         self._paths = {module: path for path, module in model.named_modules()}
         self._calls, self._active = 0, list[_Call]()
         self._shared: list[_Call | None] = []  # One entry while `sharing_weights` is open.
@@ -169,8 +171,8 @@ class EagerExecutor:
             units = self._units_of(module)
             keeps = settings.keeps_for_backward and torch.is_grad_enabled()
             gatherer = Gatherer(self.state, self._successors, settings.compute_dtype, keeps)
-            return _Call(gatherer, weights_in_use(units, gatherer, loss_scale, sources))
-        versions = [_version_of(weight.parameter) for unit in self._units for weight in unit]
+            return _Call(gatherer, weights_in_use(units, gatherer, loss_scale, sources, self.averaging))
+        versions = [version_of(weight.parameter) for unit in self._units for weight in unit]
         if (call := self._shared[-1]) is None or versions != self._versions:
             gatherer = Gatherer(self.state, self._successors, settings.compute_dtype, self._all_weights_fit())
             call = self._shared[-1] = _Call(gatherer, weights_in_use(self._units, gatherer, None, {}))
@@ -214,7 +216,7 @@ class EagerExecutor:
                     buffers[name] = buffer.full_tensor() if keeps_graph else full_values(buffer, name).clone()
 
 
-def _version_of(parameter: Tensor) -> Any:
+def version_of(parameter: Tensor) -> Any:
     """Returns a value that changes when a parameter is written to, or given other memory."""
     if isinstance(parameter, ShardedTensor):
         return parameter.shard.memory, parameter.shard.memory.writes, parameter.requires_grad

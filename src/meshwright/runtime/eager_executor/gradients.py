@@ -16,19 +16,24 @@ from meshwright.distributed.calls import meet
 from meshwright.runtime.eager.reshard import local_under, route_between
 from meshwright.runtime.eager.shard import LocalShard, absent_local
 from meshwright.runtime.eager.tensor import ShardedTensor, distributed_like, shard_of_tensor, sharded_like
+from meshwright.runtime.eager_executor.averaging import Averaging
 from meshwright.runtime.eager_executor.bucketed_routes import start_routes
 from meshwright.runtime.eager_executor.units import Unit, Weight
 from meshwright.runtime.eager_executor.weights import Gatherer
 
 
 def weights_in_use(
-    units: Sequence[Unit], gatherer: Gatherer, loss_scale: Tensor | None, sources: Mapping[str, Tensor]
+    units: Sequence[Unit],
+    gatherer: Gatherer,
+    loss_scale: Tensor | None,
+    sources: Mapping[str, Tensor],
+    averaging: Averaging | None = None,
 ) -> dict[Weight, Tensor]:
     """Returns the tensor that stands for each parameter during one call. See `EagerExecutor.call`."""
     trained = [
         each for unit in units for each in unit if each.parameter.requires_grad and torch.is_grad_enabled()
     ]
-    reducer = _Reducer(trained, gatherer, loss_scale)
+    reducer = _Reducer(trained, gatherer, loss_scale, averaging)
     link = (
         _HandOver.apply(reducer, *(sources.get(each.name, each.parameter) for each in trained))
         if trained
@@ -56,13 +61,27 @@ def weights_in_use(
 class _Reducer:
     """The gradients of one call's weights on their way to the parameters. Each backward has its own."""
 
-    def __init__(self, trained: Sequence[Weight], gatherer: Gatherer, loss_scale: Tensor | None) -> None:
+    def __init__(
+        self,
+        trained: Sequence[Weight],
+        gatherer: Gatherer,
+        loss_scale: Tensor | None,
+        averaging: Averaging | None,
+    ) -> None:
+        self._averaging = averaging
         self._trained, self._gatherer, self._loss_scale = trained, gatherer, loss_scale
         self._done: dict[int | None, dict[Weight, Tensor]] = defaultdict(dict)
         self._in_flight: list[Callable[[], None]] = []
 
-    def start(self, grads: dict[Weight, Tensor]) -> None:
+    def start(self, given: dict[Weight, Tensor | None]) -> None:
         """Starts reducing a unit's gradients, once those of the unit before have arrived."""
+        if self._averaging is None:
+            grads = {weight: grad for weight, grad in given.items() if grad is not None}
+        else:
+            self._wait()
+            grads = self._averaging.terms(given, self._loss_scale)
+        if not grads:
+            return
         done = self._done[internals.backward_id()]
         if torch.is_grad_enabled():  # For `create_graph=True`.
             done.update({weight: _differentiably_stored(weight, grad) for weight, grad in grads.items()})
@@ -70,7 +89,7 @@ class _Reducer:
         self._wait()
         shards = {weight: _on_own_stages(weight, grad) for weight, grad in grads.items()}
         routes = {weight: _route_to_storage(weight, shard) for weight, shard in shards.items()}
-        if any(route.communicates for route in routes.values()):
+        if self._averaging is None and any(route.communicates for route in routes.values()):
             meet(f"the reduction of the gradient of {next(iter(grads)).name}")
         held = [weight for weight in grads if weight.stored.is_held]
         pending = start_routes(
@@ -99,6 +118,8 @@ class _Reducer:
         """Returns the gradient of each trained parameter, or None for one that backward did not reach."""
         self._wait()
         self._gatherer.free_all()
+        if self._averaging is not None:
+            self._averaging.finish()
         done, scale = self._done.pop(internals.backward_id(), {}), self._loss_scale
         if scale is not None:
             done = {weight: grad / scale for weight, grad in done.items()}
@@ -147,8 +168,7 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if reached := {weight: grad for weight, grad in zip(ctx.weights, grads) if grad is not None}:
-            ctx.reducer.start(reached)
+        ctx.reducer.start(dict(zip(ctx.weights, grads)))
         return None, None, None, None
 
 

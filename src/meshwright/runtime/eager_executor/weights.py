@@ -166,7 +166,7 @@ class Gatherer:
 
     def _start(self, unit: Unit) -> PendingTensors:
         if any(weight.stored != weight.in_use for weight in unit):
-            meet(f"the gather of {unit[0].name}")
+            meet(f"the gather of {unit[0].name}", between_replicas=True)
         memories = [memory for memory in self._memories[unit] if memory.is_own]
         weights, dtypes = [memory.weight for memory in memories], [memory.root.dtype for memory in memories]
         return start_routes(

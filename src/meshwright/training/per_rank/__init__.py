@@ -1,0 +1,1 @@
+"""The forward of a parallel model under `per_rank=True`."""
