@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from meshwright.checkpoint.preemption import catch_sigterm
     from meshwright.checkpoint.save_load import load, save, save_in_background
     from meshwright.cluster import Cluster
+    from meshwright.integrations.trainer import parallelize_trainer
     from meshwright.ir.mesh import Mesh
     from meshwright.report.plan import Plan
     from meshwright.rules.user import register_rule
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "local_map",
     "parallelize",
+    "parallelize_trainer",
     "passes",
     "plan",
     "profile",
@@ -61,6 +63,7 @@ _MODULE_OF = {
     **dict.fromkeys(("clip_grad_norm_", "full_state_dict"), "training.full_model"),
     **dict.fromkeys(("load", "save", "save_in_background"), "checkpoint.save_load"),
     "export": "checkpoint.export",
+    "parallelize_trainer": "integrations.trainer",
     "catch_sigterm": "checkpoint.preemption",
 }
 

@@ -57,6 +57,8 @@ class Batch:
     @classmethod
     def of_example(cls, model: torch.nn.Module, example: Any) -> "Batch":
         """Reads an example batch: a mapping of keyword arguments, a tuple of arguments, or one tensor."""
+        if isinstance(example, Batch):
+            return example
         if isinstance(example, Mapping):
             return cls.of_call(model, (), dict(example))
         if isinstance(example, tuple | list | torch.Tensor):

@@ -67,23 +67,46 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizers) -> dict[str, A
     The checkpoint is checked before anything changes. If its last save is damaged, the one before is loaded,
     with a warning. With `optimizer=None`, no optimizer state is loaded.
     """
-    state = sharded_state(model, "load")
+    return _load(path, sharded_state(model, "load"), optimizer)
+
+
+def save_trained(path: PathLike, model: nn.Module, optimizer: Optimizers) -> None:
+    """As `save`, without the frozen weights. A trainer has those in its own files."""
+    state = sharded_state(model, "save")
+    write_checkpoint(Path(path).resolve(), _collect(path, state, optimizer, {}, has_frozen=False), state.job)
+
+
+def load_trained(path: PathLike, model: nn.Module, optimizer: Optimizers) -> None:
+    """Restores what `save_trained` wrote."""
+    _load(path, sharded_state(model, "load"), optimizer, has_frozen=False)
+
+
+def _load(
+    path: PathLike, state: ShardedState, optimizer: Optimizers, has_frozen: bool = True
+) -> dict[str, Any]:
     _wait_for_background()
     with open_checkpoint(Path(path), state.job) as archive:
         restore = state.job.run_on_all(
-            lambda: _TrainingState(state, optimizer).restorer(archive), f"Cannot load {path}", CheckpointError
+            lambda: _TrainingState(state, optimizer, has_frozen).restorer(archive),
+            f"Cannot load {path}",
+            CheckpointError,
         )
         return state.job.run_on_all(
             restore, f"Loading {path} failed midway, so the model is not usable", CheckpointError
         )
 
 
-def _collect(path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any]) -> Entries:
+def _collect(
+    path: PathLike, state: ShardedState, optimizer: Optimizers, extra: dict[str, Any], has_frozen: bool = True
+) -> Entries:
     """Returns this rank's entries for a checkpoint, once any background save has finished."""
     _wait_for_background()
     WeightReplicas(state).warn_if_different()
     entries, own = state.job.run_on_all(
-        lambda: (_TrainingState(state, optimizer).entries(), _per_rank_values(state.rank.device, extra)),
+        lambda: (
+            _TrainingState(state, optimizer, has_frozen).entries(),
+            _per_rank_values(state.rank.device, extra),
+        ),
         f"Cannot save to {path}",
         CheckpointError,
     )
@@ -116,12 +139,19 @@ def _set_generators(generators: Mapping[str, Any], device: torch.device) -> None
 class _TrainingState:
     """A model and its optimizers, as this rank holds them."""
 
-    def __init__(self, state: ShardedState, optimizer: Optimizers) -> None:
+    def __init__(self, state: ShardedState, optimizer: Optimizers, has_frozen: bool) -> None:
         self._state, model, rank = state, state.module, state.rank
         persistent = {id(entry) for entry in model.state_dict(keep_vars=True).values()}
-        tensors = dict(model.named_parameters()) | {
-            name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent
+        updated = {
+            id(p)
+            for each in _optimizer_list(optimizer)
+            for group in each.param_groups
+            for p in group["params"]
         }
+        tensors: dict[str, torch.Tensor] = {
+            name: p for name, p in model.named_parameters() if has_frozen or id(p) in updated
+        }
+        tensors |= {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._shards = {
             name: StoredShard.of(tensor, state.layouts.get(name) or Layout.replicated(tensor.ndim), rank)

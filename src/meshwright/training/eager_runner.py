@@ -43,6 +43,8 @@ class EagerRunner:
         self.compiled_call: Callable[[str], Callable[..., Any] | None] = lambda path: None
         # Under `per_rank`, these run a direct call of a split model's module, and clean up after a method.
         self.direct_call: Callable[[nn.Module, Any, dict[str, Any]], Any] | None = None
+        # Under a trainer, this runs the plain model's calls that need gradients.
+        self.training_call: Callable[[Any, dict[str, Any]], Any] | None = None
         self.after_method: Callable[[], None] = lambda: None
         self.partial, self._intercepts = PartialCapture(state.module, settings.batch_axes), False
         if self._is_split or settings.hints or settings.recomputed:
@@ -84,6 +86,8 @@ class EagerRunner:
             )
         if self._is_capturing:
             return self.partial.trace(module, args, kwargs)
+        if self.training_call is not None and module is self._state.module and torch.is_grad_enabled():
+            return self.training_call(args, kwargs)
         if not self._is_split or next(module.parameters(), None) is None:
             return internals.plain_call(module)(*args, **kwargs)
         if self.direct_call is not None:

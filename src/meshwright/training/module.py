@@ -4,7 +4,10 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -26,11 +29,15 @@ from meshwright.training.step_runner import StepRunner
 from meshwright.training.submodules import compile_submodule_calls
 from meshwright.training.weight_replicas import WeightReplicas
 
+USE_THE_LINE = (
+    "Give a trainer of transformers or TRL the plain model, and call mw.parallelize_trainer(trainer). Give "
+    "Lightning's strategy=MeshwrightStrategy()."
+)
 WRAPPED = (
     "A parallel model replaces DistributedDataParallel and FSDP, so remove that wrapper. For a batch on each "
-    "rank, pass per_rank=True to mw.parallelize. If a transformers or TRL trainer added the wrapper, give it "
-    "the plain model, and call mw.parallelize_trainer(trainer). Under Lightning, use MeshwrightStrategy."
+    f"rank, pass per_rank=True to mw.parallelize. {USE_THE_LINE}"
 )
+_TRAINERS = ("transformers.trainer", "trl.trainer.")
 # DDP looks for this in the module that it is given.
 _ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
@@ -112,6 +119,7 @@ class ParallelModule(nn.Module):
         if "_meshwright_state" not in vars(self):
             raise AttributeError(name)
         model, runner = self._meshwright_state.module, self._meshwright_runner
+        _warn_if_held_by_a_trainer(self, sys._getframe().f_back)
         if name == _ASKED_BY_DDP:
             raise UsageError(WRAPPED)
         if name == "module" and not hasattr(model, name):
@@ -153,6 +161,22 @@ def check_not_wrapped(model: nn.Module) -> None:
             for each in type(module).__mro__
         ):
             raise UsageError(WRAPPED)
+
+
+def take_over_calls(model: ParallelModule) -> None:
+    """Makes a call of the plain model a call of the parallel one, if it needs gradients.
+
+    A trainer's code holds the plain model, and its gradients would not be averaged otherwise.
+    """
+    model._meshwright_eager.training_call = model._meshwright_runner.forward
+    model._meshwright_eager.intercept_modules()
+
+
+def _warn_if_held_by_a_trainer(model: ParallelModule, caller: FrameType | None) -> None:
+    """Warns if a trainer is being built around the model. Each asks it for attributes that it may lack."""
+    name = caller.f_globals.get("__name__", "") if caller else ""
+    if name.startswith(_TRAINERS) and model._meshwright_eager.training_call is None:
+        warnings.warn(f"A trainer was given a parallel model. {USE_THE_LINE}", stacklevel=1)
 
 
 def as_parallel(model: nn.Module, caller: str) -> ParallelModule:

@@ -1,0 +1,133 @@
+"""`mw.parallelize_trainer` gives the numbers of the same `transformers` trainer under DDP."""
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import Trainer, TrainingArguments
+
+import meshwright as mw
+from meshwright.errors import UsageError
+from tests.integrations.common import as_under_torchrun, llama, options_for, padded, records
+
+CLOSE = {"rtol": 2e-4, "atol": 2e-5}
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = F.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=0.1)
+        return (loss, outputs) if return_outputs else loss
+
+
+def trainer_for(folder, kind="plain", rows=2, **changes):
+    model = llama()
+    if kind == "lora":
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
+    arguments = {
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 1,
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-3,  # A smaller one turns rounding errors in tiny gradients into whole steps.
+        "weight_decay": 0.1,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    return (OwnLoss if kind == "own loss" else Trainer)(
+        model,
+        TrainingArguments(folder, **arguments | changes),
+        padded,
+        records(29),
+        records(7),
+        compute_metrics=lambda found: {"mean": found.predictions[found.label_ids > 0].mean()},
+    )
+
+
+def results(trainer, folder, resume=None):
+    """Returns the losses, gradient norms, metrics and saved weights."""
+    trainer.train(resume and str(resume))
+    trainer.save_model(folder)
+    dist.barrier()
+    wanted = ("loss", "grad_norm", "eval_loss", "eval_mean")
+    log = [
+        {name: float(entry[name]) for name in wanted if name in entry} for entry in trainer.state.log_history
+    ]
+    (weights,) = folder.glob("*.safetensors")
+    return log, trainer.predict(records(5)).predictions, load_file(weights)
+
+
+@as_under_torchrun()
+def compare(folder, mesh, kind, changes):
+    ours = mw.parallelize_trainer(trainer_for(folder / "ours", kind, **changes), **options_for(mesh))
+    found = results(ours, folder / "ours")
+    expected = results(trainer_for(folder / "ddp", kind, **changes), folder / "ddp")
+    torch.testing.assert_close(found, expected, **CLOSE)
+    assert len(found[0]) > 5
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    ("mesh", "kind", "changes"),
+    [
+        ({"fsdp": 2}, "plain", {"load_best_model_at_end": True, "metric_for_best_model": "mean"}),
+        ({"pp": 2}, "own loss", {}),
+        ({"tp": 2}, "plain", {"activation_checkpointing": True}),
+        ({"dp": 2}, "own loss", {}),
+        ({"cp": 2}, "plain", {}),
+        ({"fsdp": 2}, "lora", {"load_best_model_at_end": True, "metric_for_best_model": "mean"}),
+    ],
+    ids=str,
+)
+def test_on_two_ranks(two_ranks, tmp_path, mesh, kind, changes):
+    two_ranks.run(compare, tmp_path, mesh, kind, changes)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", [{"dp": 2, "tp": 2}, {"pp": 2, "fsdp": 2}], ids=str)
+def test_on_four_ranks(four_ranks, tmp_path, mesh):
+    four_ranks.run(compare, tmp_path, mesh, "plain", {})
+
+
+@as_under_torchrun()
+def resumed(folder, name, mesh, rows, checkpoint):
+    trainer = trainer_for(folder / name, rows=rows, max_steps=3)
+    if mesh:
+        mw.parallelize_trainer(trainer, **options_for(mesh))
+    return results(trainer, folder / name, checkpoint and folder / checkpoint / "checkpoint-2")[2]
+
+
+@pytest.mark.full
+def test_resuming_under_another_plan_and_number_of_ranks(two_ranks, four_ranks, tmp_path):
+    expected = two_ranks.run(resumed, tmp_path, "ddp", None, 2, None)[0]
+    two_ranks.run(resumed, tmp_path, "first", {"fsdp": 2}, 2, None)
+    from_stock = two_ranks.run(resumed, tmp_path, "from stock", {"fsdp": 2}, 2, "ddp")[0]
+    on_four = four_ranks.run(resumed, tmp_path, "on four", {"dp": 4}, 1, "first")[0]
+    torch.testing.assert_close([from_stock, on_four], [expected] * 2, **CLOSE)
+
+
+@as_under_torchrun()
+def mistakes(folder):
+    model = mw.parallelize(llama(), padded(records(2)), mesh=mw.Mesh(dp=2), search=False)
+    with pytest.warns(UserWarning, match="parallelize_trainer"):
+        trainer = Trainer(model, trainer_for(folder).args, padded, records(8), records(4))
+    with pytest.raises(UsageError, match="parallelize_trainer"):
+        trainer.train()
+    with pytest.raises(UsageError, match="Give the trainer the plain model"):
+        mw.parallelize_trainer(trainer)
+    with pytest.raises(UsageError, match="combined with save_on_each_node"):
+        mw.parallelize_trainer(trainer_for(folder, save_on_each_node=True))
+
+
+def test_mistakes_name_the_line(two_ranks, tmp_path):
+    two_ranks.run(mistakes, tmp_path)
