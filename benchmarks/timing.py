@@ -68,6 +68,9 @@ class Trainer:
         memory.ignore_existing_tensors()
         self.model, self._batch = mode(shape.model(), shape.tokens())
         self._optimizer = adamw(self.model, fused)
+        self._warm_up()
+
+    def _warm_up(self) -> None:
         losses = []
         for _ in range(WARM_UP_STEPS):
             self._optimizer.zero_grad()
