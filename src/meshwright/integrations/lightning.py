@@ -82,7 +82,7 @@ class MeshwrightStrategy(DDPStrategy):
             raise UsageError(
                 "MeshwrightStrategy needs automatic_optimization. Use mw.parallelize in your own loop."
             )
-        module.log = module.log_dict = lambda *args, **kwargs: None  # type: ignore[method-assign]
+        vars(module).update(dict.fromkeys(("log", "log_dict"), lambda *args, **kwargs: None))
         try:
             call = first_call(holders, lambda: module.training_step(*arguments.values()))
         finally:

@@ -53,4 +53,4 @@ def _longest_batch(trainer: Any) -> Any:
 def _size(record: Any) -> int:
     """Returns the summed lengths of a record's fields."""
     fields = record.values() if isinstance(record, Mapping) else record if type(record) is tuple else [record]
-    return sum(len(x) for x in fields if isinstance(x, Sized) and getattr(x, "ndim", 1))
+    return sum(len(x) for x in fields if isinstance(x, Sized) and getattr(x, "ndim", 1) > 0)

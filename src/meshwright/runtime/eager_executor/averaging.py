@@ -39,11 +39,12 @@ class Averaging:
             for weight, term in own.items():
                 self.unreduced.add(weight.name, term if loss_scale is None else term / loss_scale)
             return {}
-        terms = {}
+        terms: dict[Weight, Tensor] = {}
         for weight in _reached_by_any(list(grads), set(own)):
             target, mesh = term_distribution(weight.stored), weight.stored.context.mesh
-            if (term := own.get(weight)) is None:
-                term = local_part(weight.parameter).new_zeros(target.local_shape)
+            term = (
+                own[weight] if weight in own else local_part(weight.parameter).new_zeros(target.local_shape)
+            )
             if (earlier := self.unreduced.take(weight.name)) is not None:
                 term += earlier if loss_scale is None else earlier * loss_scale
             shard = LocalShard.of(target, term.div_(len(mesh)), target.contiguous_strides, weight.name)
