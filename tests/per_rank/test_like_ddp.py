@@ -211,3 +211,27 @@ def test_a_plan_counts_all_ranks_batches(tmp_path):
     plan.save(tmp_path / "plan.json")
     assert mw.Plan.load(tmp_path / "plan.json") == plan
     assert max(mw.verify(model, batch, plan).values()) < 1e-4
+
+
+def gradients_taken_aside(mesh, options):
+    torch.manual_seed(0)
+    model, found = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)), []
+    ddp = DistributedDataParallel(copy.deepcopy(model))
+    ours = parallelized(model, (torch.randn(4, 4, requires_grad=True),), mesh, **options)
+    for each, aside in ((ours, ours), (ddp, ddp.module)):
+        torch.manual_seed(dist.get_rank())
+        for context in (each.no_sync, each.no_sync, contextlib.nullcontext):
+            with context():
+                x = torch.randn(4, 4, requires_grad=True)
+                step, _ = torch.autograd.grad(aside(x).square().sum(), [x, next(each.parameters())])
+                each(x + step).square().sum().backward()
+        found.append(
+            [p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in each.parameters()]
+        )
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(("mesh", "options"), cases({"dp": 2}, {"fsdp": 2}), ids=str)
+def test_autograd_grad_leaves_accumulated_gradients_alone(two_ranks, mesh, options):
+    two_ranks.run(gradients_taken_aside, mesh, options)

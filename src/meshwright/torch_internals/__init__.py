@@ -19,6 +19,7 @@ from meshwright.torch_internals.autocast import AutocastPolicy, cuda_autocast_po
 from meshwright.torch_internals.autograd import (
     APPLY_IS_PYTHON,
     FunctionNode,
+    backward_fills_all_grads,
     backward_id,
     gradient_hooks,
     graph_is_retained,
@@ -127,6 +128,7 @@ __all__ = [
     "add_to_each",
     "after_listing_tensors",
     "attention_backend",
+    "backward_fills_all_grads",
     "backward_id",
     "chunk_cat",
     "completed",

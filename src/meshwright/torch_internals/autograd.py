@@ -76,6 +76,11 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def backward_fills_all_grads() -> bool:
+    """Whether the running backward adds to every `.grad`, unlike `autograd.grad` or one with `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def backward_id() -> int | None:
     """Returns a number that identifies the backward pass that this thread is running, if any."""
     task = torch._C._current_graph_task_id()

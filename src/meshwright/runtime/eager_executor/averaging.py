@@ -1,7 +1,7 @@
 """Turns one replica's gradients of an eager call into terms of the mean over all ranks' batches."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ from meshwright.runtime.eager.shard import LocalShard
 from meshwright.runtime.eager.tensor import ShardedTensor, shard_of_tensor
 from meshwright.runtime.eager_executor.units import Weight
 from meshwright.runtime.per_rank.unreduced import UnreducedGradients, term_distribution
-from meshwright.torch_internals import local_part
+from meshwright.torch_internals import backward_fills_all_grads, local_part
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Averaging:
     unreduced: UnreducedGradients
     reduces: bool  # False under `no_sync`.
     is_last: bool = True  # Whether it is the last of a replica's batches.
+    fills_all: Callable[[], bool] = backward_fills_all_grads  # Asks about the user's backward.
 
     def terms(self, grads: Mapping[Weight, Tensor | None], loss_scale: Tensor | None) -> dict[Weight, Tensor]:
         """Returns a unit's gradients as partial sums over the replicas, or nothing if they are to wait."""
@@ -35,7 +36,9 @@ class Averaging:
                 "differentiated again. Drop create_graph, or pass every rank the whole batch."
             )
         own = {weight: _own_term(weight, grad) for weight, grad in grads.items() if grad is not None}
-        if not self.reduces:
+        if not self.fills_all():  # Autograd may drop the result, so the waiting terms must stay in `.grad`.
+            self.unreduced.reduce_the_rest()
+        elif not self.reduces:
             for weight, term in own.items():
                 self.unreduced.add(weight.name, term if loss_scale is None else term / loss_scale)
             return {}

@@ -53,7 +53,8 @@ class CompiledCall:
         reduces: bool,
     ) -> None:
         self._state, self._rank, self._replica, self._unreduced = state, state.rank, replica, unreduced
-        self._members, self._reduces = members, reduces or not state.rank.mesh.replica_axes
+        self._members, self._syncs = members, reduces or not state.rank.mesh.replica_axes
+        self._reduces = self._syncs  # In the backward that is running.
         self._loss_scale = None if state.loss_scale is None else state.loss_scale.value
         self._runs: list[BatchRun] = []
 
@@ -102,10 +103,14 @@ class CompiledCall:
 
     def _gradients(self, own_cotangents: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
         """Runs each batch's backward. Returns the weights' mean gradients, and those of this rank's batch."""
+        fills_all = internals.backward_fills_all_grads()
+        self._reduces = self._syncs or not fills_all
         cotangents = self._replica.share(own_cotangents, BACKWARD)
         used = [frozenset(each) for each in cotangents]
         reducing = self._which_reduce(used)
         self._agree(used, reducing)
+        if not fills_all:  # Autograd may drop what this returns, so the waiting terms must stay in `.grad`.
+            self._unreduced.reduce_the_rest()
         carried: dict[str, Tensor] = {}  # This stage's terms that a later batch is to reduce.
         for number, (member, run) in enumerate(zip(self._members, self._runs)):
             if reducing[number]:

@@ -16,7 +16,7 @@ from meshwright.errors import UsageError
 from meshwright.runtime.eager_executor.averaging import Averaging
 from meshwright.runtime.eager_executor.executor import EagerExecutor
 from meshwright.runtime.per_rank.replica import Replica
-from meshwright.torch_internals import graph_is_retained
+from meshwright.torch_internals import backward_fills_all_grads, graph_is_retained
 from meshwright.training.per_rank.compiled_call import BACKWARD
 from meshwright.training.sharded_state import ShardedState
 from meshwright.trees import map_nested, named_tensors
@@ -51,6 +51,7 @@ class EagerCall:
         self._averaging, self._graphs, self._is_in_backward = averaging, list[_Graph](), False
         self._parameters = executor.trained_in(module) if torch.is_grad_enabled() else {}
         self._sources: dict[str, Tensor] = {}
+        self._fills_all = [True]  # Of the user's backward. The graphs share it, and must not hold `self`.
 
     def forward(self, calls: Sequence[Arguments]) -> Any:
         if len(calls) == 1:
@@ -91,7 +92,9 @@ class EagerCall:
             leaves.append(self._leaf(x))
             return leaves[-1]
 
-        result = self._run(map_nested(detached, arguments), replace(self._averaging, is_last=is_last))
+        fills_all = self._fills_all
+        averaging = replace(self._averaging, is_last=is_last, fills_all=lambda: fills_all[0])
+        result = self._run(map_nested(detached, arguments), averaging)
         outputs = {
             name: x
             for name, x in named_tensors(result).items()
@@ -121,7 +124,7 @@ class EagerCall:
             raise UsageError("Under per_rank=True, create_graph=True needs a mesh of only dp and fsdp.")
         shared, keep = self._replica.share(own_cotangents, BACKWARD), graph_is_retained()
         sources, by_batch = list(self._sources.values()), []
-        self._is_in_backward = True
+        self._is_in_backward, self._fills_all[0] = True, backward_fills_all_grads()
         try:
             with within_replica():
                 for graph, cotangents in zip(self._graphs, shared):
