@@ -7,6 +7,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
+from meshwright.capture.guards.attributes import Snapshot
 from meshwright.integrations.lightning import MeshwrightStrategy
 from tests.integrations.common import as_under_torchrun, llama, options_for, padded, records
 
@@ -15,11 +16,13 @@ class Module(lightning.LightningModule):
     def __init__(self, calls_itself):
         super().__init__()
         self.model, self.calls_itself, self.losses = llama(), calls_itself, []
+        self.register_buffer("batches", torch.zeros(()))
 
     def forward(self, batch):
         return self.model(**batch).loss
 
     def training_step(self, batch, batch_idx):
+        self.batches += 1
         self.log("rows", float(len(batch["labels"])))
         loss = self(batch) if self.calls_itself else self.model(**batch).loss
         self.losses.append(loss.item())
@@ -73,3 +76,11 @@ def compare(folder, mesh, calls_itself):
 )
 def test_fit_validate_checkpoint_and_resume(two_ranks, tmp_path, mesh, calls_itself):
     two_ranks.run(compare, tmp_path, mesh, calls_itself)
+
+
+def test_a_trainers_progress_is_no_change_to_the_model():
+    module = Module(calls_itself=True)
+    module.trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    snapshot = Snapshot(module)
+    module.trainer.fit_loop.epoch_loop._batches_that_stepped += 1
+    assert snapshot.is_current()

@@ -23,6 +23,13 @@ class OwnLoss(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
+class CallsSubmodule(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + self.model.get_input_embeddings()(inputs["input_ids"]).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
 def trainer_for(folder, kind="plain", rows=2, **changes):
     model = llama()
     if kind == "lora":
@@ -44,12 +51,14 @@ def trainer_for(folder, kind="plain", rows=2, **changes):
         "report_to": [],
         "disable_tqdm": True,
     }
-    return (OwnLoss if kind == "own loss" else Trainer)(
+    optimizer = torch.optim.Adagrad(model.parameters(), eps=1e-3) if kind == "own optimizer" else None
+    return {"own loss": OwnLoss, "submodule": CallsSubmodule}.get(kind, Trainer)(
         model,
         TrainingArguments(folder, **arguments | changes),
         padded,
         records(29),
         records(7),
+        optimizers=(optimizer, None),
         compute_metrics=lambda found: {"mean": found.predictions[found.label_ids > 0].mean()},
     )
 
@@ -85,6 +94,8 @@ def compare(folder, mesh, kind, changes):
         ({"tp": 2}, "plain", {"activation_checkpointing": True}),
         ({"dp": 2}, "own loss", {}),
         ({"cp": 2}, "plain", {}),
+        ({"dp": 2}, "submodule", {}),
+        ({"fsdp": 2}, "own optimizer", {}),
         ({"fsdp": 2}, "lora", {"load_best_model_at_end": True, "metric_for_best_model": "mean"}),
     ],
     ids=str,

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.optim import Optimizer
 
-from meshwright.capture.python_state import GeneratorStates
+from meshwright.capture.python_state import GeneratorStates, ModuleState
 from meshwright.errors import UsageError
 from meshwright.integrations.first_call import ModuleCall, first_call
 from meshwright.integrations.like_ddp import accumulating, parallelize_call, shard_optimizer_state
@@ -84,7 +84,8 @@ class MeshwrightStrategy(DDPStrategy):
             )
         vars(module).update(dict.fromkeys(("log", "log_dict"), lambda *args, **kwargs: None))
         try:
-            call = first_call(holders, lambda: module.training_step(*arguments.values()))
+            with ModuleState(module).revisited():  # This batch is not to count, in a counter or an average.
+                call = first_call(holders, lambda: module.training_step(*arguments.values()))
         finally:
             del module.log, module.log_dict
         if call is None:

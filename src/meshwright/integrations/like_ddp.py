@@ -52,6 +52,23 @@ def accumulating(parallel: ParallelModule) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext() if is_sharded else parallel.no_sync()
 
 
+@contextlib.contextmanager
+def following_parameters(optimizer: Optimizer | None, model: nn.Module) -> Iterator[None]:
+    """A context in which the model's parameters may be replaced by shards. The optimizer then takes those."""
+    before = dict(model.named_parameters())
+    yield
+    if optimizer is None:
+        return
+    after = dict(model.named_parameters(remove_duplicate=False))
+    successors = {id(parameter): after[name] for name, parameter in before.items()}
+    for group in optimizer.param_groups:
+        group["params"][:] = [successors.get(id(p), p) for p in group["params"]]
+    states = {successors.get(id(p), p): state for p, state in optimizer.state.items()}
+    optimizer.state.clear()
+    optimizer.state.update(states)
+    shard_optimizer_state(optimizer)
+
+
 @torch.no_grad()
 def shard_optimizer_state(optimizer: Optimizer) -> None:
     """Splits the full tensors that a stock checkpoint gave an optimizer, as their parameters are split."""

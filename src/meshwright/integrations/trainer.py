@@ -14,6 +14,7 @@ from meshwright.integrations import trl
 from meshwright.integrations.like_ddp import (
     accumulating,
     as_in_training,
+    following_parameters,
     parallelize_call,
     shard_optimizer_state,
 )
@@ -69,7 +70,7 @@ def _parallelize_models(trainer: Any, options: dict[str, Any]) -> ParallelModule
     model, args = trainer.model, trainer.args
     # This wraps `forward` in the arguments' autocast, as under DDP.
     trainer.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-    with as_in_training(model, args.device):
+    with as_in_training(model, args.device), following_parameters(trainer.optimizer, model):
         call = trl.synthetic_call(trainer) or longest_call(trainer)
         left = trl.parallelize_frozen_models(trainer, call, options)
         if "plan" not in options:

@@ -86,9 +86,12 @@ class EagerRunner:
             )
         if self._is_capturing:
             return self.partial.trace(module, args, kwargs)
-        if self.training_call is not None and module is self._state.module and torch.is_grad_enabled():
-            return self.training_call(args, kwargs)
-        if not self._is_split or next(module.parameters(), None) is None:
+        is_averaged = False  # A trainer's call of a submodule needs all ranks even if nothing is split.
+        if self.training_call is not None and torch.is_grad_enabled():
+            if module is self._state.module:
+                return self.training_call(args, kwargs)
+            is_averaged = any(p.requires_grad for p in module.parameters())
+        if not (self._is_split or is_averaged) or next(module.parameters(), None) is None:
             return internals.plain_call(module)(*args, **kwargs)
         if self.direct_call is not None:
             return self.direct_call(module, args, kwargs)

@@ -18,6 +18,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch
 _MAX_ITEMS = 4096  # A larger container is data, such as a vocabulary, and only its identity is watched.
 _MAX_DEPTH = 3
 _CONTAINERS = (dict, list, tuple)
+_TRAINER_MODULES = frozenset({"lightning.pytorch.trainer.trainer", "transformers.trainer"})
 
 
 class Place(NamedTuple):
@@ -58,13 +59,18 @@ def _containers(model: nn.Module) -> list[tuple[str, Any]]:
             elif isinstance(item, np.ndarray | set):
                 if (len(item) if isinstance(item, set) else item.size) <= _MAX_ITEMS:
                     found.append((f"{name}{key}.", item))
-            elif has_attributes(item):
+            elif has_attributes(item) and not _is_trainer(type(item)):
                 seen.add(id(item))
                 visit(f"{name}{key}.", vars(item), depth + 1)
 
     for path, module in model.named_modules():
         visit(f"{path}." if path else "", vars(module), 0)
     return found
+
+
+def _is_trainer(kind: type) -> bool:
+    """A trainer's counters change on every step. What forward reads of it is guarded as a setting."""
+    return any(each.__module__ in _TRAINER_MODULES for each in kind.__mro__)
 
 
 def _items(container: Any) -> Any:
