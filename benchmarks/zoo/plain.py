@@ -37,10 +37,11 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(widths[0], 3, 3, padding=1)
 
     def forward(self, images):
-        step, noise = torch.randint(len(self.signal), images.shape[:1]), torch.randn_like(images)
+        step = torch.randint(len(self.signal), images.shape[:1], device=images.device)
+        noise = torch.randn_like(images)
         signal = self.signal[step].view(-1, 1, 1, 1)
         half = self.time[0].in_features // 2
-        angles = step[:, None] * torch.exp(-math.log(1e4) * torch.arange(half) / half)
+        angles = step[:, None] * torch.exp(-math.log(1e4) * torch.arange(half, device=step.device) / half)
         time = self.time(torch.cat([angles.sin(), angles.cos()], -1))
         x, skips = self.stem(signal.sqrt() * images + (1 - signal).sqrt() * noise), []
         for block in self.down:

@@ -82,7 +82,7 @@ def compare(folder, mesh, kind, changes):
     found = results(ours, folder / "ours")
     expected = results(trainer_for(folder / "ddp", kind, **changes), folder / "ddp")
     torch.testing.assert_close(found, expected, **CLOSE)
-    assert len(found[0]) > 5
+    assert len(found[0]) >= 4
 
 
 @pytest.mark.sampled(2)

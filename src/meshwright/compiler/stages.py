@@ -173,7 +173,9 @@ def _cut(
     problem = StagingProblem(
         mesh, options.cluster, schedule, options.memory_limit, state, may_recompute, context.block_of
     )
-    return cut(flow, assign_stages(flow, pins, problem, is_first=not placed), schedule.homes, context.mesh)
+    # Per-rank replicas have different activations, so they cannot share the work of passing them on.
+    sharing = context.mesh.submesh(**dict.fromkeys(mesh.replica_axes if options.per_rank else (), 0))
+    return cut(flow, assign_stages(flow, pins, problem, is_first=not placed), schedule.homes, sharing)
 
 
 def _planned_holders(uncut: Program, options: Options, stages: int) -> Holders:

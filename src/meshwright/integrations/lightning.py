@@ -68,6 +68,8 @@ class MeshwrightStrategy(DDPStrategy):
     def _first_call(self, trainer: Trainer) -> ModuleCall:
         """Returns the call that `training_step` makes, on the first batch, of a module that holds all."""
         module, loaders = trainer.lightning_module, trainer.fit_loop._data_source.dataloader()
+        if any(isinstance(each, Iterator) for each in pytree.tree_leaves(loaders)):
+            raise UsageError("Planning would use up a batch of the iterator. Give fit a DataLoader.")
         combined = (
             loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "max_size_cycle")
         )

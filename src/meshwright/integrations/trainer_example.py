@@ -2,16 +2,19 @@
 
 import heapq
 import itertools
-from collections.abc import Mapping, Sized
+import warnings
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
+from meshwright.capture.python_state import GeneratorStates
 from meshwright.errors import UsageError
 from meshwright.integrations.first_call import ModuleCall, first_call
 
 _MOST_RECORDS = 4096  # To look at, for the longest.
-_ENOUGH_ALIKE = 32  # If so many have one size, the data is taken to be padded already.
+_FIRST_RECORDS = 64
 
 
 def longest_call(trainer: Any) -> ModuleCall:
@@ -38,16 +41,33 @@ def _longest_batch(trainer: Any) -> Any:
     else:
         raise UsageError("The plan needs an example. Give the trainer a train_dataset or an eval_dataset.")
     data = loader.dataset
-    if isinstance(data, IterableDataset):
-        records = iter(data)
-    else:
-        records = (data[index] for index in range(0, len(data), len(data) // _MOST_RECORDS + 1))
-    first = list(itertools.islice(records, max(rows, _ENOUGH_ALIKE)))
-    if not first:
+    records = _start_of_stream(data) if isinstance(data, IterableDataset) else _sample_of(data)
+    if not (longest := heapq.nlargest(rows, records, key=_size)):
         raise UsageError("The trainer's dataset is empty.")
-    more = itertools.islice(records, _MOST_RECORDS if len(set(map(_size, first))) > 1 else 0)
-    longest = heapq.nlargest(rows, itertools.chain(first, more), key=_size)
     return loader.collate_fn(list(itertools.islice(itertools.cycle(longest), rows)))
+
+
+def _sample_of(data: Any) -> Iterator[Any]:
+    """Yields evenly spaced records. If the first ones have one size, the data is taken to be padded."""
+    records = (data[index] for index in range(0, len(data), len(data) // _MOST_RECORDS + 1))
+    first = list(itertools.islice(records, _FIRST_RECORDS))
+    yield from first
+    if len(set(map(_size, first))) > 1:
+        yield from records
+
+
+def _start_of_stream(data: Any) -> list[Any]:
+    """Returns the first records. Warns unless the stream gives them again, since training may miss them."""
+    generators = GeneratorStates.now(torch.device("cpu"))
+    first = list(itertools.islice(data, _FIRST_RECORDS))
+    generators.restore(torch.device("cpu"))
+    if repr(list(itertools.islice(data, 1))) != repr(first[:1]):
+        warnings.warn(
+            f"Planning read {len(first) + 1} records of the dataset, which does not start with the same ones "
+            "again. If it can be read only once, training will miss them. Open its source in __iter__.",
+            stacklevel=1,
+        )
+    return first
 
 
 def _size(record: Any) -> int:

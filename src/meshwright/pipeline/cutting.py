@@ -21,8 +21,8 @@ aten = torch.ops.aten
 def cut(flow: Dataflow, stage_of: Mapping[Op, int], pp_ranks: tuple[int, ...], mesh: Mesh) -> list[Program]:
     """Returns the program of each stage, given the stage of each op and the pp rank of each stage.
 
-    `mesh` is that of one stage. A stage's inputs include only the parameters that it must hold. Where several
-    stages read a parameter, each returns its own term of the gradient.
+    `mesh` has the ranks of a stage that run one batch. A stage's inputs include only the parameters that it
+    must hold. Where several stages read a parameter, each returns its own term of the gradient.
     """
     program = flow.program
     places = {op: frozenset([stage]) for op, stage in stage_of.items()}

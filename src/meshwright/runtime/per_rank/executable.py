@@ -26,7 +26,12 @@ from meshwright.ir.sizes import Bindings, coordinate_symbol, evaluate_shape
 from meshwright.passes.pruning import with_only_cotangents
 from meshwright.runtime.codegen import generate
 from meshwright.runtime.compiled import GeneratedFunctions, as_compiled, given_input, own_input
-from meshwright.runtime.per_rank.replica_terms import between_replicas, with_named_terms, without_reduction
+from meshwright.runtime.per_rank.replica_terms import (
+    between_replicas,
+    check_batches_stay_apart,
+    with_named_terms,
+    without_reduction,
+)
 
 
 @dataclass
@@ -53,6 +58,7 @@ class PerRankExecutable:
         self._ends = {(port.role, port.name): port for p in self._programs for port in p.inputs + p.outputs}
         read: set[str] = set()
         for program, saved in zip(self._programs, self._saved):
+            check_batches_stay_apart(program, mesh)
             roots = memory_roots(program.forward)
             values = {roots.get(value, value) for value in saved}
             read.update(port.key for port in program.inputs if port.value in values and port.route is None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from meshwright.errors import PlanError
 from meshwright.ir.analysis import Flow, is_collective, is_relabelling
 from meshwright.ir.mesh import Mesh
 from meshwright.ir.primitives import replica_term
@@ -53,6 +54,22 @@ def without_reduction(program: Program) -> Program:
         outputs[port] = replace(port, value=total)
     live = live_ops(backward, {port.value for port in outputs.values()})
     return replace(program, backward=live, outputs=tuple(outputs.values()))
+
+
+def check_batches_stay_apart(program: Program, mesh: Mesh) -> None:
+    """Raises if anything but a weight's gradient takes one replica's values to another, as a pass might."""
+    private = {
+        port.value for port in program.inputs if port.role in (Role.BATCH, Role.COTANGENT, Role.RECEIVED)
+    }
+    for op in program.ops:
+        if op.target is replica_term or private.isdisjoint(op.inputs):
+            continue
+        if is_collective(op) and not set(op["axes"]).isdisjoint(mesh.replica_axes):
+            raise PlanError(
+                f"The step has {op.name} of activations over {' and '.join(op['axes'])}. Under per_rank=True "
+                "those ranks run different batches. Drop the pass that added it."
+            )
+        private.update(op.outputs)
 
 
 def between_replicas(program: Program, mesh: Mesh) -> Iterator[Any]:
