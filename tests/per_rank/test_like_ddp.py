@@ -235,3 +235,8 @@ def gradients_taken_aside(mesh, options):
 @pytest.mark.parametrize(("mesh", "options"), cases({"dp": 2}, {"fsdp": 2}), ids=str)
 def test_autograd_grad_leaves_accumulated_gradients_alone(two_ranks, mesh, options):
     two_ranks.run(gradients_taken_aside, mesh, options)
+
+
+def test_the_search_does_not_take_the_fixed_schedule_for_a_wish_for_stages():
+    plan = mw.plan(models.llama(use_cache=False), models.tokens(), cluster="1x2xH100", per_rank=True)
+    assert plan.mesh.pp_size == 1

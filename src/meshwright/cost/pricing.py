@@ -101,7 +101,7 @@ class Pricer:
                 continue
             # An op's other arguments show in its shapes, or are the flags and axes kept here.
             flags = [x for name, x in op.args.items() if type(x) is bool or name in _ARGS_IN_KEY]
-            flags.append(op.fusion and op.fusion.traffic)
+            flags += [op.fusion is None, op.fusion and op.fusion.traffic]
             key = (op.target, *flags, *map(_token, op.inputs + op.outputs), *map(strides.get, op.inputs))
             if (known := self._cache.prices.get(key)) is None:
                 given = [strides.get(v) or dense(self.shape(v)) for v in op.inputs]

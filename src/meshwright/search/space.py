@@ -49,7 +49,7 @@ class Space:
         self._hinted = hinted_axes(problem.captured, options)
         # An option that means nothing without an axis asks for that axis.
         self._wanted = self._hinted | ({"dp"} if options.zero else set())
-        if options.stages or not {"schedule", "chunks"} <= options.open:
+        if options.stages or not (options.per_rank or {"schedule", "chunks"} <= options.open):
             self._wanted.add("pp")
 
     def narrowed(self, options: Options) -> "Space":
