@@ -83,12 +83,13 @@ def compare(shape: Shape, works: list[str], effort: Effort) -> list[Ratio]:
 
 @click.command(help=__doc__)
 @flags.some_of("--works", WORKS)
+@click.option("--length", default=SHAPE.length, show_default=True)
 @flags.rounds(1)
 @flags.steps(3)
 @flags.quick
 @flags.as_json
-def main(works: list[str], rounds: int, steps: int, quick: bool, as_json: bool) -> None:
-    shape, effort = (TINY, Effort(1, 1)) if quick else (SHAPE, Effort(rounds, steps))
+def main(works: list[str], length: int, rounds: int, steps: int, quick: bool, as_json: bool) -> None:
+    shape, effort = (TINY, Effort(1, 1)) if quick else (SHAPE._replace(length=length), Effort(rounds, steps))
     show(on_gloo_ranks(compare, shape, works, effort), as_json)
 
 

@@ -32,7 +32,7 @@ class TrainerStep(Trainer):
         )
         self._trainer = trainer = transformers.Trainer(shape.model(), arguments, train_dataset=rows)
         if mode in PEERS:
-            self.model, _ = PEERS[mode](trainer.model, self._batch)
+            self.model, _ = PEERS[mode](trainer.model, shape.tokens())
         else:
             self.model = mw.parallelize_trainer(trainer).model_wrapped
         trainer.current_gradient_accumulation_steps = 1
