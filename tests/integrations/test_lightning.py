@@ -70,7 +70,7 @@ def compare(folder, mesh, calls_itself):
         assert len(found[0][0]) == 5
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("mesh", "calls_itself"), [({"fsdp": 2}, False), ({"dp": 2}, True), ({"pp": 2}, True)], ids=str
 )

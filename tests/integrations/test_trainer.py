@@ -85,7 +85,7 @@ def compare(folder, mesh, kind, changes):
     assert len(found[0]) >= 4
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("mesh", "kind", "changes"),
     [

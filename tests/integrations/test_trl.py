@@ -81,7 +81,7 @@ def compare(folder, method, mesh):
     assert method == "sft" or ours.ref_model.plan.mesh == mw.Mesh(fsdp=2)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("method", "mesh"),
     [

@@ -25,7 +25,7 @@ def compare_with_the_mean_of_one_devices_gradients(mesh):
     assert_close(gradients(parallel), {name: p.grad for name, p in single.named_parameters()}, 1e-4)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"tp": 2}, {"pp": 2}], ids=str)
 def test_each_rank_passes_its_own_batch(rig, mesh):
     rig(2).run(compare_with_the_mean_of_one_devices_gradients, mesh)

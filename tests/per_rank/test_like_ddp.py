@@ -68,7 +68,7 @@ def cases(*meshes):
     return [(mesh, {"eager": eager}) for mesh in meshes for eager in (False, True)]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [

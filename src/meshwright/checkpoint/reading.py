@@ -14,7 +14,7 @@ from meshwright.checkpoint.manifest import MANIFEST, DamageError
 from meshwright.distributed.job import Job
 from meshwright.errors import CheckpointError
 
-_CALLER_OF_LOAD = 4  # Above this generator are `contextlib` and `mw.load`.
+_CALLER_OF_LOAD = 5  # Above this generator are `contextlib`, `_load` and `mw.load`.
 
 
 @contextlib.contextmanager

@@ -80,7 +80,8 @@ def shard_module(
     """
     layouts = storage_of(step.setup)
     is_split = _is_split(rank, layouts)
-    context = connect(rank, options.cluster, is_split or not options.gather_outputs)
+    splits_outputs = not options.gather_outputs and len(rank.mesh) > 1
+    context = connect(rank, options.cluster, is_split or splits_outputs)
     distribute(module, step.setup, step.pp_ranks, job, context if is_split else None, rank, shards)
     return ShardedState(
         module=module,
