@@ -1,5 +1,7 @@
 """`mw.parallelize_trainer` gives the numbers of the same `transformers` trainer under DDP."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -9,7 +11,9 @@ from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 import meshwright as mw
+from meshwright.compiler.compile import capture_step
 from meshwright.errors import UsageError
+from meshwright.training import step_cache
 from tests.integrations.common import as_under_torchrun, llama, options_for, padded, records
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
@@ -142,3 +146,24 @@ def mistakes(folder):
 
 def test_mistakes_name_the_line(two_ranks, tmp_path):
     two_ranks.run(mistakes, tmp_path)
+
+
+@as_under_torchrun()
+def steps_that_capture(folder):
+    changes = {"max_steps": 200, "eval_strategy": "no", "save_strategy": "no", "logging_steps": 200}
+    trainer, steps = trainer_for(folder, gradient_accumulation_steps=1, **changes), []
+    mw.parallelize_trainer(trainer, **options_for({"fsdp": 2}))
+
+    def capture(*args, **kwargs):
+        steps.append(trainer.state.global_step)
+        return capture_step(*args, **kwargs)
+
+    with mock.patch.object(step_cache, "capture_step", capture):
+        assert trainer.train().global_step == 200
+    return steps
+
+
+@pytest.mark.full
+def test_changing_lengths_soon_take_no_more_captures(two_ranks, tmp_path):
+    for steps in two_ranks.run(steps_that_capture, tmp_path):
+        assert max(steps, default=0) < 10, steps
