@@ -18,6 +18,7 @@ from benchmarks.timing import Effort, Trainer, check_losses, on_gloo_ranks, race
 from benchmarks.workload import TINY, Batch, Shape
 
 WORKS = ("dpo", "distillation")
+BETA = 0.01  # With a larger one, the second loss is too near zero to compare.
 SHAPE = Shape(hidden=256, length=256, batch=8, layers=2, vocabulary=128_000)
 
 
@@ -38,7 +39,7 @@ class TwoModels(nn.Module):
             with torch.no_grad():
                 theirs = log_probability(self.reference, ids)
             chosen, rejected = (log_probability(self.policy, ids) - theirs).view(-1, 2).unbind(1)
-            return SimpleNamespace(loss=-F.logsigmoid(0.1 * (chosen - rejected)).mean())
+            return SimpleNamespace(loss=-F.logsigmoid(BETA * (chosen - rejected)).mean())
         with torch.no_grad():
             soft = self.reference(input_ids=ids).logits.log_softmax(-1)
         own = self.policy(input_ids=ids).logits.log_softmax(-1)
