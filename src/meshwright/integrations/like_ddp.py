@@ -46,9 +46,7 @@ def accumulating(parallel: ParallelModule) -> contextlib.AbstractContextManager[
 
     That is `no_sync`, unless the replicas share out the weights. Each would then keep whole gradients.
     """
-    state = sharded_state(parallel, "parallelize")
-    axes = state.rank.mesh.replica_axes
-    is_sharded = any(not layout.axes.isdisjoint(axes) for layout in state.layouts.values())
+    is_sharded = sharded_state(parallel, "parallelize").is_sharded_over_replicas
     return contextlib.nullcontext() if is_sharded else parallel.no_sync()
 
 

@@ -1,5 +1,6 @@
 """`ShardedState`: where a module's parameters live."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -42,6 +43,12 @@ class ShardedState:
     def is_split(self) -> bool:
         """Whether any rank lacks any part of the parameters."""
         return _is_split(self.rank, self.layouts)
+
+    @functools.cached_property
+    def is_sharded_over_replicas(self) -> bool:
+        """Whether any parameter is stored in shards along `dp` or `fsdp`."""
+        axes = self.rank.mesh.replica_axes
+        return any(not layout.axes.isdisjoint(axes) for layout in self.layouts.values())
 
     def for_copy(self, module: nn.Module) -> "ShardedState":
         """Returns the state for a deep copy of the module. Its loss scale starts afresh."""

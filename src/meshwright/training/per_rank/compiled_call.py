@@ -139,7 +139,7 @@ class CompiledCall:
             frozenset(m.step.executable.trained(u) & self._state.layouts.keys())
             for m, u in zip(self._members, used)
         }
-        is_sharded = any(not layout.axes.isdisjoint(axes) for layout in self._state.layouts.values())
+        is_sharded = self._state.is_sharded_over_replicas
         may_wait = bool(axes) and not is_sharded and len(weights) == 1 and self._rank.mesh.pp_size == 1
         return [self._reduces and (number == count - 1 or not may_wait) for number in range(count)]
 
