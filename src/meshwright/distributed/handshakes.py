@@ -1,6 +1,6 @@
 """How the ranks of a job come to the same plan, and check that they make the same calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from meshwright.distributed.checksums import checksum
@@ -48,6 +48,6 @@ def check_same_batch(checksums: list[int]) -> None:
         )
 
 
-def differing_ranks(numbers: list[int]) -> list[int]:
+def differing_ranks(numbers: Sequence[object]) -> list[int]:
     """Returns the ranks whose number differs from rank 0's."""
     return [rank for rank, number in enumerate(numbers) if number != numbers[0]]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch
+from meshwright.distributed.handshakes import differing_ranks
 from meshwright.distributed.job import gather_numbers
 from meshwright.errors import UsageError
 from meshwright.ir.program import Role
@@ -147,12 +148,10 @@ class CompiledCall:
         traffic = [m.step.executable.traffic(*each) for m, *each in zip(self._members, used, reducing)]
         own = [zlib.crc32(repr(traffic).encode()), self._unreduced.checksum() * self._reduces]
         numbers = gather_numbers(self._rank, own, BACKWARD)
-        if (
-            other := next((rank for rank, each in enumerate(numbers) if each != numbers[0]), None)
-        ) is not None:
+        if others := differing_ranks(numbers):
             raise UsageError(
-                f"Ranks 0 and {other} do not reduce the same gradients in this backward. Their losses use "
-                "outputs that depend on different weights, or only one of them is under no_sync()."
+                f"Ranks 0 and {others[0]} do not reduce the same gradients in this backward. Their losses "
+                "use outputs that depend on different weights, or only one of them is under no_sync()."
             )
 
     def _earlier_terms(

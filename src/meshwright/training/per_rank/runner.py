@@ -12,6 +12,7 @@ from torch import nn
 from meshwright import torch_internals as internals
 from meshwright.capture.batch import Batch
 from meshwright.distributed.collectives import NativeTransport
+from meshwright.distributed.handshakes import differing_ranks
 from meshwright.distributed.job import gather_numbers
 from meshwright.errors import CaptureError, UsageError
 from meshwright.plans.record import PlanRecord
@@ -142,8 +143,8 @@ class PerRankRunner:
         mode = torch.is_grad_enabled() + 2 * self._reduces
         numbers = gather_numbers(self._rank, [mode, traffic, seed, writes], name)
         modes, traffics, seeds, writers = zip(*numbers)
-        if (other := next((rank for rank, each in enumerate(modes) if each != modes[0]), None)) is not None:
-            raise UsageError(f"Of ranks 0 and {other}, only one is under torch.no_grad() or no_sync().")
+        if others := differing_ranks(modes):
+            raise UsageError(f"Of ranks 0 and {others[0]}, only one is under torch.no_grad() or no_sync().")
         is_captured = len(set(traffics)) == 1
         if not is_captured and _NOT_CAPTURED not in traffics:
             reason = "The ranks' batches take paths that use the weights in different orders."
